@@ -1,0 +1,3 @@
+//! The `mlx5-direct` command.
+
+fn main() {}

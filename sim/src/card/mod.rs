@@ -1,0 +1,1 @@
+//! The card behind both faces.

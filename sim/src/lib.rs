@@ -1,0 +1,6 @@
+//! A software ConnectX card.
+
+mod card;
+pub mod embedded;
+#[cfg(feature = "pci")]
+pub mod pci;
