@@ -4,3 +4,5 @@ mod card;
 pub mod embedded;
 #[cfg(feature = "pci")]
 pub mod pci;
+
+pub use embedded::{Card, Fabric, Profile, Violation};
