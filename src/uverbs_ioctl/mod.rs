@@ -1,1 +1,3 @@
-//! The kernel ABI.
+//! The kernel's RDMA interface.
+
+pub(crate) mod ids;
