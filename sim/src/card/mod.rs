@@ -1,1 +1,38 @@
-//! The card behind both faces.
+//! The card behind both faces: its objects, its work queues and the fabric between cards.
+//!
+//! [`Network`] is a plain state machine. A face wraps it in a mutex and supplies the thread:
+//!
+//! 1. It adds cards and creates objects, much as firmware commands do.
+//! 2. It reports doorbells with [`Network::uar_write`] or [`Network::uar_touched`].
+//! 3. It passes the time with [`Network::set_time`] and calls [`Network::step`] or
+//!    [`Network::run_until_idle`], again no later than [`Network::next_deadline`].
+//! 4. It drains [`Network::take_event`].
+//!
+//! Object numbers are unique across the network, so only creation names a card.
+
+// Each face uses its own part of this interface, and the PCI face is optional.
+#![allow(dead_code, unused_imports)]
+
+mod config;
+mod error;
+mod event;
+mod fault;
+mod flow_config;
+mod ids;
+mod memory;
+mod network;
+mod profile;
+mod qp_config;
+mod violation;
+
+pub use config::*;
+pub use error::CommandError;
+pub use event::{CqFailure, Event, EventKind, QpEvent};
+pub use fault::{Defect, Fault};
+pub use flow_config::*;
+pub use ids::*;
+pub use memory::{Memory, Region};
+pub use network::Network;
+pub use profile::*;
+pub use qp_config::*;
+pub use violation::{Rule, Violation};
