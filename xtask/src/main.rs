@@ -1,3 +1,26 @@
-//! Developer commands.
+//! Developer commands: `cargo xtask --help`.
 
-fn main() {}
+mod process;
+mod vm;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Developer commands for mlx5-direct.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Run a program on a real Linux kernel whose mlx5 drivers are bound to the software card
+    Vm(vm::command::Args),
+    /// The guest's end of `vm`
+    #[command(hide = true)]
+    VmAgent,
+}
+
+fn main() -> anyhow::Result<ExitCode> {
+    match Task::parse() {
+        Task::Vm(args) => vm::command::run(args),
+        Task::VmAgent => vm::agent::serve(),
+    }
+}

@@ -1,0 +1,102 @@
+//! What a guest is made of.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use clap::ValueEnum;
+use mlx5_sim::Profile;
+
+/// One of Debian's kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+pub enum Kernel {
+    /// The oldest that the driver supports, from Debian 12
+    #[value(name = "6.1")]
+    V6_1,
+    /// From Debian 13
+    #[value(name = "6.12")]
+    V6_12,
+    /// The newest in Debian 13's backports
+    Latest,
+}
+
+/// The link type of the cards' ports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+pub enum Link {
+    /// InfiniBand, with IPoIB
+    #[value(alias = "infiniband")]
+    Ib,
+    /// Ethernet, with RoCE
+    #[value(alias = "ethernet", alias = "roce")]
+    Eth,
+}
+
+fn write_name(value: &impl ValueEnum, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    f.pad(value.to_possible_value().ok_or(fmt::Error)?.get_name())
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write_name(self, f)
+    }
+}
+
+impl fmt::Display for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write_name(self, f)
+    }
+}
+
+/// The guest's kernel and hardware.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, clap::Args)]
+pub struct Machine {
+    /// The kernel to boot
+    #[arg(long, ignore_case = true, default_value_t = Machine::default().kernel)]
+    pub kernel: Kernel,
+    /// The link type of the cards
+    #[arg(long, ignore_case = true, default_value_t = Machine::default().link)]
+    pub link: Link,
+    /// One card, two on one link, or none
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(0..=2), default_value_t = Machine::default().cards)]
+    pub cards: u8,
+    /// Cards that offer no BlueFlame
+    #[arg(long)]
+    pub no_blueflame: bool,
+    /// Virtual processors
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=8), default_value_t = Machine::default().cpus)]
+    pub cpus: u8,
+    /// The guest's memory
+    #[arg(long, value_name = "GIB", value_parser = clap::value_parser!(u8).range(1..=64), default_value_t = Machine::default().memory)]
+    pub memory: u8,
+    /// A further host directory to show in the guest, under the same path
+    #[arg(long = "share", value_name = "DIR")]
+    pub shares: Vec<PathBuf>,
+    /// Print the guest's console on standard error
+    #[arg(long)]
+    pub console: bool,
+}
+
+impl Default for Machine {
+    fn default() -> Self {
+        Self {
+            kernel: Kernel::V6_12,
+            link: Link::Ib,
+            cards: 1,
+            no_blueflame: false,
+            cpus: 1,
+            memory: 1,
+            shares: Vec::new(),
+            console: false,
+        }
+    }
+}
+
+impl Machine {
+    /// One profile for each card.
+    pub(super) fn profiles(&self) -> Vec<Profile> {
+        let mut profile = match self.link {
+            Link::Ib => Profile::default(),
+            Link::Eth => Profile::default(),
+        };
+        vec![profile; self.cards.into()]
+    }
+}

@@ -1,0 +1,16 @@
+//! A Debian guest in QEMU, whose unmodified mlx5 drivers bind to the software card.
+//!
+//! [`Guest::boot`] starts one from a [`Machine`], [`Guest::run`] runs a [`Job`] in it, and
+//! [`Guest::power_off`] ends it. `docs/vm.md` describes what a job finds there.
+
+pub mod agent;
+mod cache;
+pub mod command;
+mod guest;
+mod machine;
+mod protocol;
+mod qemu;
+
+pub use guest::Guest;
+pub use machine::Machine;
+pub use protocol::{Exit, Job, Stream};
