@@ -93,7 +93,7 @@ impl Default for Machine {
 impl Machine {
     /// One profile for each card.
     pub(super) fn profiles(&self) -> Vec<Profile> {
-        let mut profile = match self.link {
+        let profile = match self.link {
             Link::Ib => Profile::default(),
             Link::Eth => Profile::default(),
         };
