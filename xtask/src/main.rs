@@ -2,6 +2,7 @@
 
 mod process;
 mod vm;
+mod vm_test;
 
 use std::process::ExitCode;
 
@@ -13,6 +14,8 @@ use clap::Parser;
 enum Task {
     /// Run a program on a real Linux kernel whose mlx5 drivers are bound to the software card
     Vm(vm::command::Args),
+    /// Run the scenarios in xtask/scenarios on real kernels
+    VmTest(vm_test::Args),
     /// The guest's end of `vm`
     #[command(hide = true)]
     VmAgent,
@@ -21,6 +24,7 @@ enum Task {
 fn main() -> anyhow::Result<ExitCode> {
     match Task::parse() {
         Task::Vm(args) => vm::command::run(args),
+        Task::VmTest(args) => vm_test::run(args),
         Task::VmAgent => vm::agent::serve(),
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::num::{NonZeroU32, ParseIntError};
 use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -14,19 +15,43 @@ use super::{Exit, Guest, Job, Machine, Stream};
 /// The exit code when the guest, not the program, failed.
 const GUEST_FAILED: u8 = 125;
 
+/// How a program is run: on which machine, as whom and for how long.
+#[derive(Clone, Debug, PartialEq, Eq, clap::Args)]
+pub struct Setting {
+    #[command(flatten)]
+    pub machine: Machine,
+    /// Run the program as an ordinary user instead of root
+    #[arg(long)]
+    pub user: bool,
+    /// Set a variable for the program; the host's are not passed on
+    #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
+    pub env: Vec<(OsString, OsString)>,
+    /// How long the boot may take, and then the program
+    #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds)]
+    pub timeout: Duration,
+}
+
+impl Setting {
+    /// The job that runs `argv` this way.
+    pub fn job(&self, argv: Vec<OsString>) -> Job {
+        Job {
+            env: self.env.clone(),
+            user: self.user,
+            timeout: self.timeout,
+            ..Job::new(argv)
+        }
+    }
+}
+
+fn seconds(text: &str) -> Result<Duration, ParseIntError> {
+    let seconds: NonZeroU32 = text.trim().trim_end_matches('s').parse()?;
+    Ok(Duration::from_secs(seconds.get().into()))
+}
+
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    machine: Machine,
-    /// Run the program as an ordinary user instead of root
-    #[arg(long)]
-    user: bool,
-    /// Set a variable for the program; the host's are not passed on
-    #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
-    env: Vec<(OsString, OsString)>,
-    /// How long the boot may take, and then the program
-    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = clap::value_parser!(u32).range(1..))]
-    timeout: u32,
+    setting: Setting,
     #[command(flatten)]
     card_log: CardLog,
     /// The program and its arguments: one of the guest's tools, or the path of a host program
@@ -90,20 +115,15 @@ fn boot_and_run(mut args: Args) -> Result<u8> {
             || program.starts_with("/usr/local")
             || program.starts_with("/usr/src"))
     {
-        args.machine
+        args.setting
+            .machine
             .shares
             .extend(program.parent().map(Path::to_owned));
         args.command[0] = program.into();
     }
-    let timeout = Duration::from_secs(args.timeout.into());
-    let job = Job {
-        env: args.env,
-        user: args.user,
-        timeout,
-        ..Job::new(args.command)
-    };
-    let mut guest = Guest::boot(&args.machine, timeout)?;
-    let exit = guest.run(&job, pass_through)?;
+    let timeout = args.setting.timeout;
+    let mut guest = Guest::boot(&args.setting.machine, timeout)?;
+    let exit = guest.run(&args.setting.job(args.command), pass_through)?;
     match exit {
         Exit::Code(_) => {}
         Exit::Signal(_) => eprintln!("vm: the program was {exit}"),

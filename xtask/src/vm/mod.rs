@@ -11,6 +11,7 @@ mod machine;
 mod protocol;
 mod qemu;
 
+pub use cache::Root;
 pub use guest::Guest;
-pub use machine::Machine;
+pub use machine::{Kernel, Link, Machine};
 pub use protocol::{Exit, Job, Stream};

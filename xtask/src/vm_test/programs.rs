@@ -1,0 +1,93 @@
+//! Building the host programs that scenarios run in the guest.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+use std::str::FromStr;
+
+use anyhow::{Context, Error, Result, bail};
+use serde_json::Value;
+
+use crate::process::{Checked, cargo, workspace};
+use crate::vm::Root;
+
+/// A program that a scenario finds on its `PATH`, under its name.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Program {
+    /// A target of the workspace. `kind` is Cargo's word for it.
+    Cargo { kind: String, name: String },
+    /// `tests/peers/NAME.c`, linked with the guest's libibverbs and librdmacm.
+    C { name: String },
+}
+
+impl FromStr for Program {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Ok(match text.split_once(':') {
+            Some((kind @ ("bin" | "example" | "test" | "bench"), name)) => Self::Cargo {
+                kind: kind.into(),
+                name: name.into(),
+            },
+            Some(("c", name)) => Self::C { name: name.into() },
+            _ => bail!("`{text}` is not bin:NAME, example:NAME, test:NAME, bench:NAME or c:NAME"),
+        })
+    }
+}
+
+/// Builds `programs` and puts them in `directory`.
+pub fn build(programs: &BTreeSet<&Program>, directory: &Path) -> Result<()> {
+    let mut targets = Vec::new();
+    for program in programs {
+        match program {
+            Program::Cargo { kind, name } => targets.push((kind.as_str(), name.as_str())),
+            Program::C { name } => compile(name, directory)?,
+        }
+    }
+    if targets.is_empty() {
+        return Ok(());
+    }
+    // `--workspace` gives the features of `cargo test --workspace`, whose build is then reused.
+    let messages = cargo()
+        .args([
+            "build",
+            "--workspace",
+            "--message-format=json-render-diagnostics",
+        ])
+        .args(
+            targets
+                .iter()
+                .map(|(kind, name)| format!("--{kind}={name}")),
+        )
+        .read_text()?;
+    let messages: Vec<Value> = messages
+        .lines()
+        .map(serde_json::from_str)
+        .collect::<Result<_, _>>()?;
+    for (kind, name) in targets {
+        let executable = messages
+            .iter()
+            .filter(|message| {
+                message["target"]["name"] == name && message["target"]["kind"][0] == kind
+            })
+            .find_map(|message| message["executable"].as_str())
+            .with_context(|| format!("Cargo built no {kind} named {name}"))?;
+        fs::copy(executable, directory.join(name))?;
+    }
+    Ok(())
+}
+
+fn compile(name: &str, directory: &Path) -> Result<()> {
+    let tree = Root::get()?.tree();
+    Command::new("cc")
+        .args(["-O2", "-g", "-Wall", "-Wextra", "-Werror", "--sysroot"])
+        .arg(&tree)
+        // Debian's gcc would otherwise still find the host's C library first.
+        .arg("-B")
+        .arg(tree.join("usr/lib/x86_64-linux-gnu"))
+        .arg(workspace().join(format!("tests/peers/{name}.c")))
+        .args(["-libverbs", "-lrdmacm", "-o"])
+        .arg(directory.join(name))
+        .run()
+}
