@@ -1,3 +1,32 @@
-//! The kernel's RDMA interface.
+//! The kernel's RDMA interface: discovery, commands and events.
+//!
+//! A [`Context`] is an open device, with one typed method for each command. What a command
+//! creates comes back as an [`Object`], which destroys it when dropped.
 
+mod abi;
+mod address;
+mod command;
+mod context;
+mod cq;
+mod device;
+mod discovery;
+mod events;
+mod flow;
 pub(crate) mod ids;
+mod memory;
+mod object;
+mod qp;
+mod qp_state;
+mod seam;
+mod srq;
+pub(crate) mod values;
+
+pub(crate) use address::{CreatedAh, RoceAddress};
+pub(crate) use context::{Context, RingLimits};
+pub(crate) use cq::{Channel, CqRequest, CreatedCq};
+pub(crate) use discovery::{find_device, list_devices};
+pub(crate) use events::UserHandle;
+pub(crate) use memory::{CreatedMr, Uar, UarKind};
+pub(crate) use object::{Handle, Object, kind};
+pub(crate) use qp::{KernelQp, QpCapacity, QpRequest, QpRings, ScatterToCqe};
+pub(crate) use srq::{CreatedSrq, SrqKind, SrqRequest, SrqStatus, XrcdSource};

@@ -1,0 +1,60 @@
+//! The structs and constants of Linux's RDMA uapi headers. All are host-endian unless typed otherwise.
+//!
+//! Each is declared through a macro that also records its C name, and a test compares every
+//! record with the system's headers.
+
+/// Declares `repr(C)` structs whose fields are named as in the C struct after the `=`.
+macro_rules! structs {
+    ($($name:ident = $c_name:literal { $($field:ident: $type:ty),* $(,)? })*) => {
+        $(
+            #[derive(Clone, Copy, Debug)]
+            #[derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
+            #[repr(C)]
+            pub(crate) struct $name {
+                $(pub(crate) $field: $type),*
+            }
+
+            impl Default for $name {
+                fn default() -> Self {
+                    zerocopy::FromZeros::new_zeroed()
+                }
+            }
+        )*
+
+        #[cfg(test)]
+        pub(super) const STRUCTS: &[super::Struct] = &[$(super::Struct {
+            c_name: $c_name,
+            size: size_of::<$name>(),
+            fields: &[$(
+                (stringify!($field), std::mem::offset_of!($name, $field), size_of::<$type>())
+            ),*],
+        }),*];
+    };
+}
+
+/// Declares modules of constants whose C names are the prefix after the `=` and their own name.
+macro_rules! constants {
+    ($($module:ident: $type:ty = $prefix:literal { $($name:ident = $value:expr),* $(,)? })*) => {
+        $(pub(crate) mod $module {
+            $(pub(crate) const $name: $type = $value;)*
+        })*
+
+        #[cfg(test)]
+        pub(super) const CONSTANTS: &[(&str, u64)] =
+            &[$($((concat!($prefix, stringify!($name)), $module::$name as u64),)*)*];
+    };
+}
+
+pub(super) mod flow;
+pub(super) mod ioctl;
+pub(super) mod mlx5;
+pub(super) mod qp;
+pub(super) mod verbs;
+
+#[cfg(test)]
+struct Struct {
+    c_name: &'static str,
+    size: usize,
+    /// Each field's name, offset and size.
+    fields: &'static [(&'static str, usize, usize)],
+}

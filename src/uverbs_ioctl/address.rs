@@ -1,0 +1,278 @@
+//! Addresses on the wire: address handles and multicast groups.
+
+use std::sync::{Arc, MutexGuard, PoisonError};
+
+use zerocopy::IntoBytes;
+
+use super::abi::verbs::command;
+use super::abi::{mlx5, qp as abi};
+use super::command::Command;
+use super::context::Context;
+use super::object::{Handle, Object, kind};
+use super::qp::KernelQp;
+use super::values::{
+    AddressAttributes, Gid, GidIndex, GidType, GlobalRoute, Lid, MacAddress, PortNumber, QpType,
+};
+use crate::error::{Error, Result};
+
+/// An address handle. With its attributes, this is all that a UD WQE's address vector needs.
+#[derive(Debug)]
+pub(crate) struct CreatedAh {
+    pub(crate) object: Object<kind::Ah>,
+    /// `None` on InfiniBand.
+    pub(crate) roce: Option<RoceAddress>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RoceAddress {
+    /// The next hop, as the kernel resolved it.
+    pub(crate) mac: MacAddress,
+    /// What goes in the vector's LID field on RoCE v2. `None` on v1.
+    pub(crate) udp_source_port: Option<u16>,
+}
+
+impl AddressAttributes {
+    pub(super) fn to_destination(self) -> abi::Destination {
+        let abi::Address {
+            grh,
+            dlid,
+            sl,
+            src_path_bits,
+            static_rate,
+            is_global,
+            port_num,
+            ..
+        } = self.to_address();
+        let abi::GlobalRoute {
+            dgid,
+            flow_label,
+            sgid_index,
+            hop_limit,
+            traffic_class,
+            ..
+        } = grh;
+        abi::Destination {
+            dgid,
+            flow_label,
+            dlid,
+            reserved: 0,
+            sgid_index,
+            hop_limit,
+            traffic_class,
+            sl,
+            src_path_bits,
+            static_rate,
+            is_global,
+            port_num,
+        }
+    }
+
+    pub(super) fn from_destination(raw: &abi::Destination) -> Self {
+        Self {
+            port: PortNumber::new(raw.port_num),
+            lid: Lid::new(raw.dlid),
+            service_level: raw.sl,
+            source_path_bits: raw.src_path_bits,
+            static_rate: raw.static_rate,
+            route: (raw.is_global != 0).then_some(GlobalRoute {
+                destination: Gid::new(raw.dgid),
+                source_index: GidIndex::new(raw.sgid_index),
+                flow_label: raw.flow_label,
+                hop_limit: raw.hop_limit,
+                traffic_class: raw.traffic_class,
+            }),
+        }
+    }
+
+    fn to_address(self) -> abi::Address {
+        abi::Address {
+            grh: self
+                .route
+                .map_or_else(Default::default, |route| abi::GlobalRoute {
+                    dgid: route.destination.octets(),
+                    flow_label: route.flow_label,
+                    sgid_index: route.source_index.get(),
+                    hop_limit: route.hop_limit,
+                    traffic_class: route.traffic_class,
+                    reserved: 0,
+                }),
+            dlid: self.lid.get(),
+            sl: self.service_level,
+            src_path_bits: self.source_path_bits,
+            static_rate: self.static_rate,
+            is_global: self.route.is_some().into(),
+            port_num: self.port.get(),
+            reserved: 0,
+        }
+    }
+}
+
+/// Folds a 20-bit flow label into RoCE v2's range of source ports.
+fn udp_source_port(flow_label: u32) -> u16 {
+    0xC000 | ((flow_label & 0x3FFF) ^ (flow_label >> 14)) as u16
+}
+
+impl Context {
+    pub(super) fn check_address(
+        &self,
+        operation: &'static str,
+        address: &AddressAttributes,
+    ) -> Result<()> {
+        self.check_port(operation, address.port)?;
+        Error::check_limit(operation, "service_level", address.service_level, 15)?;
+        Error::check_limit(
+            operation,
+            "source_path_bits",
+            address.source_path_bits,
+            0x7F,
+        )?;
+        let flow_label = address.route.map_or(0, |route| route.flow_label);
+        Error::check_limit(operation, "flow_label", flow_label, 0xF_FFFF)
+    }
+
+    /// Finds what the kernel disliked about an address, as far as the port's tables tell.
+    pub(super) fn diagnose_address(
+        &self,
+        operation: &'static str,
+        address: &AddressAttributes,
+    ) -> Result<()> {
+        let Some(route) = address.route else {
+            if self.query_port(address.port)?.global_route_required {
+                let reason = "has no global route, which this port needs: give it a GID";
+                return Err(Error::invalid(operation, "address", reason));
+            }
+            return Ok(());
+        };
+        let table = self.query_gid_table(address.port)?;
+        let index = route.source_index;
+        let reason = match table.iter().find(|entry| entry.index == index) {
+            None => format!("{index} is an empty entry of the port's GID table"),
+            Some(entry) if entry.gid.is_ipv4() != route.destination.is_ipv4() => {
+                format!(
+                    "{index} is {}, of another family than {}",
+                    entry.gid, route.destination
+                )
+            }
+            Some(_) => return Ok(()),
+        };
+        Err(Error::invalid(operation, "source_index", reason))
+    }
+
+    /// On RoCE this resolves the next hop's MAC address, which can block.
+    pub(crate) fn create_ah(
+        self: &Arc<Self>,
+        pd: Handle<kind::Pd>,
+        address: &AddressAttributes,
+    ) -> Result<CreatedAh> {
+        const OPERATION: &str = "create an address handle";
+        self.check_address(OPERATION, address)?;
+        let request = abi::CreateAh {
+            pd_handle: pd.raw(),
+            attr: address.to_address(),
+            ..Default::default()
+        };
+        let mut core = abi::CreateAhResponse::default();
+        let mut driver = mlx5::CreateAhResponse::default();
+        let command = Command::plain(command::CREATE_AH, &request)
+            .response(&mut core)
+            .driver(&[], driver.as_mut_bytes());
+        if let Err(error) = self.run(OPERATION, command) {
+            if matches!(error.errno(), Some(libc::EINVAL | libc::ENODATA)) {
+                self.diagnose_address(OPERATION, address)?;
+            }
+            return Err(error);
+        }
+        let object = Object::new(self, core.ah_handle);
+        // The driver answers on RoCE only.
+        let roce = match address.route.filter(|_| driver.response_length != 0) {
+            None => None,
+            Some(route) => {
+                let source = self.query_gid(address.port, route.source_index)?;
+                let is_v2 = source.is_some_and(|entry| entry.gid_type == GidType::RoceV2);
+                Some(RoceAddress {
+                    mac: MacAddress::new(driver.dmac),
+                    udp_source_port: is_v2.then(|| udp_source_port(route.flow_label)),
+                })
+            }
+        };
+        tracing::debug!(
+            handle = core.ah_handle,
+            ?address,
+            ?roce,
+            "created an address handle"
+        );
+        Ok(CreatedAh { object, roce })
+    }
+}
+
+impl KernelQp {
+    fn groups(&self) -> MutexGuard<'_, Vec<(Gid, Lid)>> {
+        self.groups.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Has the card deliver a group's datagrams to this QP. Attaching twice is attaching once.
+    pub(crate) fn attach_multicast(&self, group: Gid, lid: Lid) -> Result<()> {
+        const OPERATION: &str = "attach to a multicast group";
+        let qp_handle = self.object.live_handle(OPERATION)?;
+        if self.qp_type != QpType::Ud {
+            return Err(Error::invalid(OPERATION, "the QP", "is not a UD QP"));
+        }
+        if !group.is_multicast() {
+            return Err(Error::invalid(
+                OPERATION,
+                "group",
+                format!("{group} is not multicast"),
+            ));
+        }
+        let request = abi::AttachMulticast {
+            gid: group.octets(),
+            qp_handle,
+            mlid: lid.get(),
+            reserved: 0,
+        };
+        let mut groups = self.groups();
+        self.context()
+            .run(OPERATION, Command::plain(command::ATTACH_MCAST, &request))?;
+        if !groups.contains(&(group, lid)) {
+            groups.push((group, lid));
+        }
+        tracing::debug!(qp = %self.number, %group, %lid, "attached to a multicast group");
+        Ok(())
+    }
+
+    pub(crate) fn detach_multicast(&self, group: Gid, lid: Lid) -> Result<()> {
+        const OPERATION: &str = "detach from a multicast group";
+        let qp_handle = self.object.live_handle(OPERATION)?;
+        let mut groups = self.groups();
+        let Some(position) = groups.iter().position(|&joined| joined == (group, lid)) else {
+            return Err(Error::invalid(
+                OPERATION,
+                "group",
+                format!("{group} is not attached"),
+            ));
+        };
+        let request = abi::DetachMulticast {
+            gid: group.octets(),
+            qp_handle,
+            mlid: lid.get(),
+            reserved: 0,
+        };
+        self.context()
+            .run(OPERATION, Command::plain(command::DETACH_MCAST, &request))?;
+        groups.swap_remove(position);
+        tracing::debug!(qp = %self.number, %group, %lid, "detached from a multicast group");
+        Ok(())
+    }
+
+    pub(super) fn leave_all_groups(&mut self) {
+        let groups = self
+            .groups
+            .get_mut()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone();
+        for (group, lid) in groups {
+            // If this fails, so does the destroy that follows, which reports it.
+            let _ = self.detach_multicast(group, lid);
+        }
+    }
+}

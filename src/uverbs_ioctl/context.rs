@@ -1,0 +1,272 @@
+//! An open device.
+#![allow(unsafe_code)]
+
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
+
+use nix::errno::Errno;
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use zerocopy::IntoBytes;
+
+use super::abi::ioctl::{attribute, method, object};
+use super::abi::mlx5;
+use super::abi::verbs::{GetContext, GetContextResponse, command};
+use super::command::{Command, Ioctl};
+use super::device::query_capabilities;
+use super::discovery;
+use super::events::Events;
+use super::seam::{DeviceFile, Sysfs, set_nonblocking};
+use super::values::{Capabilities, DeviceInfo, Transport};
+use crate::error::{Error, Result};
+
+/// What the kernel says about the card's rings and registers.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RingLimits {
+    /// The bytes of one BlueFlame register, both halves together. Zero means no BlueFlame.
+    pub(crate) blueflame_register_size: u32,
+    /// The bytes of the largest send WQE.
+    pub(crate) max_send_wqe_size: u32,
+    /// The bytes of the largest receive WQE.
+    pub(crate) max_receive_wqe_size: u32,
+    /// The most 64-byte blocks in a send ring.
+    pub(crate) max_send_blocks: u32,
+    /// The most entries in a receive ring.
+    pub(crate) max_receive_entries: u32,
+    /// The most entries in an SRQ's ring, the spare one included.
+    pub(crate) max_srq_entries: u32,
+    /// The bytes between UARs in one mapping.
+    pub(crate) uar_size: usize,
+    /// The UARs in one mapping, which have consecutive page ids.
+    pub(crate) uars_per_page: u32,
+}
+
+/// A user context on one device. Everything made from it keeps it open.
+#[derive(Debug)]
+pub(crate) struct Context {
+    pub(super) events: Events,
+    pub(super) file: DeviceFile,
+    pub(super) transport: Transport,
+    sysfs: Sysfs,
+    info: DeviceInfo,
+    capabilities: Capabilities,
+    limits: RingLimits,
+}
+
+impl Context {
+    /// Opens a device of the running kernel, as found by `list_devices` or `find_device`.
+    pub(crate) fn open_device(info: &DeviceInfo, transport: Transport) -> Result<Arc<Self>> {
+        let Some(node) = &info.node else {
+            return Err(Error::invalid(
+                "open the device",
+                "device",
+                "is a software card",
+            ));
+        };
+        let sysfs = Sysfs::Kernel(discovery::device_directory(&info.name));
+        Self::new(DeviceFile::open(node)?, sysfs, info.clone(), transport)
+    }
+
+    /// Opens the device that goes by `name`.
+    pub(crate) fn open(name: &str, transport: Transport) -> Result<Arc<Self>> {
+        Self::open_device(&discovery::find_device(name)?, transport)
+    }
+
+    /// Opens an embedded software card.
+    #[cfg(feature = "sim")]
+    pub(crate) fn open_sim(card: &mlx5_sim::Card, transport: Transport) -> Result<Arc<Self>> {
+        let file = mlx5_sim::embedded::open_uverbs(card)
+            .map_err(|error| Error::io("open the software card", &error))?;
+        let sysfs = Sysfs::Sim(card.clone());
+        let mut info = discovery::describe(card.name(), &sysfs);
+        info.interfaces.push(card.interface_name().to_owned());
+        Self::new(DeviceFile::Sim(file), sysfs, info, transport)
+    }
+
+    fn new(
+        file: DeviceFile,
+        sysfs: Sysfs,
+        info: DeviceInfo,
+        transport: Transport,
+    ) -> Result<Arc<Self>> {
+        let (async_fd, vectors, driver) = get_context(&file, transport)
+            .map_err(|errno| Error::kernel("create a context on the device", errno))?;
+        set_nonblocking(&async_fd)?;
+        if driver.tot_bfregs != 0 {
+            let why = "the kernel has no dynamic UARs; use Linux 6.1 or later";
+            return Err(Error::unsupported("this kernel", why));
+        }
+        if driver.cqe_version != 1 {
+            let why = "its completions carry no user index; use a ConnectX-4 or later";
+            return Err(Error::unsupported("this card", why));
+        }
+        let capabilities = query_capabilities(&file, transport, vectors, &driver)
+            .map_err(|errno| Error::kernel("query the device", errno))?;
+        let limits = RingLimits {
+            blueflame_register_size: driver.bf_reg_size,
+            max_send_wqe_size: driver.max_sq_desc_sz.into(),
+            max_receive_wqe_size: driver.max_rq_desc_sz.into(),
+            max_send_blocks: driver.max_send_wqebb,
+            max_receive_entries: driver.max_recv_wr,
+            max_srq_entries: driver.max_srq_recv_wr,
+            uar_size: 1 << driver.log_uar_size,
+            uars_per_page: driver.num_uars_per_page.max(1),
+        };
+        tracing::debug!(device = info.name, ?transport, ?limits, "opened the device");
+        let events = Events::new(async_fd);
+        Ok(Arc::new(Self {
+            events,
+            file,
+            transport,
+            sysfs,
+            info,
+            capabilities,
+            limits,
+        }))
+    }
+
+    pub(crate) fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    /// The device's capabilities, as queried when it was opened.
+    pub(crate) fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    pub(crate) fn limits(&self) -> &RingLimits {
+        &self.limits
+    }
+
+    pub(crate) fn transport(&self) -> Transport {
+        self.transport
+    }
+
+    /// The software card behind this context, if it is one.
+    #[cfg(feature = "sim")]
+    pub(crate) fn sim_card(&self) -> Option<&mlx5_sim::Card> {
+        match &self.sysfs {
+            Sysfs::Sim(card) => Some(card),
+            Sysfs::Kernel(_) => None,
+        }
+    }
+
+    /// Reads an attribute below the device's sysfs directory, such as
+    /// `ports/1/hw_counters/out_of_buffer`.
+    pub(crate) fn read_sysfs(&self, attribute: &str) -> Result<String> {
+        let text = self.sysfs.read(attribute);
+        tracing::trace!(attribute, ?text, "read sysfs");
+        text.map_err(|error| Error::io("read a sysfs attribute of the device", &error))
+    }
+
+    pub(super) fn run(&self, operation: &'static str, command: Command<'_>) -> Result<()> {
+        command
+            .run(&self.file, self.transport)
+            .map_err(|errno| self.explain(operation, errno))
+    }
+
+    pub(super) fn ioctl(&self, operation: &'static str, call: &mut Ioctl<'_>) -> Result<u32> {
+        call.run(&self.file)
+            .map_err(|errno| self.explain(operation, errno))
+    }
+
+    pub(super) fn explain(&self, operation: &'static str, errno: Errno) -> Error {
+        tracing::debug!(device = self.info.name, operation, %errno, "the kernel refused a command");
+        match errno {
+            // Firmware failures give EIO too, so ask again with a command that needs no firmware.
+            Errno::EIO if self.is_disassociated() => Error::DeviceRemoved { operation },
+            Errno::EACCES if self.transport == Transport::Write => {
+                Error::CredentialsChanged { operation }
+            }
+            _ => Error::kernel(operation, errno),
+        }
+    }
+}
+
+/// Returns the async descriptor, the number of completion vectors and the driver's response.
+fn get_context(
+    file: &DeviceFile,
+    transport: Transport,
+) -> Result<(OwnedFd, u32, mlx5::ContextResponse), Errno> {
+    let request = mlx5::ContextRequest {
+        // Dynamic mode allocates none of these, but the kernel still checks the pair.
+        total_num_bfregs: 16,
+        num_low_latency_bfregs: 4,
+        max_cqe_version: 1,
+        lib_caps: mlx5::LIBRARY_4K_UAR | mlx5::library::DYN_UAR,
+        ..Default::default()
+    };
+    let mut driver = mlx5::ContextResponse::default();
+    let mut core = GetContextResponse::default();
+    match transport {
+        Transport::Ioctl => {
+            Ioctl::new(object::DEVICE, method::GET_CONTEXT)
+                .output(
+                    attribute::GET_CONTEXT_NUM_COMP_VECTORS,
+                    &mut core.num_comp_vectors,
+                )
+                .output(attribute::GET_CONTEXT_CORE_SUPPORT, &mut 0u64)
+                .driver(request.as_bytes(), driver.as_mut_bytes())
+                .run(file)?;
+            // An object is bound to the async descriptor when it is created, so this comes first.
+            core.async_fd = Ioctl::new(object::ASYNC_EVENT, method::ASYNC_EVENT_ALLOC)
+                .creates(attribute::ASYNC_EVENT_ALLOC_FD_HANDLE)
+                .run(file)?;
+        }
+        Transport::Write => Command::plain(command::GET_CONTEXT, &GetContext::default())
+            .response(&mut core)
+            .driver(request.as_bytes(), driver.as_mut_bytes())
+            .run(file, transport)?,
+    }
+    // SAFETY: the kernel has just opened this descriptor for us.
+    let async_fd = unsafe { OwnedFd::from_raw_fd(core.async_fd as RawFd) };
+    Ok((async_fd, core.num_comp_vectors, driver))
+}
+
+pub(super) fn page_size() -> usize {
+    // SAFETY: sysconf has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// Blames the locked-memory limit for the failure of a command that pins `asked` bytes, if the
+/// figures bear that out.
+pub(super) fn blame_memlock(error: Error, asked: u64) -> Error {
+    let Error::Kernel { operation, errno } = error else {
+        return error;
+    };
+    let Ok((limit, _)) = getrlimit(Resource::RLIMIT_MEMLOCK) else {
+        return error;
+    };
+    let pinned = pinned_bytes().unwrap_or(0);
+    // The kernel counts whole pages at each end, and a doorbell record's page.
+    let slack = 3 * page_size() as u64;
+    let over = limit != RLIM_INFINITY && pinned.saturating_add(asked).saturating_add(slack) > limit;
+    if (errno == libc::ENOMEM && over) || (errno == libc::EPERM && limit == 0) {
+        return Error::Memlock {
+            operation,
+            asked,
+            pinned,
+            limit,
+            errno,
+        };
+    }
+    error
+}
+
+fn pinned_bytes() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let line = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmPin:"))?;
+    Some(line.trim().strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
+}
+
+/// Blames a missing `CAP_NET_RAW` for the EPERM of a command that needs it.
+pub(super) fn blame_net_raw(error: Error) -> Error {
+    match error {
+        Error::Kernel {
+            operation,
+            errno: libc::EPERM,
+        } => Error::NeedsNetRaw { operation },
+        other => other,
+    }
+}

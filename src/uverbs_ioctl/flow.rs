@@ -1,0 +1,189 @@
+//! Installs flow rules.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+use zerocopy::{Immutable, IntoBytes};
+
+use super::abi::flow as abi;
+use super::abi::verbs::extended;
+use super::command::Command;
+use super::context::blame_net_raw;
+use super::object::{Object, kind};
+use super::qp::KernelQp;
+use super::values::{FlowRule, IpMatch, MacAddress, Masked, PortMatch, PortNumber, QpType};
+use crate::error::{Error, Result};
+
+const OPERATION: &str = "install a flow rule";
+const VLAN_ID_MASK: u16 = 0x0FFF;
+
+/// The specs that follow the command's header.
+#[derive(Default)]
+struct Specs {
+    bytes: Vec<u8>,
+    count: u8,
+}
+
+impl Specs {
+    /// Appends the value and the mask that `filter` makes from each half of the rule's fields.
+    fn push<F: IntoBytes + Immutable>(&mut self, r#type: u32, filter: impl Fn(Half) -> F) {
+        let size = (size_of::<abi::SpecHeader>() + 2 * size_of::<F>()) as u16;
+        let (value, mask) = (filter(Half::Value), filter(Half::Mask));
+        self.bytes.extend(
+            abi::SpecHeader {
+                r#type,
+                size,
+                reserved: 0,
+            }
+            .as_bytes(),
+        );
+        // The card refuses a value with bits outside its mask.
+        self.bytes.extend(
+            value
+                .as_bytes()
+                .iter()
+                .zip(mask.as_bytes())
+                .map(|(v, m)| v & m),
+        );
+        self.bytes.extend(mask.as_bytes());
+        self.count += 1;
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Half {
+    Value,
+    Mask,
+}
+
+impl Half {
+    fn of<T>(self, field: Option<Masked<T>>, zero: T) -> T {
+        field.map_or(zero, |field| match self {
+            Self::Value => field.value,
+            Self::Mask => field.mask,
+        })
+    }
+}
+
+fn encode(rule: &FlowRule) -> Specs {
+    let mut specs = Specs::default();
+    let vlan = rule.vlan.map(|value| Masked {
+        value,
+        mask: VLAN_ID_MASK,
+    });
+    specs.push(abi::SPEC_ETHERNET, |half| abi::EthernetFilter {
+        dst_mac: half
+            .of(rule.destination_mac, MacAddress::default())
+            .octets(),
+        src_mac: half.of(rule.source_mac, MacAddress::default()).octets(),
+        ether_type: half.of(rule.ether_type.map(Masked::from), 0).into(),
+        vlan_tag: half.of(vlan, 0).into(),
+    });
+    match rule.ip {
+        Some(IpMatch::V4 {
+            source,
+            destination,
+        }) => {
+            specs.push(abi::SPEC_IPV4, |half| abi::Ipv4Filter {
+                src_ip: half.of(source, Ipv4Addr::UNSPECIFIED).octets(),
+                dst_ip: half.of(destination, Ipv4Addr::UNSPECIFIED).octets(),
+                ..Default::default()
+            });
+        }
+        Some(IpMatch::V6 {
+            source,
+            destination,
+        }) => {
+            specs.push(abi::SPEC_IPV6, |half| abi::Ipv6Filter {
+                src_ip: half.of(source, Ipv6Addr::UNSPECIFIED).octets(),
+                dst_ip: half.of(destination, Ipv6Addr::UNSPECIFIED).octets(),
+                ..Default::default()
+            });
+        }
+        None => {}
+    }
+    if let Some(ports) = rule.ports {
+        let (r#type, source, destination) = match ports {
+            PortMatch::Udp {
+                source,
+                destination,
+            } => (abi::SPEC_UDP, source, destination),
+            PortMatch::Tcp {
+                source,
+                destination,
+            } => (abi::SPEC_TCP, source, destination),
+        };
+        specs.push(r#type, |half| abi::PortFilter {
+            dst_port: half.of(destination, 0).into(),
+            src_port: half.of(source, 0).into(),
+        });
+    }
+    specs
+}
+
+fn check(rule: &FlowRule) -> Result<()> {
+    Error::check_limit(
+        OPERATION,
+        "priority",
+        rule.priority,
+        FlowRule::LOWEST_PRIORITY,
+    )?;
+    Error::check_limit(OPERATION, "vlan", rule.vlan.unwrap_or(0), VLAN_ID_MASK)?;
+    match (rule.ether_type, rule.ip) {
+        (Some(0x0800), Some(IpMatch::V4 { .. })) | (Some(0x86DD), Some(IpMatch::V6 { .. })) => {}
+        (Some(_), Some(_)) => {
+            return Err(Error::invalid(
+                OPERATION,
+                "ether_type",
+                "contradicts the IP version",
+            ));
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+impl KernelQp {
+    /// Steers the frames that match `rule` to this QP. The rule must be destroyed before the QP.
+    pub(crate) fn create_flow(
+        &self,
+        port: PortNumber,
+        rule: &FlowRule,
+    ) -> Result<Object<kind::Flow>> {
+        let qp_handle = self.object.live_handle(OPERATION)?;
+        let context = self.context();
+        if self.qp_type != QpType::RawPacket {
+            return Err(Error::invalid(
+                OPERATION,
+                "the QP",
+                "is not a raw packet QP",
+            ));
+        }
+        context.check_port(OPERATION, port)?;
+        check(rule)?;
+        let specs = encode(rule);
+        let flow_attr = abi::FlowAttributes {
+            size: specs.bytes.len() as u16,
+            priority: rule.priority.into(),
+            num_of_specs: specs.count,
+            port: port.get(),
+            ..Default::default()
+        };
+        let header = abi::CreateFlow {
+            comp_mask: 0,
+            qp_handle,
+            flow_attr,
+        };
+        let request = [header.as_bytes(), &specs.bytes].concat();
+        let mut response = abi::CreateFlowResponse::default();
+        let command = Command::extended(extended::CREATE_FLOW, request.as_slice());
+        context
+            .run(OPERATION, command.response(&mut response))
+            .map_err(blame_net_raw)?;
+        tracing::debug!(
+            handle = response.flow_handle,
+            ?rule,
+            "installed a flow rule"
+        );
+        Ok(Object::new(context, response.flow_handle))
+    }
+}
