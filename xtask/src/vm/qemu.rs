@@ -78,7 +78,13 @@ pub fn command(machine: &Machine, boot: &Path, agent: &Path, cards: &[PathBuf]) 
         export(&tag, share)?;
     }
     for socket in cards {
-        let device = json!({"driver": "vfio-user-pci", "socket": {"type": "unix", "path": socket}});
+        // The guest stands still during each doorbell, so the card sees memory as it was then.
+        let device = json!({
+            "driver": "vfio-user-pci",
+            "socket": {"type": "unix", "path": socket},
+            "x-no-posted-writes": true,
+            "x-msg-timeout": 120_000,
+        });
         qemu.args(["-device", &device.to_string()]);
     }
     Ok(qemu)
