@@ -7,3 +7,4 @@ mod verbs;
 
 pub use error::{Error, Missing, Result};
 pub use uverbs_ioctl::values::*;
+pub use verbs::*;

@@ -1,0 +1,168 @@
+//! Picks the GID that a QP sends from.
+
+use std::convert::Infallible;
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use crate::error::{Error, Result};
+use crate::uverbs_ioctl::Context;
+use crate::{Gid, GidEntry, GidIndex, GidType, PortNumber};
+
+/// Which of a port's GIDs to use.
+///
+/// It reads from text: `auto`, an index, an IP address, or else an interface's name.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GidChoice {
+    /// The port's own GID on InfiniBand. On RoCE, a routable v2 GID, IPv4 before IPv6; failing
+    /// that, a link-local one, which reaches the same Ethernet segment.
+    #[default]
+    Auto,
+    /// This entry. On RoCE, indices change as addresses come and go.
+    Index(GidIndex),
+    /// The best GID of this network interface, such as a VLAN.
+    Interface(String),
+    /// The GID of this local address, as RoCE v2 where it exists as both versions.
+    Address(IpAddr),
+}
+
+impl GidChoice {
+    /// The entry of `table` that this choice means.
+    ///
+    /// # Errors
+    /// If none fits. The error lists the entries that exist.
+    pub fn pick<'a>(&self, table: &'a [GidEntry]) -> Result<&'a GidEntry> {
+        let fitting = table.iter().filter(|entry| self.allows(entry));
+        let best = fitting.min_by_key(|entry| {
+            let is_v1 = entry.gid_type == GidType::RoceV1;
+            let is_roce = entry.gid_type != GidType::InfiniBand;
+            (
+                is_v1,
+                is_roce && entry.gid.is_link_local(),
+                !entry.gid.is_ipv4(),
+                entry.index,
+            )
+        });
+        best.ok_or_else(|| {
+            let entries: Vec<_> = table.iter().map(GidEntry::to_string).collect();
+            let reason = if entries.is_empty() {
+                "is not there: the port has no GIDs; bring its interface up and give it an address"
+                    .to_owned()
+            } else {
+                format!("{self} is not there; the port has {}", entries.join(", "))
+            };
+            Error::invalid("choose a GID", "the GID", reason)
+        })
+    }
+
+    /// Picks from a port's table as it is now.
+    pub(crate) fn select(&self, context: &Context, port: PortNumber) -> Result<GidEntry> {
+        self.pick(&context.query_gid_table(port)?).cloned()
+    }
+
+    fn allows(&self, entry: &GidEntry) -> bool {
+        match self {
+            Self::Auto => true,
+            Self::Index(index) => entry.index == *index,
+            Self::Interface(name) => entry
+                .interface
+                .as_ref()
+                .is_some_and(|known| known.eq_ignore_ascii_case(name.trim())),
+            Self::Address(ip) => entry.gid == Gid::from(*ip),
+        }
+    }
+}
+
+impl fmt::Display for GidChoice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.pad("auto"),
+            Self::Index(index) => index.fmt(f),
+            Self::Interface(name) => f.pad(name),
+            Self::Address(ip) => ip.fmt(f),
+        }
+    }
+}
+
+impl FromStr for GidChoice {
+    type Err = Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        let text = text.trim();
+        Ok(if text.is_empty() || text.eq_ignore_ascii_case("auto") {
+            Self::Auto
+        } else if let Ok(index) = text.parse() {
+            Self::Index(GidIndex::new(index))
+        } else if let Ok(gid) = text.parse::<Gid>() {
+            Self::Address(gid.to_ip())
+        } else {
+            Self::Interface(text.to_owned())
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn table() -> Vec<GidEntry> {
+        let addresses = [
+            ("fe80::1", "eth0"),
+            ("2001:db8::1", "eth0"),
+            ("192.0.2.1", "eth0"),
+            ("2001:db8:5::1", "eth0.5"),
+        ];
+        let entries = addresses
+            .iter()
+            .flat_map(|&row| [(row, GidType::RoceV1), (row, GidType::RoceV2)]);
+        let entries = entries
+            .zip(0..)
+            .map(|(((ip, interface), gid_type), index)| GidEntry {
+                port: PortNumber::FIRST,
+                index: GidIndex::new(index),
+                gid: ip.parse().unwrap(),
+                gid_type,
+                interface_index: Some(2),
+                interface: Some(interface.to_owned()),
+            });
+        entries.collect()
+    }
+
+    fn pick(text: &str, table: &[GidEntry]) -> Result<u8> {
+        text.parse::<GidChoice>()
+            .unwrap()
+            .pick(table)
+            .map(|entry| entry.index.get())
+    }
+
+    #[test]
+    fn the_default_is_the_most_routable_v2_gid() {
+        let table = table();
+        assert_eq!(pick("Auto", &table), Ok(5));
+        assert_eq!(pick("", &table[..4]), Ok(3));
+        assert_eq!(pick("auto", &table[..3]), Ok(1));
+    }
+
+    #[test]
+    fn an_index_an_interface_or_an_address_narrows_the_choice() {
+        let table = table();
+        assert_eq!(pick(" 2 ", &table), Ok(2));
+        assert_eq!(pick("ETH0.5", &table), Ok(7));
+        assert_eq!(pick("::ffff:192.0.2.1", &table), Ok(5));
+        assert_eq!(pick("2001:DB8::1", &table), Ok(3));
+    }
+
+    #[test]
+    fn a_miss_lists_what_exists() {
+        let error = pick("192.0.2.9", &table()).unwrap_err().to_string();
+        assert!(error.contains("192.0.2.9 is not there"), "{error}");
+        assert!(error.contains("5: 192.0.2.1 (RoCE v2 on eth0)"), "{error}");
+        assert!(
+            pick("auto", &[])
+                .unwrap_err()
+                .to_string()
+                .contains("no GIDs")
+        );
+    }
+}
