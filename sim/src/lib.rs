@@ -1,8 +1,9 @@
-//! A software ConnectX card.
+#![doc = include_str!("../README.md")]
 
 mod card;
 pub mod embedded;
 #[cfg(feature = "pci")]
 pub mod pci;
 
-pub use embedded::{Card, Fabric, Profile, Violation};
+pub use card::{CardId, CqNumber, Defect, Fault, InlineHeaders, Limits, Link, Profile, QpNumber, Quirks, Rule, Violation};
+pub use embedded::{Card, Command, Fabric, LiveObjects, QueueMemory, Ring, Via};

@@ -1,0 +1,194 @@
+//! Completion queues and their channels.
+
+use std::mem::offset_of;
+use std::os::fd::{AsFd, AsRawFd};
+
+use super::Session;
+use super::abi::{CqResponse, CreateCq, CreateCqEx, Mlx5CreateCq, ResponseOnly};
+use super::context::{COMP_VECTORS, hand_over};
+use super::ioctl::Attributes;
+use super::methods::create_cq;
+use super::object::{Body, Cq, Resource, ring};
+use super::write::{Buffers, Call};
+use crate::card::{CqConfig, CqeSize, Region, UarPage};
+use crate::embedded::descriptor::{Descriptor, Role};
+use crate::embedded::errno::*;
+use crate::embedded::events::{Source, Subscription};
+use crate::embedded::inspect::QueueMemory;
+
+const TIMESTAMPS: u32 = 1;
+const IGNORE_OVERRUN: u32 = 2;
+
+// The driver's flags.
+const PAD_TO_128: u16 = 1;
+const NAMES_UAR: u16 = 2;
+const REAL_TIME: u16 = 4;
+
+#[derive(Debug)]
+struct CqRequest {
+    entries: u32,
+    flags: u32,
+    /// A UAR's number as its own attribute, for those that do not fit the driver data's 16 bits.
+    uar: Option<u32>,
+    events: Subscription,
+}
+
+pub(super) fn create_channel(session: &mut Session<'_>, call: &Call) -> Result {
+    session.request::<ResponseOnly>(call)?;
+    session.context()?;
+    let channel = Descriptor::new(session.file.id, Role::Completions)?;
+    call.core.fill(&channel.as_fd().as_raw_fd())?;
+    hand_over(channel);
+    Ok(())
+}
+
+pub(super) fn create_plain(session: &mut Session<'_>, call: &Call) -> Result {
+    let CreateCq {
+        user_handle,
+        entries,
+        vector,
+        channel,
+        ..
+    } = session.request(call)?;
+    create_by_write(
+        session,
+        call,
+        CreateCqEx {
+            user_handle,
+            entries,
+            vector,
+            channel,
+            comp_mask: 0,
+            flags: 0,
+            reserved: 0,
+        },
+    )
+}
+
+pub(super) fn create_extended(session: &mut Session<'_>, call: &Call) -> Result {
+    let command: CreateCqEx = session.request(call)?;
+    require(command.comp_mask == 0 && command.reserved == 0, EINVAL)?;
+    create_by_write(session, call, command)
+}
+
+fn create_by_write(session: &mut Session<'_>, call: &Call, command: CreateCqEx) -> Result {
+    require(command.vector < COMP_VECTORS, EINVAL)?;
+    let handle = session.new_handle()?;
+    let channel = (command.channel >= 0)
+        .then(|| session.hold_channel(call.core.caller, command.channel, Role::Completions));
+    let events = Subscription {
+        user_handle: command.user_handle,
+        asynchronous: None,
+        completions: channel.transpose()?,
+    };
+    let entries = create(
+        session,
+        &CqRequest {
+            entries: command.entries,
+            flags: command.flags,
+            uar: None,
+            events,
+        },
+        &call.driver,
+    )?;
+    let response_length = call.core.out_len.min(size_of::<CqResponse>()) as u32;
+    call.core.fill(&CqResponse {
+        handle,
+        entries,
+        comp_mask: 0,
+        response_length,
+    })
+}
+
+pub(super) fn create_native(session: &mut Session<'_>, attributes: &Attributes) -> Result {
+    let request = CqRequest {
+        entries: attributes.value(create_cq::ENTRIES)?,
+        flags: attributes.flags(create_cq::OPTIONS, TIMESTAMPS | IGNORE_OVERRUN)?,
+        uar: attributes.value(create_cq::UAR).ok(),
+        events: Subscription {
+            user_handle: attributes.value(create_cq::USER_HANDLE)?,
+            asynchronous: attributes.channel(create_cq::EVENTS),
+            completions: attributes.channel(create_cq::CHANNEL),
+        },
+    };
+    session.notes.add(&request);
+    require(
+        attributes.value::<u32>(create_cq::VECTOR)? < COMP_VECTORS,
+        EINVAL,
+    )?;
+    attributes.put(
+        create_cq::GRANTED,
+        &create(session, &request, &attributes.driver_data())?,
+    )
+}
+
+/// Returns the entries granted: one less than the ring has.
+fn create(session: &mut Session<'_>, request: &CqRequest, driver: &Buffers) -> Result<u32> {
+    let most = 1 << session.device.profile.limits.log_cq_size;
+    require(request.entries <= most, EINVAL)?;
+    require(
+        request.flags & !(TIMESTAMPS | IGNORE_OVERRUN) == 0,
+        EOPNOTSUPP,
+    )?;
+    let entries = (request.entries + 1).next_power_of_two();
+    require(
+        entries <= most && driver.input.len() >= offset_of!(Mlx5CreateCq, flags),
+        EINVAL,
+    )?;
+    let command: Mlx5CreateCq = session.decode(driver);
+    require(
+        command.flags & !(PAD_TO_128 | NAMES_UAR | REAL_TIME) == 0 && command.reserved == [0; 6],
+        EINVAL,
+    )?;
+    let entry_size = match command.cqe_size {
+        64 => CqeSize::Bytes64,
+        128 => CqeSize::Bytes128,
+        _ => return Err(EINVAL),
+    };
+    let len = u64::from(entries) * u64::from(command.cqe_size);
+    session.pin_ring(driver.caller, command.buffer, len, true)?;
+    session.pin_record(driver.caller, command.record)?;
+    let uar = match request
+        .uar
+        .or((command.flags & NAMES_UAR != 0).then_some(command.uar.into()))
+    {
+        Some(number) => UarPage(number),
+        None => *session.context()?.static_uars.first().ok_or(EINVAL)?,
+    };
+    require(
+        command.compression != 1 && command.flags & PAD_TO_128 == 0,
+        EOPNOTSUPP,
+    )?;
+    let uar_address = session.hold_uar(uar)?;
+
+    let config = CqConfig {
+        ring: Region::Range {
+            address: command.buffer,
+            len,
+        },
+        log_size: entries.ilog2() as u8,
+        entry_size,
+        record: command.record,
+        uar,
+        ignore_overrun: request.flags & IGNORE_OVERRUN != 0,
+    };
+    let number = session.network.create_cq(session.device.card, config)?;
+    session.acquired.push(Resource::Cq(number));
+    session.subscribe(Source::Cq(number), request.events);
+    let memory = QueueMemory {
+        number: number.0,
+        user_index: None,
+        ring: ring(command.buffer, entries, command.cqe_size),
+        send_ring: None,
+        record: Some(command.record as usize),
+        uar: Some(uar_address),
+    };
+    session.describe(Source::Cq(number), memory);
+    session.created = Some(Body::Cq(Cq {
+        number,
+        entry_size,
+        real_time: command.flags & REAL_TIME != 0,
+    }));
+    driver.put_whole(&number.0)?;
+    Ok(entries - 1)
+}

@@ -1,0 +1,239 @@
+//! Flow steering: a chain of tables, one for each priority.
+
+use super::Session;
+use super::abi::{CreateFlow, FlowHandle};
+use super::flow_spec::Pattern;
+use super::object::{Body, Kind, Resource};
+use super::qp_request::QpType;
+use super::write::Call;
+use crate::card::{
+    CardId, Destination, FlowEntry, FlowGroupConfig, FlowGroupId, FlowTableId, Network, TirNumber,
+};
+use crate::embedded::caller::cleared_from;
+use crate::embedded::errno::*;
+use crate::embedded::numbers::Table;
+
+const NORMAL: u32 = 0;
+const ALL_LEFTOVERS: u32 = 1;
+const MULTICAST_LEFTOVERS: u32 = 2;
+const SNIFFER: u32 = 3;
+
+const DONT_TRAP: u32 = 2;
+const EGRESS: u32 = 4;
+
+const LAST_PRIORITY: u16 = 15;
+/// Each priority has two tables, of which the first is for rules that let the frame go on. These two come last.
+const MULTICAST_LEVEL: usize = 32;
+const LEFTOVERS_LEVEL: usize = 33;
+const LOG_TABLE_SIZE: u8 = 16;
+
+const MAX_SPECS: u8 = 10;
+const LARGEST_SPEC: usize = 88;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct RuleId {
+    level: usize,
+    index: u32,
+    tir: Option<TirNumber>,
+}
+
+/// The rules of one priority that have the same pattern. Each gets its own copy of a frame.
+#[derive(Debug)]
+struct Entry {
+    pattern: Pattern,
+    group: FlowGroupId,
+    rules: Vec<Option<TirNumber>>,
+}
+
+#[derive(Debug)]
+struct Level {
+    table: FlowTableId,
+    entries: Table<Entry>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Steering {
+    levels: Vec<Level>,
+}
+
+impl Steering {
+    fn build(&mut self, network: &mut Network, card: CardId) -> Result {
+        let mut levels: Vec<Level> = Vec::new();
+        for level in (0..=LEFTOVERS_LEVEL).rev() {
+            let table = network.create_flow_table(
+                card,
+                level as u8,
+                LOG_TABLE_SIZE,
+                levels.last().map(|next| next.table),
+            )?;
+            levels.push(Level {
+                table,
+                entries: Table::default(),
+            });
+        }
+        network.set_root_flow_table(card, levels.last().map(|first| first.table))?;
+        levels.reverse();
+        self.levels = levels;
+        Ok(())
+    }
+
+    fn add(
+        &mut self,
+        network: &mut Network,
+        card: CardId,
+        level: usize,
+        pattern: Pattern,
+        tir: Option<TirNumber>,
+    ) -> Result<RuleId> {
+        if self.levels.is_empty() {
+            self.build(network, card)?;
+        }
+        let Level { table, entries } = &mut self.levels[level];
+        let same = entries.iter().find(|(_, entry)| {
+            (entry.pattern.mask, entry.pattern.value) == (pattern.mask, pattern.value)
+        });
+        let index = match same {
+            Some((index, entry)) => {
+                require(
+                    (entry.pattern.tag, entry.pattern.drop) == (pattern.tag, pattern.drop),
+                    EEXIST,
+                )?;
+                index
+            }
+            None => {
+                let index = entries.next_number();
+                require(index < 1 << LOG_TABLE_SIZE, ENOSPC)?;
+                let config = FlowGroupConfig {
+                    indexes: index..=index,
+                    mask: pattern.mask,
+                    foreign_criteria: false,
+                };
+                entries.insert(Entry {
+                    pattern,
+                    group: network.create_flow_group(*table, config)?,
+                    rules: Vec::new(),
+                })
+            }
+        };
+        entries[index].rules.push(tir);
+        self.program(network, level, index)?;
+        Ok(RuleId { level, index, tir })
+    }
+
+    pub fn remove(
+        &mut self,
+        network: &mut Network,
+        RuleId { level, index, tir }: RuleId,
+    ) -> Result {
+        let Level { table, entries } = &mut self.levels[level];
+        let Entry { rules, group, .. } = &mut entries[index];
+        rules.remove(rules.iter().position(|&rule| rule == tir).ok_or(EINVAL)?);
+        if !rules.is_empty() {
+            return self.program(network, level, index);
+        }
+        network.delete_flow_entry(*table, index)?;
+        network.destroy_flow_group(*group)?;
+        entries.remove(index);
+        Ok(())
+    }
+
+    fn program(&self, network: &mut Network, level: usize, index: u32) -> Result {
+        let Entry {
+            pattern,
+            group,
+            rules,
+        } = &self.levels[level].entries[index];
+        let mut tirs: Vec<_> = rules.iter().flatten().copied().collect();
+        tirs.sort_unstable();
+        tirs.dedup();
+        let mut destinations: Vec<_> = tirs.into_iter().map(Destination::Tir).collect();
+        if level < MULTICAST_LEVEL && level.is_multiple_of(2) && !pattern.drop {
+            destinations.push(Destination::Table(self.levels[level + 1].table));
+        }
+        let entry = FlowEntry {
+            group: *group,
+            value: pattern.value,
+            flow_tag: pattern.tag,
+            destinations,
+        };
+        Ok(network.set_flow_entry(self.levels[level].table, index, entry)?)
+    }
+}
+
+pub(super) fn create(session: &mut Session<'_>, call: &Call) -> Result {
+    let command: CreateFlow = session.decode(&call.core);
+    require(command.comp_mask == 0, EINVAL)?;
+    require(session.device.net_raw, EPERM)?;
+    let (dont_trap, size) = (command.flags & DONT_TRAP != 0, usize::from(command.size));
+    let leftovers = matches!(command.kind, ALL_LEFTOVERS | MULTICAST_LEFTOVERS);
+    require(
+        command.flags < 8 && !(dont_trap && leftovers) && command.reserved == [0; 2],
+        EINVAL,
+    )?;
+    require(
+        command.spec_count <= MAX_SPECS && size <= usize::from(command.spec_count) * LARGEST_SPEC,
+        EINVAL,
+    )?;
+    let (specs, rest) = call.core.input[size_of::<CreateFlow>()..]
+        .split_at_checked(size)
+        .ok_or(ENOSPC)?;
+    require(cleared_from(rest, 0), EOPNOTSUPP)?;
+    let handle = session.new_handle()?;
+    require(command.port == 1, EINVAL)?;
+    let number = session.parent_qp(command.qp)?;
+    let qp = session.qp(number)?;
+    require(matches!(qp.kind, QpType::Ud | QpType::RawPacket), EINVAL)?;
+    let tir = qp.ethernet.and_then(|queues| queues.tir);
+    let mut pattern = Pattern::parse(specs, command.spec_count)?;
+    session.notes.add(&pattern);
+
+    // The driver's data can only name flow counters, which the card lacks.
+    require(
+        !(1..8).contains(&call.driver.input.len()) && cleared_from(&call.driver.input, 0),
+        EOPNOTSUPP,
+    )?;
+    require(command.priority <= LAST_PRIORITY, ENOMEM)?;
+    require(
+        command.flags & !(DONT_TRAP | EGRESS) == 0 && !(leftovers && command.flags & EGRESS != 0),
+        EINVAL,
+    )?;
+    require(
+        session.device.identity.ethernet && command.kind < SNIFFER && command.flags & EGRESS == 0,
+        EOPNOTSUPP,
+    )?;
+    let level = match command.kind {
+        NORMAL if pattern.multicast_only && !dont_trap => MULTICAST_LEVEL,
+        NORMAL => usize::from(command.priority) * 2 + usize::from(!dont_trap),
+        _ => {
+            pattern = Pattern::default();
+            let multicast_bit = u8::from(command.kind == MULTICAST_LEFTOVERS);
+            (
+                pattern.mask.destination_mac[0],
+                pattern.value.destination_mac[0],
+            ) = (multicast_bit, multicast_bit);
+            LEFTOVERS_LEVEL
+        }
+    };
+    let tir = if pattern.drop {
+        None
+    } else {
+        Some(tir.ok_or(EINVAL)?)
+    };
+    let rule =
+        session
+            .device
+            .steering
+            .add(session.network, session.device.card, level, pattern, tir)?;
+    session.acquired.push(Resource::Rule(rule));
+    session.created = Some(Body::Flow);
+    call.core.fill(&FlowHandle {
+        comp_mask: 0,
+        handle,
+    })
+}
+
+pub(super) fn destroy(session: &mut Session<'_>, call: &Call) -> Result {
+    let FlowHandle { comp_mask, handle } = session.request(call)?;
+    require(comp_mask == 0, EINVAL)?;
+    session.destroy(handle, Kind::Flow).map(drop)
+}
