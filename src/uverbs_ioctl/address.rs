@@ -31,40 +31,28 @@ pub(crate) struct RoceAddress {
     pub(crate) udp_source_port: Option<u16>,
 }
 
+impl From<abi::Address> for abi::Destination {
+    fn from(address: abi::Address) -> Self {
+        Self {
+            dgid: address.grh.dgid,
+            flow_label: address.grh.flow_label,
+            dlid: address.dlid,
+            reserved: 0,
+            sgid_index: address.grh.sgid_index,
+            hop_limit: address.grh.hop_limit,
+            traffic_class: address.grh.traffic_class,
+            sl: address.sl,
+            src_path_bits: address.src_path_bits,
+            static_rate: address.static_rate,
+            is_global: address.is_global,
+            port_num: address.port_num,
+        }
+    }
+}
+
 impl AddressAttributes {
     pub(super) fn to_destination(self) -> abi::Destination {
-        let abi::Address {
-            grh,
-            dlid,
-            sl,
-            src_path_bits,
-            static_rate,
-            is_global,
-            port_num,
-            ..
-        } = self.to_address();
-        let abi::GlobalRoute {
-            dgid,
-            flow_label,
-            sgid_index,
-            hop_limit,
-            traffic_class,
-            ..
-        } = grh;
-        abi::Destination {
-            dgid,
-            flow_label,
-            dlid,
-            reserved: 0,
-            sgid_index,
-            hop_limit,
-            traffic_class,
-            sl,
-            src_path_bits,
-            static_rate,
-            is_global,
-            port_num,
-        }
+        self.to_address().into()
     }
 
     pub(super) fn from_destination(raw: &abi::Destination) -> Self {

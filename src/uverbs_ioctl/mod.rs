@@ -5,6 +5,7 @@
 
 mod abi;
 mod address;
+pub(crate) mod cm;
 mod command;
 mod context;
 mod cq;

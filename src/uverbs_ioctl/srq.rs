@@ -20,8 +20,6 @@ use crate::error::{Error, Result};
 
 /// `IB_SRQ_LIMIT` of the kernel's `ib_verbs.h`.
 const MODIFY_LIMIT: u32 = 2;
-/// The user index of an SRQ whose completions are found through their QP.
-const NO_USER_INDEX: u32 = 0xFF_FFFF;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum SrqKind {
@@ -84,7 +82,8 @@ impl Context {
         let max_sge = request.max_segments;
         Error::check_limit(OPERATION, "segments", max_sge, limits.max_srq_segments)?;
         let (srq_type, domain, cq, max_tags, uidx) = match request.kind {
-            SrqKind::Basic => (srq_type::BASIC, None, None, None, NO_USER_INDEX),
+            // Its completions carry their QP's user index.
+            SrqKind::Basic => (srq_type::BASIC, None, None, None, 0),
             SrqKind::Xrc {
                 domain,
                 cq,

@@ -45,7 +45,10 @@ macro_rules! constants {
     };
 }
 
+pub(super) mod cm;
 pub(super) mod flow;
+#[cfg(test)]
+mod headers;
 pub(super) mod ioctl;
 pub(super) mod mlx5;
 pub(super) mod qp;

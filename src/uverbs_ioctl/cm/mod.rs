@@ -1,0 +1,442 @@
+//! The connection manager's commands, on `/dev/infiniband/rdma_cm`.
+//!
+//! Every id has a descriptor of its own, so that each connection can be waited on alone.
+#![allow(unsafe_code)]
+
+mod event;
+mod socket_address;
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::path::Path;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub(crate) use self::event::{CmEvent, DatagramPeer, Parameters, PrivateData};
+use super::abi::cm::{self as abi, command, option};
+use super::abi::qp::ModifyQp;
+use super::command::address;
+use super::qp_state::{self, Mask};
+use super::seam::{DeviceFile, set_nonblocking};
+use super::values::{AckTimeout, Gid, Guid, PortNumber, QpAttributes, QpState, QpType};
+use crate::error::{Error, Missing, Result};
+
+const NODE: &str = "/dev/infiniband/rdma_cm";
+/// The kernel drops the events of an id whose user id is zero. Ours need no telling apart.
+const USER_ID: u64 = 1;
+/// `IB_EVENT_COMM_EST`.
+const COMMUNICATION_ESTABLISHED: u32 = 4;
+
+/// Whose connection manager to talk to.
+#[derive(Clone, Debug)]
+pub(crate) enum Manager {
+    Kernel,
+    #[cfg(feature = "sim")]
+    Sim(mlx5_sim::Fabric),
+}
+
+impl Manager {
+    fn open(&self) -> Result<DeviceFile> {
+        let file = match self {
+            Self::Kernel => DeviceFile::open(Path::new(NODE)).map_err(|error| match error {
+                Error::NoDevice(Missing::Node(_))
+                    if !Path::new("/sys/class/misc/rdma_cm").exists() =>
+                {
+                    super::list_devices()
+                        .err()
+                        .unwrap_or(Error::NoDevice(Missing::Module("rdma_ucm")))
+                }
+                other => other,
+            })?,
+            #[cfg(feature = "sim")]
+            Self::Sim(fabric) => mlx5_sim::embedded::open_rdma_cm(fabric)
+                .map(DeviceFile::Sim)
+                .map_err(|error| Error::io("open the software connection manager", &error))?,
+        };
+        set_nonblocking(&file)?;
+        Ok(file)
+    }
+}
+
+/// The two services, which have separate port spaces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Service {
+    Connected,
+    Datagram,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum CmOption {
+    TypeOfService(u8),
+    ReuseAddress(bool),
+    Ipv6Only(bool),
+    AckTimeout(AckTimeout),
+}
+
+/// What the kernel has resolved for an id so far.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Route {
+    pub(crate) local: Option<SocketAddr>,
+    pub(crate) peer: Option<SocketAddr>,
+    /// `None` until the id is bound to a device.
+    pub(crate) device: Option<RouteDevice>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RouteDevice {
+    pub(crate) guid: Guid,
+    pub(crate) port: PortNumber,
+    pub(crate) gid: Gid,
+}
+
+/// The counterpart of a socket. Dropping it rejects or disconnects its peer and leaves its groups.
+#[derive(Debug)]
+pub(crate) struct CmId {
+    file: DeviceFile,
+    id: u32,
+    manager: Manager,
+    service: Service,
+}
+
+/// Sends the command that `request` builds from its response's address.
+fn call<Request: IntoBytes + Immutable, Response: FromBytes + IntoBytes>(
+    file: &DeviceFile,
+    cmd: u32,
+    request: impl FnOnce(u64) -> Request,
+) -> Result<Response, Errno> {
+    let mut response = Response::new_zeroed();
+    let request = request(address(&raw mut response));
+    let header = abi::Header {
+        cmd,
+        r#in: size_of::<Request>() as u16,
+        out: size_of::<Response>() as u16,
+    };
+    // SAFETY: `response` is as long as the header says, and any bytes are valid for it. The only
+    // other address in any request is that of an option's value, which its sender keeps alive.
+    unsafe { file.write(&[header.as_bytes(), request.as_bytes()].concat()) }?;
+    Ok(response)
+}
+
+fn explain(operation: &'static str, errno: Errno) -> Error {
+    tracing::debug!(operation, %errno, "the connection manager refused a command");
+    match errno {
+        Errno::EACCES => Error::CredentialsChanged { operation },
+        _ => Error::kernel(operation, errno),
+    }
+}
+
+fn destroy(file: &DeviceFile, id: u32) {
+    // It fails in a forked child, as it should. In the owner, closing the file does the same.
+    let _: Result<abi::DestroyIdResponse, _> =
+        call(file, command::DESTROY_ID, |response| abi::DestroyId {
+            response,
+            id,
+            reserved: 0,
+        });
+}
+
+fn milliseconds(timeout: Duration) -> u32 {
+    // The kernel refuses zero, and keeps the value in an int.
+    timeout.as_millis().clamp(1, i32::MAX as u128) as u32
+}
+
+impl CmId {
+    pub(crate) fn create(manager: &Manager, service: Service) -> Result<Self> {
+        let file = manager.open()?;
+        let (ps, qp_type) = match service {
+            Service::Connected => (abi::port_space::TCP, QpType::Rc.code()),
+            Service::Datagram => (abi::port_space::UDP, QpType::Ud.code()),
+        };
+        let request = |response| abi::CreateId {
+            uid: USER_ID,
+            response,
+            ps,
+            qp_type,
+            reserved: [0; 5],
+        };
+        let abi::CreateIdResponse { id } = call(&file, command::CREATE_ID, request)
+            .map_err(|errno| explain("create a connection id", errno))?;
+        tracing::debug!(id, ?service, "created a connection id");
+        Ok(Self {
+            file,
+            id,
+            manager: manager.clone(),
+            service,
+        })
+    }
+
+    /// Moves the id of a request to this listener onto its own descriptor, or else rejects it.
+    pub(crate) fn adopt(&self, id: u32) -> Result<Self> {
+        let fd = self.file.as_fd().as_raw_fd();
+        let file = self.manager.open().and_then(|file| {
+            call(&file, command::MIGRATE_ID, |response| abi::Migrate {
+                response,
+                id,
+                fd,
+            })
+            .map(|_: abi::MigrateResponse| file)
+            .map_err(|errno| explain("take a connection request", errno))
+        });
+        let file = file.inspect_err(|_| destroy(&self.file, id))?;
+        Ok(Self {
+            file,
+            id,
+            manager: self.manager.clone(),
+            service: self.service,
+        })
+    }
+
+    pub(crate) fn service(&self) -> Service {
+        self.service
+    }
+
+    fn ask<Request: IntoBytes + Immutable, Response: FromBytes + IntoBytes>(
+        &self,
+        operation: &'static str,
+        cmd: u32,
+        request: impl FnOnce(u64) -> Request,
+    ) -> Result<Response> {
+        tracing::debug!(id = self.id, operation, "connection manager command");
+        call(&self.file, cmd, request).map_err(|errno| explain(operation, errno))
+    }
+
+    fn tell(
+        &self,
+        operation: &'static str,
+        cmd: u32,
+        request: impl IntoBytes + Immutable,
+    ) -> Result<()> {
+        self.ask(operation, cmd, |_| request)
+    }
+
+    pub(crate) fn set_option(&self, value: CmOption) -> Result<()> {
+        let flag = |on: bool| i32::from(on).as_bytes().to_vec();
+        let (optname, bytes) = match value {
+            CmOption::TypeOfService(tos) => (option::ID_TOS, vec![tos]),
+            CmOption::ReuseAddress(on) => (option::ID_REUSEADDR, flag(on)),
+            CmOption::Ipv6Only(on) => (option::ID_AFONLY, flag(on)),
+            CmOption::AckTimeout(timeout) => (option::ID_ACK_TIMEOUT, vec![timeout.code()]),
+        };
+        let (optval, optlen) = (address(bytes.as_ptr()), bytes.len() as u32);
+        let request = abi::SetOption {
+            optval,
+            id: self.id,
+            level: option::ID,
+            optname,
+            optlen,
+        };
+        self.tell("set a connection option", command::SET_OPTION, request)
+    }
+
+    pub(crate) fn bind(&self, local: SocketAddr) -> Result<()> {
+        let request = abi::Bind {
+            response: 0,
+            addr: socket_address::encode(local),
+            id: self.id,
+        };
+        self.tell("bind an address", command::BIND_IP, request)
+            .map_err(|error| match error {
+                // The id was made a moment ago, so this EACCES is about the port.
+                Error::CredentialsChanged { operation } if (1..1024).contains(&local.port()) => {
+                    Error::kernel(operation, Errno::EACCES)
+                }
+                other => other,
+            })
+    }
+
+    pub(crate) fn listen(&self, backlog: u32) -> Result<()> {
+        self.tell(
+            "listen",
+            command::LISTEN,
+            abi::Listen {
+                id: self.id,
+                backlog,
+            },
+        )
+    }
+
+    /// Starts to find the local device for `peer`. An event gives the result.
+    pub(crate) fn resolve_address(
+        &self,
+        local: Option<SocketAddr>,
+        peer: SocketAddr,
+        timeout: Duration,
+    ) -> Result<()> {
+        let request = abi::ResolveAddress {
+            src_addr: local.map(socket_address::encode).unwrap_or_default(),
+            dst_addr: socket_address::encode(peer),
+            id: self.id,
+            timeout_ms: milliseconds(timeout),
+        };
+        self.tell("resolve an address", command::RESOLVE_IP, request)
+    }
+
+    /// Starts to find the path to the peer. An event gives the result.
+    pub(crate) fn resolve_route(&self, timeout: Duration) -> Result<()> {
+        let request = abi::ResolveRoute {
+            id: self.id,
+            timeout_ms: milliseconds(timeout),
+        };
+        self.tell("resolve a route", command::RESOLVE_ROUTE, request)
+    }
+
+    pub(crate) fn route(&self) -> Result<Route> {
+        let request = |response| abi::Query {
+            response,
+            id: self.id,
+            option: 0,
+        };
+        let route: abi::RouteResponse = self.ask("query a route", command::QUERY_ROUTE, request)?;
+        Ok(Route {
+            local: socket_address::decode(&route.src_addr),
+            peer: socket_address::decode(&route.dst_addr),
+            // A GUID of zero is a real device's, so go by the port.
+            device: (route.port_num != 0).then(|| RouteDevice {
+                guid: Guid::new(route.node_guid.get()),
+                port: PortNumber::new(route.port_num),
+                gid: Gid::new(route.ib_route[0].sgid),
+            }),
+        })
+    }
+
+    /// What the kernel would give a QP of this connection on its way into `state`, less any
+    /// alternate path.
+    pub(crate) fn qp_attributes(&self, state: QpState) -> Result<QpAttributes> {
+        let qp_state = state.code().into();
+        let request = |response| abi::InitQpAttributes {
+            response,
+            id: self.id,
+            qp_state,
+        };
+        let raw: abi::QpAttributes = self.ask(
+            "get a connection's QP attributes",
+            command::INIT_QP_ATTR,
+            request,
+        )?;
+        let fields = ModifyQp {
+            dest: raw.ah_attr.into(),
+            qkey: raw.qkey,
+            rq_psn: raw.rq_psn,
+            sq_psn: raw.sq_psn,
+            dest_qp_num: raw.dest_qp_num,
+            qp_access_flags: raw.qp_access_flags,
+            pkey_index: raw.pkey_index,
+            qp_state: state.code(),
+            path_mtu: raw.path_mtu as u8,
+            max_rd_atomic: raw.max_rd_atomic,
+            max_dest_rd_atomic: raw.max_dest_rd_atomic,
+            min_rnr_timer: raw.min_rnr_timer,
+            port_num: raw.port_num,
+            timeout: raw.timeout,
+            retry_cnt: raw.retry_cnt,
+            rnr_retry: raw.rnr_retry,
+            ..Default::default()
+        };
+        Ok(qp_state::decode(
+            &fields,
+            Mask::from_bits_truncate(raw.qp_attr_mask),
+        ))
+    }
+
+    pub(crate) fn connect(&self, parameters: &Parameters) -> Result<()> {
+        let request = abi::Connect {
+            conn_param: parameters.encode(),
+            id: self.id,
+            ..Default::default()
+        };
+        self.tell("send a connection request", command::CONNECT, request)
+    }
+
+    /// Answers a request with `parameters`, or with `None` confirms the answer to our own.
+    pub(crate) fn accept(&self, parameters: Option<&Parameters>) -> Result<()> {
+        let conn_param = parameters.map(Parameters::encode).unwrap_or_default();
+        let request = abi::Accept {
+            uid: USER_ID,
+            conn_param,
+            id: self.id,
+            ..Default::default()
+        };
+        self.tell("accept a connection", command::ACCEPT, request)
+    }
+
+    pub(crate) fn reject(&self, data: &PrivateData) -> Result<()> {
+        let (private_data, private_data_len) = event::pad(data);
+        let request = abi::Reject {
+            id: self.id,
+            private_data_len,
+            private_data,
+            ..Default::default()
+        };
+        self.tell("reject a connection", command::REJECT, request)
+    }
+
+    /// Sends a disconnect request, or answers the peer's.
+    pub(crate) fn disconnect(&self) -> Result<()> {
+        self.tell(
+            "disconnect",
+            command::DISCONNECT,
+            abi::Disconnect { id: self.id },
+        )
+    }
+
+    /// Says that the peer's data has arrived, which stands in for a lost confirmation.
+    pub(crate) fn notify_established(&self) -> Result<()> {
+        let request = abi::Notify {
+            id: self.id,
+            event: COMMUNICATION_ESTABLISHED,
+        };
+        self.tell("establish a connection", command::NOTIFY, request)
+    }
+
+    /// Starts to join a multicast group, until the id is dropped. An event gives the result.
+    pub(crate) fn join(&self, group: SocketAddr, send_only: bool) -> Result<()> {
+        let mut addr = [0; 128];
+        addr[..size_of::<abi::SocketAddress>()].copy_from_slice(&socket_address::encode(group));
+        let addr_size = socket_address::size(group);
+        let join_flags = if send_only {
+            abi::join::SENDONLY_FULLMEMBER
+        } else {
+            abi::join::FULLMEMBER
+        };
+        let request = |response| abi::Join {
+            response,
+            uid: USER_ID,
+            id: self.id,
+            addr_size,
+            join_flags,
+            addr,
+        };
+        self.ask("join a multicast group", command::JOIN_MCAST, request)
+            .map(|_: abi::CreateIdResponse| ())
+    }
+
+    /// The next event, without waiting.
+    pub(crate) fn next_event(&self) -> Result<Option<CmEvent>> {
+        match call(&self.file, command::GET_EVENT, |response| abi::GetEvent {
+            response,
+        }) {
+            Ok(raw) => {
+                let event = CmEvent::decode(&raw, self.service);
+                tracing::debug!(id = self.id, ?event, "connection manager event");
+                Ok(Some(event))
+            }
+            Err(Errno::EAGAIN) => Ok(None),
+            Err(errno) => Err(explain("read a connection event", errno)),
+        }
+    }
+}
+
+impl AsFd for CmId {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+impl Drop for CmId {
+    fn drop(&mut self) {
+        // Closing is not enough while a forked child holds a copy of the descriptor.
+        destroy(&self.file, self.id);
+    }
+}
