@@ -170,7 +170,7 @@ impl Guest {
         self.cards
             .iter()
             .flat_map(Server::violations)
-            .map(|violation| format!("\ncard violation: {violation:?}"))
+            .map(|violation| format!("\ncard violation: {violation}"))
             .collect()
     }
 

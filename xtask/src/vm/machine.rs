@@ -94,9 +94,9 @@ impl Machine {
     /// One profile for each card.
     pub(super) fn profiles(&self) -> Vec<Profile> {
         let profile = match self.link {
-            Link::Ib => Profile::default(),
-            Link::Eth => Profile::default(),
+            Link::Ib => Profile::infiniband(),
+            Link::Eth => Profile::roce(),
         };
-        vec![profile; self.cards.into()]
+        vec![profile.blueflame(!self.no_blueflame); self.cards.into()]
     }
 }
