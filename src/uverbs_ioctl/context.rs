@@ -112,7 +112,8 @@ impl Context {
             uars_per_page: driver.num_uars_per_page.max(1),
         };
         tracing::debug!(device = info.name, ?transport, ?limits, "opened the device");
-        let events = Events::new(async_fd);
+        let events =
+            Events::new(async_fd).map_err(|errno| Error::kernel("watch for events", errno))?;
         Ok(Arc::new(Self {
             events,
             file,

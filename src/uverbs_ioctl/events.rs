@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::eventfd::{EfdFlags, EventFd};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::abi::verbs;
@@ -18,6 +20,10 @@ use crate::error::{Error, Result};
 
 /// How long the kernel may take to destroy a removed device's objects.
 const TEARDOWN_TIMEOUT: Duration = Duration::from_secs(30);
+/// How many events are kept for a program that checks health but reads none.
+const MAX_UNREAD: usize = 65_536;
+const CQ_ERROR: u32 = 0;
+const DEVICE_FATAL: u32 = 8;
 
 /// Our name for an object in the kernel's events. None is used twice, so none can go stale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,25 +39,42 @@ impl UserHandle {
 #[derive(Debug)]
 pub(super) struct Events {
     fd: OwnedFd,
+    /// Readable while `State::unread` is not empty.
+    set_aside: EventFd,
+    /// Watches the other two.
+    either: Epoll,
     fatal: AtomicBool,
     state: Mutex<State>,
 }
 
 #[derive(Debug, Default)]
 struct State {
-    /// The card's number for each live object.
-    numbers: HashMap<UserHandle, u32>,
+    objects: HashMap<UserHandle, LiveObject>,
     /// Events that were read on the way to a health verdict.
-    unread: VecDeque<AsyncEvent>,
+    unread: VecDeque<verbs::AsyncEvent>,
+}
+
+#[derive(Debug)]
+struct LiveObject {
+    /// The card's number for it.
+    number: u32,
+    overran: bool,
 }
 
 impl Events {
-    pub(super) fn new(fd: OwnedFd) -> Self {
-        Self {
+    pub(super) fn new(fd: OwnedFd) -> Result<Self, Errno> {
+        let set_aside = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        let either = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        for source in [fd.as_fd(), set_aside.as_fd()] {
+            either.add(source, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+        }
+        Ok(Self {
             fd,
+            set_aside,
+            either,
             fatal: AtomicBool::new(false),
             state: Mutex::default(),
-        }
+        })
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -59,31 +82,68 @@ impl Events {
     }
 
     pub(super) fn register(&self, user_handle: UserHandle, number: u32) {
-        self.lock().numbers.insert(user_handle, number);
+        self.lock().objects.insert(
+            user_handle,
+            LiveObject {
+                number,
+                overran: false,
+            },
+        );
     }
 
     pub(super) fn unregister(&self, user_handle: UserHandle) {
-        self.lock().numbers.remove(&user_handle);
+        self.lock().objects.remove(&user_handle);
     }
 
-    /// Takes one event from the kernel, skipping those of objects that are gone.
-    fn read(&self, state: &State) -> Result<Option<AsyncEvent>> {
-        loop {
-            let event = match read_event::<verbs::AsyncEvent>(&self.fd) {
-                Ok(Some(raw)) => decode(raw, &state.numbers),
-                Ok(None) => return Ok(None),
-                // The kernel closes the queue once the device is gone.
-                Err(Errno::EIO) if self.fatal.load(Ordering::Acquire) => return Ok(None),
-                Err(Errno::EIO) => Some(AsyncEvent::DeviceFatal),
-                Err(errno) => return Err(Error::kernel("read an asynchronous event", errno)),
-            };
-            if let Some(event) = event {
-                tracing::debug!(?event, "asynchronous event");
-                self.fatal
-                    .fetch_or(event == AsyncEvent::DeviceFatal, Ordering::AcqRel);
-                return Ok(Some(event));
-            }
+    /// Whether anyone has read this CQ's error event.
+    pub(super) fn overran(&self, user_handle: UserHandle) -> bool {
+        self.lock()
+            .objects
+            .get(&user_handle)
+            .is_some_and(|object| object.overran)
+    }
+
+    /// Takes one event from the kernel, and remembers it if it is fatal to the device or a CQ.
+    fn read(&self, state: &mut State) -> Result<Option<verbs::AsyncEvent>> {
+        let raw = match read_event::<verbs::AsyncEvent>(&self.fd) {
+            Ok(Some(raw)) => raw,
+            Ok(None) => return Ok(None),
+            // The kernel closes the queue once the device is gone.
+            Err(Errno::EIO) if self.fatal.load(Ordering::Acquire) => return Ok(None),
+            Err(Errno::EIO) => verbs::AsyncEvent {
+                event_type: DEVICE_FATAL,
+                ..Default::default()
+            },
+            Err(errno) => return Err(Error::kernel("read an asynchronous event", errno)),
+        };
+        tracing::debug!(event = ?decode(raw, state), "asynchronous event");
+        self.fatal
+            .fetch_or(raw.event_type == DEVICE_FATAL, Ordering::AcqRel);
+        if raw.event_type == CQ_ERROR
+            && let Some(cq) = state.objects.get_mut(&UserHandle(raw.element))
+        {
+            cq.overran = true;
         }
+        Ok(Some(raw))
+    }
+
+    fn put_aside(&self, state: &mut State, raw: verbs::AsyncEvent) {
+        if state.unread.is_empty() {
+            // The counter is zero, so this cannot fail.
+            let _ = self.set_aside.write(1);
+        } else if state.unread.len() == MAX_UNREAD {
+            state.unread.pop_front();
+        }
+        state.unread.push_back(raw);
+    }
+
+    fn take_aside(&self, state: &mut State) -> Option<verbs::AsyncEvent> {
+        let raw = state.unread.pop_front()?;
+        if state.unread.is_empty() {
+            // The counter is one, so this cannot fail.
+            let _ = self.set_aside.read();
+        }
+        Some(raw)
     }
 }
 
@@ -102,13 +162,16 @@ pub(super) fn read_event<T: FromBytes + IntoBytes>(fd: impl AsFd) -> Result<Opti
 }
 
 /// The codes are `enum ib_event_type` of the kernel's `ib_verbs.h`.
-fn decode(raw: verbs::AsyncEvent, numbers: &HashMap<UserHandle, u32>) -> Option<AsyncEvent> {
-    let number = numbers.get(&UserHandle(raw.element)).copied();
+fn decode(raw: verbs::AsyncEvent, state: &State) -> Option<AsyncEvent> {
+    let number = state
+        .objects
+        .get(&UserHandle(raw.element))
+        .map(|object| object.number);
     let qp = number.map(QpNumber::new);
     let srq = number.map(SrqNumber::new);
     let port = PortNumber::new(raw.element as u8);
     Some(match raw.event_type {
-        0 => AsyncEvent::CqError(CqNumber::new(number?)),
+        CQ_ERROR => AsyncEvent::CqError(CqNumber::new(number?)),
         1 => AsyncEvent::QpFatal(qp?),
         2 => AsyncEvent::QpRequestError(qp?),
         3 => AsyncEvent::QpAccessError(qp?),
@@ -116,7 +179,7 @@ fn decode(raw: verbs::AsyncEvent, numbers: &HashMap<UserHandle, u32>) -> Option<
         5 => AsyncEvent::SendQueueDrained(qp?),
         6 => AsyncEvent::PathMigrated(qp?),
         7 => AsyncEvent::PathMigrationFailed(qp?),
-        8 => AsyncEvent::DeviceFatal,
+        DEVICE_FATAL => AsyncEvent::DeviceFatal,
         9 => AsyncEvent::PortActive(port),
         10 => AsyncEvent::PortDown(port),
         11 => AsyncEvent::LidChanged(port),
@@ -132,28 +195,42 @@ fn decode(raw: verbs::AsyncEvent, numbers: &HashMap<UserHandle, u32>) -> Option<
 }
 
 impl Context {
-    /// Readable while the kernel holds an event. Those that [`Self::check_health`] set aside do
-    /// not count.
+    /// The kernel's own event descriptor.
     pub(crate) fn async_fd(&self) -> BorrowedFd<'_> {
         self.events.fd.as_fd()
     }
 
-    /// The next event, without waiting.
+    /// Readable while the kernel holds an event, or [`Self::check_health`] has set one aside.
+    pub(crate) fn pending_events_fd(&self) -> BorrowedFd<'_> {
+        self.events.either.0.as_fd()
+    }
+
+    /// The next event, without waiting. Those of objects that are gone are skipped.
     pub(crate) fn next_async_event(&self) -> Result<Option<AsyncEvent>> {
-        let mut state = self.events.lock();
-        match state.unread.pop_front() {
-            Some(event) => Ok(Some(event)),
-            None => self.events.read(&state),
+        let state = &mut *self.events.lock();
+        loop {
+            let raw = match self.events.take_aside(state) {
+                Some(raw) => raw,
+                None => match self.events.read(state)? {
+                    Some(raw) => raw,
+                    None => return Ok(None),
+                },
+            };
+            if let Some(event) = decode(raw, state) {
+                return Ok(Some(event));
+            }
         }
     }
 
     /// Fails with [`Error::DeviceRemoved`] after a fatal event. It empties the descriptor, shows
-    /// each new event to `observe`, and keeps them all for [`Self::next_async_event`].
+    /// each new event to `observe`, and keeps the latest for [`Self::next_async_event`].
     pub(crate) fn check_health(&self, mut observe: impl FnMut(AsyncEvent)) -> Result<()> {
-        let mut state = self.events.lock();
-        while let Some(event) = self.events.read(&state)? {
-            observe(event);
-            state.unread.push_back(event);
+        let state = &mut *self.events.lock();
+        while let Some(raw) = self.events.read(state)? {
+            if let Some(event) = decode(raw, state) {
+                observe(event);
+                self.events.put_aside(state, raw);
+            }
         }
         if self.has_failed() {
             return Err(Error::DeviceRemoved {

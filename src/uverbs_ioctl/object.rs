@@ -211,6 +211,14 @@ impl<K: Kind> Object<K> {
     }
 }
 
+impl Object<kind::Cq> {
+    /// Whether the CQ's error event has been read, by a health check or by anyone else.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.user_handle
+            .is_some_and(|user_handle| self.context.events.overran(user_handle))
+    }
+}
+
 impl<K: Kind> Drop for Object<K> {
     fn drop(&mut self) {
         // A forked child must not log either: another thread may have held the subscriber's lock.
