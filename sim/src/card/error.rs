@@ -24,3 +24,12 @@ pub enum CommandError {
 }
 
 pub(super) type Result<T> = std::result::Result<T, CommandError>;
+
+/// Refuses a command, naming `field`, unless `valid` holds.
+pub(super) fn require(valid: bool, field: &'static str) -> Result<()> {
+    if valid {
+        Ok(())
+    } else {
+        Err(CommandError::BadParameter(field))
+    }
+}

@@ -14,16 +14,37 @@
 #![allow(dead_code, unused_imports)]
 
 mod config;
+mod connected;
+mod cq;
+mod cqe;
+mod datagram;
+mod doorbell;
 mod error;
+mod ethernet;
 mod event;
 mod fault;
 mod flow_config;
+mod frame;
 mod ids;
+mod inject;
 mod memory;
+mod mkey;
 mod network;
+mod port;
 mod profile;
+mod qp;
 mod qp_config;
+mod receive;
+mod rendezvous;
+mod send;
+mod srq;
+mod steering;
+mod table;
+mod tag_list;
+mod tag_match;
+mod umr;
 mod violation;
+mod wqe;
 
 pub use config::*;
 pub use error::CommandError;

@@ -1,19 +1,149 @@
-//! The cards and the fabric between them.
-#![allow(unused_variables)]
+//! The cards, their clock, and the order in which they work.
 
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::error::Result;
-use super::*;
+use super::cq::Cq;
+use super::cqe::Garbage;
+use super::doorbell::Uar;
+use super::error::{CommandError, Result};
+use super::inject::Faults;
+use super::memory::{Dma, Unpinned};
+use super::mkey::Key;
+use super::qp::Qp;
+use super::srq::Srq;
+use super::steering::Steering;
+use super::table::Table;
+use super::{
+    CardId, CounterSet, CqNumber, Defect, Doorbells, Event, EventKind, Gid, GidEntry, Memory,
+    PdNumber, Port, Profile, QpNumber, Rule, SrqNumber, UarPage, Violation, XrcdNumber,
+};
+
+/// A driver that breaks a rule once tends to break it for ever, so later violations are dropped.
+const MAX_VIOLATIONS: usize = 1024;
+
+/// Posting a receive rings no doorbell, so failed queues are looked at this often when idle...
+const FLUSH_INTERVAL: Duration = Duration::from_millis(2);
+/// ...and after this many steps when busy.
+const FLUSH_STEPS: u32 = 4096;
+
+/// What belongs to one card rather than to an object.
+pub(super) struct Card {
+    pub profile: Profile,
+    pub dma: Dma,
+    pub doorbells: Doorbells,
+    pub port: Port,
+    pub gids: Vec<Option<GidEntry>>,
+    pub uars: BTreeMap<UarPage, Uar>,
+    pub gsi: Option<QpNumber>,
+    pub multicast: BTreeSet<(Gid, QpNumber)>,
+    pub captured: Option<VecDeque<Vec<u8>>>,
+    pub faults: Faults,
+}
+
+impl Card {
+    pub fn has(&self, defect: Defect) -> bool {
+        !self.profile.defects.is_empty() && self.profile.defects.contains(&defect)
+    }
+}
+
+pub(super) struct Cards(pub Vec<Card>);
+
+impl Cards {
+    pub fn get(&self, card: CardId) -> Result<&Card> {
+        self.0
+            .get(card.0 as usize)
+            .ok_or(CommandError::NoSuchObject("card"))
+    }
+
+    pub fn get_mut(&mut self, card: CardId) -> Result<&mut Card> {
+        self.0
+            .get_mut(card.0 as usize)
+            .ok_or(CommandError::NoSuchObject("card"))
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = CardId> + use<> {
+        (0..self.0.len() as u32).map(CardId)
+    }
+}
+
+impl Index<CardId> for Cards {
+    type Output = Card;
+
+    fn index(&self, card: CardId) -> &Card {
+        &self.0.as_slice()[card.0 as usize]
+    }
+}
+
+impl IndexMut<CardId> for Cards {
+    fn index_mut(&mut self, card: CardId) -> &mut Card {
+        &mut self.0.as_mut_slice()[card.0 as usize]
+    }
+}
+
+/// Something that has work to do now.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Task {
+    Queue(QpNumber),
+    /// A tag list with completions that it has put off.
+    Tags(SrqNumber),
+}
 
 /// Several cards and the fabric between them.
-pub struct Network {}
+pub struct Network {
+    pub(super) cards: Cards,
+    pub(super) pds: Table<PdNumber, ()>,
+    pub(super) xrcds: Table<XrcdNumber, ()>,
+    pub(super) keys: Table<u32, Key>,
+    pub(super) cqs: Table<CqNumber, Cq>,
+    pub(super) srqs: Table<SrqNumber, Srq>,
+    pub(super) qps: Table<QpNumber, Qp>,
+    pub(super) counters: Table<CounterSet, u32>,
+    pub(super) steering: Steering,
+    pub(super) ready: Vec<Task>,
+    pub(super) timers: BTreeSet<(Duration, QpNumber)>,
+    /// Failed queues that must flush receives posted from now on.
+    pub(super) flushing: BTreeSet<QpNumber>,
+    pub(super) rng: fastrand::Rng,
+    pub(super) garbage: Garbage,
+    now: Duration,
+    steps_since_flush: u32,
+    events: VecDeque<Event>,
+    violations: Vec<Violation>,
+}
+
+const _: () = {
+    const fn assert_send<T: Send>() {}
+    assert_send::<Network>();
+};
 
 impl Network {
     /// An empty network. The seed decides the order of work and the garbage in completions.
     pub fn new(seed: u64) -> Self {
-        Self {}
+        let mut rng = fastrand::Rng::with_seed(seed);
+        Self {
+            cards: Cards(Vec::new()),
+            // Numbers start far apart and fill all three bytes, so that mixing or cutting them shows.
+            pds: Table::new("protection domain", 0x11),
+            xrcds: Table::new("XRC domain", 0x31),
+            keys: Table::new("memory key", 0xa1a2),
+            cqs: Table::new("completion queue", 0x03_d4e5),
+            srqs: Table::new("shared receive queue", 0x51_5253),
+            qps: Table::new("queue pair", 0x0a_1b2c),
+            counters: Table::new("counter set", 1),
+            steering: Steering::new(),
+            ready: Vec::new(),
+            timers: BTreeSet::new(),
+            flushing: BTreeSet::new(),
+            garbage: Garbage::new(&mut rng),
+            rng,
+            now: Duration::ZERO,
+            steps_since_flush: 0,
+            events: VecDeque::new(),
+            violations: Vec::new(),
+        }
     }
 
     /// Adds a card with one port, cabled to every other card of its link type.
@@ -23,359 +153,216 @@ impl Network {
         memory: Arc<dyn Memory>,
         doorbells: Doorbells,
     ) -> CardId {
-        CardId(0)
+        let id = CardId(self.cards.0.len() as u32);
+        let port = Port::new(id, profile.link);
+        self.cards.0.push(Card {
+            gids: port.initial_gids(&profile),
+            profile,
+            dma: Dma(memory),
+            doorbells,
+            port,
+            uars: BTreeMap::new(),
+            gsi: None,
+            multicast: BTreeSet::new(),
+            captured: None,
+            faults: Faults::default(),
+        });
+        self.reroute();
+        id
     }
 
     /// The card's profile.
     pub fn profile(&self, card: CardId) -> Result<&Profile> {
-        Err(CommandError::Unsupported("this command"))
+        Ok(&self.cards.get(card)?.profile)
     }
 
-    /// The card's port.
-    pub fn port(&self, card: CardId) -> Result<Port> {
-        Err(CommandError::Unsupported("this command"))
+    /// Chooses the number of the next queue pair or Ethernet queue. While others exist, it must be
+    /// free and a little above the lowest of theirs.
+    pub fn set_next_qp_number(&mut self, number: QpNumber) -> Result<()> {
+        self.qps.set_next(number)
     }
 
-    /// Whether [`Fault::Removal`] has struck. Commands still work, so that a face can clean up.
-    pub fn is_removed(&self, card: CardId) -> bool {
-        false
-    }
-
-    /// Sets or clears a GID. InfiniBand starts with entry 0, Ethernet with none.
-    pub fn set_gid(&mut self, card: CardId, index: u16, entry: Option<GidEntry>) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// An entry of the GID table.
-    pub fn gid(&self, card: CardId, index: u16) -> Option<GidEntry> {
-        None
-    }
-
-    /// Allocates the lowest free UAR page.
-    pub fn alloc_uar(&mut self, card: CardId) -> Result<UarPage> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Frees a UAR page.
-    pub fn dealloc_uar(&mut self, card: CardId, page: UarPage) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
+    /// Chooses the number of the next completion queue, under the same conditions.
+    pub fn set_next_cq_number(&mut self, number: CqNumber) -> Result<()> {
+        self.cqs.set_next(number)
     }
 
     /// Allocates a protection domain.
     pub fn alloc_pd(&mut self, card: CardId) -> Result<PdNumber> {
-        Err(CommandError::Unsupported("this command"))
+        let limit = self.profile(card)?.limits.protection_domains;
+        self.pds.insert(card, limit, ())
     }
 
-    /// Frees a protection domain.
+    /// Frees a protection domain that no queue uses.
     pub fn dealloc_pd(&mut self, pd: PdNumber) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
+        self.pds.remove(pd)
     }
 
     /// Allocates an XRC domain.
     pub fn alloc_xrcd(&mut self, card: CardId) -> Result<XrcdNumber> {
-        Err(CommandError::Unsupported("this command"))
+        self.cards.get(card)?;
+        self.xrcds.insert(card, u32::MAX, ())
     }
 
-    /// Frees an XRC domain.
+    /// Frees an XRC domain that no queue uses.
     pub fn dealloc_xrcd(&mut self, domain: XrcdNumber) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
+        self.xrcds.remove(domain)
     }
-
-    /// Creates a memory key.
-    pub fn create_mkey(&mut self, card: CardId, config: MkeyConfig) -> Result<Mkey> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Destroys a memory key. Its low byte is ignored.
-    pub fn destroy_mkey(&mut self, key: Mkey) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Creates a completion queue.
-    pub fn create_cq(&mut self, card: CardId, config: CqConfig) -> Result<CqNumber> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Ends the old ring with a resize entry and goes on in a new one.
-    pub fn resize_cq(
-        &mut self,
-        cq: CqNumber,
-        ring: Region,
-        log_size: u8,
-        entry_size: CqeSize,
-    ) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Destroys a completion queue.
-    pub fn destroy_cq(&mut self, cq: CqNumber) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Creates a shared receive queue.
-    pub fn create_srq(&mut self, card: CardId, config: SrqConfig) -> Result<SrqNumber> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Asks for one event when fewer than `limit` buffers are left.
-    pub fn arm_srq(&mut self, srq: SrqNumber, limit: u16) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// The live state.
-    pub fn query_srq(&self, srq: SrqNumber) -> Result<SrqStatus> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Destroys a shared receive queue.
-    pub fn destroy_srq(&mut self, srq: SrqNumber) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Creates a queue pair, in reset.
-    pub fn create_qp(&mut self, card: CardId, config: QpConfig) -> Result<QpNumber> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Makes a transition. Entering `Sqd` raises the drained event.
-    pub fn modify_qp(&mut self, qp: QpNumber, to: QpState, changes: &QpChanges) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// The live state.
-    pub fn query_qp(&self, qp: QpNumber) -> Result<QpStatus> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Destroys a queue pair or an Ethernet queue.
-    pub fn destroy_qp(&mut self, qp: QpNumber) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Attaches a UD queue pair to a group.
-    pub fn attach_multicast(&mut self, qp: QpNumber, group: Gid) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Detaches it.
-    pub fn detach_multicast(&mut self, qp: QpNumber, group: Gid) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Delivers a datagram from the subnet manager to the card's queue pair 1.
-    pub fn answer_from_subnet_manager(&mut self, card: CardId, datagram: &[u8]) {}
 
     /// Allocates queue counters.
     pub fn alloc_counters(&mut self, card: CardId) -> Result<CounterSet> {
-        Err(CommandError::Unsupported("this command"))
+        self.cards.get(card)?;
+        self.counters.insert(card, u32::from(u8::MAX), 0)
     }
 
-    /// How many arrivals found no buffer.
+    /// How many arrivals found no buffer, modulo 2^32.
     pub fn out_of_buffer(&self, counters: CounterSet) -> Result<u32> {
-        Err(CommandError::Unsupported("this command"))
+        self.counters.get(counters).copied()
     }
 
     /// Frees queue counters.
     pub fn dealloc_counters(&mut self, counters: CounterSet) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
+        self.counters.remove(counters).map(drop)
     }
-
-    /// Allocates a transport domain.
-    pub fn alloc_transport_domain(&mut self, card: CardId) -> Result<TransportDomain> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Frees it.
-    pub fn dealloc_transport_domain(&mut self, domain: TransportDomain) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Creates a send interface.
-    pub fn create_tis(&mut self, card: CardId, domain: TransportDomain) -> Result<TisNumber> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Destroys it.
-    pub fn destroy_tis(&mut self, tis: TisNumber) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Creates an Ethernet send queue, in reset.
-    pub fn create_sq(&mut self, card: CardId, config: SqConfig) -> Result<QpNumber> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Creates an Ethernet receive queue, in reset.
-    pub fn create_rq(&mut self, card: CardId, config: RqConfig) -> Result<QpNumber> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Moves an Ethernet queue to a state.
-    pub fn set_queue_state(&mut self, queue: QpNumber, to: QueueState) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// An Ethernet queue's state.
-    pub fn queue_state(&self, queue: QpNumber) -> Result<QueueState> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// An Ethernet receive queue's options, to read or change.
-    pub fn rq_options(&mut self, queue: QpNumber) -> Result<&mut RqOptions> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Creates a table of receive queues.
-    pub fn create_rqt(&mut self, card: CardId, queues: Vec<QpNumber>) -> Result<RqtNumber> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Replaces its queues.
-    pub fn modify_rqt(&mut self, rqt: RqtNumber, queues: Vec<QpNumber>) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Destroys it.
-    pub fn destroy_rqt(&mut self, rqt: RqtNumber) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Creates a receive interface.
-    pub fn create_tir(&mut self, card: CardId, config: TirConfig) -> Result<TirNumber> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Sets which frames of its own domain it takes.
-    pub fn set_tir_loopback(
-        &mut self,
-        tir: TirNumber,
-        unicast: bool,
-        multicast: bool,
-    ) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Destroys it.
-    pub fn destroy_tir(&mut self, tir: TirNumber) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Creates a receive flow table. Unmatched frames go to `miss`, or are dropped.
-    pub fn create_flow_table(
-        &mut self,
-        card: CardId,
-        level: u8,
-        log_size: u8,
-        miss: Option<FlowTableId>,
-    ) -> Result<FlowTableId> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Changes where unmatched frames go.
-    pub fn set_flow_table_miss(
-        &mut self,
-        table: FlowTableId,
-        miss: Option<FlowTableId>,
-    ) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Sets the table that frames meet first.
-    pub fn set_root_flow_table(&mut self, card: CardId, table: Option<FlowTableId>) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Destroys it.
-    pub fn destroy_flow_table(&mut self, table: FlowTableId) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Creates a flow group.
-    pub fn create_flow_group(
-        &mut self,
-        table: FlowTableId,
-        config: FlowGroupConfig,
-    ) -> Result<FlowGroupId> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Destroys it.
-    pub fn destroy_flow_group(&mut self, group: FlowGroupId) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Sets or replaces an entry.
-    pub fn set_flow_entry(
-        &mut self,
-        table: FlowTableId,
-        index: u32,
-        entry: FlowEntry,
-    ) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// Deletes an entry.
-    pub fn delete_flow_entry(&mut self, table: FlowTableId, index: u32) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
-    }
-
-    /// A frame without its check sequence arrives from the wire.
-    pub fn inject_frame(&mut self, card: CardId, frame: &[u8]) {}
-
-    /// Starts or stops keeping the frames that leave the card.
-    pub fn capture_frames(&mut self, card: CardId, capture: bool) {}
-
-    /// The oldest captured frame.
-    pub fn take_frame(&mut self, card: CardId) -> Option<Vec<u8>> {
-        None
-    }
-
-    /// A trapped store to a UAR page.
-    pub fn uar_write(&mut self, card: CardId, page: UarPage, offset: usize, bytes: &[u8]) {}
-
-    /// Some doorbell (send or arm) hit this polled page: looks at the records of its queues.
-    pub fn uar_touched(&mut self, card: CardId, page: UarPage) {}
 
     /// Does one small piece of work and says whether there was any.
     pub fn step(&mut self) -> bool {
-        false
+        self.steps_since_flush += 1;
+        if self.ready.is_empty() || self.steps_since_flush >= FLUSH_STEPS {
+            self.steps_since_flush = 0;
+            self.find_receives_to_flush();
+        }
+        let choice = match self.ready.len() {
+            0 => return false,
+            1 => 0,
+            count => self.rng.usize(..count),
+        };
+        match self.ready.swap_remove(choice) {
+            Task::Queue(qp) => self.run_queue(qp),
+            Task::Tags(srq) => self.run_tags(srq),
+        }
+        true
     }
 
     /// Steps until nothing is left but timers, and says whether there was any work.
     pub fn run_until_idle(&mut self) -> bool {
-        false
+        let worked = self.step();
+        while worked && self.step() {}
+        worked
     }
 
-    /// Moves the clock forward. Its origin is the face's choice.
-    pub fn set_time(&mut self, now: Duration) {}
+    /// Moves the clock forward, never back. Its origin is the face's choice.
+    pub fn set_time(&mut self, now: Duration) {
+        self.now = self.now.max(now);
+        while let Some(&(due, qp)) = self.timers.first()
+            && due <= self.now
+        {
+            self.cancel_wait(qp);
+            self.schedule(qp);
+        }
+    }
 
     /// The time last set.
     pub fn time(&self) -> Duration {
-        Duration::ZERO
+        self.now
     }
 
-    /// The clock that stamps completions.
+    /// The clock that stamps completions, which runs at [`Profile::CLOCK_KHZ`].
     pub fn clock_ticks(&self) -> u64 {
-        0
+        let khz = Profile::CLOCK_KHZ as u64;
+        let fraction = self.now.subsec_nanos() as u64 * khz / 1_000_000;
+        self.now
+            .as_secs()
+            .wrapping_mul(khz * 1000)
+            .wrapping_add(fraction)
     }
 
     /// When there will be work even without a doorbell.
+    ///
+    /// A failed queue flushes receives that are posted later, and nothing announces those. A face
+    /// that polls finds them by stepping; one that traps doorbells is given a deadline to look again.
     pub fn next_deadline(&self) -> Option<Duration> {
-        None
+        if !self.ready.is_empty() {
+            return Some(self.now);
+        }
+        let trapped =
+            |&qp: &QpNumber| self.cards[self.qps[qp].card].doorbells == Doorbells::Trapped;
+        let flush = self
+            .flushing
+            .iter()
+            .any(trapped)
+            .then(|| self.now.saturating_add(FLUSH_INTERVAL));
+        let timer = self
+            .timers
+            .first()
+            .map(|&(due, _)| due)
+            .filter(|&due| due != Duration::MAX);
+        flush.into_iter().chain(timer).min()
     }
 
     /// The oldest event.
     pub fn take_event(&mut self) -> Option<Event> {
-        None
+        self.events.pop_front()
     }
 
-    /// The violations since the last call.
+    /// The violations since the last call, or the first 1,024 of them.
     pub fn take_violations(&mut self) -> Vec<Violation> {
-        Vec::new()
+        std::mem::take(&mut self.violations)
     }
 
-    /// Injects a fault.
-    pub fn inject(&mut self, card: CardId, fault: Fault) -> Result<()> {
-        Err(CommandError::Unsupported("this command"))
+    pub(super) fn schedule(&mut self, number: QpNumber) {
+        let qp = &mut self.qps[number];
+        if !qp.scheduled && qp.waiting_until.is_none() {
+            qp.scheduled = true;
+            self.ready.push(Task::Queue(number));
+        }
+    }
+
+    /// Keeps a queue from sending for a while.
+    pub(super) fn wait(&mut self, qp: QpNumber, delay: Duration) {
+        self.cancel_wait(qp);
+        let due = self.now.saturating_add(delay);
+        self.qps[qp].waiting_until = Some(due);
+        self.timers.insert((due, qp));
+    }
+
+    pub(super) fn cancel_wait(&mut self, qp: QpNumber) {
+        if let Some(due) = self.qps[qp].waiting_until.take() {
+            self.timers.remove(&(due, qp));
+        }
+    }
+
+    pub(super) fn raise(&mut self, card: CardId, kind: EventKind) {
+        if !self.cards[card].faults.removed {
+            self.events.push_back(Event { card, kind });
+        }
+    }
+
+    pub(super) fn violate(&mut self, card: CardId, rule: Rule, detail: String) {
+        if self.violations.len() < MAX_VIOLATIONS {
+            let violation = Violation { card, rule, detail };
+            tracing::warn!(%violation, "software broke a rule of the card");
+            self.violations.push(violation);
+        }
+    }
+
+    /// Passes on the result of a memory access, and records its failure.
+    pub(super) fn pinned<T>(
+        &mut self,
+        card: CardId,
+        what: &str,
+        access: std::result::Result<T, Unpinned>,
+    ) -> Option<T> {
+        match access {
+            Ok(value) => Some(value),
+            Err(Unpinned(address)) => {
+                self.violate(
+                    card,
+                    Rule::UnpinnedMemory,
+                    format!("{what} at {address:#x}"),
+                );
+                None
+            }
+        }
     }
 }

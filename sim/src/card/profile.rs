@@ -80,14 +80,13 @@ bitflags::bitflags! {
     /// Software that is right under every combination does not depend on the answer.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct Quirks: u32 {
-        /// An eager message longer than its matched buffer completes that receive with a length
-        /// error and leaves the queue pair working. Otherwise the queue pair fails too.
+        /// An eager message longer than its matched buffer is cut short, and its completion reports
+        /// the whole length. Otherwise the match is cancelled (codes 1 and 0xC) and the queue pair fails.
         const SURVIVABLE_EAGER_OVERFLOW = 1;
         /// While a late entry waits for the counts to agree, no entry matches. Otherwise only the
         /// late ones lie dormant.
         const SUSPEND_ALL_MATCHING = 1 << 1;
-        /// A removal that lost to a match completes before the receive's last completion, even when
-        /// the data has arrived. Otherwise it follows every completion that is due.
+        /// A removal that lost to a match may complete before that match does.
         const FAILED_REMOVE_FIRST = 1 << 2;
         /// Every eager match completes in two steps. Otherwise only those longer than the path MTU do.
         const TWO_STEP_EAGER = 1 << 3;
@@ -98,6 +97,10 @@ bitflags::bitflags! {
         const TWO_STEP_SOFTWARE_RENDEZVOUS = 1 << 5;
         /// A tag-matching queue takes no message until it has been given 33 untagged buffers.
         const NEEDS_33_BUFFERS = 1 << 6;
+        /// The card's FIN is the 16-byte tag header alone, without the rendezvous header.
+        const SHORT_FIN = 1 << 7;
+        /// Completions carry the queue pair's user index instead of the tag-matching queue's.
+        const QP_USER_INDEX = 1 << 8;
     }
 }
 

@@ -22,6 +22,8 @@ pub enum Transport {
     Gsi,
     /// The kernel's queue for UMR WQEs.
     Umr,
+    /// An Ethernet send or receive queue, which only its own command creates.
+    Ethernet,
 }
 
 /// Where a queue pair's receive buffers come from.

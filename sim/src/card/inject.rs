@@ -1,0 +1,106 @@
+//! Injecting faults.
+
+use super::error::{CommandError, Result};
+use super::network::Task;
+use super::{CardId, CqFailure, EventKind, Fault, Network, QpEvent, QpState};
+
+/// How many more times a fault strikes.
+#[derive(Default)]
+pub(super) struct Pending(u32);
+
+impl Pending {
+    fn add(&mut self, times: u32) {
+        self.0 = self.0.saturating_add(times);
+    }
+
+    /// Whether the fault strikes now.
+    pub fn strikes(&mut self) -> bool {
+        let strikes = self.0 > 0;
+        self.0 -= strikes as u32;
+        strikes
+    }
+}
+
+/// The faults that a card has, or is about to meet.
+#[derive(Default)]
+pub(super) struct Faults {
+    pub removed: bool,
+    pub silent: bool,
+    pub not_ready: Pending,
+    pub loss: Pending,
+    pub retries_exhausted: Pending,
+    pub remote_access: Pending,
+    pub local_protection: Pending,
+}
+
+impl Network {
+    /// Whether [`Fault::Removal`] has struck. Commands still work, so that a face can clean up.
+    pub fn is_removed(&self, card: CardId) -> bool {
+        self.cards.get(card).is_ok_and(|card| card.faults.removed)
+    }
+
+    /// Injects a fault. It fails if the queue that it names, or would pick, does not exist.
+    pub fn inject(&mut self, card: CardId, fault: Fault) -> Result<()> {
+        let faults = &mut self.cards.get_mut(card)?.faults;
+        if faults.removed {
+            return Ok(());
+        }
+        match fault {
+            Fault::LinkDown => self.set_link(card, false),
+            Fault::LinkUp => {
+                faults.silent = false;
+                self.set_link(card, true);
+            }
+            Fault::Silence => faults.silent = true,
+            Fault::ReceiverNotReady { times } => faults.not_ready.add(times),
+            Fault::LosePackets { times } => faults.loss.add(times),
+            Fault::RetriesExhausted => faults.retries_exhausted.add(1),
+            Fault::RemoteAccessError => faults.remote_access.add(1),
+            Fault::LocalProtectionError => faults.local_protection.add(1),
+            Fault::QpFatal(qp) => {
+                let working = self.qps.select(|qp| {
+                    qp.card == card && !matches!(qp.state, QpState::Reset | QpState::Error)
+                });
+                let qp = qp
+                    .or_else(|| self.rng.choice(working))
+                    .ok_or(CommandError::NoSuchObject("queue pair"))?;
+                self.qps.on(card, qp)?;
+                self.fail_qp(qp, Some(QpEvent::Fatal));
+            }
+            Fault::CqError(cq) => {
+                let working = self.cqs.select(|cq| cq.card == card && !cq.failed);
+                let cq = cq
+                    .or_else(|| self.rng.choice(working))
+                    .ok_or(CommandError::NoSuchObject("completion queue"))?;
+                self.cqs.on(card, cq)?;
+                self.fail_cq(cq, CqFailure::Access);
+            }
+            Fault::Removal => self.remove_card(card),
+            Fault::Break(defect) => self.cards[card].profile.defects.push(defect),
+        }
+        Ok(())
+    }
+
+    fn set_link(&mut self, card: CardId, up: bool) {
+        if std::mem::replace(&mut self.cards[card].port.up, up) != up {
+            self.raise(
+                card,
+                if up {
+                    EventKind::PortUp
+                } else {
+                    EventKind::PortDown
+                },
+            );
+        }
+    }
+
+    fn remove_card(&mut self, card: CardId) {
+        self.raise(card, EventKind::DeviceFatal);
+        self.cards[card].faults.removed = true;
+        self.cards[card].port.up = false;
+        for qp in self.qps.select(|qp| qp.card == card) {
+            self.cancel_wait(qp);
+            self.flushing.remove(&qp);
+        }
+    }
+}
