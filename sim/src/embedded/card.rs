@@ -123,6 +123,14 @@ impl Card {
         self.with(|_, device| device.net_raw = granted);
     }
 
+    /// Lets a peer's send invalidate the keys of regions that are registered from now on.
+    ///
+    /// Linux never allows that for a program's regions, only for memory windows and its own keys, so it starts out
+    /// off. With it, a program on this card can stand in for a peer that has such keys.
+    pub fn set_invalidatable_regions(&self, allowed: bool) {
+        self.with(|_, device| device.invalidatable_regions = allowed);
+    }
+
     /// Limits the bytes that may be pinned through this card, as `RLIMIT_MEMLOCK` does. At first there is no limit.
     pub fn set_memlock_limit(&self, bytes: Option<u64>) {
         self.with(|_, device| device.pins.set_limit(bytes));

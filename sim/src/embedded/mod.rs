@@ -18,6 +18,8 @@ mod file;
 mod identity;
 mod inspect;
 mod kernel;
+#[cfg(test)]
+mod layout_tests;
 mod numbers;
 mod pins;
 mod script;

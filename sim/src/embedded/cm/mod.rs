@@ -2,7 +2,7 @@
 //!
 //! No management datagram is ever sent. A command changes both ends of a connection at once and queues their events.
 
-mod abi;
+pub(super) mod abi;
 mod address;
 mod commands;
 mod connection;
@@ -204,11 +204,12 @@ impl ConnectionManager {
     }
 
     pub fn close(&mut self, file: FileId) {
+        // Listeners go first, and take the connections that they have not announced with them.
+        for id in self.ids.select(|id| id.file == file && id.exchange.is_none()) {
+            self.destroy(id);
+        }
         for id in self.ids.select(|id| id.file == file) {
-            // A listener takes its unannounced connections with it.
-            if self.ids.get(id).is_some() {
-                self.destroy(id);
-            }
+            self.destroy(id);
         }
         self.channels.remove(&file);
     }

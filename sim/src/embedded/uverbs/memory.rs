@@ -91,8 +91,7 @@ pub(super) fn register(session: &mut Session<'_>, call: &Call) -> Result {
         }),
         free: false,
         umr: false,
-        // The kernel's regions come from its cache of keys that UMR can change, which a peer can also invalidate.
-        invalidate: true,
+        invalidate: session.device.invalidatable_regions,
     };
     let key = session.network.create_mkey(session.device.card, config)?;
     session.acquired.push(Resource::Key(key));

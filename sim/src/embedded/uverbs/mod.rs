@@ -48,6 +48,7 @@ pub(super) struct Device {
     pub counters: CounterSet,
     pub queue_memory: BTreeMap<Source, QueueMemory>,
     pub net_raw: bool,
+    pub invalidatable_regions: bool,
     pub removed: bool,
     profile: Profile,
     /// The protection domain of XRC targets, which have none of the user's.
@@ -81,6 +82,7 @@ impl Device {
             counters: network.alloc_counters(card)?,
             queue_memory: BTreeMap::new(),
             net_raw: true,
+            invalidatable_regions: false,
             removed: false,
             profile,
             kernel_pd: network.alloc_pd(card)?,

@@ -1,0 +1,15 @@
+//! Tests of the embedded face, in bare bytes: they use neither the driver's structs nor the card's.
+#![allow(unsafe_code)]
+
+/// Concatenates values in memory order.
+macro_rules! bytes {
+    ($($value:expr),* $(,)?) => { [$(zerocopy::IntoBytes::as_bytes(&$value)),*].concat() };
+}
+
+mod controls;
+mod ethernet;
+mod queues;
+mod rdma_cm;
+mod refusals;
+mod replay;
+mod support;
