@@ -11,7 +11,7 @@ use super::identity::MAX_CARDS;
 use super::kernel::{Kernel, Mode};
 use super::script::Trigger;
 use super::{Card, Command, LiveObjects};
-use crate::card::{Profile, Violation};
+use crate::card::{CqNumber, Profile, QpNumber, Violation};
 
 struct Shared {
     kernel: Mutex<Kernel>,
@@ -214,6 +214,22 @@ impl Fabric {
     /// its time-wait state.
     pub fn expire_cm_timers(&self) {
         self.lock().host.cm.expire_timers();
+    }
+
+    /// Chooses the number of the next QP, on whichever card. Later ones count up from it.
+    pub fn set_next_qp_number(&self, number: u32) {
+        self.lock()
+            .host
+            .network
+            .set_next_qp_number(QpNumber(number));
+    }
+
+    /// Chooses the number of the next CQ, on whichever card. Later ones count up from it.
+    pub fn set_next_cq_number(&self, number: u32) {
+        self.lock()
+            .host
+            .network
+            .set_next_cq_number(CqNumber(number));
     }
 }
 

@@ -67,11 +67,30 @@ fn structs_agree_with_the_kernel_headers() {
         cm::EventResponse = rdma_ucm_event_resp { status = status, params = param, ece = ece }
         cm::QpAttr = ib_uverbs_qp_attr { path = ah_attr, pkey_index = pkey_index, port = port_num, rnr_retry = rnr_retry }
     };
-    let headers = ["ib_user_verbs", "ib_user_ioctl_verbs", "rdma_user_ioctl_cmds", "mlx5-abi", "rdma_user_cm"];
-    let includes: String = headers.map(|name| format!("#include <rdma/{name}.h>\n")).concat();
-    let source = format!("#include <stddef.h>\n{includes}#define SAME(a, b) _Static_assert(a == b, #a)\n{assertions}\n");
+    let headers = [
+        "ib_user_verbs",
+        "ib_user_ioctl_verbs",
+        "rdma_user_ioctl_cmds",
+        "mlx5-abi",
+        "rdma_user_cm",
+    ];
+    let includes: String = headers
+        .map(|name| format!("#include <rdma/{name}.h>\n"))
+        .concat();
+    let source = format!(
+        "#include <stddef.h>\n{includes}#define SAME(a, b) _Static_assert(a == b, #a)\n{assertions}\n"
+    );
 
-    let mut compiler = Command::new("cc").args(["-fsyntax-only", "-x", "c", "-"]).stdin(Stdio::piped()).spawn().expect("a C compiler");
-    compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
+    let mut compiler = Command::new("cc")
+        .args(["-fsyntax-only", "-x", "c", "-"])
+        .stdin(Stdio::piped())
+        .spawn()
+        .expect("a C compiler");
+    compiler
+        .stdin
+        .take()
+        .unwrap()
+        .write_all(source.as_bytes())
+        .unwrap();
     assert!(compiler.wait().unwrap().success());
 }

@@ -14,11 +14,27 @@ fn the_chosen_command_fails_once_and_is_logged() {
     fabric.start_command_log();
     fabric.fail_command(2, ENOMEM);
     fabric.fail_next("reg_mr", EIO);
-    assert_eq!([(); 3].map(|()| context.cq(-1).err()), [None, Some(ENOMEM), None]);
-    assert_eq!([(); 2].map(|()| context.register(context.page(), 64, 1).err()), [Some(EIO), None]);
-    assert_eq!((fabric.command_count() - start, fabric.cancel_failures(), fabric.live_objects().cqs), (5, 0, 2));
+    assert_eq!(
+        [(); 3].map(|()| context.cq(-1).err()),
+        [None, Some(ENOMEM), None]
+    );
+    assert_eq!(
+        [(); 2].map(|()| context.register(context.page(), 64, 1).err()),
+        [Some(EIO), None]
+    );
+    assert_eq!(
+        (
+            fabric.command_count() - start,
+            fabric.cancel_failures(),
+            fabric.live_objects().cqs
+        ),
+        (5, 0, 2)
+    );
     let log = fabric.take_command_log();
-    assert_eq!((log[1].name, log[1].via, log[1].errno), ("CREATE_CQ", Via::Write, Some(ENOMEM)));
+    assert_eq!(
+        (log[1].name, log[1].via, log[1].errno),
+        ("CREATE_CQ", Via::Write, Some(ENOMEM))
+    );
     assert!(log[4].detail.contains("length: 64"), "{log:?}");
 }
 
@@ -26,14 +42,18 @@ fn the_chosen_command_fails_once_and_is_logged() {
 fn every_pin_counts_against_the_limit() {
     let context = Context::stepped(Profile::infiniband());
     let (card, [first, second, third]) = (&context.card, [(); 3].map(|()| context.page()));
-    let pinned = || [first, second, third].map(|page| card.is_pinned(page as usize..page as usize + 1));
+    let pinned =
+        || [first, second, third].map(|page| card.is_pinned(page as usize..page as usize + 1));
     card.set_memlock_limit(Some(3 * 4096));
     let (straddling, _) = context.register(first + 4000, 200, 1).unwrap();
     let (inner, _) = context.register(second, 1, 0).unwrap();
     assert_eq!(context.register(second, 1, 0).err(), Some(ENOMEM));
     assert_eq!(pinned(), [true, true, false]);
     context.free(13, straddling).unwrap();
-    assert_eq!((pinned(), card.pinned_bytes()), ([false, true, false], 4096));
+    assert_eq!(
+        (pinned(), card.pinned_bytes()),
+        ([false, true, false], 4096)
+    );
     context.free(13, inner).unwrap();
     assert_eq!(pinned(), [false; 3]);
     card.set_memlock_limit(Some(0));
@@ -47,10 +67,18 @@ fn closing_a_file_frees_everything() {
     let _ = [RC, UD, RAW].map(|kind| context.qp(kind, cq));
     context.register(context.page(), 64, 1).unwrap();
     let live = card.live_objects();
-    assert_eq!((live.files, live.uars, live.pds, live.cqs, live.qps, live.mrs), (1, 1, 1, 1, 3, 1));
+    assert_eq!(
+        (
+            live.files, live.uars, live.pds, live.cqs, live.qps, live.mrs
+        ),
+        (1, 1, 1, 1, 3, 1)
+    );
     let uar = context.uar;
     drop(context);
-    assert_eq!((card.live_objects(), card.pinned_bytes(), card.qps()), (LiveObjects::default(), 0, vec![]));
+    assert_eq!(
+        (card.live_objects(), card.pinned_bytes(), card.qps()),
+        (LiveObjects::default(), 0, vec![])
+    );
     assert_eq!(Context::open(&card).uar, uar);
 }
 
@@ -65,11 +93,24 @@ fn a_removed_card_is_silent_and_lets_go() {
     context.card.remove();
     context.post_send(qp, 1, NOP, &[]);
     context.settle();
-    assert_eq!((completions(cq), context.events.drain(), channel.read()), (vec![], vec![(0, 8)], Some(vec![])));
+    assert_eq!(
+        (completions(cq), context.events.drain(), channel.read()),
+        (vec![], vec![(0, 8)], Some(vec![]))
+    );
     assert_eq!(context.card.pinned_bytes(), 0);
-    assert_eq!([context.query(qp).err(), context.cq(-1).err(), errno(open_uverbs(&context.card)).err()], [Some(EIO); 3]);
+    assert_eq!(
+        [
+            context.query(qp).err(),
+            context.cq(-1).err(),
+            errno(open_uverbs(&context.card)).err()
+        ],
+        [Some(EIO); 3]
+    );
     assert!(read_sysfs(&context.card, "fw_ver").is_err());
-    assert_eq!((context.destroy(20, cq), context.destroy(27, qp)), (Ok(0), Ok(0)));
+    assert_eq!(
+        (context.destroy(20, cq), context.destroy(27, qp)),
+        (Ok(0), Ok(0))
+    );
 }
 
 #[test]
@@ -79,7 +120,10 @@ fn link_changes_are_events() {
     context.card.inject(Fault::LinkDown).unwrap();
     assert_eq!(state(), 1);
     context.card.inject(Fault::LinkUp).unwrap();
-    assert_eq!((state(), context.events.drain()), (4, vec![(1, 10), (1, 9)]));
+    assert_eq!(
+        (state(), context.events.drain()),
+        (4, vec![(1, 10), (1, 9)])
+    );
 }
 
 #[test]
@@ -114,9 +158,25 @@ fn a_null_fabric_leaves_the_drivers_bytes_to_be_read() {
 
     let (memory, cq_memory) = (context.card.qps()[0], context.card.cqs()[0]);
     let send_ring = memory.send_ring.unwrap();
-    assert_eq!((memory.number, memory.user_index, send_ring.size()), (0xa1b2c, Some(7), 1024));
+    assert_eq!(
+        (memory.number, memory.user_index, send_ring.size()),
+        (0xa1b2c, Some(7), 1024)
+    );
     let doorbell = [0, 0, 0, 0, 0x0a, 0x1b, 0x2c, 1];
-    assert_eq!([send_ring.address, memory.uar.unwrap() + 0x800].map(|address| peek::<[u8; 8]>(address as u64)), [doorbell; 2]);
-    assert_eq!(peek::<[u8; 8]>(cq_memory.uar.unwrap() as u64 + 0x20), [0, 0, 0, 0, 0, 3, 0xd4, 0xe5]);
-    assert_eq!((peek::<u64>(cq_memory.record.unwrap() as u64), completions(cq)), (0, vec![]));
+    assert_eq!(
+        [send_ring.address, memory.uar.unwrap() + 0x800]
+            .map(|address| peek::<[u8; 8]>(address as u64)),
+        [doorbell; 2]
+    );
+    assert_eq!(
+        peek::<[u8; 8]>(cq_memory.uar.unwrap() as u64 + 0x20),
+        [0, 0, 0, 0, 0, 3, 0xd4, 0xe5]
+    );
+    assert_eq!(
+        (
+            peek::<u64>(cq_memory.record.unwrap() as u64),
+            completions(cq)
+        ),
+        (0, vec![])
+    );
 }

@@ -12,10 +12,18 @@ use crate::support::*;
 fn a_threaded_fabric_delivers_a_send_by_itself() {
     let context = Context::open(&Fabric::new().add_card(Profile::infiniband()));
     let (cq, buffer) = (context.cq(-1).unwrap(), context.page());
-    let (qp, (_, key)) = (context.qp(RC, cq), context.register(buffer, 4096, 1).unwrap());
+    let (qp, (_, key)) = (
+        context.qp(RC, cq),
+        context.register(buffer, 4096, 1).unwrap(),
+    );
     context.connect(qp);
     context.post_receive(qp, 0, buffer, key);
-    context.post_send(qp, 0, SEND, &bytes![(1u32 << 31 | 12).to_be(), *b"twelve bytes"]);
+    context.post_send(
+        qp,
+        0,
+        SEND,
+        &bytes![(1u32 << 31 | 12).to_be(), *b"twelve bytes"],
+    );
     let deadline = Instant::now() + Duration::from_secs(60);
     while completions(cq).len() < 2 {
         assert!(Instant::now() < deadline);
@@ -34,10 +42,13 @@ fn arming_two_queues_through_one_register_loses_neither() {
     qps.iter().for_each(|&qp| context.connect(qp));
     context.arm(cqs[0], 0, 0);
     context.arm(cqs[1], 0, 0);
-    qps.iter().for_each(|&qp| context.post_send(qp, 0, NOP, &[]));
+    qps.iter()
+        .for_each(|&qp| context.post_send(qp, 0, NOP, &[]));
     context.settle();
     assert_eq!(cqs.map(completions), [[0]; 3]);
-    let mut woken: Vec<u64> = std::iter::from_fn(|| channel.read()).map(|event| at(&event, 0)).collect();
+    let mut woken: Vec<u64> = std::iter::from_fn(|| channel.read())
+        .map(|event| at(&event, 0))
+        .collect();
     woken.sort_unstable();
     assert_eq!(woken, [cqs[0].ring, cqs[1].ring]);
 
@@ -57,7 +68,10 @@ fn more_events_than_a_socket_holds_arrive_in_order() {
     let qps: Vec<_> = (0..600).map(|_| context.qp(RC, cq)).collect();
     for &qp in &qps {
         context.connect(qp);
-        context.card.inject(Fault::QpFatal(Some(QpNumber(qp.number)))).unwrap();
+        context
+            .card
+            .inject(Fault::QpFatal(Some(QpNumber(qp.number))))
+            .unwrap();
     }
     for gone in [1, 598] {
         assert_eq!(context.destroy(27, qps[gone]), Ok(0));
@@ -67,7 +81,12 @@ fn more_events_than_a_socket_holds_arrive_in_order() {
         events.extend(context.events.drain());
         context.settle();
     }
-    let expected: Vec<_> = qps.iter().enumerate().filter(|(index, _)| ![1, 598].contains(index)).map(|(_, qp)| (qp.ring, 1)).collect();
+    let expected: Vec<_> = qps
+        .iter()
+        .enumerate()
+        .filter(|(index, _)| ![1, 598].contains(index))
+        .map(|(_, qp)| (qp.ring, 1))
+        .collect();
     assert_eq!(events, expected);
 }
 
@@ -79,7 +98,11 @@ fn a_query_gives_the_live_state_and_no_send_capacity() {
     let response = context.query(qp).unwrap();
     assert_eq!(at::<[u32; 5]>(&response, 64), [0, 16, 0, 1, 0]);
     assert_eq!(at::<[u32; 4]>(&response, 88), [5, 5, qp.number, 6]);
-    assert_eq!(at::<[u8; 12]>(&response, 108), [3, 3, 3, 0, 0, 4, 4, 1, 1, 14, 7, 7], "depths of 3 round up");
+    assert_eq!(
+        at::<[u8; 12]>(&response, 108),
+        [3, 3, 3, 0, 0, 4, 4, 1, 1, 14, 7, 7],
+        "depths of 3 round up"
+    );
     context.card.inject(Fault::QpFatal(None)).unwrap();
     assert_eq!(context.query(qp).unwrap()[108], 6);
 }
@@ -89,7 +112,9 @@ fn a_responder_depth_of_zero_takes_away_remote_reads() {
     let context = Context::stepped(Profile::infiniband());
     let qp = context.qp(RC, context.cq(-1).unwrap());
     context.modify(qp, 1, TO_INIT, |_| {}).unwrap();
-    context.modify(qp, 2, TO_RTR, |command| command[102] = 0).unwrap();
+    context
+        .modify(qp, 2, TO_RTR, |command| command[102] = 0)
+        .unwrap();
     assert_eq!(at::<u32>(&context.query(qp).unwrap(), 100), 2);
 }
 
@@ -98,18 +123,45 @@ fn an_xrc_target_lives_until_its_last_handle_goes() {
     let creator = Context::stepped(Profile::infiniband());
     let opener = Context::open(&creator.card);
     let inode = std::fs::File::open(std::env::current_exe().unwrap()).unwrap();
-    let domain = |context: &Context, fd: i32, flags: i32| context.call(37, &bytes![fd, flags], 4).map(|response| at::<u32>(&response, 0));
+    let domain = |context: &Context, fd: i32, flags: i32| {
+        context
+            .call(37, &bytes![fd, flags], 4)
+            .map(|response| at::<u32>(&response, 0))
+    };
     assert_eq!(domain(&creator, inode.as_raw_fd(), 0), Err(EAGAIN));
     let created = domain(&creator, inode.as_raw_fd(), O_CREAT).unwrap();
-    assert_eq!(domain(&opener, inode.as_raw_fd(), O_CREAT | O_EXCL), Err(EINVAL));
-    let (shared, private) = (domain(&opener, inode.as_raw_fd(), 0).unwrap(), domain(&opener, -1, O_CREAT).unwrap());
-    let target = creator.qp_with(XRC_TARGET, created, creator.cq(-1).unwrap(), 0, &creator.qp_data()).unwrap();
+    assert_eq!(
+        domain(&opener, inode.as_raw_fd(), O_CREAT | O_EXCL),
+        Err(EINVAL)
+    );
+    let (shared, private) = (
+        domain(&opener, inode.as_raw_fd(), 0).unwrap(),
+        domain(&opener, -1, O_CREAT).unwrap(),
+    );
+    let target = creator
+        .qp_with(
+            XRC_TARGET,
+            created,
+            creator.cq(-1).unwrap(),
+            0,
+            &creator.qp_data(),
+        )
+        .unwrap();
     creator.modify(target, 1, TO_INIT, |_| {}).unwrap();
 
     let open = |domain: u32, number: u32, kind: u8| {
-        opener.call(40, &bytes![0u64, domain, number, u64::from(kind)], 32).map(|response| Queue { handle: at(&response, 0), ..target })
+        opener
+            .call(40, &bytes![0u64, domain, number, u64::from(kind)], 32)
+            .map(|response| Queue {
+                handle: at(&response, 0),
+                ..target
+            })
     };
-    for wrong in [open(private, target.number, XRC_TARGET), open(shared, target.number + 1, XRC_TARGET), open(shared, target.number, RC)] {
+    for wrong in [
+        open(private, target.number, XRC_TARGET),
+        open(shared, target.number + 1, XRC_TARGET),
+        open(shared, target.number, RC),
+    ] {
         assert_eq!(wrong.err(), Some(EINVAL));
     }
     let opened = open(shared, target.number, XRC_TARGET).unwrap();
@@ -126,11 +178,24 @@ fn an_xrc_target_lives_until_its_last_handle_goes() {
 fn an_srq_rounds_up_and_keeps_its_limit() {
     let context = Context::stepped(Profile::infiniband());
     let (ring, record) = (context.page(), context.page());
-    let response = context.call(32, &bytes![ring, context.pd, 9u32, 2u32, 5u32, ring, record, [0u32; 4]], 24).unwrap();
+    let response = context
+        .call(
+            32,
+            &bytes![ring, context.pd, 9u32, 2u32, 5u32, ring, record, [0u32; 4]],
+            24,
+        )
+        .unwrap();
     let [handle, max_wr, max_sge]: [u32; 3] = at(&response, 0);
-    assert_eq!((max_wr, max_sge, context.card.srqs()[0].ring.unwrap().stride), (15, 2, 64));
+    assert_eq!(
+        (max_wr, max_sge, context.card.srqs()[0].ring.unwrap().stride),
+        (15, 2, 64)
+    );
     let limit = || at::<u32>(&context.call(34, &bytes![handle, 0u32], 16).unwrap(), 8);
-    let modify = |mask: u32, limit: u32| context.call(33, &bytes![handle, mask, 0u32, limit], 0).err();
+    let modify = |mask: u32, limit: u32| {
+        context
+            .call(33, &bytes![handle, mask, 0u32, limit], 0)
+            .err()
+    };
     assert_eq!(limit(), 0, "creation does not arm");
     assert_eq!([modify(1, 0), modify(2, 16)], [Some(EINVAL); 2]);
     poke(record, &8u32.to_be_bytes());
@@ -142,11 +207,34 @@ fn multicast_membership_keeps_a_qp_busy() {
     let context = Context::stepped(Profile::infiniband());
     let cq = context.cq(-1).unwrap();
     let (datagram, connected) = (context.qp(UD, cq), context.qp(RC, cq));
-    let group = |command, qp: Queue, first: u8, lid: u16| context.call(command, &bytes![first, [1u8; 15], qp.handle, lid, 0u16], 0).err();
-    assert_eq!([group(30, connected, 0xff, 0xc001), group(30, datagram, 0xfe, 0xc001), group(30, datagram, 0xff, 1)], [Some(EINVAL); 3]);
-    assert_eq!([group(30, datagram, 0xff, 0xc001), group(30, datagram, 0xff, 0xc001)], [None; 2]);
+    let group = |command, qp: Queue, first: u8, lid: u16| {
+        context
+            .call(command, &bytes![first, [1u8; 15], qp.handle, lid, 0u16], 0)
+            .err()
+    };
+    assert_eq!(
+        [
+            group(30, connected, 0xff, 0xc001),
+            group(30, datagram, 0xfe, 0xc001),
+            group(30, datagram, 0xff, 1)
+        ],
+        [Some(EINVAL); 3]
+    );
+    assert_eq!(
+        [
+            group(30, datagram, 0xff, 0xc001),
+            group(30, datagram, 0xff, 0xc001)
+        ],
+        [None; 2]
+    );
     assert_eq!(context.destroy(27, datagram), Err(EBUSY));
-    assert_eq!([group(31, datagram, 0xff, 0xc001), group(31, datagram, 0xff, 0xc001)], [None, Some(EINVAL)]);
+    assert_eq!(
+        [
+            group(31, datagram, 0xff, 0xc001),
+            group(31, datagram, 0xff, 0xc001)
+        ],
+        [None, Some(EINVAL)]
+    );
     assert_eq!(context.destroy(27, datagram), Ok(0));
 }
 
@@ -155,14 +243,19 @@ fn the_clock_page_converts_ticks_to_nanoseconds() {
     let context = Context::stepped(Profile::infiniband());
     let [raw, info] = [5, 7].map(|command| map(&context.file, command << 20, false).unwrap());
     let now = || {
-        let [_, nanos, cycles, fraction, scale, mask]: [u64; 6] = peek(info.as_ptr().expose_provenance() as u64);
+        let [_, nanos, cycles, fraction, scale, mask]: [u64; 6] =
+            peek(info.as_ptr().expose_provenance() as u64);
         let ticks = u64::from_be(peek(raw.as_ptr().expose_provenance() as u64));
         nanos + ((((ticks - cycles) & mask) * (scale & 0xffff_ffff) + fraction) >> (scale >> 32))
     };
     let qp = context.qp(RC, context.cq(-1).unwrap());
     context.modify(qp, 1, TO_INIT, |_| {}).unwrap();
-    context.modify(qp, 2, TO_RTR, |command| command[20] = 99).unwrap();
-    context.modify(qp, 3, TO_RTS, |command| command[105] = 20).unwrap();
+    context
+        .modify(qp, 2, TO_RTR, |command| command[20] = 99)
+        .unwrap();
+    context
+        .modify(qp, 3, TO_RTS, |command| command[105] = 20)
+        .unwrap();
     let start = now();
     context.post_send(qp, 0, SEND, &[]);
     context.settle();

@@ -34,15 +34,21 @@ fn chosen_by_the_card(command: &str, len: usize, offset: usize) -> bool {
 
 fn hex(text: &str) -> Vec<u8> {
     let digits = text.replace(['_', '.'], "");
-    (0..digits.len()).step_by(2).map(|at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap()).collect()
+    (0..digits.len())
+        .step_by(2)
+        .map(|at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap())
+        .collect()
 }
 
 fn field<'a>(line: &'a str, name: &str) -> Option<&'a str> {
-    line.split(' ').find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
+    line.split(' ')
+        .find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
 }
 
 fn number(text: &str) -> u64 {
-    text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u64::from_str_radix(digits, 16)).unwrap()
+    text.strip_prefix("0x")
+        .map_or_else(|| text.parse(), |digits| u64::from_str_radix(digits, 16))
+        .unwrap()
 }
 
 /// A value before and after the call.
@@ -65,7 +71,9 @@ impl Replay {
         for word in input.chunks_exact_mut(8) {
             let value: u64 = at(word, 0);
             match value >> 40 {
-                0x55 => word.copy_from_slice(&bytes![self.heap.as_mut_ptr().expose_provenance() as u64 + (value & 0xf_ffff)]),
+                0x55 => word.copy_from_slice(&bytes![
+                    self.heap.as_mut_ptr().expose_provenance() as u64 + (value & 0xf_ffff)
+                ]),
                 0x7f => word.copy_from_slice(&bytes![response]),
                 _ => {}
             }
@@ -79,23 +87,37 @@ impl Replay {
     }
 
     fn compare(&mut self, command: &str, ours: &[u8], recorded: &[u8]) {
-        if matches!((command, ours.len()), ("CREATE_COMP_CHANNEL", 4) | ("GET_CONTEXT", 80)) {
-            self.descriptors.insert(at::<u32>(recorded, 0).into(), Events::adopt(at(ours, 0)));
+        if matches!(
+            (command, ours.len()),
+            ("CREATE_COMP_CHANNEL", 4) | ("GET_CONTEXT", 80)
+        ) {
+            self.descriptors
+                .insert(at::<u32>(recorded, 0).into(), Events::adopt(at(ours, 0)));
         }
-        let fixed = (0..ours.len()).filter(|&offset| !chosen_by_the_card(command, ours.len(), offset));
-        let differing: Vec<_> = fixed.filter(|&offset| ours[offset] != recorded[offset]).collect();
-        assert!(differing.is_empty(), "{command} differs at {differing:?}:\n{ours:02x?}\n{recorded:02x?}");
+        let fixed =
+            (0..ours.len()).filter(|&offset| !chosen_by_the_card(command, ours.len(), offset));
+        let differing: Vec<_> = fixed
+            .filter(|&offset| ours[offset] != recorded[offset])
+            .collect();
+        assert!(
+            differing.is_empty(),
+            "{command} differs at {differing:?}:\n{ours:02x?}\n{recorded:02x?}"
+        );
         self.compared += 1;
     }
 
     fn write(&mut self, line: &str, reply: Option<&str>) {
-        let recorded = reply.map(|reply| hex(field(reply.trim(), "out").unwrap())).unwrap_or_default();
+        let recorded = reply
+            .map(|reply| hex(field(reply.trim(), "out").unwrap()))
+            .unwrap_or_default();
         let (mut input, mut response) = (hex(field(line, "in").unwrap()), vec![0; recorded.len()]);
         self.relocate(&mut input, address_of(&mut response));
         match (at::<u32>(&input, 0), input.get(32)) {
             // That card had DEVX and this one has not, so ask as libmlx5 does once it has been refused.
             (0, _) => input[24] = 0,
-            (18, Some(&fd @ ..0xff)) => input[32..36].copy_from_slice(&bytes![self.descriptors[&fd.into()].number()]),
+            (18, Some(&fd @ ..0xff)) => {
+                input[32..36].copy_from_slice(&bytes![self.descriptors[&fd.into()].number()])
+            }
             _ => {}
         }
         assert_eq!(write(&self.file, &input), Ok(()), "{line}");
@@ -103,7 +125,8 @@ impl Replay {
     }
 
     fn ioctl(&mut self, line: &str, attrs: &[&str]) {
-        let [object, method, errno] = ["object", "method", "errno"].map(|name| number(field(line, name).unwrap()) as u16);
+        let [object, method, errno] =
+            ["object", "method", "errno"].map(|name| number(field(line, name).unwrap()) as u16);
         if object == 0x1000 && errno == 0 {
             return; // A DEVX command.
         }
@@ -115,21 +138,34 @@ impl Replay {
             buffer.resize(len.into(), 0);
             self.relocate(buffer, 0);
             let data = match field(attr, "data").map(change) {
-                Some((fd, _)) if matches!((object, id), (3, 3 | 7) | (4, 12) | (5, 10)) => self.descriptors[&fd].number() as u64,
+                Some((fd, _)) if matches!((object, id), (3, 3 | 7) | (4, 12) | (5, 10)) => {
+                    self.descriptors[&fd].number() as u64
+                }
                 Some((data, _)) => data,
                 None => address_of(buffer),
             };
-            sent.push((id, len, change(field(attr, "flags").unwrap()).0 as u16, data));
+            sent.push((
+                id,
+                len,
+                change(field(attr, "flags").unwrap()).0 as u16,
+                data,
+            ));
         }
         let (result, returned) = ioctl(&self.file, object, method, &sent);
         assert_eq!(result.err().unwrap_or(0), errno.into(), "{line}");
         let command = self.last_command();
         for ((attr, buffer), (id, len, flags, data)) in attrs.iter().zip(buffers).zip(returned) {
-            assert_eq!(u64::from(flags), change(field(attr, "flags").unwrap()).1, "{line}\n{attr}");
+            assert_eq!(
+                u64::from(flags),
+                change(field(attr, "flags").unwrap()).1,
+                "{line}\n{attr}"
+            );
             match (field(attr, "out"), field(attr, "data").map(change)) {
                 (Some(_), _) if command == "ALLOC_PD" && id == 0x1001 => {}
                 (Some(out), _) => self.compare(command, &buffer, &hex(out)),
-                (_, Some((_, fd))) if object == 16 => _ = self.descriptors.insert(fd, Events::adopt(data as i32)),
+                (_, Some((_, fd))) if object == 16 => {
+                    _ = self.descriptors.insert(fd, Events::adopt(data as i32))
+                }
                 (_, Some((0, handle))) if len == 0 => assert_eq!(data, handle, "{line}\n{attr}"),
                 _ => {}
             }
@@ -147,14 +183,28 @@ fn replay(recording: &str, first_cq: u32, first_qp: u32) -> usize {
     fabric.set_next_cq_number(first_cq);
     fabric.set_next_qp_number(first_qp);
     fabric.start_command_log();
-    let mut replay = Replay { file: open_uverbs(&card).unwrap(), fabric, heap: anonymous(2 << 20), descriptors: HashMap::new(), compared: 0 };
+    let mut replay = Replay {
+        file: open_uverbs(&card).unwrap(),
+        fabric,
+        heap: anonymous(2 << 20),
+        descriptors: HashMap::new(),
+        compared: 0,
+    };
     let mut lines = recording.lines().peekable();
     while let Some(line) = lines.next() {
-        let details: Vec<_> = std::iter::from_fn(|| lines.next_if(|line| line.starts_with("  "))).collect();
+        let details: Vec<_> =
+            std::iter::from_fn(|| lines.next_if(|line| line.starts_with("  "))).collect();
         match line.split(' ').next() {
             Some("write") => replay.write(line, details.first().copied()),
             Some("ioctl") => replay.ioctl(line, &details),
-            Some("mmap") => _ = map(&replay.file, number(field(line, "offset").unwrap()), field(line, "prot") == Some("2")).expect(line),
+            Some("mmap") => {
+                _ = map(
+                    &replay.file,
+                    number(field(line, "offset").unwrap()),
+                    field(line, "prot") == Some("2"),
+                )
+                .expect(line)
+            }
             _ => {}
         }
     }

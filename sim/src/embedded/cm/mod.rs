@@ -205,7 +205,10 @@ impl ConnectionManager {
 
     pub fn close(&mut self, file: FileId) {
         // Listeners go first, and take the connections that they have not announced with them.
-        for id in self.ids.select(|id| id.file == file && id.exchange.is_none()) {
+        for id in self
+            .ids
+            .select(|id| id.file == file && id.exchange.is_none())
+        {
             self.destroy(id);
         }
         for id in self.ids.select(|id| id.file == file) {
