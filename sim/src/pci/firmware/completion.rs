@@ -1,0 +1,60 @@
+//! Commands on completion queues.
+
+use super::{Firmware, ring};
+use crate::card::{CqConfig, CqNumber, CqeSize, Network, Region, UarPage};
+use crate::pci::command::{Answer, Command, Outcome, Refusal, no_such, refuse_if, unimplemented};
+use crate::pci::events::EqNumber;
+use crate::pci::layout::Layout;
+use crate::pci::layout::queues::CqCommand;
+
+impl Firmware {
+    pub(super) fn create_cq(&mut self, network: &mut Network, command: &Command) -> Outcome {
+        let input: CqCommand = command.parse()?;
+        refuse_if(input.get(CqCommand::COMPRESSION), "compressed completions")?;
+        let events = EqNumber(input.get(CqCommand::EQ));
+        if !self.events.contains(events) {
+            return Err(no_such("event queue", events.0));
+        }
+        let config = CqConfig {
+            ring: cq_ring(command, &input),
+            log_size: input.get(CqCommand::LOG_SIZE),
+            entry_size: entry_size(&input)?,
+            record: input.get(CqCommand::RECORD),
+            uar: UarPage(input.get(CqCommand::UAR)),
+            ignore_overrun: input.get(CqCommand::IGNORE_OVERRUN),
+        };
+        let cq = network.create_cq(self.card, config)?;
+        self.cq_events.insert(cq, events);
+        Answer::created(cq)
+    }
+
+    pub(super) fn destroy_cq(&mut self, network: &mut Network, cq: CqNumber) -> Outcome {
+        network.destroy_cq(cq)?;
+        self.cq_events.remove(&cq);
+        Answer::done()
+    }
+}
+
+pub fn resize(network: &mut Network, command: &Command) -> Outcome {
+    const RESIZE: u16 = 1;
+    refuse_if(command.modifier() != RESIZE, "interrupt moderation")?;
+    let input: CqCommand = command.parse()?;
+    let (ring, log_size) = (cq_ring(command, &input), input.get(CqCommand::LOG_SIZE));
+    Answer::after(network.resize_cq(command.number(), ring, log_size, entry_size(&input)?))
+}
+
+fn cq_ring(command: &Command, input: &CqCommand) -> Region {
+    ring::<CqCommand>(
+        command,
+        input.get(CqCommand::LOG_PAGE_SIZE),
+        input.get(CqCommand::PAGE_OFFSET),
+    )
+}
+
+fn entry_size(input: &CqCommand) -> Result<CqeSize, Refusal> {
+    match input.get(CqCommand::ENTRY_SIZE) {
+        0 => Ok(CqeSize::Bytes64),
+        1 => Ok(CqeSize::Bytes128),
+        _ => Err(unimplemented("padded completions")),
+    }
+}

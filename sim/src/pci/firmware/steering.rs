@@ -1,0 +1,142 @@
+//! Commands on flow tables, and on the receive interfaces to which they lead.
+
+use zerocopy::transmute;
+
+use crate::card::{
+    self, CardId, FlowEntry, FlowGroupConfig, FlowTableId, Network, QpNumber, TirConfig, TirTarget,
+};
+use crate::pci::command::{Answer, Command, Outcome, Refusal, refuse_if, unimplemented};
+use crate::pci::layout::Layout;
+use crate::pci::layout::ethernet::{
+    CreateFlowGroupIn, DeleteFlowEntryIn, Destination, DestroyFlowGroupIn, FlowCommand,
+    FlowTableCommand, Match, RqTableCommand, RqTableEntry, SetFlowEntryIn, TirCommand,
+};
+
+pub fn create_tir(network: &mut Network, card: CardId, command: &Command) -> Outcome {
+    let input: TirCommand = command.parse()?;
+    let config = TirConfig {
+        domain: input.get(TirCommand::TRANSPORT_DOMAIN).into(),
+        target: if input.get(TirCommand::INDIRECT) {
+            TirTarget::Indirect(input.get(TirCommand::RQ_TABLE).into())
+        } else {
+            TirTarget::Direct(input.get(TirCommand::RQ).into())
+        },
+        unicast_loopback: input.get(TirCommand::UNICAST_LOOPBACK),
+        multicast_loopback: input.get(TirCommand::MULTICAST_LOOPBACK),
+    };
+    Answer::created(network.create_tir(card, config)?)
+}
+
+/// The card spreads flows by a hash of its own, so a new key or new fields change nothing.
+pub fn modify_tir(network: &mut Network, command: &Command) -> Outcome {
+    let input: TirCommand = command.parse()?;
+    if input.get(TirCommand::SET_LOOPBACK) {
+        let (unicast, multicast) = (
+            input.get(TirCommand::UNICAST_LOOPBACK),
+            input.get(TirCommand::MULTICAST_LOOPBACK),
+        );
+        network.set_tir_loopback(command.number(), unicast, multicast)?;
+    }
+    Answer::done()
+}
+
+pub fn table_queues(command: &Command) -> Result<Vec<QpNumber>, Refusal> {
+    let size = command.parse::<RqTableCommand>()?.get(RqTableCommand::SIZE);
+    let entries = command
+        .list::<RqTableCommand, RqTableEntry>()
+        .take(size.into());
+    Ok(entries
+        .map(|entry| entry.get(RqTableEntry::RQ).into())
+        .collect())
+}
+
+/// The flow table that a command names.
+pub fn table(command: &Command) -> Result<FlowTableId, Refusal> {
+    const RECEIVE: u8 = 0;
+    let input: FlowCommand = command.parse()?;
+    refuse_if(
+        input.get(FlowCommand::TABLE_TYPE) != RECEIVE,
+        "flow tables but those for receiving",
+    )?;
+    Ok(input.get(FlowCommand::TABLE).into())
+}
+
+fn miss_table(input: &FlowTableCommand) -> Option<FlowTableId> {
+    input
+        .get(FlowTableCommand::HAS_MISS_TABLE)
+        .then(|| input.get(FlowTableCommand::MISS_TABLE).into())
+}
+
+pub fn create_table(network: &mut Network, card: CardId, command: &Command) -> Outcome {
+    table(command)?;
+    let input: FlowTableCommand = command.parse()?;
+    let (level, log_size) = (
+        input.get(FlowTableCommand::LEVEL),
+        input.get(FlowTableCommand::LOG_SIZE),
+    );
+    Answer::created(network.create_flow_table(card, level, log_size, miss_table(&input))?)
+}
+
+pub fn modify_table(network: &mut Network, command: &Command) -> Outcome {
+    Answer::after(network.set_flow_table_miss(table(command)?, miss_table(&command.parse()?)))
+}
+
+pub fn create_group(network: &mut Network, command: &Command) -> Outcome {
+    let input: CreateFlowGroupIn = command.parse()?;
+    let mask = input.get(CreateFlowGroupIn::MASK);
+    let config = FlowGroupConfig {
+        indexes: input.get(CreateFlowGroupIn::FIRST_INDEX)
+            ..=input.get(CreateFlowGroupIn::LAST_INDEX),
+        mask: transmute!(mask.get(Match::OUTER)),
+        foreign_criteria: mask.get(Match::OTHER).iter().any(|byte| *byte != 0),
+    };
+    Answer::created(network.create_flow_group(table(command)?, config)?)
+}
+
+pub fn destroy_group(network: &mut Network, command: &Command) -> Outcome {
+    let group = command
+        .parse::<DestroyFlowGroupIn>()?
+        .get(DestroyFlowGroupIn::GROUP);
+    Answer::after(network.destroy_flow_group(group.into()))
+}
+
+pub fn set_entry(network: &mut Network, command: &Command) -> Outcome {
+    const DROP: u16 = 2;
+    const FORWARD: u16 = 4;
+    let input: SetFlowEntryIn = command.parse()?;
+    let count = match input.get(SetFlowEntryIn::ACTION) {
+        DROP => 0,
+        FORWARD => input.get(SetFlowEntryIn::DESTINATIONS),
+        other => return Err(unimplemented(format_args!("flow actions {other:#x}"))),
+    };
+    let destinations = command
+        .list::<SetFlowEntryIn, Destination>()
+        .take(count as usize);
+    let entry = FlowEntry {
+        group: input.get(SetFlowEntryIn::GROUP).into(),
+        value: transmute!(input.get(SetFlowEntryIn::VALUE).get(Match::OUTER)),
+        flow_tag: input.get(SetFlowEntryIn::TAG),
+        destinations: destinations.map(destination).collect::<Result<_, _>>()?,
+    };
+    Answer::after(network.set_flow_entry(table(command)?, input.get(SetFlowEntryIn::INDEX), entry))
+}
+
+pub fn delete_entry(network: &mut Network, command: &Command) -> Outcome {
+    let index = command
+        .parse::<DeleteFlowEntryIn>()?
+        .get(DeleteFlowEntryIn::INDEX);
+    Answer::after(network.delete_flow_entry(table(command)?, index))
+}
+
+fn destination(given: Destination) -> Result<card::Destination, Refusal> {
+    const TABLE: u8 = 1;
+    const TIR: u8 = 2;
+    let number = given.get(Destination::NUMBER);
+    match given.get(Destination::TYPE) {
+        TABLE => Ok(card::Destination::Table(number.into())),
+        TIR => Ok(card::Destination::Tir(number.into())),
+        other => Err(unimplemented(format_args!(
+            "flow destinations of type {other}"
+        ))),
+    }
+}
