@@ -140,6 +140,7 @@ fn general(profile: &Profile) -> GeneralCaps {
 
 fn atomic() -> AtomicCaps {
     AtomicCaps::zeroed()
+        .with(AtomicCaps::HOST_BYTE_ORDER, true)
         .with(AtomicCaps::COMPARE_SWAP, true)
         .with(AtomicCaps::FETCH_ADD, true)
         .with(AtomicCaps::SIZES, size_of::<u64>() as u16)

@@ -79,6 +79,8 @@ layouts! {
     }
 
     AtomicCaps[0x800] {
+        /// Operands in memory have the host's byte order. Linux offers no atomics otherwise.
+        HOST_BYTE_ORDER: bool = 0x41,
         COMPARE_SWAP: bool = 0x9f,
         FETCH_ADD: bool = 0x9e,
         /// Bit `n` stands for operands of `2^n` bytes.
