@@ -1,6 +1,7 @@
 //! Developer commands: `cargo xtask --help`.
 
 mod process;
+mod upstream;
 mod vm;
 mod vm_test;
 
@@ -16,6 +17,8 @@ enum Task {
     Vm(vm::command::Args),
     /// Run the scenarios in xtask/scenarios on real kernels
     VmTest(vm_test::Args),
+    /// Run rdma-core's own Python tests on the software card
+    Upstream(upstream::Args),
     /// The guest's end of `vm`
     #[command(hide = true)]
     VmAgent,
@@ -25,6 +28,7 @@ fn main() -> anyhow::Result<ExitCode> {
     match Task::parse() {
         Task::Vm(args) => vm::command::run(args),
         Task::VmTest(args) => vm_test::run(args),
+        Task::Upstream(args) => upstream::run(args),
         Task::VmAgent => vm::agent::serve(),
     }
 }
