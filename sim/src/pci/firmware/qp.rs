@@ -118,6 +118,10 @@ impl Firmware {
             rnr_retry: sending.then(|| context.get(Qp::RNR_RETRIES)),
             log_initiator_depth: sending.then(|| context.get(Qp::LOG_READS_OUT)),
         };
+        if opcode == Opcode::ResetToInit {
+            // The kernel's UMR queue pair learns its domain only now.
+            network.set_qp_pd(qp, self.pd(context.get(Qp::PD)))?;
+        }
         network.modify_qp(qp, to, &changes)?;
         self.qps.insert(qp, context);
         Answer::done()
