@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::errno::Errno;
+use super::errno::explain;
 use super::events::Source;
 use super::identity::Identity;
 use super::uverbs::Device;
@@ -101,7 +101,7 @@ impl Card {
         kernel.catch_up();
         let result = kernel.host.network.inject(self.id(), fault);
         kernel.deliver_events();
-        result.map_err(|error| io::Error::new(io::Error::from(Errno::from(error)).kind(), error))
+        result.map_err(explain)
     }
 
     /// Pulls the card out, as unbinding its PCI device does.

@@ -54,3 +54,8 @@ impl From<CommandError> for Errno {
         }
     }
 }
+
+/// The card's refusal of a test's request, with its reason.
+pub(super) fn explain(error: CommandError) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, error)
+}

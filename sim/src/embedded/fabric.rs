@@ -1,12 +1,12 @@
 //! The fabric: its cards, its thread, and the controls that span them.
 
-use std::fmt;
+use std::{fmt, io};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::errno::Errno;
+use super::errno::{Errno, explain};
 use super::identity::MAX_CARDS;
 use super::kernel::{Kernel, Mode};
 use super::script::Trigger;
@@ -216,20 +216,22 @@ impl Fabric {
         self.lock().host.cm.expire_timers();
     }
 
-    /// Chooses the number of the next QP, on whichever card. Later ones count up from it.
-    pub fn set_next_qp_number(&self, number: u32) {
-        self.lock()
-            .host
-            .network
-            .set_next_qp_number(QpNumber(number));
+    /// Chooses the number of the next QP, on whichever card.
+    ///
+    /// # Errors
+    ///
+    /// While other QPs exist, unless the number is free and a little above the lowest of theirs.
+    pub fn set_next_qp_number(&self, number: u32) -> io::Result<()> {
+        self.lock().host.network.set_next_qp_number(QpNumber(number)).map_err(explain)
     }
 
-    /// Chooses the number of the next CQ, on whichever card. Later ones count up from it.
-    pub fn set_next_cq_number(&self, number: u32) {
-        self.lock()
-            .host
-            .network
-            .set_next_cq_number(CqNumber(number));
+    /// Chooses the number of the next CQ, on whichever card.
+    ///
+    /// # Errors
+    ///
+    /// As for [`set_next_qp_number`](Self::set_next_qp_number).
+    pub fn set_next_cq_number(&self, number: u32) -> io::Result<()> {
+        self.lock().host.network.set_next_cq_number(CqNumber(number)).map_err(explain)
     }
 }
 

@@ -146,8 +146,8 @@ fn a_paused_fabric_waits_and_a_command_takes_in_doorbells() {
 fn a_null_fabric_leaves_the_drivers_bytes_to_be_read() {
     let fabric = Fabric::null();
     let context = Context::open(&fabric.add_card(Profile::infiniband()));
-    fabric.set_next_qp_number(0xa1b2c);
-    fabric.set_next_cq_number(0x3d4e5);
+    fabric.set_next_qp_number(0xa1b2c).unwrap();
+    fabric.set_next_cq_number(0x3d4e5).unwrap();
     let cq = context.cq(-1).unwrap();
     let qp = context.qp(RC, cq);
     context.connect(qp);

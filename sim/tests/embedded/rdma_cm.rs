@@ -260,7 +260,7 @@ fn a_handshake_on_each_link_and_family() {
         );
         let route = passive.ask(5, &bytes![passive.id, 0u32], 224).unwrap();
         assert_eq!(
-            (at(&route, 0), &route[152..180]),
+            (at(&route, 0), &route[136..164]),
             (
                 far.node_guid().to_be_bytes(),
                 &sockaddr((destination, PORT))[..]

@@ -17,7 +17,7 @@ fn chosen_by_the_card(command: &str, len: usize, offset: usize) -> bool {
         ("GET_CONTEXT", 80) => offset < 12,
         // GUIDs, counts of objects, optional features and the acknowledgement delay.
         ("QUERY_DEVICE", 304 | 416) => {
-            matches!(offset, 8..24 | 52..56 | 60..64 | 72..76 | 80..88 | 96..100 | 132..144 | 156..160 | 170 | 224..232)
+            matches!(offset, 8..24 | 52..56 | 60..64 | 72..76 | 80..88 | 96..100 | 108..112 | 132..144 | 156..160 | 170 | 224..232)
         }
         // The GID table's length, and the LIDs.
         ("QUERY_PORT", _) => matches!(offset, 16..20 | 22..26),
@@ -63,6 +63,7 @@ struct Replay {
     heap: memmap2::MmapRaw,
     descriptors: HashMap<u64, Events>,
     compared: usize,
+    next_qp: u32,
 }
 
 impl Replay {
@@ -80,9 +81,12 @@ impl Replay {
         }
     }
 
-    fn last_command(&self) -> &'static str {
+    fn last_command(&mut self) -> &'static str {
         let name = self.fabric.take_command_log().last().unwrap().name;
         self.fabric.start_command_log();
+        // That card counted up, where this one would reuse a destroyed QP's number.
+        self.next_qp += u32::from(name == "CREATE_QP");
+        self.fabric.set_next_qp_number(self.next_qp).unwrap();
         name
     }
 
@@ -115,13 +119,14 @@ impl Replay {
         match (at::<u32>(&input, 0), input.get(32)) {
             // That card had DEVX and this one has not, so ask as libmlx5 does once it has been refused.
             (0, _) => input[24] = 0,
-            (18, Some(&fd @ ..0xff)) => {
+            (18, Some(&fd)) if fd != 0xff => {
                 input[32..36].copy_from_slice(&bytes![self.descriptors[&fd.into()].number()])
             }
             _ => {}
         }
         assert_eq!(write(&self.file, &input), Ok(()), "{line}");
-        self.compare(self.last_command(), &response, &recorded);
+        let command = self.last_command();
+        self.compare(command, &response, &recorded);
     }
 
     fn ioctl(&mut self, line: &str, attrs: &[&str]) {
@@ -180,15 +185,15 @@ fn replay(recording: &str, first_cq: u32, first_qp: u32) -> usize {
     // The recorded kernel had two UARs of its own.
     let _kernel = [Context::open(&card), Context::open(&card)];
     let before = fabric.live_objects();
-    fabric.set_next_cq_number(first_cq);
-    fabric.set_next_qp_number(first_qp);
+    fabric.set_next_cq_number(first_cq).unwrap();
+    fabric.set_next_qp_number(first_qp).unwrap();
     fabric.start_command_log();
     let mut replay = Replay {
         file: open_uverbs(&card).unwrap(),
         fabric,
         heap: anonymous(2 << 20),
         descriptors: HashMap::new(),
-        compared: 0,
+        compared: 0, next_qp: first_qp,
     };
     let mut lines = recording.lines().peekable();
     while let Some(line) = lines.next() {
