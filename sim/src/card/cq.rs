@@ -90,6 +90,11 @@ impl Network {
         Self::check_record(config.record)?;
         let page = config.uar;
         self.uar(card, page)?;
+        if self.cards[card].doorbells == super::Doorbells::Polled {
+            // A zeroed record reads as a first arming request, which a neighbour's doorbell would bring in.
+            let taken = self.cards[card].dma.take_record(config.record + 4);
+            self.pinned(card, "completion queue's record", taken);
+        }
         let cq = Cq {
             card,
             config,

@@ -74,7 +74,7 @@ impl Descriptor {
         let (file, serial) = numbers.split_first_chunk()?;
         let label = Label {
             file: FileId(u64::from_ne_bytes(*file)),
-            serial: u64::from_ne_bytes(serial.try_into().ok()?),
+            serial: u64::from_ne_bytes(*serial.first_chunk()?),
         };
         Some((Self(socket), label))
     }

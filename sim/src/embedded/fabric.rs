@@ -1,10 +1,10 @@
 //! The fabric: its cards, its thread, and the controls that span them.
 
-use std::{fmt, io};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
+use std::{fmt, io};
 
 use super::errno::{Errno, explain};
 use super::identity::MAX_CARDS;
@@ -222,7 +222,11 @@ impl Fabric {
     ///
     /// While other QPs exist, unless the number is free and a little above the lowest of theirs.
     pub fn set_next_qp_number(&self, number: u32) -> io::Result<()> {
-        self.lock().host.network.set_next_qp_number(QpNumber(number)).map_err(explain)
+        self.lock()
+            .host
+            .network
+            .set_next_qp_number(QpNumber(number))
+            .map_err(explain)
     }
 
     /// Chooses the number of the next CQ, on whichever card.
@@ -231,7 +235,11 @@ impl Fabric {
     ///
     /// As for [`set_next_qp_number`](Self::set_next_qp_number).
     pub fn set_next_cq_number(&self, number: u32) -> io::Result<()> {
-        self.lock().host.network.set_next_cq_number(CqNumber(number)).map_err(explain)
+        self.lock()
+            .host
+            .network
+            .set_next_cq_number(CqNumber(number))
+            .map_err(explain)
     }
 }
 

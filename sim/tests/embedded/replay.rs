@@ -193,7 +193,8 @@ fn replay(recording: &str, first_cq: u32, first_qp: u32) -> usize {
         fabric,
         heap: anonymous(2 << 20),
         descriptors: HashMap::new(),
-        compared: 0, next_qp: first_qp,
+        compared: 0,
+        next_qp: first_qp,
     };
     let mut lines = recording.lines().peekable();
     while let Some(line) = lines.next() {
