@@ -1,0 +1,292 @@
+//! A finished request, by value.
+
+use std::fmt;
+use std::net::Ipv6Addr;
+
+use super::cqe::{Cause, Cqe, last_byte};
+use super::lease::Lease;
+use super::tm::UnexpectedCount;
+use super::wqe::Opcode;
+use crate::uverbs_ioctl::ids::{QpNumber, RemoteKey};
+
+/// What a completion reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Op {
+    /// A send of any kind.
+    Send,
+    /// An RDMA write.
+    Write,
+    /// An RDMA read.
+    Read,
+    /// A compare-and-swap.
+    CompareSwap,
+    /// A fetch-and-add.
+    FetchAdd,
+    /// A no-op.
+    Nop,
+    /// A receive. On a tag-matching queue: a message with no tag, or a FIN, header included.
+    Receive,
+    /// A receive that a peer's write with immediate data used up. Its buffer is untouched.
+    WriteReceived,
+    /// A tagged message that matched nothing, header included. It counts as unexpected.
+    Unexpected,
+    /// A tagged receive has matched. **This is a notice:** its buffer follows in a
+    /// [`TagReceive`](Self::TagReceive) or a [`TagRendezvous`](Self::TagRendezvous).
+    TagMatched,
+    /// A tagged receive, whose buffer holds the payload without the header.
+    TagReceive,
+    /// A tagged receive that matched a rendezvous which software has to finish. Its buffer holds
+    /// the headers.
+    TagRendezvous,
+    /// The card has taken a signalled addition to the tag list. **This is a notice**, with the
+    /// receive's id.
+    TagAdd,
+    /// A removal from the tag list.
+    TagRemove,
+    /// A report of the unexpected count.
+    TagSync,
+    /// No request: see [`Cause::Malformed`].
+    Unknown,
+}
+
+/// What the poll knows of a request before anyone asks. The rest is decoded on demand.
+#[derive(Clone, Copy)]
+pub(crate) enum Origin {
+    /// From the send ring, with the WQE's opcode.
+    Sent(u8),
+    Received,
+    Tagged(Op),
+    /// The last step of a match that a notice announced.
+    Announced(Op),
+}
+
+/// The result of one request, with the memory that it held.
+///
+/// Dropping it returns a buffer to its pool.
+#[must_use = "a completion may report a failure"]
+pub struct Completion {
+    pub(crate) id: u64,
+    pub(crate) lease: Lease,
+    pub(crate) origin: Origin,
+    pub(crate) cause: Option<Cause>,
+    /// After a time-out, the reserved first half holds the connection's GIDs.
+    pub(crate) cqe: Cqe,
+}
+
+impl Completion {
+    #[inline(always)]
+    pub(crate) fn new(
+        (id, lease): (u64, Lease),
+        origin: Origin,
+        cause: Option<Cause>,
+        cqe: Cqe,
+    ) -> Self {
+        Self {
+            id,
+            lease,
+            origin,
+            cause,
+            cqe,
+        }
+    }
+
+    /// The id that the request was posted with.
+    #[inline(always)]
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// The kind of request.
+    #[inline(always)]
+    pub fn op(&self) -> Op {
+        const NOP: u8 = Opcode::Nop as u8;
+        const WRITE: u8 = Opcode::Write as u8;
+        const WRITE_IMMEDIATE: u8 = Opcode::WriteImmediate as u8;
+        const READ: u8 = Opcode::Read as u8;
+        const COMPARE_SWAP: u8 = Opcode::CompareSwap as u8;
+        const FETCH_ADD: u8 = Opcode::FetchAdd as u8;
+        match self.origin {
+            Origin::Sent(NOP) => Op::Nop,
+            Origin::Sent(WRITE | WRITE_IMMEDIATE) => Op::Write,
+            Origin::Sent(READ) => Op::Read,
+            Origin::Sent(COMPARE_SWAP) => Op::CompareSwap,
+            Origin::Sent(FETCH_ADD) => Op::FetchAdd,
+            Origin::Sent(_) => Op::Send,
+            Origin::Received if self.cqe.opcode() == last_byte::WRITE_IMMEDIATE => {
+                Op::WriteReceived
+            }
+            Origin::Received => Op::Receive,
+            Origin::Tagged(op) | Origin::Announced(op) => op,
+        }
+    }
+
+    /// Whether the request succeeded.
+    #[inline(always)]
+    pub fn is_ok(&self) -> bool {
+        self.cause.is_none()
+    }
+
+    /// Success, or what failed and why.
+    #[inline(always)]
+    pub fn status(&self) -> Result<(), Failure> {
+        let Some(cause) = self.cause else {
+            return Ok(());
+        };
+        let from_card = matches!(
+            self.cqe.opcode(),
+            last_byte::REQUEST_ERROR | last_byte::RECEIVE_ERROR
+        );
+        Err(Failure {
+            id: self.id,
+            op: self.op(),
+            queue_pair: self.queue_pair(),
+            cause,
+            vendor_syndrome: if from_card {
+                self.cqe.vendor_syndrome()
+            } else {
+                0
+            },
+            gids: if cause == Cause::RetriesExhausted {
+                zerocopy::transmute!(self.cqe.head)
+            } else {
+                [[0; 16]; 2]
+            },
+        })
+    }
+
+    /// The local queue pair that did the work.
+    #[inline(always)]
+    pub fn queue_pair(&self) -> QpNumber {
+        self.cqe.queue_pair()
+    }
+
+    /// Whether this ends a successful receive whose buffer now holds a message.
+    #[inline(always)]
+    pub(crate) fn has_message(&self) -> bool {
+        self.is_ok()
+            && matches!(
+                self.op(),
+                Op::Receive | Op::Unexpected | Op::TagReceive | Op::TagRendezvous
+            )
+    }
+
+    #[inline(always)]
+    fn has_packet(&self) -> bool {
+        match self.origin {
+            Origin::Sent(_) => false,
+            Origin::Received => self.is_ok(),
+            Origin::Tagged(_) | Origin::Announced(_) => self.has_message(),
+        }
+    }
+
+    /// The bytes that arrived, for a successful receive of any kind; otherwise zero. On UD this
+    /// includes the 40 bytes that precede each datagram.
+    #[inline(always)]
+    pub fn byte_len(&self) -> usize {
+        if self.has_packet() {
+            self.cqe.byte_count() as usize
+        } else {
+            0
+        }
+    }
+
+    /// The peer's immediate data.
+    #[inline(always)]
+    pub fn immediate(&self) -> Option<u32> {
+        let carries = matches!(
+            self.cqe.opcode(),
+            last_byte::SEND_IMMEDIATE | last_byte::WRITE_IMMEDIATE
+        );
+        (carries && self.has_packet()).then(|| self.cqe.immediate())
+    }
+
+    /// The key that the peer's send invalidated.
+    #[inline(always)]
+    pub fn invalidated_key(&self) -> Option<RemoteKey> {
+        (self.cqe.opcode() == last_byte::SEND_INVALIDATE && self.has_packet())
+            .then(|| RemoteKey::new(self.cqe.immediate()))
+    }
+
+    #[inline(always)]
+    fn has_tag_header(&self) -> bool {
+        self.is_ok()
+            && matches!(
+                self.op(),
+                Op::TagMatched | Op::TagReceive | Op::TagRendezvous
+            )
+    }
+
+    /// The tag that the sender used, for a matched receive.
+    #[inline(always)]
+    pub fn tag(&self) -> Option<u64> {
+        self.has_tag_header().then(|| self.cqe.word(1))
+    }
+
+    /// The context word of the sender's header, for a matched receive.
+    #[inline(always)]
+    pub fn tag_context(&self) -> Option<u32> {
+        self.has_tag_header().then(|| self.cqe.word(0) as u32)
+    }
+
+    /// Whether an [`Op::TagMatched`] notice came before this completion.
+    #[inline(always)]
+    pub fn was_announced(&self) -> bool {
+        matches!(self.origin, Origin::Announced(_))
+    }
+
+    /// The unexpected messages that the card had seen when it did this list operation.
+    #[inline(always)]
+    pub fn unexpected_count(&self) -> Option<UnexpectedCount> {
+        let listed = matches!(self.op(), Op::TagAdd | Op::TagRemove | Op::TagSync);
+        (listed && self.cqe.opcode() == last_byte::NO_PACKET)
+            .then(|| UnexpectedCount::new(self.cqe.unexpected_count()))
+    }
+}
+
+impl fmt::Debug for Completion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Completion")
+            .field("id", &self.id)
+            .field("op", &self.op())
+            .field("cause", &self.cause)
+            .field("cqe", &self.cqe)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A failed request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Failure {
+    /// The id that it was posted with.
+    pub id: u64,
+    /// Its kind.
+    pub op: Op,
+    /// The queue pair that it was posted to.
+    pub queue_pair: QpNumber,
+    /// Why it failed.
+    pub cause: Cause,
+    /// The card's own detail code, which NVIDIA's support can decode, or zero.
+    pub vendor_syndrome: u8,
+    gids: [[u8; 16]; 2],
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{:?} request {} on QP {} failed: {}",
+            self.op, self.id, self.queue_pair, self.cause
+        )?;
+        let [local, remote] = self.gids.map(Ipv6Addr::from);
+        if !remote.is_unspecified() {
+            write!(f, " (local GID {local}, remote GID {remote})")?;
+        }
+        if self.vendor_syndrome != 0 {
+            write!(f, " (vendor syndrome {:#04x})", self.vendor_syndrome)?;
+        }
+        Ok(())
+    }
+}
+
+impl std::error::Error for Failure {}

@@ -1,0 +1,93 @@
+//! Why a request failed.
+
+/// Why a request failed: the card's syndrome, or the driver's own reason.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+#[non_exhaustive]
+pub enum Cause {
+    /// Syndrome 0x01.
+    #[error(
+        "local length error: the message is longer than the receive buffer, the MTU of a datagram or the port's limit"
+    )]
+    LocalLength,
+    /// Syndrome 0x02.
+    #[error("local QP operation error: the card refused the request for this QP")]
+    LocalOperation,
+    /// Syndrome 0x04.
+    #[error(
+        "local protection error: the memory belongs to another protection domain, or its key does not allow this"
+    )]
+    LocalProtection,
+    /// Syndrome 0x05. The peer may or may not have seen the request.
+    #[error("flushed: the QP is in the error state, and the first failure on it has the reason")]
+    Flushed,
+    /// Syndrome 0x06.
+    #[error("memory window bind error")]
+    WindowBind,
+    /// Syndrome 0x10.
+    #[error("bad response: the peer answered with an unexpected packet")]
+    BadResponse,
+    /// Syndrome 0x11.
+    #[error("local access error: a write with immediate data was not allowed here")]
+    LocalAccess,
+    /// Syndrome 0x12.
+    #[error(
+        "remote invalid request: the peer's receive is too short, or its QP does not allow the operation"
+    )]
+    RemoteInvalidRequest,
+    /// Syndrome 0x13.
+    #[error(
+        "remote access error: check the remote key, the bounds, and the access that the peer's region and QP grant"
+    )]
+    RemoteAccess,
+    /// Syndrome 0x14.
+    #[error("remote operation error: the peer could not complete the request")]
+    RemoteOperation,
+    /// Syndrome 0x15.
+    #[error(
+        "retries exhausted: check that the peer is alive and connected to this QP, that the link is up, and \
+         that both sides chose GIDs of one RoCE version, subnet and MTU"
+    )]
+    RetriesExhausted,
+    /// Syndrome 0x16.
+    #[error("receiver-not-ready retries exhausted: the peer has no receive posted")]
+    ReceiverNotReady,
+    /// Syndrome 0x22.
+    #[error("the peer aborted the operation")]
+    RemoteAborted,
+    /// A syndrome that this driver does not know.
+    #[error("unknown syndrome {0:#04x}")]
+    Unknown(u8),
+    /// The tagged receive was taken off the list before any message matched it.
+    #[error("the tagged receive was removed")]
+    Removed,
+    /// A removal lost to a match, so the receive completes in the usual way.
+    #[error("the tagged receive had already matched")]
+    AlreadyMatched,
+    /// The device or the completion queue failed. The peer may or may not have seen the request.
+    #[error("the device or the completion queue failed: `check_health` has the reason")]
+    Stopped,
+    /// The card wrote a CQE that fits no request. The completion's id means nothing.
+    #[error("the card wrote a completion that fits no request")]
+    Malformed,
+}
+
+impl Cause {
+    pub(crate) fn from_syndrome(syndrome: u8) -> Self {
+        match syndrome {
+            0x01 => Self::LocalLength,
+            0x02 => Self::LocalOperation,
+            0x04 => Self::LocalProtection,
+            0x05 => Self::Flushed,
+            0x06 => Self::WindowBind,
+            0x10 => Self::BadResponse,
+            0x11 => Self::LocalAccess,
+            0x12 => Self::RemoteInvalidRequest,
+            0x13 => Self::RemoteAccess,
+            0x14 => Self::RemoteOperation,
+            0x15 => Self::RetriesExhausted,
+            0x16 => Self::ReceiverNotReady,
+            0x22 => Self::RemoteAborted,
+            other => Self::Unknown(other),
+        }
+    }
+}

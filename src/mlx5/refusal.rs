@@ -1,0 +1,111 @@
+//! Why a post was refused.
+
+use std::fmt;
+
+use super::remote::OutOfBounds;
+
+/// Why a queue did not take a request. Nothing reached the card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// The queue holds as many requests as its depth.
+    #[error("the queue is full: poll its completion queue, then post again")]
+    Full,
+    /// The queue pair is in a state that takes no such request.
+    #[error(
+        "wrong QP state: sends need a QP in RTS (call `connect` or `activate`), and receives one that has left RESET"
+    )]
+    NotReady,
+    /// The device or a completion queue has failed.
+    #[error("the queue has stopped because its device or completion queue failed")]
+    Stopped,
+    /// The queue pair's type has no such operation, or needs another kind of address.
+    #[error(
+        "the request does not fit the QP type: reads, atomics and invalidation need RC or XRC, UD \
+         needs `to` and XRC needs `to_srq`"
+    )]
+    WrongQpType,
+    /// The queue pair was made without this queue.
+    #[error("the QP has no such queue: its depth is zero, or it receives through an SRQ")]
+    NoQueue,
+    /// There is more inline data than the queue was made for.
+    #[error(
+        "{len} bytes of inline data exceed the QP's max_inline of {limit}: raise it, or post a buffer"
+    )]
+    InlineTooLong {
+        /// The bytes given.
+        len: usize,
+        /// The queue's limit.
+        limit: u32,
+    },
+    /// A list has more segments than the queue was made for.
+    #[error("{count} segments exceed the queue's limit of {limit}")]
+    TooManySegments {
+        /// The segments given.
+        count: usize,
+        /// The queue's limit.
+        limit: u32,
+    },
+    /// The card would have to write to a list that holds a frozen buffer.
+    #[error("the list holds a frozen buffer, which the card must not write")]
+    ReadOnly,
+    /// The local side of a read, write or atomic is longer than the remote slice.
+    #[error("{len} bytes do not fit the remote slice of {remote} bytes")]
+    RemoteTooShort {
+        /// The local length.
+        len: u64,
+        /// The remote slice's length.
+        remote: u64,
+    },
+    /// A part does not lie inside its memory, or is longer than a message can be.
+    #[error(transparent)]
+    OutOfBounds(OutOfBounds),
+    /// An atomic's remote address is not a multiple of eight.
+    #[error("an atomic's remote address must be a multiple of 8")]
+    AtomicMisaligned,
+    /// An atomic's result does not go to one segment of eight bytes.
+    #[error(
+        "an atomic's result needs one segment of exactly 8 bytes, not {len}: use `set_len` or `part`"
+    )]
+    AtomicResultSize {
+        /// The local length.
+        len: u64,
+    },
+    /// Every entry of the card's tag list is in use.
+    #[error("the tag list is full: poll for matches, or remove an entry")]
+    TagListFull,
+    /// The tagged receive has completed, is being removed, or belongs to another list.
+    #[error("the tag entry has completed, is being removed, or belongs to another list")]
+    StaleTag,
+}
+
+/// A refused post, with the memory that it would have taken.
+pub struct Refused<T> {
+    /// Why the queue refused.
+    pub reason: Refusal,
+    /// What was posted, untouched.
+    pub buffer: T,
+}
+
+impl<T> fmt::Debug for Refused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Refused")
+            .field("reason", &self.reason)
+            .finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Display for Refused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "post refused: {}", self.reason)
+    }
+}
+
+impl<T> std::error::Error for Refused<T> {}
+
+/// Marks the branch that calls it as unlikely.
+#[cold]
+#[inline(always)]
+pub(crate) fn unlikely<T>(value: T) -> T {
+    value
+}

@@ -1,0 +1,457 @@
+//! The posting half of a send queue.
+
+use std::ptr::NonNull;
+
+use super::doorbell::{Doorbell, Gate, Phase, Register};
+use super::lease::Lease;
+use super::payload::{Payload, PayloadLimits, WqeWriter};
+use super::refusal::{Refusal, Refused, unlikely};
+use super::request::{Addressing, Class, Control, Operation, Request};
+use super::route::SendView;
+use super::shim::{self, AtomicU64, Ordering};
+use super::slot::SendSlot;
+use super::wqe::{
+    BLOCK, ControlFlags, ControlSegment, Opcode, Opening, SendGeometry, UNITS_PER_BLOCK,
+};
+use crate::uverbs_ioctl::ids::QpNumber;
+
+/// Where the next request goes.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Cursor {
+    /// The requests posted so far.
+    pub(crate) head: u64,
+    /// The blocks written so far. The card sees the low 16 bits.
+    pub(crate) block: u32,
+}
+
+/// What a send ring is made from.
+pub(crate) struct SendParts {
+    pub(crate) ring: NonNull<u8>,
+    pub(crate) geometry: SendGeometry,
+    pub(crate) view: SendView,
+    pub(crate) tail: NonNull<AtomicU64>,
+    pub(crate) gate: NonNull<Gate>,
+    pub(crate) doorbell: Doorbell,
+    pub(crate) number: QpNumber,
+    pub(crate) classes: &'static [Class],
+    pub(crate) signal_all: bool,
+    pub(crate) start: Cursor,
+}
+
+/// The unchanging facts that a post needs.
+#[derive(Clone, Copy)]
+pub(crate) struct SendLayout {
+    ring: NonNull<u8>,
+    byte_mask: usize,
+    view: SendView,
+    queue_word: u32,
+    pub(crate) limits: PayloadLimits,
+    /// What an unsignalled request gets all the same.
+    least_flags: ControlFlags,
+}
+
+impl SendLayout {
+    #[inline(always)]
+    pub(crate) fn writer(&self, block: u32) -> WqeWriter {
+        WqeWriter {
+            ring: self.ring,
+            byte_mask: self.byte_mask,
+            start: (block as usize * BLOCK) & self.byte_mask,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn slot(&self, request: u64) -> &SendSlot {
+        // SAFETY: the slots live as long as the ring.
+        unsafe { self.view.slot(request) }
+    }
+
+    /// Writes the control segment and the slot of the WQE at `cursor`, and moves past it.
+    ///
+    /// # Safety
+    /// The request at `cursor` was admitted, and `units` is within the ring's longest WQE.
+    #[inline(always)]
+    pub(crate) unsafe fn seal(
+        &self,
+        cursor: &mut Cursor,
+        control: Control,
+        units: u32,
+        lease: Lease,
+    ) {
+        let opening = Opening::new(cursor.block, control.opcode);
+        let segment = ControlSegment::new(
+            opening,
+            self.queue_word,
+            units,
+            control.flags,
+            control.immediate,
+        );
+        // SAFETY: the caller's promise.
+        unsafe { self.writer(cursor.block).put(0, segment) };
+        let slot = self.slot(cursor.head);
+        slot.opening.store(opening.0, Ordering::Relaxed);
+        slot.request.fill(control.id, lease);
+        cursor.head += 1;
+        cursor.block = cursor.block.wrapping_add(units.div_ceil(UNITS_PER_BLOCK));
+    }
+
+    /// Writes a whole request at `cursor`, and moves past it.
+    ///
+    /// # Safety
+    /// The request at `cursor` was admitted in its class, and `units` is what `measure` returned.
+    #[inline(always)]
+    pub(crate) unsafe fn write<O: Operation, P: Payload, A: Addressing>(
+        &self,
+        cursor: &mut Cursor,
+        request: Request<O, P, A>,
+        units: u32,
+        signalled: bool,
+    ) -> WqeWriter {
+        let wqe = self.writer(cursor.block);
+        let mut control = request.control;
+        control.flags |= if signalled {
+            ControlFlags::SIGNALLED
+        } else {
+            self.least_flags
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            request.write_body(wqe);
+            self.seal(cursor, control, units, request.payload.lease());
+        }
+        wqe
+    }
+}
+
+/// Whether an admitted request has to be signalled, whatever the caller asked.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Admission {
+    Free,
+    MustSignal,
+}
+
+/// The last WQE that was written but not rung for.
+#[derive(Clone, Copy)]
+struct Unrung {
+    wqe: WqeWriter,
+    /// Its size if it is the only one, and otherwise zero.
+    lone_units: u32,
+}
+
+pub(crate) struct SendRing {
+    pub(crate) cursor: Cursor,
+    /// A request of each class may go while the head is below its entry. That one comparison stands
+    /// for a full ring, a stale tail, a due signal, staged work, the QP's state and its type.
+    fast_until: [u64; Class::COUNT],
+    pub(crate) layout: SendLayout,
+    pub(crate) doorbell: Doorbell,
+    depth: u64,
+    signal_due: u64,
+    staged: Option<Unrung>,
+    classes: &'static [Class],
+    tail: NonNull<AtomicU64>,
+    gate: NonNull<Gate>,
+}
+
+// SAFETY: the pointers lead to atomics, and to ring memory that only this value writes.
+unsafe impl Send for SendRing {}
+// SAFETY: a shared reference only reads this value and atomics.
+unsafe impl Sync for SendRing {}
+
+impl SendRing {
+    /// # Safety
+    /// The parts describe one queue, outlive the ring, and are used by no other producer.
+    pub(crate) unsafe fn new(parts: SendParts) -> Self {
+        let geometry = parts.geometry;
+        let depth = u64::from(geometry.depth);
+        Self {
+            cursor: parts.start,
+            fast_until: [0; Class::COUNT],
+            layout: SendLayout {
+                ring: parts.ring,
+                byte_mask: geometry.bytes().saturating_sub(1),
+                view: parts.view,
+                queue_word: ControlSegment::queue_word(parts.number),
+                limits: PayloadLimits {
+                    max_inline: geometry.max_inline,
+                    max_segments: geometry.max_segments,
+                },
+                least_flags: if parts.signal_all {
+                    ControlFlags::SIGNALLED
+                } else {
+                    ControlFlags::empty()
+                },
+            },
+            doorbell: parts.doorbell,
+            depth,
+            signal_due: parts.start.head + depth / 2,
+            staged: None,
+            classes: parts.classes,
+            tail: parts.tail,
+            gate: parts.gate,
+        }
+    }
+
+    /// The requests that the poller has taken.
+    #[inline]
+    pub(crate) fn tail(&self) -> u64 {
+        // SAFETY: `new`'s promise. Acquiring puts the card's and the poller's reads of a WQE and
+        // its slot before their reuse.
+        unsafe { self.tail.as_ref() }.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn outstanding(&self) -> u32 {
+        self.cursor.head.saturating_sub(self.tail()) as u32
+    }
+
+    pub(crate) fn register(&self) -> Register {
+        self.doorbell.register()
+    }
+
+    /// Finds room for the request numbered `head`.
+    #[inline(always)]
+    pub(crate) fn admit(&mut self, class: Class, head: u64) -> Result<Admission, Refusal> {
+        if head < self.fast_until[class as usize] {
+            Ok(Admission::Free)
+        } else {
+            self.admit_and_ring_staged(class, head)
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn admit_and_ring_staged(&mut self, class: Class, head: u64) -> Result<Admission, Refusal> {
+        let admission = self.admit_slowly(class, head)?;
+        self.ring_staged();
+        Ok(admission)
+    }
+
+    /// Whether the QP's type and state let it take this class.
+    pub(crate) fn permits(&self, class: Class) -> Result<(), Refusal> {
+        if self.depth == 0 {
+            return Err(Refusal::NoQueue);
+        }
+        if !self.classes.contains(&class) {
+            return Err(Refusal::WrongQpType);
+        }
+        // SAFETY: `new`'s promise.
+        match unsafe { self.gate.as_ref() }.get() {
+            Phase::Sending => Ok(()),
+            Phase::Stopped => Err(Refusal::Stopped),
+            Phase::Reset | Phase::Receiving => Err(Refusal::NotReady),
+        }
+    }
+
+    fn admit_slowly(&mut self, class: Class, head: u64) -> Result<Admission, Refusal> {
+        self.permits(class)?;
+        let last_free = self.tail() + self.depth - 1;
+        if head > last_free {
+            return Err(Refusal::Full);
+        }
+        // A full ring always ends in a signal, so it always drains.
+        let admission = if head == last_free || head >= self.signal_due {
+            self.signal_due = head + self.depth.div_ceil(2);
+            Admission::MustSignal
+        } else {
+            Admission::Free
+        };
+        for &class in self.classes {
+            self.fast_until[class as usize] = last_free.min(self.signal_due);
+        }
+        Ok(admission)
+    }
+
+    /// Checks a request, and writes it at `cursor` if `admit` finds room.
+    #[inline(always)]
+    fn place<O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        cursor: &mut Cursor,
+        request: Request<O, P, A>,
+        signal_by_default: bool,
+        admit: impl FnOnce(&mut Self, Class, u64) -> Result<Admission, Refusal>,
+    ) -> Result<(WqeWriter, u32), Refused<P::Returned>> {
+        let units = match request.measure(self.layout.limits) {
+            Ok(units) => units,
+            Err(reason) => return Err(request.refuse(reason)),
+        };
+        let admission = match admit(self, Request::<O, P, A>::CLASS, cursor.head) {
+            Ok(admission) => admission,
+            Err(reason) => return Err(unlikely(request).refuse(reason)),
+        };
+        let signalled = request.control.signalled.unwrap_or(signal_by_default)
+            || admission == Admission::MustSignal;
+        // SAFETY: the request was measured and admitted just above.
+        Ok((
+            unsafe { self.layout.write(cursor, request, units, signalled) },
+            units,
+        ))
+    }
+
+    /// Writes one request and rings for it.
+    #[inline(always)]
+    pub(crate) fn post<O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        request: Request<O, P, A>,
+    ) -> Result<(), Refused<P::Returned>> {
+        let mut cursor = self.cursor;
+        let (wqe, units) = self.place(&mut cursor, request, true, Self::admit)?;
+        self.cursor = cursor;
+        // SAFETY: the WQE is complete, as is every earlier one.
+        unsafe { self.doorbell.ring(cursor.block, wqe, units) };
+        Ok(())
+    }
+
+    /// Writes one request and leaves the doorbell for later.
+    #[inline]
+    pub(crate) fn stage<O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        request: Request<O, P, A>,
+    ) -> Result<(), Refused<P::Returned>> {
+        let mut cursor = self.cursor;
+        let (wqe, units) = self.place(&mut cursor, request, true, Self::admit_slowly)?;
+        self.cursor = cursor;
+        self.staged = Some(Unrung {
+            wqe,
+            lone_units: if self.staged.is_none() { units } else { 0 },
+        });
+        // The next post takes the slow path, which rings for this one first.
+        self.fast_until = [0; Class::COUNT];
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn ring_staged(&mut self) {
+        if let Some(Unrung { wqe, lone_units }) = self.staged.take() {
+            // SAFETY: staged WQEs are complete.
+            unsafe { self.doorbell.ring(self.cursor.block, wqe, lone_units) }
+        }
+    }
+
+    /// Makes sure that every request posted so far will complete.
+    pub(crate) fn flush(&mut self) {
+        self.ring_staged();
+        if self.outstanding() == 0 || self.last_is_signalled() {
+            return;
+        }
+        // A refusal means a stopped queue, which needs no signal: a full one ends in one already.
+        if self.admit_slowly(Class::Any, self.cursor.head).is_err() {
+            return;
+        }
+        let Cursor { head, block } = self.cursor;
+        let wqe = self.layout.writer(block);
+        let opening = Opening::new(block, Opcode::Nop);
+        let slot = self.layout.slot(head);
+        slot.opening
+            .store(Opening::hidden(block).0, Ordering::Relaxed);
+        slot.request.fill(0, Lease::nothing());
+        self.cursor = Cursor {
+            head: head + 1,
+            block: block.wrapping_add(1),
+        };
+        // SAFETY: the no-op was admitted, and is complete once its one segment is written.
+        unsafe {
+            wqe.put(
+                0,
+                ControlSegment::new(
+                    opening,
+                    self.layout.queue_word,
+                    1,
+                    ControlFlags::SIGNALLED,
+                    0,
+                ),
+            );
+            self.doorbell.ring(self.cursor.block, wqe, 1);
+        }
+    }
+
+    fn last_is_signalled(&self) -> bool {
+        let opening = Opening(
+            self.layout
+                .slot(self.cursor.head - 1)
+                .opening
+                .load(Ordering::Relaxed),
+        );
+        // SAFETY: only this producer writes the ring.
+        unsafe { flags_of(self.layout.writer(opening.block().into())) }
+            .contains(ControlFlags::SIGNALLED)
+    }
+
+    /// Starts again from block zero, as the card does after RESET. Nothing is outstanding.
+    pub(crate) fn rewind(&mut self) {
+        self.cursor.block = 0;
+        self.fast_until = [0; Class::COUNT];
+        self.doorbell.clear_record();
+    }
+
+    #[inline(always)]
+    pub(crate) fn batch(&mut self) -> SendBatch<'_> {
+        SendBatch {
+            cursor: self.cursor,
+            last_block: 0,
+            last_units: 0,
+            ring: self,
+        }
+    }
+}
+
+/// # Safety
+/// The caller is the ring's producer.
+#[inline(always)]
+unsafe fn flags_of(wqe: WqeWriter) -> ControlFlags {
+    // SAFETY: the caller's promise; the card never writes a send ring.
+    ControlFlags::from_bits_retain(unsafe {
+        shim::ring_read(wqe.unit(0).add(ControlSegment::FLAGS_OFFSET))
+    })
+}
+
+/// Requests that share one doorbell. The cursor stays in registers until then, so forgetting a
+/// batch leaks its buffers and sends nothing.
+pub(crate) struct SendBatch<'a> {
+    ring: &'a mut SendRing,
+    cursor: Cursor,
+    last_block: u32,
+    last_units: u32,
+}
+
+impl SendBatch<'_> {
+    #[inline(always)]
+    pub(crate) fn post<O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        request: Request<O, P, A>,
+    ) -> Result<(), Refused<P::Returned>> {
+        let block = self.cursor.block;
+        (_, self.last_units) =
+            self.ring
+                .place(&mut self.cursor, request, false, SendRing::admit)?;
+        self.last_block = block;
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        (self.cursor.head - self.ring.cursor.head) as usize
+    }
+
+    /// Rings for what has been posted since the last call.
+    #[inline(always)]
+    pub(crate) fn ring(&mut self, signal_last: bool) {
+        let count = self.len();
+        if count == 0 {
+            return;
+        }
+        let wqe = self.ring.layout.writer(self.last_block);
+        self.ring.cursor = self.cursor;
+        // SAFETY: the card does not know of these WQEs yet, and all of them are complete.
+        unsafe {
+            if signal_last {
+                let flags = flags_of(wqe) | ControlFlags::SIGNALLED;
+                shim::ring_write(wqe.unit(0).add(ControlSegment::FLAGS_OFFSET), flags.bits());
+            }
+            self.ring.doorbell.ring(
+                self.cursor.block,
+                wqe,
+                if count == 1 { self.last_units } else { 0 },
+            );
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! The posting half of a shared receive queue.
+//!
+//! The card follows a linked list. Pollers only empty slots; the poster does all the linking, and
+//! takes vacant entries in address order, which keeps the card's fetches sequential.
+
+use std::ptr::NonNull;
+
+use super::doorbell::Record;
+use super::payload::Target;
+use super::receive_ring::{check_target, write_segments};
+use super::refusal::{Refusal, Refused, unlikely};
+use super::route::ReceiveView;
+use super::shim::{self, AtomicU32, AtomicU64, LANES, Ordering};
+use super::slot::vacant_slots;
+use super::wqe::UNIT;
+
+/// Where a WQE holds the index of the next.
+const LINK_OFFSET: usize = 2;
+
+#[derive(Default)]
+#[repr(align(64))]
+struct Lane(AtomicU64);
+
+/// How many entries each poller has returned. With a count each, none needs a locked instruction.
+pub(crate) struct Lanes {
+    lanes: Box<[Lane]>,
+    used: AtomicU32,
+}
+
+impl Lanes {
+    pub(crate) fn new() -> Self {
+        Self {
+            lanes: vacant_slots(LANES as u32),
+            used: AtomicU32::new(0),
+        }
+    }
+
+    /// A lane for one poller at a time. Its count carries over from the last.
+    pub(crate) fn open(&self, lane: usize) -> NonNull<AtomicU64> {
+        self.used.fetch_max(lane as u32 + 1, Ordering::Relaxed);
+        NonNull::from(&self.lanes[lane].0)
+    }
+
+    fn returned(&self) -> u64 {
+        let used = self.used.load(Ordering::Relaxed) as usize;
+        // A count that the poster sees comes with the vacant slots that it counts.
+        self.lanes[..used]
+            .iter()
+            .map(|lane| lane.0.load(Ordering::Acquire))
+            .sum()
+    }
+}
+
+/// Counts one entry as returned, after its slot has been emptied.
+#[inline(always)]
+pub(crate) fn count_returned(lane: &AtomicU64) {
+    // Pairs with `Lanes::returned`.
+    lane.store(lane.load(Ordering::Relaxed) + 1, Ordering::Release);
+}
+
+pub(crate) struct SharedReceiveRing {
+    posted: u64,
+    /// Posts may go while `posted` is below this.
+    fast_until: u64,
+    /// The entry that the card expects next. It is vacant.
+    spare: u32,
+    max_segments: u32,
+    view: ReceiveView,
+    record: Record,
+    depth: u64,
+    /// What `posted` began at.
+    start: u64,
+    lanes: NonNull<Lanes>,
+}
+
+// SAFETY: the pointers lead to atomics, and to ring memory that only this value writes.
+unsafe impl Send for SharedReceiveRing {}
+// SAFETY: a shared reference only reads this value and atomics.
+unsafe impl Sync for SharedReceiveRing {}
+
+impl SharedReceiveRing {
+    /// # Safety
+    /// The parts describe one queue, outlive the ring, and are used by no other producer. `depth`
+    /// is less than the geometry's entries.
+    pub(crate) unsafe fn new(
+        view: ReceiveView,
+        record: Record,
+        lanes: NonNull<Lanes>,
+        depth: u32,
+        start: u64,
+    ) -> Self {
+        let max_segments = view.geometry.max_segments();
+        Self {
+            posted: start,
+            fast_until: 0,
+            spare: 0,
+            max_segments,
+            view,
+            record,
+            depth: depth.into(),
+            start,
+            lanes,
+        }
+    }
+
+    /// Chains a new ring's entries in order, since the card may look ahead.
+    ///
+    /// # Safety
+    /// The view's ring is mapped, and the card does not know of it yet.
+    pub(crate) unsafe fn link(view: ReceiveView) {
+        for entry in 0..view.geometry.entries {
+            // SAFETY: the caller's promise.
+            unsafe { set_link(wqe(&view, entry), (entry + 1) & view.slot_mask) }
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn post<T: Target>(&mut self, id: u64, target: T) -> Result<(), Refused<T>> {
+        if let Err(reason) = check_target(&target, self.max_segments) {
+            return Err(Refused {
+                reason,
+                buffer: target,
+            });
+        }
+        let entry = self.spare;
+        let mut next = (entry + 1) & self.view.slot_mask;
+        // SAFETY: `new`'s promise.
+        if self.posted >= self.fast_until || !unsafe { self.view.slot(next) }.is_vacant() {
+            match self.find_spare() {
+                Some(found) => next = found,
+                None => {
+                    return Err(unlikely(Refused {
+                        reason: Refusal::Full,
+                        buffer: target,
+                    }));
+                }
+            }
+        }
+        // SAFETY: the spare entry is vacant, so its WQE is ours.
+        unsafe {
+            let wqe = wqe(&self.view, entry);
+            set_link(wqe, next);
+            write_segments(wqe.add(UNIT), target.landing(), self.max_segments);
+            self.view.slot(entry).fill(id, target.into_landing_lease());
+        }
+        self.spare = next;
+        self.posted += 1;
+        self.record.publish(self.posted as u32);
+        Ok(())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn find_spare(&mut self) -> Option<u32> {
+        self.fast_until = self.taken_back() + self.depth;
+        if self.posted >= self.fast_until {
+            return None;
+        }
+        (1..self.view.geometry.entries)
+            .map(|step| (self.spare + step) & self.view.slot_mask)
+            // SAFETY: `new`'s promise.
+            .find(|&entry| unsafe { self.view.slot(entry) }.is_vacant())
+    }
+
+    fn taken_back(&self) -> u64 {
+        // SAFETY: `new`'s promise.
+        self.start + unsafe { self.lanes.as_ref() }.returned()
+    }
+
+    pub(crate) fn outstanding(&self) -> u32 {
+        self.posted.saturating_sub(self.taken_back()) as u32
+    }
+}
+
+/// # Safety
+/// The view has a ring, and `entry` is inside it.
+#[inline(always)]
+unsafe fn wqe(view: &ReceiveView, entry: u32) -> NonNull<u8> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        view.ring
+            .unwrap_unchecked()
+            .add((entry as usize) << view.geometry.stride_shift)
+    }
+}
+
+/// # Safety
+/// The card has given `wqe` back.
+#[inline(always)]
+unsafe fn set_link(wqe: NonNull<u8>, next: u32) {
+    // SAFETY: the caller's promise.
+    unsafe { shim::ring_write(wqe.add(LINK_OFFSET), (next as u16).to_be()) }
+}

@@ -1,0 +1,66 @@
+//! Barriers for x86-64, where ordinary memory is already ordered for the card.
+
+use std::arch::asm;
+
+pub(super) type Vector = std::arch::x86_64::__m128i;
+
+#[inline(always)]
+fn compiler_barrier() {
+    // SAFETY: no instruction is emitted.
+    unsafe { asm!("", options(nostack, preserves_flags)) }
+}
+
+#[inline(always)]
+fn store_fence() {
+    // SAFETY: `sfence` only orders stores.
+    unsafe { asm!("sfence", options(nostack, preserves_flags)) }
+}
+
+/// Keeps the card from seeing a record that counts a WQE before it can see that WQE.
+#[inline(always)]
+pub(crate) fn ring_before_record() {
+    compiler_barrier();
+}
+
+/// Keeps a write-combined doorbell from overtaking the record that the card then reads.
+#[inline(always)]
+pub(crate) fn record_before_doorbell() {
+    store_fence();
+}
+
+/// Keeps a doorbell from waiting in a write-combining buffer, where the next one could pass it.
+#[inline(always)]
+pub(crate) fn flush_doorbell() {
+    store_fence();
+}
+
+/// Keeps a CQE's body from being read before the owner bit says that the card has written it.
+#[inline(always)]
+pub(crate) fn owner_before_body() {
+    compiler_barrier();
+}
+
+/// Keeps the card from overwriting a CQE that is still being read.
+#[inline(always)]
+pub(crate) fn body_before_release() {
+    compiler_barrier();
+}
+
+/// Copies bytes that the card or another thread may be writing. The compiler cannot see the
+/// accesses, so a race gives a mix of old and new bytes and nothing worse.
+///
+/// # Safety
+/// Both ranges are mapped, and no Rust reference to `to` is in use.
+#[inline]
+pub(crate) unsafe fn racy_copy(to: *mut u8, from: *const u8, len: usize) {
+    // SAFETY: the caller's promise; the ABI keeps the direction flag clear.
+    unsafe {
+        asm!(
+            "rep movsb",
+            inout("rdi") to => _,
+            inout("rsi") from => _,
+            inout("rcx") len => _,
+            options(nostack, preserves_flags),
+        );
+    }
+}
