@@ -1,4 +1,4 @@
-//! The error of every control-path call.
+//! The library's error.
 
 use std::fmt;
 use std::io;
@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use nix::errno::Errno;
 
-use crate::uverbs_ioctl::values::QpState;
+use crate::{CqNumber, Failure, QpState, Refusal};
 
 /// The result of a control-path call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -120,6 +120,18 @@ pub enum Error {
         /// What was being done.
         operation: &'static str,
     },
+    /// A completion queue overran or could not be written, and is dead.
+    #[error("CQ {0} has failed: drop it with its queue pairs, and look in `dmesg` for the reason")]
+    CqFailed(CqNumber),
+
+    /// A queue refused a post.
+    #[error("post refused: {0}")]
+    Refused(Refusal),
+
+    /// A request completed with an error.
+    #[error(transparent)]
+    Failed(Failure),
+
     /// A blocking call ran out of time.
     #[error("cannot {operation}: timed out")]
     TimedOut {

@@ -1,10 +1,34 @@
 //! A kernel-bypass driver for NVIDIA ConnectX cards.
 
+#[cfg(not(all(
+    target_os = "linux",
+    target_endian = "little",
+    target_pointer_width = "64",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+)))]
+compile_error!(
+    "mlx5-direct needs Linux on x86-64 or little-endian aarch64: it speaks the Linux RDMA ABI, and \
+     has the barriers that order memory against the card for those two architectures only"
+);
+
 mod error;
 mod mlx5;
 mod uverbs_ioctl;
 mod verbs;
 
 pub use error::{Error, Missing, Result};
+pub use mlx5::completion::{Completion, Failure, Op};
+pub use mlx5::cqe::Cause;
+pub use mlx5::payload::{Inline, InlineParts, Source, Target};
+pub use mlx5::refusal::{Refusal, Refused};
+pub use mlx5::remote::{BadRemoteSlice, OutOfBounds, RemoteSlice};
+pub use mlx5::request::{Request, shape};
+pub use mlx5::tm::{
+    BadTagHeader, ListOptions, RendezvousHeader, TagHandle, TagHeader, TagOpcode, UnexpectedCount,
+};
+pub use mlx5::wqe::Destination;
+/// The software card, for testing a program without hardware.
+#[cfg(feature = "sim")]
+pub use mlx5_sim as sim;
 pub use uverbs_ioctl::values::*;
 pub use verbs::*;

@@ -1,0 +1,188 @@
+//! An open card, and its protection domains.
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use super::registers::Registers;
+use super::routes::Routes;
+use super::setters;
+use crate::error::Result;
+use crate::uverbs_ioctl::{self, Context, Handle, Object, kind};
+use crate::{AsyncEvent, Capabilities, DeviceInfo, GidEntry, PortInfo, PortNumber, Transport};
+
+/// How to open a [`Device`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceOptions {
+    /// How commands reach the kernel.
+    pub transport: Transport,
+    /// How many queue pairs may have a BlueFlame register at once, 128 by default. The others ring
+    /// plain doorbells. Registers come from a BAR that all of the card's users share.
+    pub blueflame_registers: u32,
+}
+
+impl Default for DeviceOptions {
+    fn default() -> Self {
+        Self {
+            transport: Transport::default(),
+            blueflame_registers: 128,
+        }
+    }
+}
+
+impl DeviceOptions {
+    setters!(transport: Transport, blueflame_registers: u32);
+}
+
+struct Shared {
+    context: Arc<Context>,
+    registers: Arc<Registers>,
+    routes: Arc<Routes>,
+}
+
+/// An open ConnectX card. Clones are handles to the same one, and everything made from it keeps it open.
+///
+/// Its descriptor is readable while [`next_event`](Self::next_event) has something to give.
+#[derive(Clone)]
+pub struct Device(Arc<Shared>);
+
+impl Device {
+    /// The machine's mlx5 devices. It fails, and says what is missing, if there is none.
+    pub fn list() -> Result<Vec<DeviceInfo>> {
+        uverbs_ioctl::list_devices()
+    }
+
+    /// Opens a device by its name (`mlx5_0`), network interface, PCI address or node.
+    pub fn open(name: &str) -> Result<Self> {
+        Self::open_with(name, &DeviceOptions::default())
+    }
+
+    /// As [`open`](Self::open), with options.
+    pub fn open_with(name: &str, options: &DeviceOptions) -> Result<Self> {
+        Self::new(Context::open(name, options.transport)?, options)
+    }
+
+    /// Opens an embedded software card. The library never does this by itself.
+    #[cfg(feature = "sim")]
+    pub fn open_sim(card: &mlx5_sim::Card) -> Result<Self> {
+        Self::open_sim_with(card, &DeviceOptions::default())
+    }
+
+    /// As [`open_sim`](Self::open_sim), with options.
+    #[cfg(feature = "sim")]
+    pub fn open_sim_with(card: &mlx5_sim::Card, options: &DeviceOptions) -> Result<Self> {
+        Self::new(Context::open_sim(card, options.transport)?, options)
+    }
+
+    fn new(context: Arc<Context>, options: &DeviceOptions) -> Result<Self> {
+        let registers = Arc::new(Registers::new(&context, options.blueflame_registers)?);
+        Ok(Self(Arc::new(Shared {
+            context,
+            registers,
+            routes: Arc::new(Routes::new()?),
+        })))
+    }
+
+    pub(crate) fn context(&self) -> &Arc<Context> {
+        &self.0.context
+    }
+
+    pub(super) fn registers(&self) -> &Arc<Registers> {
+        &self.0.registers
+    }
+
+    pub(super) fn routes(&self) -> &Arc<Routes> {
+        &self.0.routes
+    }
+
+    /// Its name, identity and place in the machine.
+    pub fn info(&self) -> &DeviceInfo {
+        self.context().info()
+    }
+
+    /// Its limits and features.
+    pub fn capabilities(&self) -> &Capabilities {
+        self.context().capabilities()
+    }
+
+    /// Queries a port.
+    pub fn port(&self, port: PortNumber) -> Result<PortInfo> {
+        self.context().query_port(port)
+    }
+
+    /// Queries the entries of a port's GID table that are in use.
+    pub fn gids(&self, port: PortNumber) -> Result<Vec<GidEntry>> {
+        self.context().query_gid_table(port)
+    }
+
+    /// The next asynchronous event, without waiting.
+    pub fn next_event(&self) -> Result<Option<AsyncEvent>> {
+        self.context().next_async_event()
+    }
+
+    /// Fails once the device has been removed or has failed. It takes no event away.
+    ///
+    /// To get a failed device's buffers back, call
+    /// [`CompletionQueue::check_health`](crate::CompletionQueue::check_health) instead.
+    pub fn check_health(&self) -> Result<()> {
+        self.context().check_health(drop)
+    }
+
+    /// Creates a protection domain.
+    pub fn create_pd(&self) -> Result<ProtectionDomain> {
+        Ok(ProtectionDomain(Arc::new((
+            self.context().alloc_pd()?,
+            self.clone(),
+        ))))
+    }
+}
+
+/// Handles are equal when they come from one call to `open`.
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl AsFd for Device {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.context().pending_events_fd()
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.info().name).finish()
+    }
+}
+
+/// The scope of memory keys: a queue pair can use, and its peer can reach, only the memory of its
+/// own domain. Clones are handles to the same one.
+#[derive(Clone, Debug)]
+pub struct ProtectionDomain(Arc<(Object<kind::Pd>, Device)>);
+
+impl ProtectionDomain {
+    /// The device that it belongs to.
+    pub fn device(&self) -> &Device {
+        &self.0.1
+    }
+
+    pub(crate) fn context(&self) -> &Arc<Context> {
+        self.device().context()
+    }
+
+    pub(crate) fn handle(&self) -> Handle<kind::Pd> {
+        self.0.0.handle()
+    }
+}
+
+impl PartialEq for ProtectionDomain {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for ProtectionDomain {}

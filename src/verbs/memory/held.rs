@@ -1,0 +1,78 @@
+//! Getting memory back from a completion.
+
+use super::buffer::Descriptor;
+use super::{Buffer, BufferList, Frozen, Region};
+use crate::Completion;
+use crate::mlx5::lease::{Lease, OwnerKind};
+
+/// The memory that a request held.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Held {
+    /// A buffer, even if the request used only a part of it.
+    Buffer(Buffer),
+    /// One clone of a frozen buffer.
+    Frozen(Frozen),
+    /// One clone of a region.
+    Region(Region),
+    /// A list, with its pieces still in it.
+    List(BufferList),
+}
+
+impl Held {
+    #[inline(always)]
+    pub(crate) fn new(lease: Lease, received: Option<usize>) -> Option<Self> {
+        // SAFETY: each arm has checked the kind.
+        Some(unsafe {
+            match lease.kind()? {
+                OwnerKind::Pooled if Descriptor::of(&lease).is_frozen() => {
+                    Self::Frozen(Frozen(lease))
+                }
+                OwnerKind::Pooled => Self::Buffer(Buffer::returned(lease, received)),
+                OwnerKind::Region => Self::Region(Region::from_lease(lease)),
+                OwnerKind::List => Self::List(BufferList::from_lease(lease)),
+            }
+        })
+    }
+}
+
+impl Completion {
+    /// The message that arrived in a [`Buffer`]. It is empty for every other completion, and for
+    /// receives into regions, lists and raw segments.
+    #[inline(always)]
+    pub fn data(&self) -> &[u8] {
+        if self.has_message() && self.lease.kind() == Some(OwnerKind::Pooled) {
+            // SAFETY: the kind was checked.
+            unsafe { Descriptor::of(&self.lease) }.received(self.byte_len())
+        } else {
+            &[]
+        }
+    }
+
+    /// The request's memory, whether it succeeded or failed. Inline data and raw segments have none.
+    #[inline(always)]
+    pub fn into_memory(self) -> Option<Held> {
+        let received = self.has_message().then(|| self.byte_len());
+        Held::new(self.lease, received)
+    }
+
+    /// The request's [`Buffer`], if it held one. After a receive its length is the message's.
+    #[inline(always)]
+    pub fn into_buffer(self) -> Option<Buffer> {
+        let received = self.has_message().then(|| self.byte_len());
+        // SAFETY: an exclusive lease is pooled and not frozen.
+        if self.lease.is_exclusive() {
+            Some(unsafe { Buffer::returned(self.lease, received) })
+        } else {
+            managed(self.lease, received)
+        }
+    }
+}
+
+#[cold]
+fn managed(lease: Lease, received: Option<usize>) -> Option<Buffer> {
+    match Held::new(lease, received)? {
+        Held::Buffer(buffer) => Some(buffer),
+        _ => None,
+    }
+}

@@ -1,0 +1,133 @@
+//! Scatter and gather lists.
+
+use std::fmt;
+use std::ptr::NonNull;
+
+use super::Held;
+use crate::mlx5::lease::{Header, Lease, OwnerKind};
+use crate::mlx5::payload::{Memory, Source, Target};
+use crate::mlx5::wqe::DataSegment;
+use crate::{Refusal, Refused};
+
+#[repr(C)]
+struct Contents {
+    header: Header,
+    capacity: usize,
+    segments: Vec<DataSegment>,
+    leases: Vec<Lease>,
+    writable: bool,
+}
+
+/// Several pieces of memory that one request gathers from or scatters to, in order.
+///
+/// Only [`with_capacity`](Self::with_capacity) allocates, and only dropping the list frees, so
+/// keep lists and reuse them. A [`Buffer`](crate::Buffer) in a list counts for its length, in
+/// receives too.
+pub struct BufferList(Box<Contents>);
+
+unsafe fn release(header: NonNull<Header>) {
+    // SAFETY: the caller gives up the hold that `into_lease` made.
+    drop(unsafe { BufferList::from_lease(Lease::from_raw(header)) });
+}
+
+impl BufferList {
+    /// No WQE holds more segments than this.
+    const MAX_CAPACITY: usize = 63;
+
+    /// An empty list with room for `capacity` pieces, or for 63 if that is fewer.
+    pub fn with_capacity(capacity: usize) -> Self {
+        let capacity = capacity.min(Self::MAX_CAPACITY);
+        Self(Box::new(Contents {
+            header: Header::new(OwnerKind::List, release),
+            capacity,
+            segments: Vec::with_capacity(capacity),
+            leases: Vec::with_capacity(capacity),
+            writable: true,
+        }))
+    }
+
+    /// # Safety
+    /// The lease is of the list kind.
+    #[inline]
+    pub(super) unsafe fn from_lease(lease: Lease) -> Self {
+        // SAFETY: such a lease came from `into_lease`.
+        Self(unsafe { Box::from_raw(lease.into_raw().cast().as_ptr()) })
+    }
+
+    /// Appends a buffer, a frozen buffer, a part or a raw segment.
+    #[inline]
+    pub fn push<M: Memory>(&mut self, piece: M) -> Result<(), Refused<M>> {
+        let contents = &mut *self.0;
+        let count =
+            (contents.leases.len() + 1).max(contents.segments.len() + piece.segments().len());
+        if count > contents.capacity {
+            return Err(Refused {
+                reason: Refusal::TooManySegments {
+                    count,
+                    limit: contents.capacity as u32,
+                },
+                buffer: piece,
+            });
+        }
+        contents.segments.extend_from_slice(piece.segments());
+        contents.writable &= piece.is_writable();
+        contents.leases.push(piece.into_lease());
+        Ok(())
+    }
+
+    /// The number of pieces.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.0.leases.len()
+    }
+
+    /// Whether there are none.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.leases.is_empty()
+    }
+
+    /// Empties the list, and gives back the memory of its pieces in order. Raw segments have none.
+    #[inline]
+    pub fn drain(&mut self) -> impl Iterator<Item = Held> + '_ {
+        self.0.segments.clear();
+        self.0.writable = true;
+        self.0
+            .leases
+            .drain(..)
+            .filter_map(|lease| Held::new(lease, None))
+    }
+
+    /// Empties the list, and drops its pieces.
+    #[inline]
+    pub fn clear(&mut self) {
+        drop(self.drain());
+    }
+}
+
+impl fmt::Debug for BufferList {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(&self.0.segments).finish()
+    }
+}
+
+impl Memory for BufferList {
+    #[inline]
+    fn segments(&self) -> &[DataSegment] {
+        &self.0.segments
+    }
+
+    #[inline]
+    fn is_writable(&self) -> bool {
+        self.0.writable
+    }
+
+    #[inline]
+    fn into_lease(self) -> Lease {
+        // SAFETY: the header comes first, and the box is given up.
+        unsafe { Lease::from_raw(NonNull::from(Box::leak(self.0)).cast()) }
+    }
+}
+
+impl Source for BufferList {}
+impl Target for BufferList {}

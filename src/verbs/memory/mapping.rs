@@ -1,0 +1,48 @@
+//! Fresh memory for rings and pools, faulted in before the data path meets it.
+
+use std::ptr::NonNull;
+
+use memmap2::{MmapMut, MmapOptions, MmapRaw};
+
+use crate::error::{Error, Result};
+
+pub(super) fn allocate(operation: &'static str, len: usize) -> Result<MmapMut> {
+    MmapOptions::new()
+        .len(len)
+        .populate()
+        .map_anon()
+        .map_err(|error| Error::io(operation, &error))
+}
+
+/// A queue's rings, followed by its doorbell record.
+///
+/// The kernel pins a record's page and remembers it by address, so a record lives and dies with
+/// its queue. It also starts at zero that way.
+pub(crate) struct RingMemory {
+    map: MmapRaw,
+    record: usize,
+}
+
+impl RingMemory {
+    /// A record shares no cache line with a ring.
+    const RECORD_ALIGN: usize = 128;
+
+    pub(crate) fn new(operation: &'static str, ring_bytes: usize) -> Result<Self> {
+        let record = ring_bytes.next_multiple_of(Self::RECORD_ALIGN);
+        Ok(Self {
+            map: allocate(operation, record + Self::RECORD_ALIGN)?.into(),
+            record,
+        })
+    }
+
+    pub(crate) fn at(&self, offset: usize) -> NonNull<u8> {
+        assert!(offset < self.map.len());
+        NonNull::new(self.map.as_mut_ptr().wrapping_add(offset))
+            .expect("a mapping is never at address zero")
+    }
+
+    /// The byte at `offset` in the doorbell record.
+    pub(crate) fn record(&self, offset: usize) -> NonNull<u8> {
+        self.at(self.record + offset)
+    }
+}

@@ -1,0 +1,242 @@
+//! Equal buffers in one registration.
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering;
+
+use super::buffer::{Buffer, Descriptor};
+use super::mapping::allocate;
+use super::registration::{NotRegistered, Registration};
+use crate::error::{Error, Result};
+use crate::mlx5::wqe::MAX_MESSAGE;
+use crate::verbs::{lock, setters};
+use crate::{Access, ProtectionDomain};
+
+const CREATE: &str = "create a pool";
+
+/// The card may pad a message to the end of a cache line, so no two buffers share one.
+const CACHE_LINE: usize = if cfg!(target_arch = "aarch64") {
+    128
+} else {
+    64
+};
+
+/// How to make a [`Pool`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolOptions {
+    /// How many buffers.
+    pub count: usize,
+    /// The capacity of each, from one byte to 1 GiB.
+    pub buffer_size: usize,
+    /// What each buffer's address is a multiple of: a power of two, raised to a cache line.
+    /// 4096 suits `O_DIRECT`.
+    pub alignment: usize,
+    /// Lets a peer that is given the key read **every** buffer of the pool. Off by default.
+    pub remote_read: bool,
+    /// Lets the card's PCIe accesses pass each other. Off by default.
+    pub relaxed_ordering: bool,
+}
+
+impl PoolOptions {
+    /// `count` buffers of `buffer_size` bytes.
+    pub const fn new(count: usize, buffer_size: usize) -> Self {
+        Self {
+            count,
+            buffer_size,
+            alignment: CACHE_LINE,
+            remote_read: false,
+            relaxed_ordering: false,
+        }
+    }
+
+    setters!(alignment: usize, remote_read: bool, relaxed_ordering: bool);
+
+    /// The alignment, the distance between buffers, and the bytes that they span.
+    fn layout(&self) -> Result<(usize, usize, usize)> {
+        for (field, value) in [("count", self.count), ("buffer_size", self.buffer_size)] {
+            if value == 0 {
+                return Err(Error::invalid(CREATE, field, "is zero"));
+            }
+        }
+        if !self.alignment.is_power_of_two() {
+            return Err(Error::invalid(CREATE, "alignment", "is not a power of two"));
+        }
+        Error::check_limit(CREATE, "buffer_size", self.buffer_size, MAX_MESSAGE)?;
+        Error::check_limit(CREATE, "alignment", self.alignment, MAX_MESSAGE)?;
+        Error::check_limit(CREATE, "count", self.count, u32::MAX)?;
+        let alignment = self.alignment.max(CACHE_LINE);
+        let stride = self.buffer_size.next_multiple_of(alignment);
+        Ok((alignment, stride, stride * self.count))
+    }
+
+    fn access(&self) -> Access {
+        let mut access = Access::empty();
+        access.set(Access::REMOTE_READ, self.remote_read);
+        access.set(Access::RELAXED_ORDERING, self.relaxed_ordering);
+        access
+    }
+}
+
+struct PoolMemory {
+    descriptors: Vec<Descriptor>,
+    _registration: Registration,
+}
+
+/// Registered buffers of one size.
+///
+/// One thread takes buffers, and any thread gives one back by dropping it. Neither allocates,
+/// locks or counts references. A pool that is dropped early lives on until its last buffer is gone.
+pub struct Pool {
+    memory: ManuallyDrop<PoolMemory>,
+    cursor: usize,
+}
+
+impl ProtectionDomain {
+    /// Allocates and registers `count` buffers of `buffer_size` bytes.
+    pub fn create_pool(&self, count: usize, buffer_size: usize) -> Result<Pool> {
+        self.create_pool_with(&PoolOptions::new(count, buffer_size))
+    }
+
+    /// Allocates and registers a pool.
+    pub fn create_pool_with(&self, options: &PoolOptions) -> Result<Pool> {
+        const SMALLEST_PAGE: usize = 4096;
+        let (alignment, _, bytes) = options.layout()?;
+        let memory = allocate(CREATE, bytes + alignment.saturating_sub(SMALLEST_PAGE))?;
+        Ok(self.create_pool_in(memory, options)?)
+    }
+
+    /// Makes a pool from memory that the caller owns, such as a `Vec<u8>` or a `memmap2::MmapMut`.
+    /// The memory is dropped with the pool's last buffer.
+    pub fn create_pool_in<M>(
+        &self,
+        memory: M,
+        options: &PoolOptions,
+    ) -> Result<Pool, NotRegistered<M>>
+    where
+        M: AsMut<[u8]> + Send + 'static,
+    {
+        let registration = Registration::owned(self, memory, options.access(), |memory| {
+            let (alignment, _, bytes) = options.layout()?;
+            let start = memory.as_ptr().addr().wrapping_neg() % alignment;
+            Error::check_limit(
+                CREATE,
+                "the aligned size of the buffers",
+                start + bytes,
+                memory.len(),
+            )?;
+            Ok(&mut memory[start..start + bytes])
+        })?;
+        let stride = registration.len() / options.count;
+        let describe = |index| {
+            let whole = registration.segment(index * stride, options.buffer_size);
+            Descriptor::new(whole, registration.remote_key(), options.remote_read)
+        };
+        let descriptors = (0..options.count).map(describe).collect();
+        Ok(Pool {
+            memory: ManuallyDrop::new(PoolMemory {
+                descriptors,
+                _registration: registration,
+            }),
+            cursor: 0,
+        })
+    }
+}
+
+impl Pool {
+    /// A free buffer, whose length is its capacity and whose bytes are what it last held.
+    ///
+    /// The search starts after the last buffer taken. It is one step when buffers come back in
+    /// about the order in which they left, and a step for each buffer when there is none.
+    #[inline]
+    pub fn take(&mut self) -> Option<Buffer> {
+        let descriptors = &self.memory.descriptors;
+        let index = match descriptors.get(self.cursor) {
+            Some(descriptor) if descriptor.header.is_free() => self.cursor,
+            _ => self.search()?,
+        };
+        self.cursor = index + 1;
+        // SAFETY: `&mut self` is the one taker, and the descriptor was free.
+        Some(unsafe { Buffer::take(&descriptors[index]) })
+    }
+
+    #[cold]
+    fn search(&self) -> Option<usize> {
+        let descriptors = &self.memory.descriptors;
+        (self.cursor..descriptors.len())
+            .chain(0..self.cursor)
+            .find(|&index| descriptors[index].header.is_free())
+    }
+
+    /// How many buffers it has, free or not.
+    pub fn count(&self) -> usize {
+        self.memory.descriptors.len()
+    }
+
+    /// Counts the free buffers, one by one.
+    pub fn available(&self) -> usize {
+        self.memory
+            .descriptors
+            .iter()
+            .filter(|descriptor| descriptor.header.is_free())
+            .count()
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool")
+            .field("count", &self.count())
+            .field("available", &self.available())
+            .finish()
+    }
+}
+
+/// A dropped pool. Its buffers before `first_out` are back for good.
+struct Orphan {
+    memory: PoolMemory,
+    first_out: usize,
+}
+
+impl Orphan {
+    fn is_complete(&mut self) -> bool {
+        let rest = &self.memory.descriptors[self.first_out..];
+        self.first_out += rest
+            .iter()
+            .take_while(|descriptor| descriptor.header.is_free())
+            .count();
+        self.first_out == self.memory.descriptors.len()
+    }
+}
+
+/// They belong to the process, since a buffer may outlive every handle of its device.
+static ORPHANS: Mutex<Vec<Orphan>> = Mutex::new(Vec::new());
+
+/// Frees the dropped pools whose buffers are all back. The last buffer's drop calls this, unless it
+/// raced with its pool's; then a later control-path call does.
+pub(crate) fn free_orphaned_pools() {
+    let complete: Vec<_> = lock(&ORPHANS).extract_if(.., Orphan::is_complete).collect();
+    // A caller's memory may hold buffers of its own, so it is dropped outside the lock.
+    drop(complete);
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let memory = unsafe { ManuallyDrop::take(&mut self.memory) };
+        let mut orphan = Orphan {
+            memory,
+            first_out: 0,
+        };
+        if orphan.is_complete() {
+            return;
+        }
+        for descriptor in &orphan.memory.descriptors[orphan.first_out..] {
+            descriptor.orphaned.store(true, Ordering::Relaxed);
+            descriptor.header.manage();
+        }
+        lock(&ORPHANS).push(orphan);
+        free_orphaned_pools();
+    }
+}

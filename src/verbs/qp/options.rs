@@ -1,0 +1,222 @@
+//! What a queue pair is asked to be, and what it is granted.
+
+use crate::error::{Error, Result};
+use crate::mlx5::request::Class;
+use crate::mlx5::wqe::{INLINE_HEADER, ReceiveGeometry, SendGeometry, UNIT};
+use crate::verbs::setters;
+use crate::{Access, ConnectOptions, Device, QpFlags, QpNumber, QpType, SrqHandle};
+
+pub(super) const CREATE: &str = "create a QP";
+
+/// How to make a [`QueuePair`](crate::QueuePair). The default is RC, 128 deep each way.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QpOptions {
+    /// The transport.
+    pub qp_type: QpType,
+    /// How many sends, writes, reads and atomics may be outstanding. Zero gives no send queue.
+    pub send_depth: u32,
+    /// How many receives may be outstanding, rounded up to a power of two. Zero gives no receive
+    /// queue. With an SRQ, and on an XRC initiator, there is none anyway.
+    pub receive_depth: u32,
+    /// The most inline bytes in one request: 64. Each 64 more adds a block to every ring slot.
+    pub max_inline: u32,
+    /// The most segments in one send-side list: 1.
+    pub send_segments: u32,
+    /// The most segments in one receive's list: 1.
+    pub receive_segments: u32,
+    /// Creation flags.
+    pub flags: QpFlags,
+    /// The QP number that a UD QP's packets claim to come from. It needs InfiniBand and `CAP_NET_RAW`.
+    pub source_qpn: Option<QpNumber>,
+    /// Whether to take a BlueFlame register if one is left. On by default.
+    pub blueflame: bool,
+    /// Whether the card may deliver small RC and UC messages inside their CQE, which saves a PCIe
+    /// write. On by default. A QP on a tag-matching SRQ never does this.
+    pub scatter_to_cqe: bool,
+    /// The shared queue to take receives from.
+    pub srq: Option<SrqHandle>,
+    /// The port, the GID, what the peer may do, and the timers.
+    pub connection: ConnectOptions,
+}
+
+impl Default for QpOptions {
+    fn default() -> Self {
+        Self::new(QpType::Rc)
+    }
+}
+
+impl QpOptions {
+    /// The defaults for a type.
+    pub fn new(qp_type: QpType) -> Self {
+        Self {
+            qp_type,
+            send_depth: 128,
+            receive_depth: 128,
+            max_inline: 64,
+            send_segments: 1,
+            receive_segments: 1,
+            flags: QpFlags::empty(),
+            source_qpn: None,
+            blueflame: true,
+            scatter_to_cqe: true,
+            srq: None,
+            connection: ConnectOptions::default(),
+        }
+    }
+
+    setters!(
+        send_depth: u32,
+        receive_depth: u32,
+        max_inline: u32,
+        send_segments: u32,
+        receive_segments: u32,
+        flags: QpFlags,
+        blueflame: bool,
+        scatter_to_cqe: bool,
+        connection: ConnectOptions
+    );
+
+    /// Sets [`source_qpn`](field@Self::source_qpn).
+    #[must_use]
+    pub fn source_qpn(self, number: QpNumber) -> Self {
+        Self {
+            source_qpn: Some(number),
+            ..self
+        }
+    }
+
+    /// Sets [`srq`](field@Self::srq).
+    #[must_use]
+    pub fn srq(self, srq: &SrqHandle) -> Self {
+        Self {
+            srq: Some(srq.clone()),
+            ..self
+        }
+    }
+
+    /// Sets what the peer may do to regions that allow it, which is nothing by default.
+    #[must_use]
+    pub fn access(mut self, access: Access) -> Self {
+        self.connection.access = access;
+        self
+    }
+
+    /// The capacity that such a QP takes from its send CQ.
+    pub fn send_cq_capacity(&self) -> u32 {
+        self.send_depth
+    }
+
+    /// The capacity that it takes from its receive CQ. The QPs of one SRQ share theirs.
+    pub fn receive_cq_capacity(&self) -> u32 {
+        const PAST_ANY_LIMIT: u32 = 1 << 24;
+        match &self.srq {
+            Some(srq) => srq.cq_capacity(),
+            None => {
+                ReceiveGeometry::private(
+                    self.own_receives().min(PAST_ANY_LIMIT),
+                    self.receive_segments.min(64),
+                )
+                .entries
+            }
+        }
+    }
+
+    fn own_receives(&self) -> u32 {
+        if self.srq.is_some() || self.qp_type == QpType::XrcInitiator {
+            0
+        } else {
+            self.receive_depth
+        }
+    }
+
+    /// The requests that the type takes, and the units that precede the data in the longest.
+    pub(super) fn send_shape(&self) -> (&'static [Class], u32) {
+        match self.qp_type {
+            QpType::Rc => (&[Class::Any, Class::Connected, Class::Reliable], 2),
+            QpType::Uc => (&[Class::Any, Class::Connected], 2),
+            QpType::Ud => (&[Class::Any, Class::Datagram], 4),
+            QpType::XrcInitiator => (&[Class::Any, Class::Xrc], 3),
+            QpType::XrcTarget | QpType::RawPacket => (&[Class::Any], 3),
+        }
+    }
+
+    pub(super) fn send_geometry(&self, device: &Device) -> Result<SendGeometry> {
+        let limits = device.context().limits();
+        let header_units = self.send_shape().1;
+        let max_units = (limits.max_send_wqe_size / UNIT as u32).min(SendGeometry::MAX_UNITS);
+        let data_units = max_units
+            .checked_sub(header_units)
+            .filter(|&units| units >= 2);
+        let data_units = data_units
+            .ok_or_else(|| Error::unsupported("this QP type", "the card's WQEs are too short"))?;
+        let max_segments = data_units.min(device.capabilities().max_segments);
+        Error::check_limit(
+            CREATE,
+            "max_inline",
+            self.max_inline,
+            data_units * UNIT as u32 - INLINE_HEADER as u32,
+        )?;
+        Error::check_limit(CREATE, "send_segments", self.send_segments, max_segments)?;
+        let geometry = |depth| {
+            SendGeometry::new(
+                depth,
+                header_units,
+                self.max_inline,
+                self.send_segments,
+                max_units,
+            )
+        };
+        let max_blocks = limits.max_send_blocks.min(SendGeometry::MAX_BLOCKS);
+        Error::check_limit(
+            CREATE,
+            "send_depth",
+            self.send_depth,
+            max_blocks / geometry(1).blocks_each,
+        )?;
+        let granted = geometry(self.send_depth);
+        Ok(SendGeometry {
+            max_segments: granted.max_segments.min(max_segments),
+            ..granted
+        })
+    }
+
+    pub(super) fn receive_geometry(&self, device: &Device) -> Result<ReceiveGeometry> {
+        let limits = device.context().limits();
+        let depth = self.own_receives();
+        if depth != 0 {
+            let max_segments =
+                (limits.max_receive_wqe_size / UNIT as u32).min(device.capabilities().max_segments);
+            let max_depth = limits.max_receive_entries.min(ReceiveGeometry::MAX_ENTRIES);
+            Error::check_limit(CREATE, "receive_depth", depth, max_depth)?;
+            Error::check_limit(
+                CREATE,
+                "receive_segments",
+                self.receive_segments,
+                max_segments,
+            )?;
+        }
+        Ok(ReceiveGeometry::private(depth, self.receive_segments))
+    }
+
+    /// These options with the sizes that the rings really have.
+    pub(super) fn granted(
+        &self,
+        send: SendGeometry,
+        receive: ReceiveGeometry,
+        blueflame: bool,
+    ) -> Self {
+        let (sends, receives) = (send.depth != 0, receive.entries != 0);
+        Self {
+            receive_depth: receive.entries,
+            max_inline: if sends { send.max_inline } else { 0 },
+            send_segments: if sends { send.max_segments } else { 0 },
+            receive_segments: if receives { receive.max_segments() } else { 0 },
+            blueflame,
+            scatter_to_cqe: self.scatter_to_cqe
+                && matches!(self.qp_type, QpType::Rc | QpType::Uc)
+                && !self.srq.as_ref().is_some_and(SrqHandle::matches_tags),
+            ..self.clone()
+        }
+    }
+}

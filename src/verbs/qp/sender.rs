@@ -1,0 +1,185 @@
+//! The half of a queue pair that posts sends, writes, reads and atomics.
+
+use std::fmt;
+use std::ops::Deref;
+
+use super::QpHandle;
+use crate::mlx5::payload::Payload;
+use crate::mlx5::request::{Addressing, Operation};
+use crate::mlx5::send_ring::{SendBatch, SendRing};
+use crate::{Inline, Refused, RemoteSlice, Request, Source, Target};
+
+/// The shorthands for the commonest requests, on anything that has `post`.
+macro_rules! shorthands {
+    ($($receiver:tt)+) => {
+        /// Sends `source` into the peer's next receive.
+        #[inline(always)]
+        pub fn send<S: Source>(self: $($receiver)+, id: u64, source: S) -> Result<(), Refused<S::Returned>> {
+            self.post(Request::send(id, source))
+        }
+
+        /// Sends a copy of `bytes`, which must fit the QP's `max_inline`.
+        #[inline(always)]
+        pub fn send_inline(self: $($receiver)+, id: u64, bytes: &[u8]) -> Result<(), Refused<()>> {
+            self.post(Request::send(id, Inline(bytes)))
+        }
+
+        /// Writes `source` to the start of `remote`.
+        #[inline(always)]
+        pub fn write<S: Source>(self: $($receiver)+, id: u64, source: S, remote: RemoteSlice) -> Result<(), Refused<S::Returned>> {
+            self.post(Request::write(id, source, remote))
+        }
+
+        /// Writes a copy of `bytes`, which must fit the QP's `max_inline`, to the start of `remote`.
+        #[inline(always)]
+        pub fn write_inline(self: $($receiver)+, id: u64, bytes: &[u8], remote: RemoteSlice) -> Result<(), Refused<()>> {
+            self.post(Request::write(id, Inline(bytes), remote))
+        }
+
+        /// Fills the length of `target` from the start of `remote`.
+        #[inline(always)]
+        pub fn read<T: Target>(self: $($receiver)+, id: u64, target: T, remote: RemoteSlice) -> Result<(), Refused<T>> {
+            self.post(Request::read(id, target, remote))
+        }
+    };
+}
+
+/// The one producer of a send queue. It derefs to its [`QpHandle`].
+///
+/// A post moves its memory into the queue, and the request's completion moves it back. A refused
+/// post hands it back at once. Posting is wait-free, uses no locked instruction, and never
+/// allocates or enters the kernel.
+pub struct Sender {
+    pub(super) ring: SendRing,
+    pub(super) handle: QpHandle,
+}
+
+impl Sender {
+    /// Posts one request and rings the doorbell. It is signalled unless it says otherwise.
+    #[inline(always)]
+    pub fn post<O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        request: Request<O, P, A>,
+    ) -> Result<(), Refused<P::Returned>> {
+        self.ring.post(request)
+    }
+
+    shorthands!(&mut Self);
+
+    /// Starts a batch, whose requests share one doorbell and one CQE.
+    #[inline(always)]
+    pub fn batch(&mut self) -> Batch<'_> {
+        Batch(self.ring.batch())
+    }
+
+    /// Does all of a post but the doorbell, so that [`ring`](Self::ring) has nothing else to do.
+    /// The queue is in order, so a later post rings for what is staged too.
+    #[inline]
+    pub fn stage<O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        request: Request<O, P, A>,
+    ) -> Result<(), Refused<P::Returned>> {
+        self.ring.stage(request)
+    }
+
+    /// Rings the doorbell for the staged requests, if there are any.
+    #[inline(always)]
+    pub fn ring(&mut self) {
+        self.ring.ring_staged();
+    }
+
+    /// Makes sure that every request posted or staged so far will complete, by following an
+    /// unsignalled one with a no-op that has no completion of its own.
+    pub fn flush(&mut self) {
+        self.ring.flush();
+    }
+
+    /// The requests that have been posted and not yet polled.
+    pub fn outstanding(&self) -> u32 {
+        self.ring.outstanding()
+    }
+
+    /// How many more requests the queue takes now.
+    pub fn room(&self) -> u32 {
+        self.handle.options().send_depth - self.outstanding()
+    }
+}
+
+impl Deref for Sender {
+    type Target = QpHandle;
+
+    fn deref(&self) -> &QpHandle {
+        &self.handle
+    }
+}
+
+impl Drop for Sender {
+    fn drop(&mut self) {
+        if let Some(queues) = self.handle.queues() {
+            queues.register.remember(self.ring.register());
+        }
+    }
+}
+
+impl fmt::Debug for Sender {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sender")
+            .field("qp", &self.handle)
+            .field("outstanding", &self.outstanding())
+            .finish()
+    }
+}
+
+/// Requests that go to the card with one doorbell. Dropping the batch rings it.
+///
+/// Only the last is signalled, unless one asks otherwise; each still has its own completion.
+pub struct Batch<'a>(SendBatch<'a>);
+
+impl Batch<'_> {
+    /// Adds a request. A refusal leaves the earlier ones in the batch.
+    #[inline(always)]
+    pub fn post<O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        request: Request<O, P, A>,
+    ) -> Result<(), Refused<P::Returned>> {
+        self.0.post(request)
+    }
+
+    shorthands!(&mut Self);
+
+    /// The requests in the batch.
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Whether there are none.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Signals the last request and rings the doorbell.
+    #[inline(always)]
+    pub fn ring(self) {}
+
+    /// Rings without signalling the last request. The batch then completes with a later signalled
+    /// one, or after [`Sender::flush`].
+    #[inline(always)]
+    pub fn ring_unsignalled(mut self) {
+        self.0.ring(false);
+    }
+}
+
+impl Drop for Batch<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.ring(true);
+    }
+}
+
+impl fmt::Debug for Batch<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Batch").field("len", &self.len()).finish()
+    }
+}
