@@ -6,6 +6,7 @@ macro_rules! bytes {
     ($($value:expr),* $(,)?) => { [$(zerocopy::IntoBytes::as_bytes(&$value)),*].concat() };
 }
 
+mod cm_support;
 mod controls;
 mod ethernet;
 mod queues;

@@ -262,3 +262,58 @@ fn the_clock_page_converts_ticks_to_nanoseconds() {
     // Nobody has that LID, so eight attempts each wait 4.096 µs times 2^20.
     assert_eq!((now() - start) / 1_000_000, 8 * (4096 << 20) / 1_000_000);
 }
+
+#[test]
+fn a_static_context_shares_out_its_registers() {
+    let mut context = Context::stepped(Profile::infiniband());
+    context.file = mlx5_sim::embedded::open_uverbs(&context.card).unwrap();
+    let response = context
+        .call(0, &bytes![4u32, 1u32, 0u64, 1u64, 0u64], 80)
+        .unwrap();
+    let _events = Events::adopt(at(&response, 0));
+    assert_eq!(at::<u32>(&response, 16), 4);
+    assert_eq!(
+        [1, 2].map(|index| map(&context.file, 2 << 20 | index << 12, true).err()),
+        [None, Some(EINVAL)]
+    );
+
+    let pd: u32 = at(&context.call(3, &[], 8).unwrap(), 0);
+    let cq = context
+        .call(
+            18,
+            &bytes![
+                0u64,
+                15u32,
+                0u32,
+                -1i32,
+                0u32,
+                context.page(),
+                context.page(),
+                64u64
+            ],
+            16,
+        )
+        .unwrap();
+    let cq: u32 = at(&cq, 0);
+    let register = || {
+        let mut data = context.qp_data();
+        data[28..32].fill(0);
+        let response = context.call(
+            24,
+            &bytes![
+                0u64,
+                pd,
+                cq,
+                cq,
+                0u32,
+                [16u32, 16, 1, 1, 0],
+                [0, RC, 0, 0],
+                data[..]
+            ],
+            72,
+        );
+        at::<u32>(&response.unwrap(), 32)
+    };
+    // The low-latency register, then the others by turns. The library counts four to a page.
+    assert_eq!([(); 4].map(|()| register()), [5, 1, 4, 1]);
+}

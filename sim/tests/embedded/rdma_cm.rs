@@ -1,229 +1,13 @@
 //! The connection manager.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd};
 
-use libc::{
-    EADDRINUSE, EADDRNOTAVAIL, EAGAIN, EINVAL, EISCONN, ENETUNREACH, ENOENT, ENXIO, ETIMEDOUT,
-};
-use mlx5_sim::embedded::{File, open_rdma_cm};
-use mlx5_sim::{Card, Fabric, Fault, Profile};
-use nix::poll::{PollFd, PollFlags, poll};
+use libc::{EADDRINUSE, EADDRNOTAVAIL, EINVAL, EISCONN, ENETUNREACH, ENOENT, ENXIO, ETIMEDOUT};
+use mlx5_sim::{Fault, Profile};
 
-use crate::support::{Answer, address_of, at, set_nonblocking, write};
-
-const TCP: u16 = 0x106;
-const UDP: u16 = 0x111;
-const PORT: u16 = 7471;
-
-const ADDRESS_RESOLVED: u32 = 0;
-const ADDRESS_ERROR: u32 = 1;
-const ROUTE_RESOLVED: u32 = 2;
-const REQUEST: u32 = 4;
-const RESPONSE: u32 = 5;
-const UNREACHABLE: u32 = 7;
-const REJECTED: u32 = 8;
-const ESTABLISHED: u32 = 9;
-const DISCONNECTED: u32 = 10;
-const REMOVAL: u32 = 11;
-const JOINED: u32 = 12;
-const TIME_WAIT_EXIT: u32 = 15;
-
-/// Where an event's parameters start.
-const PARAMS: usize = 20;
-
-fn sockaddr(address: impl Into<SocketAddr>) -> Vec<u8> {
-    match address.into() {
-        SocketAddr::V4(v4) => bytes![2u16, v4.port().to_be(), v4.ip().octets(), [0u8; 20]],
-        SocketAddr::V6(v6) => bytes![10u16, v6.port().to_be(), 0u32, v6.ip().octets(), 0u32],
-    }
-}
-
-/// Connection parameters, with the responder's and the initiator's depth.
-fn params(qpn: u32, data: &[u8], depths: [u8; 2]) -> Vec<u8> {
-    bytes![
-        qpn,
-        0u32,
-        *data,
-        vec![0u8; 256 - data.len()][..],
-        [data.len() as u8, 0],
-        depths,
-        [0u8, 9, 6, 1]
-    ]
-}
-
-/// An id on a file of its own.
-struct Id {
-    file: File,
-    id: u32,
-}
-
-impl Id {
-    fn on_new_file(fabric: &Fabric) -> Self {
-        let file = open_rdma_cm(fabric).unwrap();
-        set_nonblocking(&file);
-        Self { file, id: 0 }
-    }
-
-    fn new(fabric: &Fabric, port_space: u16) -> Self {
-        let (mut new, mut id) = (Self::on_new_file(fabric), [0; 4]);
-        new.send(
-            0,
-            &bytes![1u64, address_of(&mut id), port_space, [0u8; 6]],
-            4,
-        )
-        .unwrap();
-        new.id = at(&id, 0);
-        new
-    }
-
-    fn send(&self, command: u32, body: &[u8], out_len: u16) -> Answer<()> {
-        write(
-            &self.file,
-            &bytes![command, body.len() as u16, out_len, *body],
-        )
-    }
-
-    fn ask(&self, command: u32, body: &[u8], len: u16) -> Answer {
-        let mut response = vec![0; len.into()];
-        self.send(command, &bytes![address_of(&mut response), *body], len)
-            .map(|()| response)
-    }
-
-    fn bind(&self, ip: IpAddr) -> Answer<()> {
-        self.send(2, &bytes![0u64, sockaddr((ip, PORT))[..], self.id], 0)
-    }
-
-    fn listening(fabric: &Fabric, port_space: u16, ip: IpAddr, backlog: u32) -> Self {
-        let listener = Self::new(fabric, port_space);
-        listener.bind(ip).unwrap();
-        listener.send(7, &bytes![listener.id, backlog], 0).unwrap();
-        listener
-    }
-
-    fn resolve(&self, source: IpAddr, destination: IpAddr) -> Answer<()> {
-        self.send(
-            3,
-            &bytes![
-                sockaddr((source, 0))[..],
-                sockaddr((destination, PORT))[..],
-                self.id,
-                1000u32
-            ],
-            0,
-        )
-    }
-
-    fn routed(fabric: &Fabric, port_space: u16, source: IpAddr, destination: IpAddr) -> Self {
-        let client = Self::new(fabric, port_space);
-        client.resolve(source, destination).unwrap();
-        client.expect(ADDRESS_RESOLVED, 0);
-        client.send(4, &bytes![client.id, 1000u32], 0).unwrap();
-        client.expect(ROUTE_RESOLVED, 0);
-        client
-    }
-
-    fn connect(&self, data: &[u8]) -> Answer<()> {
-        self.send(
-            6,
-            &bytes![params(0x111, data, [2, 4])[..], self.id, 0u32],
-            0,
-        )
-    }
-
-    fn accept(&self, params: &[u8]) -> Answer<()> {
-        self.send(8, &bytes![2u64, *params, self.id, 0u32], 0)
-    }
-
-    fn disconnect(&self) {
-        self.send(10, &bytes![self.id], 0).unwrap();
-    }
-
-    fn is_readable(&self) -> bool {
-        poll(
-            &mut [PollFd::new(self.file.as_fd(), PollFlags::POLLIN)],
-            0u8,
-        )
-        .unwrap()
-            == 1
-    }
-
-    #[track_caller]
-    fn expect(&self, kind: u32, status: i32) -> Vec<u8> {
-        assert!(self.is_readable());
-        let event = self.ask(12, &[], 336).unwrap();
-        assert_eq!((at(&event, 12), at(&event, 16)), (kind, status));
-        event
-    }
-
-    #[track_caller]
-    fn expect_nothing(&self) {
-        assert_eq!(
-            (self.is_readable(), self.ask(12, &[], 336).err()),
-            (false, Some(EAGAIN))
-        );
-    }
-
-    /// Takes a connection request, and moves its id to a new file.
-    fn take_request(&self, fabric: &Fabric) -> (Self, Vec<u8>) {
-        let event = self.expect(REQUEST, 0);
-        let passive = Self {
-            id: at(&event, 8),
-            ..Self::on_new_file(fabric)
-        };
-        passive
-            .ask(18, &bytes![passive.id, self.file.as_fd().as_raw_fd()], 4)
-            .unwrap();
-        (passive, event)
-    }
-
-    fn qp_attributes(&self, state: u32) -> Answer {
-        self.ask(11, &bytes![self.id, state], 144)
-    }
-}
-
-struct Pair {
-    fabric: Fabric,
-    near: Card,
-    far: Card,
-}
-
-impl Pair {
-    fn new(profile: Profile) -> Self {
-        let fabric = Fabric::stepped(0);
-        Self {
-            near: fabric.add_card(profile.clone()),
-            far: fabric.add_card(profile),
-            fabric,
-        }
-    }
-
-    fn listener(&self, port_space: u16) -> Id {
-        Id::listening(&self.fabric, port_space, self.far.ipv4().into(), 1)
-    }
-
-    fn client(&self, port_space: u16) -> Id {
-        let client = Id::routed(
-            &self.fabric,
-            port_space,
-            self.near.ipv4().into(),
-            self.far.ipv4().into(),
-        );
-        client.connect(b"hello").unwrap();
-        client
-    }
-
-    /// The active and the passive end.
-    fn connected(&self) -> (Id, Id) {
-        let (listener, active) = (self.listener(TCP), self.client(TCP));
-        let (passive, _) = listener.take_request(&self.fabric);
-        passive.accept(&params(0x222, &[], [1, 1])).unwrap();
-        active.expect(RESPONSE, 0);
-        active.accept(&[0; 272]).unwrap();
-        passive.expect(ESTABLISHED, 0);
-        (active, passive)
-    }
-}
+use crate::cm_support::*;
+use crate::support::{address_of, at};
 
 #[test]
 fn a_handshake_on_each_link_and_family() {
@@ -457,4 +241,131 @@ fn a_blocking_read_wakes_for_an_event() {
         let _client = pair.client(TCP);
         assert_eq!(at::<u32>(&waiter.join().unwrap().unwrap(), 12), REQUEST);
     });
+}
+
+#[test]
+fn options_reach_both_ends_of_the_path() {
+    let pair = Pair::new(Profile::roce());
+    let (listener, active) = (pair.listener(TCP), Id::new(&pair.fabric, TCP));
+    let set = |name: u32, value: &mut [u8]| {
+        active.send(
+            14,
+            &bytes![address_of(value), active.id, 0u32, name, value.len() as u32],
+            0,
+        )
+    };
+    assert_eq!(
+        [
+            set(0, &mut [0x68]),
+            set(3, &mut [9]),
+            set(0, &mut [0; 4]),
+            set(7, &mut [0])
+        ],
+        [Ok(()), Ok(()), Err(EINVAL), Err(libc::ENOSYS)]
+    );
+    active
+        .resolve(pair.near.ipv4().into(), pair.far.ipv4().into())
+        .unwrap();
+    active.send(4, &bytes![active.id, 1000u32], 0).unwrap();
+    active.connect(&[]).unwrap();
+    let (passive, _) = listener.take_request(&pair.fabric);
+    passive.accept(&params(1, &[], [0, 0])).unwrap();
+    assert_eq!(
+        [&active, &passive].map(|end| end.qp_attributes(2).unwrap()[62]),
+        [0x68; 2]
+    );
+    assert_eq!(active.qp_attributes(3).unwrap()[134], 9);
+
+    let query = |what: u32, len| active.ask(19, &bytes![active.id, what], len).unwrap();
+    let (addresses, path) = (query(0, 280), query(1, 80));
+    assert_eq!(
+        (at(&addresses, 12), &addresses[144..160]),
+        ([16u16; 2], &sockaddr((pair.far.ipv4(), PORT))[..16])
+    );
+    assert_eq!(
+        (at(&path, 0), at(&path, 24), path[64]),
+        (1u32, pair.far.ipv4().to_ipv6_mapped().octets(), 0x68)
+    );
+}
+
+/// Commands in any order, on ids that may not exist, with links failing in between.
+#[test]
+fn no_order_of_commands_panics_or_leaks() {
+    const SEEDS: u64 = 150;
+    let mut established = 0;
+    for seed in 0..SEEDS {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let pair = Pair::new(if random.bool() {
+            Profile::roce()
+        } else {
+            Profile::infiniband()
+        });
+        let port_space = if random.u8(..4) == 0 { UDP } else { TCP };
+        let (near, far) = (
+            IpAddr::from(pair.near.ipv4()),
+            IpAddr::from(pair.far.ipv4()),
+        );
+        let mut ids = vec![pair.listener(port_space)];
+        for _ in 0..150 {
+            let index = random.usize(..ids.len());
+            let id = &ids[index];
+            match random.u8(..24) {
+                0..=2 => {
+                    let new = Id::new(&pair.fabric, port_space);
+                    let _ = (
+                        new.resolve(near, far),
+                        new.send(4, &bytes![new.id, 1u32], 0),
+                        new.connect(&[]),
+                    );
+                    ids.push(new);
+                }
+                3 => {
+                    let new = Id::new(&pair.fabric, port_space);
+                    let _ = new
+                        .bind(far)
+                        .and_then(|()| new.send(7, &bytes![new.id, 1u32], 0));
+                    ids.push(new);
+                }
+                4 if ids.len() > 1 => drop(ids.swap_remove(index)),
+                5 => _ = id.ask(1, &bytes![random.u32(..8), 0u32], 4),
+                6 => _ = id.accept(&[0; 272]),
+                7 => _ = id.accept(&params(1, &[], [1, 1])),
+                8 => _ = id.send(9, &bytes![id.id, [0u8; 260]], 0),
+                9 | 10 => _ = id.send(10, &bytes![id.id], 0),
+                11 => _ = id.send(15, &bytes![id.id, 4u32], 0),
+                12 => _ = id.qp_attributes(random.u32(..8)),
+                13 if random.u8(..4) == 0 => pair.fabric.expire_cm_timers(),
+                14 => {
+                    _ = pair.far.inject(if random.u8(..4) == 0 {
+                        Fault::LinkDown
+                    } else {
+                        Fault::LinkUp
+                    })
+                }
+                15 if random.u8(..30) == 0 => [&pair.near, &pair.far][random.usize(..2)].remove(),
+                _ => match id
+                    .ask(12, &[], 336)
+                    .map(|event| (at(&event, 12), at(&event, 8)))
+                {
+                    Ok((REQUEST, number)) => {
+                        let passive = Id {
+                            id: number,
+                            ..Id::on_new_file(&pair.fabric)
+                        };
+                        let _ = passive.ask(18, &bytes![number, id.file.as_fd().as_raw_fd()], 4);
+                        let _ = passive.accept(&params(1, &[], [1, 1]));
+                        ids.push(passive);
+                    }
+                    Ok((RESPONSE, _)) => established += usize::from(id.accept(&[0; 272]).is_ok()),
+                    _ => {}
+                },
+            }
+        }
+        drop(ids);
+        assert_eq!(pair.fabric.live_objects().cm_ids, 0, "seed {seed}");
+    }
+    assert!(
+        established > 10,
+        "only {established} handshakes got to their end"
+    );
 }

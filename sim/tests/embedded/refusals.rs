@@ -151,10 +151,8 @@ fn regions() {
         "nothing is mapped so low"
     );
     // SAFETY: the middle page of our own mapping, which nothing refers to.
-    assert_eq!(
-        unsafe { mprotect(mapping.as_mut_ptr().add(4096).cast(), 4096, PROT_READ) },
-        0
-    );
+    let status = unsafe { mprotect(mapping.as_mut_ptr().add(4096).cast(), 4096, PROT_READ) };
+    assert_eq!(status, 0);
     assert_eq!(register(start, 3 * 4096, 1), Some(EFAULT));
     assert_eq!(context.card.pinned_bytes(), 0);
     assert_eq!(register(start, 3 * 4096, 4 | 1 << 20), None);

@@ -204,15 +204,14 @@ impl ConnectionManager {
     }
 
     pub fn close(&mut self, file: FileId) {
-        // Listeners go first, and take the connections that they have not announced with them.
-        for id in self
-            .ids
-            .select(|id| id.file == file && id.exchange.is_none())
-        {
-            self.destroy(id);
-        }
-        for id in self.ids.select(|id| id.file == file) {
-            self.destroy(id);
+        // Listeners go first, so that no request that is being retried arrives meanwhile.
+        let mut ids = self.ids.select(|id| id.file == file);
+        ids.sort_by_key(|&id| self.ids[id].state != State::Listening);
+        for id in ids {
+            // A listener takes its unannounced connections with it, and their numbers are free again.
+            if self.owned(file, id).is_ok() {
+                self.destroy(id);
+            }
         }
         self.channels.remove(&file);
     }
@@ -279,9 +278,8 @@ impl ConnectionManager {
             .filter(|event| event.kind == EventKind::ConnectRequest)
         {
             if self
-                .ids
-                .get(request.response.id)
-                .is_some_and(|child| child.uid == 0)
+                .owned(file, request.response.id)
+                .is_ok_and(|child| child.uid == 0)
             {
                 self.destroy(request.response.id);
             }
