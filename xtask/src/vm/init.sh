@@ -1,6 +1,7 @@
 # Sets the guest up, runs the agent and powers off. This is process 1, under busybox's shell; the
-# host's boot directory is at /boot. If it exits, the kernel panics and the host shows the console.
+# host's boot directory is at /boot. If a step fails, the host shows the console.
 set -eu
+trap 'poweroff -f' EXIT
 
 mkdir -p /image /usr /etc /tmp /run /var/tmp /mnt/disk /dev/shm /dev/hugepages /dev/pts
 /load virtio_console virtio_blk crc32c_generic ext4
@@ -42,11 +43,11 @@ done
 /load mlx5_core mlx5_ib rdma_ucm ib_umad
 if [ "$MLX5_VM_LINK" = ib ]; then /load ib_ipoib; fi
 
-# Waits up to a minute for a command to succeed.
+# Waits up to half a minute for a command to succeed.
 await() {
     what=$1
     shift
-    for _ in $(seq 600); do
+    for _ in $(seq 300); do
         if "$@"; then return; fi
         usleep 100000
     done
@@ -106,4 +107,3 @@ cd "$path"
 export PATH=/usr/bin:/usr/sbin HOME=/tmp LANG=C.UTF-8
 /boot/agent vm-agent
 sync
-poweroff -f
