@@ -82,7 +82,7 @@ layouts! {
     }
 
     /// Followed by the destinations.
-    SetFlowEntryIn[0x1980] {
+    SetFlowEntryIn[0x1a00] {
         INDEX: u32 = 0x100,
         GROUP: u32 = 0x220,
         TAG: u32 = 0x248 / 24,
