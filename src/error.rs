@@ -2,10 +2,12 @@
 
 use std::fmt;
 use std::io;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use nix::errno::Errno;
 
+use crate::cm::RejectReason;
 use crate::{CqNumber, Failure, QpState, Refusal};
 
 /// The result of a control-path call.
@@ -132,6 +134,53 @@ pub enum Error {
     #[error(transparent)]
     Failed(Failure),
 
+    /// The address is on no RDMA device, or is reached through none.
+    #[error(
+        "{address} is not on an RDMA device, nor reached through one: use an address of a ConnectX \
+         port's own interface, as listed by `mlx5-direct devices`; loopback addresses do not work"
+    )]
+    NoRdmaDevice {
+        /// The address.
+        address: IpAddr,
+        /// The kernel's error number.
+        errno: i32,
+    },
+    /// There is no route to the peer, or it does not answer.
+    #[error(
+        "cannot reach {peer}: {}; check the link and the route, that the address answers `ping`, \
+         and that its host has RDMA on that interface",
+        io::Error::from_raw_os_error(*errno)
+    )]
+    Unreachable {
+        /// The peer.
+        peer: SocketAddr,
+        /// The kernel's error number.
+        errno: i32,
+    },
+    /// The peer's host answered that nothing listens on the port.
+    #[error(
+        "nothing listens on {peer}: start the server, and note that RDMA ports are not TCP ports"
+    )]
+    NoListener {
+        /// The peer.
+        peer: SocketAddr,
+    },
+    /// The peer refused the connection.
+    #[error("{peer} rejected the connection: {reason}")]
+    Rejected {
+        /// The peer.
+        peer: SocketAddr,
+        /// Why.
+        reason: RejectReason,
+        /// What its program gave with the rejection, padded with zeros.
+        private_data: Vec<u8>,
+    },
+    /// The connection has ended.
+    #[error("the connection to {peer} is closed")]
+    Disconnected {
+        /// The peer.
+        peer: SocketAddr,
+    },
     /// A blocking call ran out of time.
     #[error("cannot {operation}: timed out")]
     TimedOut {
@@ -224,7 +273,10 @@ impl Error {
     #[must_use]
     pub fn errno(&self) -> Option<i32> {
         match self {
-            Self::Kernel { errno, .. } | Self::Memlock { errno, .. } => Some(*errno),
+            Self::Kernel { errno, .. }
+            | Self::Memlock { errno, .. }
+            | Self::NoRdmaDevice { errno, .. }
+            | Self::Unreachable { errno, .. } => Some(*errno),
             Self::NeedsNetRaw { .. } => Some(libc::EPERM),
             Self::CredentialsChanged { .. } | Self::NoDevice(Missing::Permission(_)) => {
                 Some(libc::EACCES)
@@ -300,6 +352,10 @@ impl From<Error> for io::Error {
             }
             (Error::Unsupported { .. }, _) => io::ErrorKind::Unsupported,
             (Error::NoDevice(_), _) => io::ErrorKind::NotFound,
+            (Error::NoListener { .. } | Error::Rejected { .. }, _) => {
+                io::ErrorKind::ConnectionRefused
+            }
+            (Error::Disconnected { .. }, _) => io::ErrorKind::NotConnected,
             (Error::TimedOut { .. }, _) => io::ErrorKind::TimedOut,
             _ => io::ErrorKind::Other,
         };

@@ -11,6 +11,7 @@ compile_error!(
      has the barriers that order memory against the card for those two architectures only"
 );
 
+pub mod cm;
 mod error;
 mod mlx5;
 mod uverbs_ioctl;

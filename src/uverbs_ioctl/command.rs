@@ -136,6 +136,8 @@ impl<'a> Ioctl<'a> {
     pub(super) fn run(&mut self, file: &DeviceFile) -> Result<u32, Errno> {
         let count = usize::from(self.frame.header.num_attrs);
         self.frame.header.length = (size_of::<Header>() + count * size_of::<Attribute>()) as u16;
+        #[cfg(test)]
+        super::tests::record(&self.frame.header, &self.frame.attributes[..count]);
         // SAFETY: the attributes follow the header, and each points at a slice of the stated
         // length that `'a` keeps borrowed. Addresses inside an input are the concern of the
         // `unsafe fn` that put them there.

@@ -20,6 +20,8 @@ mod qp;
 mod qp_state;
 mod seam;
 mod srq;
+#[cfg(test)]
+mod tests;
 pub(crate) mod values;
 
 pub(crate) use address::{CreatedAh, RoceAddress};

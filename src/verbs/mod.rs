@@ -11,6 +11,7 @@ mod queue_memory;
 mod registers;
 mod routes;
 mod srq;
+pub(crate) mod waiting;
 mod xrc;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

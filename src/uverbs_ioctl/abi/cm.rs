@@ -51,7 +51,6 @@ structs! {
         id: u32, private_data_len: u8, reason: u8, reserved: [u8; 2], private_data: [u8; 256],
     }
     Disconnect = "rdma_ucm_disconnect" { id: u32 }
-    Notify = "rdma_ucm_notify" { id: u32, event: u32 }
 
     InitQpAttributes = "rdma_ucm_init_qp_attr" { response: u64, id: u32, qp_state: u32 }
     QpAttributes = "ib_uverbs_qp_attr" {
@@ -78,10 +77,10 @@ constants! {
     command: u32 = "RDMA_USER_CM_CMD_" {
         CREATE_ID = 0, DESTROY_ID = 1, BIND_IP = 2, RESOLVE_IP = 3, RESOLVE_ROUTE = 4,
         QUERY_ROUTE = 5, CONNECT = 6, LISTEN = 7, ACCEPT = 8, REJECT = 9, DISCONNECT = 10,
-        INIT_QP_ATTR = 11, GET_EVENT = 12, SET_OPTION = 14, NOTIFY = 15, MIGRATE_ID = 18,
+        INIT_QP_ATTR = 11, GET_EVENT = 12, SET_OPTION = 14, MIGRATE_ID = 18,
         JOIN_MCAST = 22,
     }
     port_space: u16 = "RDMA_PS_" { TCP = 0x106, UDP = 0x111 }
-    option: u32 = "RDMA_OPTION_" { ID = 0, ID_TOS = 0, ID_REUSEADDR = 1, ID_AFONLY = 2, ID_ACK_TIMEOUT = 3 }
+    option: u32 = "RDMA_OPTION_" { ID = 0, ID_TOS = 0, ID_ACK_TIMEOUT = 3 }
     join: u16 = "RDMA_MC_JOIN_FLAG_" { FULLMEMBER = 0, SENDONLY_FULLMEMBER = 1 }
 }

@@ -26,8 +26,6 @@ use crate::error::{Error, Missing, Result};
 const NODE: &str = "/dev/infiniband/rdma_cm";
 /// The kernel drops the events of an id whose user id is zero. Ours need no telling apart.
 const USER_ID: u64 = 1;
-/// `IB_EVENT_COMM_EST`.
-const COMMUNICATION_ESTABLISHED: u32 = 4;
 
 /// Whose connection manager to talk to.
 #[derive(Clone, Debug)]
@@ -70,8 +68,6 @@ pub(crate) enum Service {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum CmOption {
     TypeOfService(u8),
-    ReuseAddress(bool),
-    Ipv6Only(bool),
     AckTimeout(AckTimeout),
 }
 
@@ -212,12 +208,9 @@ impl CmId {
     }
 
     pub(crate) fn set_option(&self, value: CmOption) -> Result<()> {
-        let flag = |on: bool| i32::from(on).as_bytes().to_vec();
         let (optname, bytes) = match value {
-            CmOption::TypeOfService(tos) => (option::ID_TOS, vec![tos]),
-            CmOption::ReuseAddress(on) => (option::ID_REUSEADDR, flag(on)),
-            CmOption::Ipv6Only(on) => (option::ID_AFONLY, flag(on)),
-            CmOption::AckTimeout(timeout) => (option::ID_ACK_TIMEOUT, vec![timeout.code()]),
+            CmOption::TypeOfService(tos) => (option::ID_TOS, [tos]),
+            CmOption::AckTimeout(timeout) => (option::ID_ACK_TIMEOUT, [timeout.code()]),
         };
         let (optval, optlen) = (address(bytes.as_ptr()), bytes.len() as u32);
         let request = abi::SetOption {
@@ -379,15 +372,6 @@ impl CmId {
             command::DISCONNECT,
             abi::Disconnect { id: self.id },
         )
-    }
-
-    /// Says that the peer's data has arrived, which stands in for a lost confirmation.
-    pub(crate) fn notify_established(&self) -> Result<()> {
-        let request = abi::Notify {
-            id: self.id,
-            event: COMMUNICATION_ESTABLISHED,
-        };
-        self.tell("establish a connection", command::NOTIFY, request)
     }
 
     /// Starts to join a multicast group, until the id is dropped. An event gives the result.

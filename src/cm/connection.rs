@@ -1,0 +1,324 @@
+//! A connection with its queue pair and completion queues.
+
+use std::ops::Deref;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::devices::Ends;
+use super::link::Side;
+use super::{Event, Link, Options, State};
+use crate::error::{Error, Result};
+use crate::uverbs_ioctl::cm::CmId;
+use crate::verbs::waiting::{Deadline, Descriptors, Waitable, block};
+use crate::{Completion, CompletionQueue, CqHandle, QpHandle, QueuePair, Receiver, Sender};
+
+/// A CQ that the connection made, if it did.
+#[derive(Debug)]
+struct OwnCq(Option<CompletionQueue>);
+
+impl OwnCq {
+    fn unless(
+        given: Option<&CqHandle>,
+        make: impl FnOnce() -> Result<CompletionQueue>,
+    ) -> Result<(Self, CqHandle)> {
+        Ok(match given {
+            Some(handle) => (Self(None), handle.clone()),
+            None => {
+                let cq = make()?;
+                let handle = cq.handle();
+                (Self(Some(cq)), handle)
+            }
+        })
+    }
+
+    #[inline(always)]
+    fn poll(&mut self) -> Option<Completion> {
+        self.0.as_mut()?.poll()
+    }
+}
+
+impl Drop for OwnCq {
+    fn drop(&mut self) {
+        // An SRQ gets an entry back only when its completion is polled.
+        while self.poll().is_some() {}
+    }
+}
+
+/// A reliable connection: a [`QueuePair`], the CQs that the caller did not give, and the [`Link`]
+/// that it derefs to.
+///
+/// Its descriptor is the link's. Dropping it disconnects at once, and returns its buffers to
+/// their pools.
+#[derive(Debug)]
+pub struct Connection {
+    // In the order of their drops: the peer is told, the card stops, and the CQs are emptied.
+    link: Link,
+    qp: QueuePair,
+    send_cq: OwnCq,
+    receive_cq: OwnCq,
+    /// A request has failed, and so has the QP.
+    broken: bool,
+}
+
+/// The parts of a [`Connection`], each of which can go to its own thread.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Parts {
+    /// Keep it, and read its events: dropping it disconnects.
+    pub link: Link,
+    /// The queue pair.
+    pub qp: QueuePair,
+    /// The CQ of the sends, unless the caller gave one.
+    pub send_cq: Option<CompletionQueue>,
+    /// The CQ of the receives, unless the caller gave one.
+    pub receive_cq: Option<CompletionQueue>,
+}
+
+impl Connection {
+    pub(super) fn prepare(
+        id: Arc<CmId>,
+        ends: Ends,
+        side: Side,
+        options: &Options,
+    ) -> Result<Self> {
+        let pd = options.given_pd().unwrap_or(&ends.pd);
+        let mut qp_options = options.qp.clone();
+        qp_options.connection.port = ends.port;
+        // A depth past the limit is the QP's fault to name, so it must not fail the CQ first.
+        let limit = pd.device().capabilities().max_queue_depth;
+        let create = |capacity: u32| pd.device().create_cq(capacity);
+        let receive_room = match qp_options.srq {
+            Some(_) => qp_options.receive_cq_capacity(),
+            None => qp_options.receive_cq_capacity().min(limit),
+        };
+        let given_receive_cq = options.receive_cq.as_ref().or(options
+            .qp
+            .srq
+            .as_ref()
+            .and_then(|srq| srq.cq()));
+        let (send_cq, sends) = OwnCq::unless(options.send_cq.as_ref(), || {
+            create(qp_options.send_cq_capacity().min(limit))
+        })?;
+        let (receive_cq, receives) = OwnCq::unless(given_receive_cq, || create(receive_room))?;
+        let qp = pd.create_qp(&qp_options, &sends, &receives)?;
+        let link = Link::new(id, ends, side, &qp, options)?;
+        Ok(Self {
+            link,
+            qp,
+            send_cq,
+            receive_cq,
+            broken: false,
+        })
+    }
+
+    /// The half that posts sends, writes, reads and atomics.
+    #[inline(always)]
+    pub fn sender(&mut self) -> &mut Sender {
+        self.qp.sender()
+    }
+
+    /// The half that posts receives.
+    #[inline(always)]
+    pub fn receiver(&mut self) -> &mut Receiver {
+        self.qp.receiver()
+    }
+
+    /// The queue pair, for its number, its granted sizes and its attributes.
+    pub fn qp(&self) -> &QpHandle {
+        &self.qp
+    }
+
+    /// The CQ of the sends, unless the caller gave one.
+    pub fn send_cq(&mut self) -> Option<&mut CompletionQueue> {
+        self.send_cq.0.as_mut()
+    }
+
+    /// The CQ of the receives, unless the caller gave one.
+    pub fn receive_cq(&mut self) -> Option<&mut CompletionQueue> {
+        self.receive_cq.0.as_mut()
+    }
+
+    /// Takes it apart.
+    pub fn into_parts(self) -> Parts {
+        let Self {
+            link,
+            qp,
+            mut send_cq,
+            mut receive_cq,
+            ..
+        } = self;
+        Parts {
+            link,
+            qp,
+            send_cq: send_cq.0.take(),
+            receive_cq: receive_cq.0.take(),
+        }
+    }
+
+    /// The next completion of its own CQs, if there is one.
+    ///
+    /// It never enters the kernel, so it cannot see the peer go: call
+    /// [`check_health`](Self::check_health) now and then.
+    #[inline(always)]
+    pub fn poll(&mut self) -> Option<Completion> {
+        // Sends first: they cannot starve receives, since only the caller makes more of them.
+        let completion = self.send_cq.poll().or_else(|| self.receive_cq.poll())?;
+        self.broken |= !completion.is_ok();
+        Some(completion)
+    }
+
+    /// Sleeps until one of its own CQs has a completion.
+    ///
+    /// When the connection ends, every outstanding request comes back once, flushed unless it
+    /// had finished. After the last, this fails with [`Error::Disconnected`] or the failure.
+    pub fn wait(&mut self) -> Result<Completion> {
+        block(self, Deadline::NEVER)
+    }
+
+    /// As [`wait`](Self::wait), but fails with [`Error::TimedOut`] once `timeout` has passed.
+    pub fn wait_timeout(&mut self, timeout: Duration) -> Result<Completion> {
+        block(self, Deadline::after(timeout))
+    }
+
+    /// As [`wait`](Self::wait), for a tokio runtime with I/O and time enabled.
+    ///
+    /// It is cancel safe: a completion stays in its queue until the future returns it.
+    #[cfg(feature = "tokio")]
+    pub async fn wait_async(&mut self) -> Result<Completion> {
+        crate::verbs::waiting::suspend(self, Deadline::NEVER).await
+    }
+
+    /// See [`Link::start`].
+    pub fn start(&mut self) -> Result<()> {
+        self.link.start()
+    }
+
+    /// See [`Link::establish`].
+    pub fn establish(&mut self) -> Result<()> {
+        self.link.establish()
+    }
+
+    /// See [`Link::establish_async`].
+    #[cfg(feature = "tokio")]
+    pub async fn establish_async(&mut self) -> Result<()> {
+        self.link.establish_async().await
+    }
+
+    pub(super) fn link_mut(&mut self) -> &mut Link {
+        &mut self.link
+    }
+
+    /// See [`Link::next_event`].
+    pub fn next_event(&mut self) -> Result<Option<Event>> {
+        self.with_link(Link::next_event)
+    }
+
+    /// Fails once the connection has ended, or the device or one of its own CQs has failed. The
+    /// next polls then give back every outstanding request. It makes system calls.
+    pub fn check_health(&mut self) -> Result<()> {
+        let link = self.check_link();
+        let cqs = self.own_cqs().map(CompletionQueue::check_health);
+        // Every CQ must be checked, since that is what gives its buffers back.
+        cqs.reduce(Result::and).unwrap_or(Ok(())).and(link)
+    }
+
+    /// See [`Link::disconnect`].
+    pub fn disconnect(&mut self) -> Result<()> {
+        self.with_link(Link::disconnect)
+    }
+
+    fn check_link(&mut self) -> Result<()> {
+        if self.broken {
+            // The peer may not know. If it cannot be told, the connection is closed all the same.
+            let _ = self.link.disconnect();
+        }
+        self.with_link(Link::check_health)
+    }
+
+    fn with_link<T>(&mut self, action: impl FnOnce(&mut Link) -> T) -> T {
+        let result = action(&mut self.link);
+        if self.link.state() == State::Closed {
+            // The card cannot flush a request that was staged and never rung for.
+            self.qp.sender().ring();
+        }
+        result
+    }
+
+    fn own_cqs(&mut self) -> impl Iterator<Item = &mut CompletionQueue> {
+        self.send_cq.0.iter_mut().chain(&mut self.receive_cq.0)
+    }
+
+    /// The requests that are still to come out of its own CQs.
+    fn owed(&mut self) -> u32 {
+        let sends = if self.send_cq.0.is_some() {
+            self.qp.sender().outstanding()
+        } else {
+            0
+        };
+        sends
+            + if self.receive_cq.0.is_some() {
+                self.qp.receiver().outstanding()
+            } else {
+                0
+            }
+    }
+}
+
+impl Waitable for Connection {
+    type Output = Completion;
+    const OPERATION: &'static str = "wait for a completion";
+
+    fn attempt(&mut self) -> Result<Option<Completion>> {
+        if let Some(completion) = self.poll() {
+            return Ok(Some(completion));
+        }
+        if self.own_cqs().next().is_none() {
+            return Err(Error::invalid(
+                Self::OPERATION,
+                "the connection",
+                "has no CQ of its own: wait on yours",
+            ));
+        }
+        let link = self.check_link();
+        let mut health = Ok(());
+        for cq in [&mut self.send_cq.0, &mut self.receive_cq.0]
+            .into_iter()
+            .flatten()
+        {
+            match cq.attempt() {
+                Ok(None) => {}
+                Ok(Some(completion)) => {
+                    self.broken |= !completion.is_ok();
+                    return Ok(Some(completion));
+                }
+                Err(error) => health = Err(error),
+            }
+        }
+        health?;
+        // The link's descriptor stays readable if its events cannot be read, so do not sleep on it.
+        if self.link.state() != State::Closed || self.owed() == 0 {
+            link?;
+        }
+        Ok(None)
+    }
+
+    fn descriptors(&self) -> Descriptors<'_> {
+        let cqs = self.send_cq.0.iter().chain(&self.receive_cq.0);
+        cqs.map(AsFd::as_fd).chain([self.as_fd()]).collect()
+    }
+}
+
+impl Deref for Connection {
+    type Target = Link;
+
+    fn deref(&self) -> &Link {
+        &self.link
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.link.as_fd()
+    }
+}

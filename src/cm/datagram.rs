@@ -1,0 +1,225 @@
+//! Finds a UD queue pair by address and port.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use super::listener::Port;
+use super::options::private_data;
+use super::{Options, Request, Resolver, Route, failure};
+use crate::error::{Error, Result};
+use crate::uverbs_ioctl::cm::{CmEvent, DatagramPeer, Parameters, PrivateData, Service};
+use crate::verbs::waiting::{Deadline, Descriptors, Waitable, block};
+use crate::{AddressAttributes, ProtectionDomain, QpHandle, QpNumber, QpOptions, QpType, QueueKey};
+
+/// The queue key of every datagram service and multicast group (Linux's `RDMA_UDP_QKEY`).
+pub const QUEUE_KEY: QueueKey = QueueKey::new(0x0123_4567);
+/// The most private data in a service lookup.
+pub const MAX_LOOKUP_DATA: usize = 180;
+/// The most private data in a service's answer or rejection.
+pub const MAX_ANSWER_DATA: usize = 136;
+
+/// The options of a UD queue pair that can serve an address or join a group: it has [`QUEUE_KEY`].
+pub fn datagram_qp_options() -> QpOptions {
+    let mut options = QpOptions::new(QpType::Ud);
+    options.connection.queue_key = QUEUE_KEY;
+    options
+}
+
+pub(super) fn check_datagram_qp(
+    operation: &'static str,
+    qp: &QpHandle,
+    pd: &ProtectionDomain,
+) -> Result<()> {
+    let options = qp.options();
+    if options.qp_type != QpType::Ud || options.connection.queue_key != QUEUE_KEY {
+        return Err(Error::invalid(
+            operation,
+            "the QP",
+            "must be made from `cm::datagram_qp_options()`",
+        ));
+    }
+    super::devices::check_same_device(operation, qp, pd)
+}
+
+/// Where to send datagrams for a service or a multicast group.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DatagramTarget {
+    /// A protection domain on the device that the path leaves by: the caller's, if it gave one.
+    pub pd: ProtectionDomain,
+    /// The path, from which to make an address handle.
+    pub address: AddressAttributes,
+    /// The QP to address.
+    pub qp: QpNumber,
+    /// The key that the datagrams must carry.
+    pub queue_key: QueueKey,
+    /// A service's private data, which the wire pads with zeros.
+    pub private_data: Vec<u8>,
+}
+
+impl DatagramTarget {
+    pub(super) fn new(peer: &DatagramPeer, pd: &ProtectionDomain) -> Self {
+        let DatagramPeer {
+            address,
+            qp,
+            queue_key,
+            ..
+        } = *peer;
+        Self {
+            pd: pd.clone(),
+            address,
+            qp,
+            queue_key,
+            private_data: peer.private_data.to_vec(),
+        }
+    }
+}
+
+/// Asks an address for the UD queue pair that serves it, and waits for the answer.
+pub fn lookup(address: impl ToSocketAddrs, options: &Options) -> Result<DatagramTarget> {
+    super::first_success(Lookup::OPERATION, address.to_socket_addrs(), |peer| {
+        block(
+            &mut Lookup::start(peer, options)?,
+            Deadline::after(options.timeout),
+        )
+    })
+}
+
+/// A [`lookup`] for an event loop. Call [`try_finish`](Self::try_finish) whenever its descriptor is readable.
+#[derive(Debug)]
+pub struct Lookup {
+    resolver: Resolver,
+    route: Option<Route>,
+    data: PrivateData,
+}
+
+impl Lookup {
+    /// Starts the lookup, without waiting.
+    pub fn start(peer: SocketAddr, options: &Options) -> Result<Self> {
+        let data = private_data(Self::OPERATION, &options.private_data, MAX_LOOKUP_DATA)?;
+        Ok(Self {
+            resolver: Resolver::start_for(Service::Datagram, peer, options)?,
+            route: None,
+            data,
+        })
+    }
+
+    /// The answer, if it has come by now. A lookup gives one result.
+    pub fn try_finish(&mut self) -> Result<Option<DatagramTarget>> {
+        let route = match self.route.take() {
+            Some(route) => route,
+            None => {
+                let Some(route) = self.resolver.try_finish()? else {
+                    return Ok(None);
+                };
+                route
+                    .id
+                    .connect(&Parameters::datagram(QpNumber::new(0), self.data.clone()))?;
+                route
+            }
+        };
+        while let Some(event) = route.id.next_event()? {
+            if let CmEvent::Resolved(peer) = &event {
+                return Ok(Some(DatagramTarget::new(peer, route.pd())));
+            }
+            failure::of_event(&event, Service::Datagram, route.ends.peer).map_or(Ok(()), Err)?;
+        }
+        self.route = Some(route);
+        Ok(None)
+    }
+}
+
+impl Waitable for Lookup {
+    type Output = DatagramTarget;
+    const OPERATION: &'static str = "look up a datagram service";
+
+    fn attempt(&mut self) -> Result<Option<DatagramTarget>> {
+        self.try_finish()
+    }
+
+    fn descriptors(&self) -> Descriptors<'_> {
+        self.resolver.descriptors()
+    }
+}
+
+impl AsFd for Lookup {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.resolver.as_fd()
+    }
+}
+
+/// Answers [`lookup`]s of an address and port. Those ports are apart from a [`Listener`](super::Listener)'s.
+///
+/// Its descriptor is readable while [`try_request`](Self::try_request) has something to read.
+#[derive(Debug)]
+pub struct DatagramListener(Port);
+
+impl DatagramListener {
+    /// Listens on an address of an RDMA device, or on all of them with `0.0.0.0` or `[::]`.
+    pub fn bind(address: impl ToSocketAddrs, options: &Options) -> Result<Self> {
+        Port::bind(Service::Datagram, address, options).map(Self)
+    }
+
+    /// The address that it listens on, with the port that the kernel chose for port 0.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.0.local
+    }
+
+    /// Waits for a lookup.
+    pub fn request(&mut self) -> Result<DatagramRequest> {
+        block(&mut self.0, Deadline::NEVER).map(DatagramRequest)
+    }
+
+    /// As [`request`](Self::request), but fails with [`Error::TimedOut`] once `timeout` has passed.
+    pub fn request_timeout(&mut self, timeout: Duration) -> Result<DatagramRequest> {
+        block(&mut self.0, Deadline::after(timeout)).map(DatagramRequest)
+    }
+
+    /// The next lookup, without waiting.
+    pub fn try_request(&mut self) -> Result<Option<DatagramRequest>> {
+        Ok(self.0.attempt()?.map(DatagramRequest))
+    }
+}
+
+impl AsFd for DatagramListener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// A peer that asks which queue pair serves an address. Dropping it rejects the peer.
+#[derive(Debug)]
+pub struct DatagramRequest(Request);
+
+impl DatagramRequest {
+    /// The peer's address.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.0.peer_addr()
+    }
+
+    /// The peer's private data, which the wire pads with zeros.
+    pub fn private_data(&self) -> &[u8] {
+        self.0.private_data()
+    }
+
+    /// The listener's protection domain on the device that the lookup came by.
+    pub fn pd(&self) -> &ProtectionDomain {
+        self.0.pd()
+    }
+
+    /// Names `qp`, which was made from [`datagram_qp_options`], with up to [`MAX_ANSWER_DATA`] bytes.
+    pub fn answer(self, qp: &QpHandle, data: &[u8]) -> Result<()> {
+        const OPERATION: &str = "answer a lookup";
+        check_datagram_qp(OPERATION, qp, self.pd())?;
+        let data = private_data(OPERATION, data, MAX_ANSWER_DATA)?;
+        self.0
+            .id
+            .accept(Some(&Parameters::datagram(qp.number(), data)))
+    }
+
+    /// Refuses, with up to [`MAX_ANSWER_DATA`] bytes for the peer's [`Error::Rejected`].
+    pub fn reject(self, data: &[u8]) -> Result<()> {
+        self.0.reject_within(data, MAX_ANSWER_DATA)
+    }
+}

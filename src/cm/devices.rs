@@ -1,0 +1,122 @@
+//! Finds the open device behind the kernel's choice of route.
+
+use std::net::SocketAddr;
+
+use super::Options;
+use crate::error::{Error, Result};
+use crate::uverbs_ioctl::cm::{CmId, RouteDevice};
+use crate::{Device, PortNumber, ProtectionDomain, QpHandle};
+
+/// The two ends of a route, and the domain on the device that it leaves by.
+#[derive(Clone, Debug)]
+pub(super) struct Ends {
+    pub(super) local: SocketAddr,
+    pub(super) peer: SocketAddr,
+    pub(super) port: PortNumber,
+    pub(super) pd: ProtectionDomain,
+}
+
+/// The domains that routes may use: the caller's alone, or else one on each device as needed.
+#[derive(Debug)]
+pub(super) struct Domains {
+    open: Vec<ProtectionDomain>,
+    given: bool,
+}
+
+impl Domains {
+    pub(super) fn new(options: &Options) -> Result<Self> {
+        let pd = match (options.given_pd(), options.device()) {
+            (Some(pd), _) => Some(pd.clone()),
+            (None, device) => device.map(Device::create_pd).transpose()?,
+        };
+        Ok(Self {
+            given: pd.is_some(),
+            open: pd.into_iter().collect(),
+        })
+    }
+
+    /// The ends of an id that is bound to a device. `None` if that device is not one for us.
+    pub(super) fn locate(&mut self, id: &CmId) -> Result<Option<Ends>> {
+        let route = id.route()?;
+        let (Some(local), Some(device)) = (route.local, route.device) else {
+            return Ok(None);
+        };
+        let ends = |pd: &ProtectionDomain| Ends {
+            local: super::canonical(local),
+            // An id that only joins a group has no peer.
+            peer: super::canonical(route.peer.unwrap_or(local)),
+            port: device.port,
+            pd: pd.clone(),
+        };
+        if !self.given {
+            // A device that was removed comes back as a new one with the same GUID.
+            self.open.retain(|pd| pd.device().check_health().is_ok());
+        }
+        for pd in &self.open {
+            if carries(pd.device(), &device)? {
+                return Ok(Some(ends(pd)));
+            }
+        }
+        if self.given {
+            return Ok(None);
+        }
+        for info in Device::list()?
+            .iter()
+            .filter(|info| info.guid == device.guid)
+        {
+            let candidate = Device::open(&info.name)?;
+            if carries(&candidate, &device)? {
+                self.open.push(candidate.create_pd()?);
+                return Ok(self.open.last().map(ends));
+            }
+        }
+        Ok(None)
+    }
+
+    /// As [`Self::locate`], for a caller to whom the wrong device is an error.
+    pub(super) fn require(
+        &mut self,
+        operation: &'static str,
+        id: &CmId,
+        address: SocketAddr,
+    ) -> Result<Ends> {
+        self.locate(id)?.ok_or_else(|| match self.open.first().filter(|_| self.given) {
+            Some(pd) => {
+                let (ip, name) = (address.ip(), &pd.device().info().name);
+                let reason = format!("{ip} is reached by another device than {name}; set `Options::source` to an address of {name}");
+                Error::invalid(operation, "the address", reason)
+            }
+            None => Error::NoRdmaDevice { address: address.ip(), errno: libc::ENODEV },
+        })
+    }
+}
+
+fn carries(device: &Device, route: &RouteDevice) -> Result<bool> {
+    let card = device.capabilities();
+    if card.guid != route.guid || route.port.get() > card.ports {
+        return Ok(false);
+    }
+    // Every virtual function that was given no GUID has zero, so only the GID tells those apart.
+    Ok(route.guid.get() != 0
+        || device
+            .gids(route.port)?
+            .iter()
+            .any(|entry| entry.gid == route.gid))
+}
+
+/// Refuses a QP of another device than the route's, whose domain `pd` is.
+pub(super) fn check_same_device(
+    operation: &'static str,
+    qp: &QpHandle,
+    pd: &ProtectionDomain,
+) -> Result<()> {
+    let (ours, routes) = (&qp.device().info().name, &pd.device().info().name);
+    if ours != routes {
+        return Err(Error::invalid(
+            operation,
+            "the QP",
+            format!("is on {ours}, but the route uses {routes}"),
+        ));
+    }
+    Ok(())
+}

@@ -1,0 +1,127 @@
+//! Why a connection could not be made.
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use nix::errno::Errno;
+
+use crate::error::Error;
+use crate::uverbs_ioctl::cm::{CmEvent, Service};
+
+/// Why the peer refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum RejectReason {
+    /// Its program rejected or dropped the request, or its listener's backlog was full.
+    Application,
+    /// It gave up waiting for this side.
+    Timeout,
+    /// It is out of QPs or other resources.
+    NoResources,
+    /// It still has an earlier connection to the same QP number.
+    StaleConnection,
+    /// It does not have the GID that the request was sent to.
+    InvalidGid,
+    /// Its port cannot take the path's MTU.
+    InvalidMtu,
+    /// Another reason, by InfiniBand's code for it.
+    Other(u32),
+}
+
+impl fmt::Display for RejectReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Application => "its program refused, or its backlog is full",
+            Self::Timeout => "it gave up waiting for this side",
+            Self::NoResources => "it is out of resources",
+            Self::StaleConnection => "it still has an earlier connection to this QP; try again",
+            Self::InvalidGid => {
+                "it does not have that GID; compare the RoCE versions of both sides"
+            }
+            Self::InvalidMtu => "it cannot take the path's MTU; compare the MTUs of both sides",
+            Self::Other(code) => return write!(f, "InfiniBand reject reason {code}"),
+        })
+    }
+}
+
+/// The error for an event that ends an attempt to reach `peer`, if it is one.
+pub(super) fn of_event(event: &CmEvent, service: Service, peer: SocketAddr) -> Option<Error> {
+    Some(match *event {
+        CmEvent::Failed(errno) => of_errno(errno, peer),
+        CmEvent::DeviceRemoved => Error::DeviceRemoved {
+            operation: "use a connection",
+        },
+        CmEvent::Rejected {
+            reason,
+            ref private_data,
+        } => {
+            // The codes are the kernel's `ib_cm_rej_reason` and `ib_cm_sidr_status`.
+            let reason = match (service, reason) {
+                (Service::Connected, 8) | (Service::Datagram, 1) => {
+                    return Some(Error::NoListener { peer });
+                }
+                (Service::Connected, 28) | (Service::Datagram, 2) => RejectReason::Application,
+                (Service::Connected, 1 | 3) | (Service::Datagram, 3) => RejectReason::NoResources,
+                (Service::Connected, 4) => RejectReason::Timeout,
+                (Service::Connected, 10) => RejectReason::StaleConnection,
+                (Service::Connected, 12) => RejectReason::InvalidGid,
+                (Service::Connected, 26) => RejectReason::InvalidMtu,
+                (_, code) => RejectReason::Other(code),
+            };
+            Error::Rejected {
+                peer,
+                reason,
+                private_data: private_data.to_vec(),
+            }
+        }
+        _ => return None,
+    })
+}
+
+fn of_errno(errno: Errno, peer: SocketAddr) -> Error {
+    match errno {
+        Errno::ENODEV => Error::NoRdmaDevice {
+            address: peer.ip(),
+            errno: errno as i32,
+        },
+        _ => Error::Unreachable {
+            peer,
+            errno: errno as i32,
+        },
+    }
+}
+
+/// Explains the refusal of a command that resolves `peer`.
+pub(super) fn of_resolving(error: Error, peer: SocketAddr) -> Error {
+    match error.errno().map(Errno::from_raw) {
+        Some(
+            errno @ (Errno::ENODEV
+            | Errno::ENETUNREACH
+            | Errno::EHOSTUNREACH
+            | Errno::EADDRNOTAVAIL),
+        ) => of_errno(errno, peer),
+        _ => error,
+    }
+}
+
+/// Explains the refusal of a command that binds `local`.
+pub(super) fn of_binding(error: Error, local: SocketAddr) -> Error {
+    match error.errno() {
+        Some(errno @ (libc::ENODEV | libc::EADDRNOTAVAIL)) => Error::NoRdmaDevice {
+            address: local.ip(),
+            errno,
+        },
+        _ => error,
+    }
+}
+
+/// Whether the fault lies with one peer, so that a listener can go on to the next.
+pub(super) fn is_the_peers(error: &Error) -> bool {
+    matches!(
+        error,
+        Error::Rejected { .. }
+            | Error::Unreachable { .. }
+            | Error::Disconnected { .. }
+            | Error::TimedOut { .. }
+    )
+}

@@ -1,0 +1,417 @@
+//! The handshake and the life of one connection, apart from its queues.
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::devices::{Ends, check_same_device};
+use super::options::{MAX_ACCEPT_DATA, MAX_REQUEST_DATA, check_left_to_route, private_data};
+use super::{Options, failure};
+use crate::error::{Error, Result};
+use crate::uverbs_ioctl::cm::{CmEvent, CmId, Parameters};
+use crate::verbs::waiting::{Deadline, Descriptors, Waitable, block};
+use crate::{ProtectionDomain, QpAttributes, QpHandle, QpNumber, QpState, QpType};
+
+/// How far a connection has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum State {
+    /// Its QP takes receives, and the peer has not been told.
+    Prepared,
+    /// The handshake is under way.
+    Connecting,
+    /// It carries traffic.
+    Established,
+    /// It has ended or failed, and its QP gives every request back.
+    Closed,
+}
+
+/// A change in a connection. It needs no acknowledgement. A failure comes as an error instead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Event {
+    /// The handshake is complete.
+    Established,
+    /// The peer has disconnected or died, or has answered this side's disconnect.
+    Disconnected,
+    /// The local address has moved to another device, as in a bond's failover. The connection
+    /// stays on the old one.
+    AddressChanged,
+}
+
+/// Which end this is.
+#[derive(Debug)]
+pub(super) enum Side {
+    Connecting,
+    /// With the terms of the peer's request.
+    Accepting(Box<Parameters>),
+}
+
+/// The control side of a connection, whose QP may be in use on other threads.
+///
+/// Call [`next_event`](Self::next_event) whenever its descriptor is readable: that is what
+/// flushes the QP when the peer goes. Dropping it disconnects.
+#[derive(Debug)]
+pub struct Link {
+    id: Arc<CmId>,
+    ends: Ends,
+    /// The QP that the handshake names, then those connected alongside it.
+    qps: Vec<QpHandle>,
+    ours: Parameters,
+    theirs: Option<Parameters>,
+    is_accepting: bool,
+    state: State,
+    /// Why it closed, unless that was an orderly disconnect.
+    failure: Option<Error>,
+    timeout: Duration,
+}
+
+impl Link {
+    pub(super) fn new(
+        id: Arc<CmId>,
+        ends: Ends,
+        side: Side,
+        qp: &QpHandle,
+        options: &Options,
+    ) -> Result<Self> {
+        let theirs = match side {
+            Side::Connecting => None,
+            Side::Accepting(request) => Some(*request),
+        };
+        let is_accepting = theirs.is_some();
+        let (operation, room) = if is_accepting {
+            ("accept", MAX_ACCEPT_DATA)
+        } else {
+            ("connect", MAX_REQUEST_DATA)
+        };
+        check_qp(operation, &ends, qp)?;
+        let (card, given) = (qp.device().capabilities(), &qp.options().connection);
+        let responder_depth = given.responder_depth.unwrap_or(card.max_responder_depth);
+        let initiator_depth = given.initiator_depth.unwrap_or(card.max_initiator_depth);
+        Error::check_limit(
+            operation,
+            "responder_depth",
+            responder_depth,
+            card.max_responder_depth,
+        )?;
+        Error::check_limit(
+            operation,
+            "initiator_depth",
+            initiator_depth,
+            card.max_initiator_depth,
+        )?;
+        let ours = Parameters {
+            qp: qp.number(),
+            has_srq: qp.options().srq.is_some(),
+            responder_depth,
+            initiator_depth,
+            retry_count: given.retry_count,
+            rnr_retry: given.rnr_retry,
+            private_data: private_data(operation, &options.private_data, room)?,
+        };
+        let (qps, timeout) = (vec![qp.clone()], options.timeout);
+        let mut link = Self {
+            id,
+            ends,
+            qps,
+            ours,
+            theirs: None,
+            is_accepting,
+            state: State::Prepared,
+            failure: None,
+            timeout,
+        };
+        if let Some(theirs) = theirs {
+            link.agree(theirs);
+        }
+        Ok(link)
+    }
+
+    /// How far it has come, as of the last event that was read.
+    pub fn state(&self) -> State {
+        self.state
+    }
+
+    /// This side's address.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.ends.local
+    }
+
+    /// The peer's address.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.ends.peer
+    }
+
+    /// The protection domain of its QP, from which its pools and regions must come.
+    pub fn pd(&self) -> &ProtectionDomain {
+        self.qps[0].protection_domain().unwrap_or(&self.ends.pd)
+    }
+
+    /// The peer's private data, once it has arrived. The wire pads it with zeros, to 56 bytes in
+    /// a request and 196 in an acceptance.
+    pub fn private_data(&self) -> &[u8] {
+        self.theirs
+            .as_ref()
+            .map_or(&[], |theirs| &theirs.private_data)
+    }
+
+    /// How many reads and atomics this side has in flight at once, as agreed with the peer.
+    pub fn initiator_depth(&self) -> u8 {
+        self.ours.initiator_depth
+    }
+
+    /// How many of the peer's reads and atomics this side serves at once, as agreed.
+    pub fn responder_depth(&self) -> u8 {
+        self.ours.responder_depth
+    }
+
+    /// Sends the request or the acceptance, without waiting. [`Event::Established`] follows.
+    pub fn start(&mut self) -> Result<()> {
+        if self.state != State::Prepared {
+            return self.verdict();
+        }
+        self.state = State::Connecting;
+        let started = if self.is_accepting {
+            self.bring_up(&self.qps[0], None)
+                .and_then(|()| self.blame_peer(self.id.accept(Some(&self.ours))))
+        } else {
+            self.id.connect(&self.ours)
+        };
+        started.map_err(|error| self.fail(error))
+    }
+
+    /// Does the handshake, and waits for it up to [`Options::timeout`](field@Options::timeout).
+    pub fn establish(&mut self) -> Result<()> {
+        self.establish_by(self.deadline())
+    }
+
+    /// As [`establish`](Self::establish). If the future is dropped, another call carries on.
+    #[cfg(feature = "tokio")]
+    pub async fn establish_async(&mut self) -> Result<()> {
+        self.establish_async_by(self.deadline()).await
+    }
+
+    pub(super) fn deadline(&self) -> Deadline {
+        Deadline::after(self.timeout)
+    }
+
+    pub(super) fn establish_by(&mut self, deadline: Deadline) -> Result<()> {
+        block(self, deadline).map_err(|error| self.fail(error))
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(super) async fn establish_async_by(&mut self, deadline: Deadline) -> Result<()> {
+        crate::verbs::waiting::suspend(self, deadline)
+            .await
+            .map_err(|error| self.fail(error))
+    }
+
+    /// Connects a further new RC QP to the peer's QP `remote`, on this connection's path and
+    /// terms. It is flushed along with the first.
+    ///
+    /// The accepting side calls this before [`start`](Self::start), and the connecting side once
+    /// established. The QP numbers travel in the private data.
+    pub fn connect_alongside(&mut self, qp: &QpHandle, remote: QpNumber) -> Result<()> {
+        const OPERATION: &str = "connect a further QP";
+        self.verdict()?;
+        if self.theirs.is_none() {
+            return Err(Error::invalid(
+                OPERATION,
+                "the connection",
+                "is not established yet",
+            ));
+        }
+        check_qp(OPERATION, &self.ends, qp)?;
+        self.qps.push(qp.clone());
+        self.bring_up(qp, Some(remote))
+    }
+
+    /// The next change, without waiting. A failure closes the connection and is reported once;
+    /// [`check_health`](Self::check_health) repeats it.
+    pub fn next_event(&mut self) -> Result<Option<Event>> {
+        while let Some(event) = self.id.next_event()? {
+            match self.react(event) {
+                Ok(None) => {}
+                Ok(event) => return Ok(event),
+                Err(error) => return Err(self.fail(error)),
+            }
+        }
+        Ok(None)
+    }
+
+    /// Reads all events, and fails if the connection has closed: with [`Error::Disconnected`]
+    /// after an orderly end.
+    pub fn check_health(&mut self) -> Result<()> {
+        while self.next_event()?.is_some() {}
+        self.verdict()
+    }
+
+    /// Ends the connection at once. Requests that have not completed come back flushed, so wait
+    /// for those that must arrive first. Doing it again does nothing.
+    pub fn disconnect(&mut self) -> Result<()> {
+        match self.close() {
+            State::Established => return self.id.disconnect(),
+            State::Connecting => self.refuse(),
+            State::Prepared if self.is_accepting => self.refuse(),
+            State::Prepared | State::Closed => {}
+        }
+        Ok(())
+    }
+
+    pub(super) fn verdict(&self) -> Result<()> {
+        if self.state != State::Closed {
+            return Ok(());
+        }
+        Err(self.failure.clone().unwrap_or(Error::Disconnected {
+            peer: self.ends.peer,
+        }))
+    }
+
+    fn react(&mut self, event: CmEvent) -> Result<Option<Event>> {
+        match (event, self.state) {
+            (CmEvent::Response(theirs), State::Connecting) => {
+                self.agree(theirs);
+                self.bring_up(&self.qps[0], None)?;
+                // The kernel sends the side that confirms no event of its own.
+                self.blame_peer(self.id.accept(None))?;
+            }
+            (CmEvent::Established, State::Connecting) => {}
+            (CmEvent::Disconnected, _) => {
+                // The peer waits for this answer, but nothing is lost if it cannot be sent.
+                let _ = self.disconnect();
+                return Ok(Some(Event::Disconnected));
+            }
+            // An answer to a request that was given up.
+            (CmEvent::Response(_), _) => {
+                self.refuse();
+                return Ok(None);
+            }
+            (_, State::Closed) => return Ok(None),
+            (CmEvent::AddressChanged, _) => return Ok(Some(Event::AddressChanged)),
+            (other, _) => {
+                return failure::of_event(&other, self.id.service(), self.ends.peer)
+                    .map_or(Ok(None), Err);
+            }
+        }
+        self.state = State::Established;
+        Ok(Some(Event::Established))
+    }
+
+    /// Takes neither more reads than the peer will send, nor more than it will serve.
+    fn agree(&mut self, theirs: Parameters) {
+        self.ours.responder_depth = self.ours.responder_depth.min(theirs.responder_depth);
+        self.ours.initiator_depth = self.ours.initiator_depth.min(theirs.initiator_depth);
+        self.theirs = Some(theirs);
+    }
+
+    /// Takes `qp` to RTS with the kernel's path, but the caller's rights and timers. The kernel's
+    /// would let the peer write unasked, and would make it wait 655 ms for each missing receive.
+    fn bring_up(&self, qp: &QpHandle, remote: Option<QpNumber>) -> Result<()> {
+        let given = &qp.options().connection;
+        let kernels = |state| self.blame_peer(self.id.qp_attributes(state));
+        let (init, receive) = (kernels(QpState::Init)?, kernels(QpState::ReadyToReceive)?);
+        let send = kernels(QpState::ReadyToSend)?;
+        qp.modify(&QpAttributes {
+            access: Some(given.access),
+            ..init
+        })?;
+        qp.modify(&QpAttributes {
+            remote_qp: remote.or(receive.remote_qp),
+            responder_depth: Some(self.ours.responder_depth),
+            rnr_timer: Some(given.rnr_timer),
+            ..receive
+        })?;
+        qp.modify(&QpAttributes {
+            initiator_depth: Some(self.ours.initiator_depth),
+            ack_timeout: Some(given.ack_timeout),
+            retry_count: Some(given.retry_count),
+            rnr_retry: Some(given.rnr_retry),
+            ..send
+        })
+    }
+
+    /// In a handshake, the kernel's EINVAL means that the peer has withdrawn meanwhile.
+    fn blame_peer<T>(&self, result: Result<T>) -> Result<T> {
+        result.map_err(|error| match error.errno() {
+            Some(libc::EINVAL) => Error::Disconnected {
+                peer: self.ends.peer,
+            },
+            _ => error,
+        })
+    }
+
+    /// Tells a peer that is waiting in the handshake that there will be no connection.
+    fn refuse(&self) {
+        // A rejection is too late once the peer has confirmed, and neither works once the kernel
+        // has ended the handshake, which is as good.
+        let _ = self
+            .id
+            .reject(&Default::default())
+            .or_else(|_| self.id.disconnect());
+    }
+
+    /// Flushes the QPs, and returns the state before.
+    fn close(&mut self) -> State {
+        let was = std::mem::replace(&mut self.state, State::Closed);
+        if was != State::Closed {
+            for qp in &self.qps {
+                // This fails on a dead device, whose CQs give the buffers back instead.
+                let _ = qp.modify(&QpAttributes::for_state(QpState::Error));
+            }
+        }
+        was
+    }
+
+    fn fail(&mut self, error: Error) -> Error {
+        if self.state != State::Closed {
+            self.failure = Some(error.clone());
+            // The first error is the one to report.
+            let _ = self.disconnect();
+        }
+        error
+    }
+}
+
+fn check_qp(operation: &'static str, ends: &Ends, qp: &QpHandle) -> Result<()> {
+    let options = qp.options();
+    if options.qp_type != QpType::Rc {
+        return Err(Error::invalid(
+            operation,
+            "the QP",
+            format!("is {}, but connections are RC", options.qp_type),
+        ));
+    }
+    check_same_device(operation, qp, &ends.pd)?;
+    check_left_to_route(operation, &options.connection)
+}
+
+/// Waits for the end of the handshake.
+impl Waitable for Link {
+    type Output = ();
+    const OPERATION: &'static str = "establish a connection";
+
+    fn attempt(&mut self) -> Result<Option<()>> {
+        self.start()?;
+        while self.state == State::Connecting && self.next_event()?.is_some() {}
+        // A peer may send and disconnect before its confirmation arrives. Its data still counts.
+        Ok((self.state != State::Connecting).then_some(()))
+    }
+
+    fn descriptors(&self) -> Descriptors<'_> {
+        Descriptors::from_iter([self.as_fd()])
+    }
+}
+
+impl AsFd for Link {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.id.as_fd()
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        // If the peer cannot be told here, it is when the id is destroyed.
+        let _ = self.disconnect();
+    }
+}

@@ -1,0 +1,275 @@
+//! The accepting side.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::devices::{Domains, Ends};
+use super::link::Side;
+use super::options::{MAX_ACCEPT_DATA, MAX_REJECT_DATA, private_data};
+use super::{Connection, Link, Options, failure};
+use crate::error::{Error, Result};
+use crate::uverbs_ioctl::cm::{CmEvent, CmId, Parameters, Service};
+use crate::verbs::waiting::{Deadline, Descriptors, Waitable, block};
+use crate::{PortNumber, ProtectionDomain, QpHandle};
+
+/// A bound port, and the requests that arrive on it.
+#[derive(Debug)]
+pub(super) struct Port {
+    id: CmId,
+    pub(super) local: SocketAddr,
+    domains: Domains,
+    removed: bool,
+}
+
+impl Port {
+    pub(super) fn bind(
+        service: Service,
+        address: impl ToSocketAddrs,
+        options: &Options,
+    ) -> Result<Self> {
+        super::first_success("listen", address.to_socket_addrs(), |local| {
+            let id = options.create_id(service)?;
+            id.bind(local)
+                .map_err(|error| failure::of_binding(error, local))?;
+            let mut domains = Domains::new(options)?;
+            let route = id.route()?;
+            if route.device.is_some() {
+                // Else every request would be turned away unseen.
+                domains.require("listen", &id, local)?;
+            }
+            id.listen(options.backlog)?;
+            Ok(Self {
+                id,
+                local: route.local.unwrap_or(local),
+                domains,
+                removed: false,
+            })
+        })
+    }
+}
+
+impl Waitable for Port {
+    type Output = Request;
+    const OPERATION: &'static str = "wait for a request";
+
+    fn attempt(&mut self) -> Result<Option<Request>> {
+        while !self.removed {
+            match self.id.next_event()? {
+                None => return Ok(None),
+                Some(CmEvent::Request { id, parameters }) => {
+                    let id = self.id.adopt(id)?;
+                    // Dropping the id rejects a request that came by a device that is not ours.
+                    if let Some(ends) = self.domains.locate(&id)? {
+                        return Ok(Some(Request {
+                            id: Arc::new(id),
+                            ends,
+                            terms: Box::new(parameters),
+                        }));
+                    }
+                }
+                Some(event) => self.removed = event == CmEvent::DeviceRemoved,
+            }
+        }
+        Err(Error::DeviceRemoved {
+            operation: Self::OPERATION,
+        })
+    }
+
+    fn descriptors(&self) -> Descriptors<'_> {
+        Descriptors::from_iter([self.as_fd()])
+    }
+}
+
+impl AsFd for Port {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.id.as_fd()
+    }
+}
+
+/// Listens for connections, like `std::net::TcpListener`. RDMA's ports are apart from TCP's.
+///
+/// Its descriptor is readable while [`try_request`](Self::try_request) has something to read.
+/// Dropping it rejects the waiting requests, and leaves its connections as they are.
+#[derive(Debug)]
+pub struct Listener {
+    port: Port,
+    options: Options,
+    /// The handshake under way, kept here so that a dropped future does not lose it.
+    pending: Option<(Connection, Deadline)>,
+}
+
+impl Listener {
+    /// Listens on an address of an RDMA device, or on all of them with `0.0.0.0` or `[::]`.
+    pub fn bind(address: impl ToSocketAddrs) -> Result<Self> {
+        Self::bind_with(address, &Options::default())
+    }
+
+    /// As [`bind`](Self::bind), with the options that [`accept`](Self::accept) will use. If they
+    /// name a device, requests that arrive by another are rejected.
+    pub fn bind_with(address: impl ToSocketAddrs, options: &Options) -> Result<Self> {
+        private_data("listen", &options.private_data, MAX_ACCEPT_DATA)?;
+        let port = Port::bind(Service::Connected, address, options)?;
+        Ok(Self {
+            port,
+            options: options.clone(),
+            pending: None,
+        })
+    }
+
+    /// The address that it listens on, with the port that the kernel chose for port 0.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.port.local
+    }
+
+    /// Waits for a peer and accepts it. Peers that fail in the handshake are passed over.
+    ///
+    /// Connections that arrive by one device share a protection domain. One handshake runs at a
+    /// time; [`request`](Self::request) lets them overlap.
+    pub fn accept(&mut self) -> Result<Connection> {
+        loop {
+            if self.pending.is_none() {
+                let request = self.request()?;
+                self.begin(request)?;
+            }
+            let Some((connection, deadline)) = &mut self.pending else {
+                continue;
+            };
+            let result = connection.link_mut().establish_by(*deadline);
+            if let Some(connection) = self.conclude(result)? {
+                return Ok(connection);
+            }
+        }
+    }
+
+    /// As [`accept`](Self::accept). It is cancel safe: the next call carries the handshake on.
+    #[cfg(feature = "tokio")]
+    pub async fn accept_async(&mut self) -> Result<Connection> {
+        loop {
+            if self.pending.is_none() {
+                let request = self.request_async().await?;
+                self.begin(request)?;
+            }
+            let Some((connection, deadline)) = &mut self.pending else {
+                continue;
+            };
+            let result = connection.link_mut().establish_async_by(*deadline).await;
+            if let Some(connection) = self.conclude(result)? {
+                return Ok(connection);
+            }
+        }
+    }
+
+    fn begin(&mut self, request: Request) -> Result<()> {
+        let connection = request.prepare(&self.options)?;
+        self.pending = Some((connection, Deadline::after(self.options.timeout)));
+        Ok(())
+    }
+
+    fn conclude(&mut self, handshake: Result<()>) -> Result<Option<Connection>> {
+        let connection = self.pending.take().map(|(connection, _)| connection);
+        match handshake {
+            Ok(()) => Ok(connection),
+            Err(error) if failure::is_the_peers(&error) => {
+                tracing::debug!(%error, "passed over a peer");
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Waits for a request, for the caller to look at before it accepts or rejects.
+    pub fn request(&mut self) -> Result<Request> {
+        block(&mut self.port, Deadline::NEVER)
+    }
+
+    /// As [`request`](Self::request), but fails with [`Error::TimedOut`] once `timeout` has passed.
+    pub fn request_timeout(&mut self, timeout: Duration) -> Result<Request> {
+        block(&mut self.port, Deadline::after(timeout))
+    }
+
+    /// As [`request`](Self::request). It is cancel safe.
+    #[cfg(feature = "tokio")]
+    pub async fn request_async(&mut self) -> Result<Request> {
+        crate::verbs::waiting::suspend(&mut self.port, Deadline::NEVER).await
+    }
+
+    /// The next request, without waiting.
+    pub fn try_request(&mut self) -> Result<Option<Request>> {
+        self.port.attempt()
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.port.as_fd()
+    }
+}
+
+/// A peer that asks for a connection. Dropping it rejects the peer, and so does an error.
+#[derive(Debug)]
+pub struct Request {
+    pub(super) id: Arc<CmId>,
+    ends: Ends,
+    terms: Box<Parameters>,
+}
+
+impl Request {
+    /// The peer's address.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.ends.peer
+    }
+
+    /// The address that the peer asked for.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.ends.local
+    }
+
+    /// The peer's private data, which the wire pads with zeros.
+    pub fn private_data(&self) -> &[u8] {
+        &self.terms.private_data
+    }
+
+    /// The listener's protection domain on the device that the request came by.
+    pub fn pd(&self) -> &ProtectionDomain {
+        &self.ends.pd
+    }
+
+    /// The port that the request came by.
+    pub fn port(&self) -> PortNumber {
+        self.ends.port
+    }
+
+    /// Accepts, and waits for the peer to confirm.
+    pub fn accept(self, options: &Options) -> Result<Connection> {
+        let mut connection = self.prepare(options)?;
+        connection.establish()?;
+        Ok(connection)
+    }
+
+    /// Makes the connection's QP and CQs, and sends nothing yet. Post receives, then call
+    /// [`Connection::establish`] or [`Connection::start`].
+    pub fn prepare(self, options: &Options) -> Result<Connection> {
+        Connection::prepare(self.id, self.ends, Side::Accepting(self.terms), options)
+    }
+
+    /// As [`prepare`](Self::prepare), for a new RC QP that the caller made. Of `options`, only
+    /// the private data and the time-out count.
+    pub fn prepare_qp(self, qp: &QpHandle, options: &Options) -> Result<Link> {
+        Link::new(self.id, self.ends, Side::Accepting(self.terms), qp, options)
+    }
+
+    /// Refuses, with up to [`MAX_REJECT_DATA`] bytes for the peer's [`Error::Rejected`].
+    pub fn reject(self, data: &[u8]) -> Result<()> {
+        self.reject_within(data, MAX_REJECT_DATA)
+    }
+
+    pub(super) fn reject_within(self, data: &[u8], limit: usize) -> Result<()> {
+        match self.id.reject(&private_data("reject", data, limit)?) {
+            // The peer has withdrawn, which comes to the same.
+            Err(error) if error.errno() == Some(libc::EINVAL) => Ok(()),
+            other => other,
+        }
+    }
+}

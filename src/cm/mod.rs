@@ -1,0 +1,167 @@
+//! Connections by IP address and port, in the manner of `std::net`.
+//!
+//! A whole client, here against an echo server on the embedded software card. On a real card,
+//! `cm::connect("192.0.2.7:7471")` finds the device by itself.
+//!
+//! ```
+//! # use mlx5_direct::{Device, Op, Result};
+//! # let card = mlx5_sim::Fabric::new().add_card(mlx5_sim::Profile::roce());
+//! # let pd = Device::open_sim(&card)?.create_pd()?;
+//! # let mut listener = cm::Listener::bind_with((card.ipv4(), 7471), &cm::Options::on(&pd))?;
+//! # let server = listener.local_addr();
+//! # let echo = std::thread::spawn(move || -> Result<()> {
+//! #     let mut peer = listener.accept()?;
+//! #     let buffer = peer.pd().create_pool(1, 64)?.take().unwrap();
+//! #     peer.receiver().recv(0, buffer)?;
+//! #     let message = peer.wait()?.into_buffer().unwrap();
+//! #     peer.sender().send(0, message)?;
+//! #     while peer.wait().is_ok() {}
+//! #     Ok(())
+//! # });
+//! use mlx5_direct::cm;
+//!
+//! let mut connection = cm::connect_with(server, &cm::Options::on(&pd))?;
+//! let mut pool = connection.pd().create_pool(16, 4096)?;
+//! connection.receiver().recv(1, pool.take().expect("a free buffer"))?;
+//! connection.sender().send_inline(2, b"hello")?;
+//! let reply = loop {
+//!     let done = connection.wait()?;
+//!     done.status()?;
+//!     if done.op() == Op::Receive {
+//!         break done.into_buffer().expect("the buffer that was posted");
+//!     }
+//! };
+//! assert_eq!(&reply[..], b"hello");
+//! connection.disconnect()?;
+//! # echo.join().unwrap()?;
+//! # Ok::<(), mlx5_direct::Error>(())
+//! ```
+//!
+//! | | Blocking | For an event loop |
+//! |---|---|---|
+//! | Connect | [`connect`] | [`Resolver`], [`Route::prepare`], [`Connection::start`] |
+//! | Accept | [`Listener::accept`] | [`Listener::try_request`], [`Request::prepare`], [`Connection::start`] |
+//! | Find a UD service | [`lookup`] | [`Lookup`] |
+//! | Join a group | [`Membership::join`] | [`Membership::start`] |
+
+mod connection;
+mod datagram;
+mod devices;
+mod failure;
+mod link;
+mod listener;
+mod multicast;
+mod options;
+mod route;
+
+use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
+
+pub use connection::{Connection, Parts};
+pub use datagram::{
+    DatagramListener, DatagramRequest, DatagramTarget, Lookup, MAX_ANSWER_DATA, MAX_LOOKUP_DATA,
+    QUEUE_KEY, datagram_qp_options, lookup,
+};
+pub use failure::RejectReason;
+pub use link::{Event, Link, State};
+pub use listener::{Listener, Request};
+pub use multicast::Membership;
+pub use options::{MAX_ACCEPT_DATA, MAX_REJECT_DATA, MAX_REQUEST_DATA, Options};
+pub use route::{Resolver, Route};
+
+use crate::error::{Error, Result};
+use crate::verbs::waiting::{Deadline, block};
+
+/// Connects to a listener, on the device that the route leaves by, with a new protection domain
+/// and its own CQs. Of a name's addresses, it takes the first that answers.
+pub fn connect(address: impl ToSocketAddrs) -> Result<Connection> {
+    connect_with(address, &Options::default())
+}
+
+/// As [`connect`], with options.
+pub fn connect_with(address: impl ToSocketAddrs, options: &Options) -> Result<Connection> {
+    options::private_data("connect", &options.private_data, MAX_REQUEST_DATA)?;
+    first_success("connect", address.to_socket_addrs(), |peer| {
+        let deadline = Deadline::after(options.timeout);
+        let mut connection =
+            block(&mut Resolver::start(peer, options)?, deadline)?.prepare(options)?;
+        connection.link_mut().establish_by(deadline)?;
+        Ok(connection)
+    })
+}
+
+/// As [`connect_with`], for a tokio runtime with I/O and time enabled. Dropping the future
+/// withdraws the request.
+#[cfg(feature = "tokio")]
+pub async fn connect_async(
+    address: impl tokio::net::ToSocketAddrs,
+    options: &Options,
+) -> Result<Connection> {
+    options::private_data("connect", &options.private_data, MAX_REQUEST_DATA)?;
+    let attempt = async |peer| {
+        let deadline = Deadline::after(options.timeout);
+        let route =
+            crate::verbs::waiting::suspend(&mut Resolver::start(peer, options)?, deadline).await?;
+        let mut connection = route.prepare(options)?;
+        connection.link_mut().establish_async_by(deadline).await?;
+        Ok(connection)
+    };
+    let (last, others) = candidates("connect", tokio::net::lookup_host(address).await)?;
+    for peer in others {
+        match attempt(peer).await {
+            Err(error) if another_address_may_do(&error) => {}
+            result => return result,
+        }
+    }
+    attempt(last).await
+}
+
+/// Tries each address in turn, as `std::net` does.
+fn first_success<T>(
+    operation: &'static str,
+    addresses: io::Result<impl Iterator<Item = SocketAddr>>,
+    mut attempt: impl FnMut(SocketAddr) -> Result<T>,
+) -> Result<T> {
+    let (last, others) = candidates(operation, addresses)?;
+    let conclusive = |result: &Result<T>| !result.as_ref().is_err_and(another_address_may_do);
+    others
+        .into_iter()
+        .map(&mut attempt)
+        .find(conclusive)
+        .unwrap_or_else(|| attempt(last))
+}
+
+/// The last address of a name, and those before it.
+fn candidates(
+    operation: &'static str,
+    addresses: io::Result<impl Iterator<Item = SocketAddr>>,
+) -> Result<(SocketAddr, Vec<SocketAddr>)> {
+    let invalid = |reason: String| Error::invalid(operation, "the address", reason);
+    let addresses =
+        addresses.map_err(|error| invalid(format!("is not a known HOST:PORT: {error}")))?;
+    let mut addresses: Vec<_> = addresses.map(canonical).collect();
+    Ok((
+        addresses
+            .pop()
+            .ok_or_else(|| invalid("names no host".into()))?,
+        addresses,
+    ))
+}
+
+/// A rejection is an answer, which the next address's error must not hide.
+fn another_address_may_do(error: &Error) -> bool {
+    matches!(
+        error,
+        Error::NoListener { .. }
+            | Error::Unreachable { .. }
+            | Error::NoRdmaDevice { .. }
+            | Error::TimedOut { .. }
+            | Error::InvalidArgument { .. }
+    )
+}
+
+/// An IPv4 address in IPv6's form becomes the IPv4 one.
+fn canonical(mut address: SocketAddr) -> SocketAddr {
+    address.set_ip(address.ip().to_canonical());
+    address
+}

@@ -1,0 +1,137 @@
+//! Joins a UD queue pair to an IP multicast group.
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
+
+use super::datagram::check_datagram_qp;
+use super::devices::{Domains, Ends};
+use super::{DatagramTarget, Options, failure};
+use crate::error::{Error, Result};
+use crate::uverbs_ioctl::cm::{CmEvent, CmId, Service};
+use crate::verbs::waiting::{Deadline, Descriptors, Waitable, block};
+use crate::{Gid, Lid, QpHandle};
+
+/// A queue pair's place in a multicast group, which it leaves when this is dropped.
+///
+/// The kernel joins with the subnet manager on InfiniBand, and by IGMP or MLD on RoCE. Call
+/// [`poll`](Self::poll) whenever the descriptor is readable.
+#[derive(Debug)]
+pub struct Membership {
+    id: CmId,
+    ends: Ends,
+    group: SocketAddr,
+    /// The QP that receives, unless the membership is only for sending.
+    qp: Option<QpHandle>,
+    attached: Option<(Gid, Lid)>,
+    target: Option<DatagramTarget>,
+}
+
+impl Membership {
+    /// Has `qp` receive the datagrams of `group`, through the interface that has the address
+    /// `local`, and waits until it does. The QP is made from [`datagram_qp_options`](super::datagram_qp_options).
+    pub fn join(group: IpAddr, local: IpAddr, qp: &QpHandle) -> Result<Self> {
+        Self::start(group, local, qp)?.finish()
+    }
+
+    /// As [`join`](Self::join), but only to send: the switches deliver nothing to this port.
+    pub fn join_to_send(group: IpAddr, local: IpAddr, qp: &QpHandle) -> Result<Self> {
+        Self::begin(group, local, qp, true)?.finish()
+    }
+
+    /// As [`join`](Self::join), without waiting.
+    pub fn start(group: IpAddr, local: IpAddr, qp: &QpHandle) -> Result<Self> {
+        Self::begin(group, local, qp, false)
+    }
+
+    fn begin(group: IpAddr, local: IpAddr, qp: &QpHandle, send_only: bool) -> Result<Self> {
+        let [group, local] = [group, local].map(|ip| SocketAddr::new(ip.to_canonical(), 0));
+        if !group.ip().is_multicast() {
+            return Err(Error::invalid(
+                Self::OPERATION,
+                "group",
+                format!("{} is not multicast", group.ip()),
+            ));
+        }
+        if local.ip().is_unspecified() || local.is_ipv4() != group.is_ipv4() {
+            let reason = "must be an address of the card, of the group's IP family";
+            return Err(Error::invalid(Self::OPERATION, "local", reason));
+        }
+        let options = Options {
+            pd: qp.protection_domain().cloned(),
+            ..Options::default()
+        };
+        let id = options.create_id(Service::Datagram)?;
+        id.bind(local)
+            .map_err(|error| failure::of_binding(error, local))?;
+        let ends = Domains::new(&options)?.require(Self::OPERATION, &id, local)?;
+        check_datagram_qp(Self::OPERATION, qp, &ends.pd)?;
+        id.join(group, send_only)?;
+        Ok(Self {
+            id,
+            ends,
+            group,
+            qp: (!send_only).then(|| qp.clone()),
+            attached: None,
+            target: None,
+        })
+    }
+
+    fn finish(mut self) -> Result<Self> {
+        block(&mut self, Deadline::after(Options::default().timeout))?;
+        Ok(self)
+    }
+
+    /// Where to send to the group, once the join is complete.
+    pub fn target(&self) -> Option<&DatagramTarget> {
+        self.target.as_ref()
+    }
+
+    /// Reads the kernel's news without waiting, and returns [`target`](Self::target).
+    ///
+    /// It fails if the join has failed, or has been lost to a change of subnet manager.
+    pub fn poll(&mut self) -> Result<Option<&DatagramTarget>> {
+        while let Some(event) = self.id.next_event()? {
+            if let Some(error) = failure::of_event(&event, Service::Datagram, self.group) {
+                self.target = None;
+                return Err(error);
+            }
+            let CmEvent::Resolved(peer) = event else {
+                continue;
+            };
+            if let (Some(qp), Some(route), None) = (&self.qp, peer.address.route, self.attached) {
+                qp.attach_multicast(route.destination, peer.address.lid)?;
+                self.attached = Some((route.destination, peer.address.lid));
+            }
+            self.target = Some(DatagramTarget::new(&peer, &self.ends.pd));
+        }
+        Ok(self.target())
+    }
+}
+
+impl Waitable for Membership {
+    type Output = ();
+    const OPERATION: &'static str = "join a multicast group";
+
+    fn attempt(&mut self) -> Result<Option<()>> {
+        Ok(self.poll()?.map(drop))
+    }
+
+    fn descriptors(&self) -> Descriptors<'_> {
+        Descriptors::from_iter([self.as_fd()])
+    }
+}
+
+impl AsFd for Membership {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.id.as_fd()
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        if let (Some(qp), Some((gid, lid))) = (&self.qp, self.attached) {
+            // It fails on a dead device, or if the caller has detached it.
+            let _ = qp.detach_multicast(gid, lid);
+        }
+    }
+}
