@@ -67,6 +67,12 @@ impl DeviceInfo {
         self.node.is_none()
     }
 
+    /// Whether this is the software card, embedded or behind a virtual machine's PCI bus.
+    #[must_use]
+    pub fn is_simulated(&self) -> bool {
+        self.is_embedded() || self.board == "MLX5_SIM"
+    }
+
     /// Whether `name` is this device's name, node, PCI address or interface.
     ///
     /// Letter case, surrounding spaces and `-` for `_` make no difference. A node's directory

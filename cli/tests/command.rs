@@ -1,0 +1,114 @@
+//! The command, run as a user runs it.
+
+use std::process::{Command, Output};
+
+use serde_json::{Value, json};
+
+fn run(args: &[&str]) -> Output {
+    Command::new(env!("CARGO_BIN_EXE_mlx5-direct"))
+        .args(args)
+        .output()
+        .unwrap()
+}
+
+#[track_caller]
+fn report(args: &[&str]) -> Value {
+    let output = run(&[args, &["--json"]].concat());
+    assert!(output.status.success(), "{output:?}");
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+#[track_caller]
+fn failure(args: &[&str]) -> String {
+    let output = run(args);
+    assert!(!output.status.success(), "{output:?}");
+    String::from_utf8(output.stderr).unwrap()
+}
+
+#[test]
+fn ping_verifies_and_matches_every_message_on_both_link_types() {
+    for (device, size, bytes) in [
+        ("sim", "0", 0),
+        (" SIM ", "64", 64),
+        ("sim-ib", "16 KiB", 16384),
+    ] {
+        let ping = report(&["ping", "--device", device, "--count", "50", "--size", size]);
+        let keys = [
+            "simulated",
+            "size",
+            "round_trips",
+            "payloads_verified",
+            "matched_by_card",
+        ];
+        assert_eq!(
+            json!(keys.map(|key| &ping[key])),
+            json!([true, bytes, 50, 100, 100])
+        );
+        assert!(ping["round_trip_ns"]["p50"].as_u64() > Some(0));
+    }
+}
+
+#[test]
+fn text_says_that_the_card_is_simulated() {
+    for args in [&["ping", "--count", "1"][..], &["devices"], &["doctor"]] {
+        let output = run(&[args, &["--device", "sim"]].concat());
+        assert!(
+            String::from_utf8_lossy(&output.stdout).contains("simulated"),
+            "{output:?}"
+        );
+    }
+}
+
+#[test]
+fn a_missing_card_is_a_failure_that_names_the_software_card() {
+    for command in ["ping", "devices"] {
+        assert!(failure(&[command, "--device", "no-such-card"]).contains("--device sim"));
+        let output = run(&[command, "--device", "no-such-card", "--json"]);
+        assert!(serde_json::from_slice::<Value>(&output.stdout).unwrap()["error"].is_string());
+    }
+    let doctor = run(&["doctor", "--device", "no-such-card"]);
+    assert!(
+        !doctor.status.success()
+            && String::from_utf8_lossy(&doctor.stdout).contains("--device sim")
+    );
+}
+
+#[test]
+fn bad_numbers_are_refused_by_name() {
+    for (option, value, cause) in [
+        ("--size", "2GiB", "limit"),
+        ("--size", "big", "4k"),
+        ("--count", "0", "at least 1"),
+        ("--port", "9", "port"),
+    ] {
+        let error = failure(&["ping", "--device", "sim", option, value]);
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn devices_shows_ports_gids_and_capabilities() {
+    let card = &report(&["devices", "--device", "sim"])["devices"][0];
+    let port = &card["ports"][0];
+    assert_eq!(
+        (&port["state"], &port["link_layer"]),
+        (&json!("active"), &json!("Ethernet"))
+    );
+    assert!(
+        port["gids"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|gid| gid["type"] == "RoCE v2")
+    );
+    assert_eq!(card["capabilities"]["max_tags"], 127);
+}
+
+#[test]
+fn verbose_shows_control_path_calls() {
+    let output = run(&["-v", "ping", "--device", "sim", "--count", "1"]);
+    assert!(
+        String::from_utf8_lossy(&output.stderr).contains("created a QP"),
+        "{output:?}"
+    );
+}
