@@ -44,7 +44,8 @@ impl Register {
     pub(crate) const FIRST_OFFSET: usize = 0x800;
 }
 
-/// A send ring's record and register.
+/// A send ring's record and register. Only the newest copy may ring.
+#[derive(Clone, Copy)]
 pub(crate) struct Doorbell {
     record: Record,
     register: Register,
@@ -117,6 +118,7 @@ pub(crate) enum Phase {
 pub(crate) struct Gate(AtomicU32);
 
 impl Gate {
+    #[inline]
     pub(crate) fn get(&self) -> Phase {
         // The phase guards no memory: the kernel has finished the transition before it is set.
         match self.0.load(Ordering::Relaxed) {

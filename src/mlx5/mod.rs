@@ -19,6 +19,7 @@ pub(crate) mod retire;
 pub(crate) mod route;
 pub(crate) mod send_ring;
 pub(crate) mod shared_receive_ring;
+pub(crate) mod shared_send_ring;
 pub(crate) mod shim;
 pub(crate) mod slot;
 pub(crate) mod tm;

@@ -121,6 +121,25 @@ impl SendLayout {
         }
         wqe
     }
+
+    /// Writes a signalled no-op that has no completion at `cursor`, and moves past it.
+    ///
+    /// # Safety
+    /// The request at `cursor` was admitted.
+    pub(crate) unsafe fn write_hidden_nop(&self, cursor: &mut Cursor) -> WqeWriter {
+        let wqe = self.writer(cursor.block);
+        let opening = Opening::new(cursor.block, Opcode::Nop);
+        let segment = ControlSegment::new(opening, self.queue_word, 1, ControlFlags::SIGNALLED, 0);
+        // SAFETY: the caller's promise.
+        unsafe { wqe.put(0, segment) };
+        let slot = self.slot(cursor.head);
+        slot.opening
+            .store(Opening::hidden(cursor.block).0, Ordering::Relaxed);
+        slot.request.fill(0, Lease::nothing());
+        cursor.head += 1;
+        cursor.block = cursor.block.wrapping_add(1);
+        wqe
+    }
 }
 
 /// Whether an admitted request has to be signalled, whatever the caller asked.
@@ -204,6 +223,24 @@ impl SendRing {
         self.cursor.head.saturating_sub(self.tail()) as u32
     }
 
+    #[inline(always)]
+    pub(crate) fn depth(&self) -> u64 {
+        self.depth
+    }
+
+    /// A ring that carries on from where its last producer stopped. Nothing is staged.
+    ///
+    /// # Safety
+    /// From now on only the result posts, and the parts outlive it.
+    pub(crate) unsafe fn successor(&self, cursor: Cursor, doorbell: Doorbell) -> Self {
+        Self {
+            cursor,
+            doorbell,
+            fast_until: [0; Class::COUNT],
+            ..*self
+        }
+    }
+
     pub(crate) fn register(&self) -> Register {
         self.doorbell.register()
     }
@@ -227,6 +264,7 @@ impl SendRing {
     }
 
     /// Whether the QP's type and state let it take this class.
+    #[inline]
     pub(crate) fn permits(&self, class: Class) -> Result<(), Refusal> {
         if self.depth == 0 {
             return Err(Refusal::NoQueue);
@@ -337,29 +375,9 @@ impl SendRing {
         if self.admit_slowly(Class::Any, self.cursor.head).is_err() {
             return;
         }
-        let Cursor { head, block } = self.cursor;
-        let wqe = self.layout.writer(block);
-        let opening = Opening::new(block, Opcode::Nop);
-        let slot = self.layout.slot(head);
-        slot.opening
-            .store(Opening::hidden(block).0, Ordering::Relaxed);
-        slot.request.fill(0, Lease::nothing());
-        self.cursor = Cursor {
-            head: head + 1,
-            block: block.wrapping_add(1),
-        };
-        // SAFETY: the no-op was admitted, and is complete once its one segment is written.
+        // SAFETY: the no-op was admitted, and is complete once it is written.
         unsafe {
-            wqe.put(
-                0,
-                ControlSegment::new(
-                    opening,
-                    self.layout.queue_word,
-                    1,
-                    ControlFlags::SIGNALLED,
-                    0,
-                ),
-            );
+            let wqe = self.layout.write_hidden_nop(&mut self.cursor);
             self.doorbell.ring(self.cursor.block, wqe, 1);
         }
     }

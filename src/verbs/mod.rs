@@ -24,7 +24,7 @@ pub use gid::GidChoice;
 pub use memory::{
     Buffer, BufferList, Frozen, Held, NotRegistered, Part, Pool, PoolOptions, Region, raw,
 };
-pub use qp::{Batch, QpHandle, QpInfo, QpOptions, QueuePair, Receiver, Sender};
+pub use qp::{Batch, QpHandle, QpInfo, QpOptions, QueuePair, Receiver, Sender, SharedSender};
 pub use srq::{Srq, SrqHandle, SrqInfo, SrqOptions, TagList, TagSrq, TagSrqOptions};
 pub use xrc::{XrcDomain, XrcOpen};
 

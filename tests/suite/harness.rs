@@ -214,3 +214,17 @@ impl End {
             .expect("room for a receive");
     }
 }
+
+/// Tries until `attempt` gives something, leaving the CPU to the other threads in between.
+#[track_caller]
+pub fn until<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    let mut waiting_since = None;
+    loop {
+        if let Some(value) = attempt() {
+            return value;
+        }
+        let since = waiting_since.get_or_insert_with(std::time::Instant::now);
+        assert!(since.elapsed() < PATIENCE, "nothing happened in time");
+        thread::yield_now();
+    }
+}

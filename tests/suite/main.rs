@@ -8,4 +8,5 @@
 
 mod harness;
 mod rc;
+mod shared_sender;
 mod tag_list;

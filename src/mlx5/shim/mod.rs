@@ -34,6 +34,10 @@ pub(crate) const LANES: usize = 128;
 pub(crate) struct Shared<T>(std::cell::UnsafeCell<T>);
 
 impl<T: Copy> Shared<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(value.into())
+    }
+
     /// # Safety
     /// The last write happened before this read.
     #[inline(always)]
@@ -48,6 +52,14 @@ impl<T: Copy> Shared<T> {
     pub(crate) unsafe fn set(&self, value: T) {
         // SAFETY: the caller rules out a concurrent access.
         unsafe { *self.0.get() = value }
+    }
+}
+
+/// Leaves a contended cache line to another core for about a microsecond.
+#[cold]
+pub(crate) fn back_off() {
+    for _ in 0..32 {
+        std::hint::spin_loop();
     }
 }
 

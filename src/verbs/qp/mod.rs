@@ -7,6 +7,7 @@ mod options;
 mod queues;
 mod receiver;
 mod sender;
+mod shared_sender;
 
 use std::ops::Deref;
 
@@ -15,6 +16,7 @@ pub use options::QpOptions;
 pub(super) use queues::stop_qp;
 pub use receiver::Receiver;
 pub use sender::{Batch, Sender};
+pub use shared_sender::SharedSender;
 
 use self::options::CREATE;
 use self::queues::Queues;

@@ -43,6 +43,7 @@ macro_rules! shorthands {
         }
     };
 }
+pub(super) use shorthands;
 
 /// The one producer of a send queue. It derefs to its [`QpHandle`].
 ///
