@@ -12,7 +12,7 @@ use super::wqe::{
     AtomicSegment, Control, DataSegment, RemoteSegment, Segments, Setback, XrcSegment, opcode,
 };
 use super::{
-    Access, Defect, EventKind, Mkey, Network, QpEvent, QpNumber, QpState, Receive, Rule, SrqKind,
+    Access, Defect, EventKind, Mkey, Network, QpEvent, QpNumber, QpState, Receive, SrqKind,
     SrqNumber, Transport,
 };
 

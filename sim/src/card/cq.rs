@@ -6,8 +6,8 @@ use zerocopy::big_endian::U64;
 use super::cqe::{Completion, Kind};
 use super::error::{Result, require};
 use super::{
-    CardId, CqConfig, CqFailure, CqNumber, CqeSize, EventKind, Network, QpEvent, QpNumber, Region,
-    Rule,
+    CardId, CqConfig, CqFailure, CqNumber, CqeSize, Doorbells, EventKind, Network, QpEvent,
+    QpNumber, Region, Rule,
 };
 
 /// Consumer indexes have 24 bits.
@@ -90,7 +90,7 @@ impl Network {
         Self::check_record(config.record)?;
         let page = config.uar;
         self.uar(card, page)?;
-        if self.cards[card].doorbells == super::Doorbells::Polled {
+        if self.cards[card].doorbells == Doorbells::Polled && !self.is_removed(card) {
             // A zeroed record reads as a first arming request, which a neighbour's doorbell would bring in.
             let taken = self.cards[card].dma.take_record(config.record + 4);
             self.pinned(card, "completion queue's record", taken);

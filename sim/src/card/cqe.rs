@@ -1,7 +1,7 @@
 //! The layout of completion queue entries.
 
+use zerocopy::IntoBytes;
 use zerocopy::big_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, IntoBytes};
 
 use super::memory::Buffer;
 use super::wqe::layouts;

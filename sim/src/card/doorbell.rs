@@ -9,7 +9,8 @@ use super::error::{CommandError, Result};
 use super::qp::{MASK_24, Qp};
 use super::wqe::{BLOCK, Control, MAX_WQE, opcode};
 use super::{
-    BLUEFLAME_REGISTER_SIZE, CardId, CqNumber, Network, QpEvent, QpNumber, QpState, Rule, UarPage,
+    BLUEFLAME_REGISTER_SIZE, CardId, CqNumber, Network, QpEvent, QpNumber, QpState, Rule,
+    Transport, UarPage,
 };
 
 const FIRST_PAGE: u32 = 16;
@@ -264,6 +265,15 @@ impl Network {
             );
             self.violate(card, Rule::DoorbellBeforeRecord, detail);
         } else if index.wrapping_sub(sent) < posted.wrapping_sub(sent) {
+            let queue = &mut self.qps[qp];
+            let is_probe = control.opcode == opcode::NOP
+                && matches!(queue.config.transport, Transport::Umr | Transport::Ethernet)
+                && queue.ethernet.tis.is_none();
+            if is_probe {
+                // If stores are delivered late, the record counts later NOPs too. Running those from
+                // the ring, ahead of their bursts, would fail the probe by chance.
+                queue.progress.posted = index.wrapping_add(1);
+            }
             let mut wqe = [0; MAX_WQE];
             if self.read_blocks(qp, index, &mut wqe[..burst.len]) {
                 burst.wqe = wqe[..control.len()].to_vec();

@@ -1,7 +1,5 @@
 //! Ethernet send and receive queues, and the wire between them.
 
-use std::collections::VecDeque;
-
 use etherparse::EtherType;
 use zerocopy::big_endian::{U16, U32};
 
@@ -9,7 +7,7 @@ use super::cqe::{Completion, Kind, Syndrome};
 use super::error::{CommandError, Result, require};
 use super::frame::{Headers, TYPE_OFFSET, VLAN_TAG};
 use super::memory::Buffer;
-use super::qp::{MASK_24, Qp};
+use super::qp::MASK_24;
 use super::receive::Message;
 use super::wqe::{Control, EthernetSegment, Segments, Setback, opcode};
 use super::{

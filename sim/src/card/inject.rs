@@ -1,7 +1,6 @@
 //! Injecting faults.
 
 use super::error::{CommandError, Result};
-use super::network::Task;
 use super::{CardId, CqFailure, EventKind, Fault, Network, QpEvent, QpState};
 
 /// How many more times a fault strikes.

@@ -10,8 +10,8 @@
 //!
 //! Object numbers are unique across the network, so only creation names a card.
 
-// Each face uses its own part of this interface, and the PCI face is optional.
-#![allow(dead_code, unused_imports)]
+// Part of this interface serves the PCI face alone.
+#![cfg_attr(not(feature = "pci"), allow(dead_code))]
 
 mod config;
 mod connected;
@@ -57,3 +57,6 @@ pub use network::Network;
 pub use profile::*;
 pub use qp_config::*;
 pub use violation::{Rule, Violation};
+
+#[cfg(test)]
+mod tests;

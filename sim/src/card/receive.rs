@@ -1,7 +1,7 @@
 //! Posted receive buffers: taking one, filling it, and flushing the rest.
 
+use zerocopy::IntoBytes;
 use zerocopy::big_endian::{U16, U32};
-use zerocopy::{FromZeros, IntoBytes};
 
 use super::cqe::{Completion, Kind, Syndrome};
 use super::memory::Buffer;
@@ -9,8 +9,7 @@ use super::mkey::Accessor;
 use super::qp::Qp;
 use super::wqe::{DataSegment, SEGMENT};
 use super::{
-    CqNumber, CqeSize, Defect, Network, QpEvent, QpNumber, QpState, Receive, Rule, Scatter,
-    SrqNumber, Transport,
+    CqNumber, CqeSize, Defect, Network, QpEvent, QpNumber, Receive, Rule, Scatter, SrqNumber,
 };
 
 /// A receive entry that the card has taken.

@@ -1,6 +1,6 @@
 //! The tag list: its entries, the count that keeps it in step with software, and its operations.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 
 use zerocopy::big_endian::{U16, U32, U64};
 

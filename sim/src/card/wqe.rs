@@ -1,7 +1,7 @@
 //! The layout of work queue entries.
 
 use zerocopy::big_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+use zerocopy::{FromBytes, Immutable, KnownLayout, Unaligned};
 
 use super::cqe::Syndrome;
 use super::{Gid, Mac, Mkey, Rule};

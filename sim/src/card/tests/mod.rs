@@ -1,0 +1,12 @@
+//! The card against WQEs built byte by byte, with none of the card's own layouts.
+
+mod connected;
+mod datagram;
+mod doorbells;
+mod ethernet;
+mod golden;
+mod keys;
+mod queues;
+mod rig;
+mod robustness;
+mod tags;
