@@ -317,3 +317,28 @@ fn a_static_context_shares_out_its_registers() {
     // The low-latency register, then the others by turns. The library counts four to a page.
     assert_eq!([(); 4].map(|()| register()), [5, 1, 4, 1]);
 }
+
+#[test]
+fn a_qp_with_a_source_number_takes_only_states_and_has_its_own_send_buffer() {
+    let context = Context::stepped(Profile::infiniband());
+    let (cq, mut data, send_ring) = (context.cq(-1).unwrap(), context.qp_data(), context.page());
+    data[40..48].copy_from_slice(&bytes![send_ring + SEND_RING]);
+    let qp = context.qp_with(UD, context.pd, cq, 1 << 10, &data).unwrap();
+    assert_eq!(context.modify(qp, 1, 0x71, |_| {}), Err(EINVAL));
+    (1..=3).for_each(|state| context.modify(qp, state, 1, |_| {}).unwrap());
+    assert_eq!(at::<[u8; 3]>(&context.query(qp).unwrap(), 108), [3, 3, 0]);
+    context.post_send(
+        Queue {
+            ring: send_ring,
+            ..qp
+        },
+        0,
+        NOP,
+        &[],
+    );
+    context.settle();
+    assert_eq!(
+        (completions(cq), context.card.fabric().violations()),
+        (vec![0], vec![])
+    );
+}

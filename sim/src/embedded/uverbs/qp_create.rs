@@ -150,8 +150,7 @@ impl Session<'_> {
                 receive_len,
                 send_len: u64::from(data.sq_blocks * BLOCK),
             };
-            let separate = request.kind == QpType::RawPacket
-                || request.flags.contains(CreateFlags::SOURCE_QPN);
+            let separate = request.kind == QpType::RawPacket || request.source_qp.is_some();
             let send_address = if separate {
                 data.sq_buffer
             } else {
@@ -160,7 +159,7 @@ impl Session<'_> {
             memory.ring = ring(data.buffer, data.rq_entries, 1 << data.rq_shift);
             memory.send_ring = ring(send_address, data.sq_blocks, BLOCK);
             (memory.record, memory.uar) = (Some(data.record as usize), Some(self.hold_uar(uar)?));
-            if separate {
+            if request.kind == QpType::RawPacket {
                 let queues = qp.ethernet.insert(self.create_ethernet_queues(
                     driver.caller,
                     request,
@@ -284,6 +283,44 @@ impl Session<'_> {
         }
     }
 
+    /// Pins a QP's rings. The card wants the send ring right after the receive ring, so a send ring that has its own
+    /// buffer is joined on by a list of blocks.
+    fn pin_rings(&mut self, caller: Caller, rings: &Rings, separate: bool) -> Result<Region> {
+        let &Rings {
+            data,
+            receive_len,
+            send_len,
+            ..
+        } = rings;
+        let parts = if separate {
+            [(data.buffer, receive_len), (data.sq_buffer, send_len)]
+        } else {
+            [(data.buffer, receive_len + send_len), (0, 0)]
+        };
+        for (address, len) in parts.into_iter().filter(|&(_, len)| len > 0) {
+            require(address != 0, EINVAL)?;
+            self.pin_ring(caller, address, len, false)?;
+        }
+        if !separate {
+            return Ok(Region::Range {
+                address: data.buffer,
+                len: receive_len + send_len,
+            });
+        }
+        require(
+            receive_len + send_len > 0 && receive_len.is_multiple_of(BLOCK.into()),
+            EINVAL,
+        )?;
+        let blocks = parts
+            .into_iter()
+            .flat_map(|(address, len)| (address..address + len).step_by(BLOCK as usize));
+        Ok(Region::Pages {
+            pages: blocks.collect(),
+            page_shift: BLOCK.ilog2() as u8,
+            offset: 0,
+        })
+    }
+
     fn create_transport_qp(
         &mut self,
         caller: Caller,
@@ -291,11 +328,7 @@ impl Session<'_> {
         rings: &Rings,
     ) -> Result<QpNumber> {
         let Rings { data, flags, .. } = rings;
-        let len = rings.receive_len + rings.send_len;
-        if len > 0 {
-            require(data.buffer != 0, EINVAL)?;
-            self.pin_ring(caller, data.buffer, len, false)?;
-        }
+        let ring = self.pin_rings(caller, rings, request.source_qp.is_some())?;
         self.pin_record(caller, data.record)?;
         let transport = match request.kind {
             QpType::Uc => Transport::Uc,
@@ -320,10 +353,10 @@ impl Session<'_> {
             || flags.contains(DriverFlags::SCATTER_UNSIGNALLED);
         let config = QpConfig {
             uar: Some(rings.uar),
-            ring: Region::Range {
-                address: data.buffer,
-                len,
-            },
+            ring,
+            source_qp: request
+                .source_qp
+                .map(|QpNumber(number)| QpNumber(number & 0xff_ffff)),
             record: data.record,
             log_send_size: data.sq_blocks.checked_ilog2().map(|log| log as u8),
             receive: match (request.srq, data.rq_entries.checked_ilog2()) {
@@ -374,10 +407,7 @@ impl Session<'_> {
         } = rings;
         let (card, pd) = (self.device.card, request.pd.ok_or(EINVAL)?);
         let domain = self.context()?.transport_domain.ok_or(EINVAL)?;
-        require(
-            self.device.identity.ethernet || request.kind != QpType::RawPacket,
-            EINVAL,
-        )?;
+        require(self.device.identity.ethernet, EINVAL)?;
         if receive_len > 0 {
             self.pin_ring(caller, data.buffer, receive_len, false)?;
         }

@@ -15,20 +15,27 @@ use crate::embedded::errno::*;
 pub(super) fn query(session: &mut Session<'_>, call: &Call) -> Result {
     let HandleWithResponse { handle, .. } = session.request(call)?;
     let (number, qp) = session.find_qp(handle)?;
-    let (kind, remembered) = (qp.kind, qp.state);
+    let (kind, remembered, underlay) = (
+        qp.kind,
+        qp.state,
+        qp.flags.contains(CreateFlags::SOURCE_QPN),
+    );
+    let state_only = QueryQpResponse {
+        port: 1,
+        ..QueryQpResponse::new_zeroed()
+    };
     let (state, mut response) = match qp.ethernet {
-        Some(queues) => (
-            ethernet_state(session, queues, remembered)?,
-            QueryQpResponse {
-                port: 1,
-                ..QueryQpResponse::new_zeroed()
-            },
-        ),
+        Some(queues) => (ethernet_state(session, queues, remembered)?, state_only),
         None => {
             let status = session.network.query_qp(number)?;
+            // The kernel makes a QP with a source number out of the same queues as a raw packet QP.
             (
                 status.state,
-                live_attributes(&status, kind, session.device.identity.ethernet),
+                if underlay {
+                    state_only
+                } else {
+                    live_attributes(&status, kind, session.device.identity.ethernet)
+                },
             )
         }
     };

@@ -47,6 +47,7 @@ pub(super) struct QpRequest {
     pub send_cq: Option<Cq>,
     pub recv_cq: Option<Cq>,
     pub srq: Option<Srq>,
+    pub source_qp: Option<QpNumber>,
     pub events: Subscription,
 }
 
@@ -61,6 +62,7 @@ impl QpRequest {
             send_cq: None,
             recv_cq: None,
             srq: None,
+            source_qp: None,
             events,
         }
     }
@@ -140,6 +142,10 @@ fn create_by_write(session: &mut Session<'_>, call: &Call, command: &CreateQpEx)
         session.device.net_raw || !request.flags.contains(CreateFlags::SOURCE_QPN),
         EPERM,
     )?;
+    request.source_qp = request
+        .flags
+        .contains(CreateFlags::SOURCE_QPN)
+        .then_some(QpNumber(command.source_qpn));
     request
         .flags
         .set(CreateFlags::SIGNAL_ALL, fields.signal_all != 0);
@@ -199,10 +205,10 @@ pub(super) fn create_native(session: &mut Session<'_>, attributes: &Attributes) 
     request.flags =
         CreateFlags::from_bits_retain(attributes.flags(create_qp::OPTIONS, by_type.bits())?);
     // Unlike the write command, the method asks for no privilege here.
-    request.flags.set(
-        CreateFlags::SOURCE_QPN,
-        attributes.has(create_qp::SOURCE_QPN),
-    );
+    request.source_qp = attributes.value(create_qp::SOURCE_QPN).ok().map(QpNumber);
+    request
+        .flags
+        .set(CreateFlags::SOURCE_QPN, request.source_qp.is_some());
     match attributes.handle(create_qp::SRQ) {
         Some(srq) if kind == QpType::XrcTarget => require(
             matches!(session.parent_srq(srq)?.kind, SrqKind::Xrc { .. }),
