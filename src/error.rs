@@ -87,6 +87,14 @@ pub enum Error {
         /// The kernel's error number.
         errno: i32,
     },
+    /// There are too few huge pages, or there is too little memory on the chosen NUMA node.
+    #[error("cannot {operation}: {reason}")]
+    NoMemory {
+        /// What was being done.
+        operation: &'static str,
+        /// What is short, and how to get more.
+        reason: String,
+    },
     /// The process lacks `CAP_NET_RAW`.
     #[error(
         "cannot {operation}: it needs CAP_NET_RAW in the initial user namespace; run as root, or \
@@ -277,6 +285,7 @@ impl Error {
             | Self::Memlock { errno, .. }
             | Self::NoRdmaDevice { errno, .. }
             | Self::Unreachable { errno, .. } => Some(*errno),
+            Self::NoMemory { .. } => Some(libc::ENOMEM),
             Self::NeedsNetRaw { .. } => Some(libc::EPERM),
             Self::CredentialsChanged { .. } | Self::NoDevice(Missing::Permission(_)) => {
                 Some(libc::EACCES)

@@ -223,7 +223,7 @@ fn get_context(
     Ok((async_fd, core.num_comp_vectors, driver))
 }
 
-pub(super) fn page_size() -> usize {
+pub(crate) fn page_size() -> usize {
     // SAFETY: sysconf has no preconditions.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }

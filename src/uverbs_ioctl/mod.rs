@@ -25,7 +25,7 @@ mod tests;
 pub(crate) mod values;
 
 pub(crate) use address::{CreatedAh, RoceAddress};
-pub(crate) use context::{Context, RingLimits};
+pub(crate) use context::{Context, RingLimits, page_size};
 pub(crate) use cq::{Channel, CqRequest, CreatedCq};
 pub(crate) use discovery::{find_device, list_devices};
 pub(crate) use events::UserHandle;

@@ -1,7 +1,9 @@
 //! Public handles: the device, protection domains, memory and queues.
 
+mod address;
 pub(crate) mod connect;
 mod cq;
+mod datagram;
 mod device;
 mod endpoint;
 mod gid;
@@ -16,13 +18,15 @@ mod xrc;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use address::{AddressHandle, Recipient};
 pub use connect::ConnectOptions;
 pub use cq::{CompletionQueue, CqHandle, CqOptions, CqeSize, Wake};
+pub use datagram::{Datagram, DatagramSource, ReceivedRoute};
 pub use device::{Device, DeviceOptions, ProtectionDomain};
 pub use endpoint::Endpoint;
 pub use gid::GidChoice;
 pub use memory::{
-    Buffer, BufferList, Frozen, Held, NotRegistered, Part, Pool, PoolOptions, Region, raw,
+    Buffer, BufferList, Frozen, Held, NotRegistered, NumaNode, Pages, Part, Placement, Pool, PoolOptions, Region, raw,
 };
 pub use qp::{Batch, QpHandle, QpInfo, QpOptions, QueuePair, Receiver, Sender, SharedSender};
 pub use srq::{Srq, SrqHandle, SrqInfo, SrqOptions, TagList, TagSrq, TagSrqOptions};

@@ -1,18 +1,10 @@
-//! Fresh memory for rings and pools, faulted in before the data path meets it.
+//! Fresh memory for rings, faulted in before the data path meets it.
 
 use std::ptr::NonNull;
 
-use memmap2::{MmapMut, MmapOptions, MmapRaw};
+use memmap2::{MmapOptions, MmapRaw};
 
 use crate::error::{Error, Result};
-
-pub(super) fn allocate(operation: &'static str, len: usize) -> Result<MmapMut> {
-    MmapOptions::new()
-        .len(len)
-        .populate()
-        .map_anon()
-        .map_err(|error| Error::io(operation, &error))
-}
 
 /// A queue's rings, followed by its doorbell record.
 ///
@@ -29,8 +21,10 @@ impl RingMemory {
 
     pub(crate) fn new(operation: &'static str, ring_bytes: usize) -> Result<Self> {
         let record = ring_bytes.next_multiple_of(Self::RECORD_ALIGN);
+        let len = record + Self::RECORD_ALIGN;
+        let map = MmapOptions::new().len(len).populate().map_anon();
         Ok(Self {
-            map: allocate(operation, record + Self::RECORD_ALIGN)?.into(),
+            map: map.map_err(|error| Error::io(operation, &error))?.into(),
             record,
         })
     }

@@ -6,12 +6,11 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 
 use super::buffer::{Buffer, Descriptor};
-use super::mapping::allocate;
-use super::registration::{NotRegistered, Registration};
+use super::registration::{Mapper, NotRegistered, Registration};
 use crate::error::{Error, Result};
 use crate::mlx5::wqe::MAX_MESSAGE;
 use crate::verbs::{lock, setters};
-use crate::{Access, ProtectionDomain};
+use crate::{Access, Placement, ProtectionDomain};
 
 const CREATE: &str = "create a pool";
 
@@ -37,6 +36,8 @@ pub struct PoolOptions {
     pub remote_read: bool,
     /// Lets the card's PCIe accesses pass each other. Off by default.
     pub relaxed_ordering: bool,
+    /// The page size and the NUMA node: ordinary pages on any node by default.
+    pub placement: Placement,
 }
 
 impl PoolOptions {
@@ -48,10 +49,11 @@ impl PoolOptions {
             alignment: CACHE_LINE,
             remote_read: false,
             relaxed_ordering: false,
+            placement: Placement::new(),
         }
     }
 
-    setters!(alignment: usize, remote_read: bool, relaxed_ordering: bool);
+    setters!(alignment: usize, remote_read: bool, relaxed_ordering: bool, placement: Placement);
 
     /// The alignment, the distance between buffers, and the bytes that they span.
     fn layout(&self) -> Result<(usize, usize, usize)> {
@@ -101,14 +103,19 @@ impl ProtectionDomain {
 
     /// Allocates and registers a pool.
     pub fn create_pool_with(&self, options: &PoolOptions) -> Result<Pool> {
-        const SMALLEST_PAGE: usize = 4096;
         let (alignment, _, bytes) = options.layout()?;
-        let memory = allocate(CREATE, bytes + alignment.saturating_sub(SMALLEST_PAGE))?;
-        Ok(self.create_pool_in(memory, options)?)
+        let slack = alignment.saturating_sub(options.placement.alignment());
+        let (memory, untouched) = options
+            .placement
+            .map(CREATE, self.device(), bytes + slack)?;
+        let pool = self.pool_in(memory, options, Mapper::Library)?;
+        untouched.settle()?;
+        Ok(pool)
     }
 
     /// Makes a pool from memory that the caller owns, such as a `Vec<u8>` or a `memmap2::MmapMut`.
-    /// The memory is dropped with the pool's last buffer.
+    /// The memory is dropped with the pool's last buffer. It is refused where
+    /// [`register`](Self::register) would refuse it.
     pub fn create_pool_in<M>(
         &self,
         memory: M,
@@ -117,7 +124,20 @@ impl ProtectionDomain {
     where
         M: AsMut<[u8]> + Send + 'static,
     {
-        let registration = Registration::owned(self, memory, options.access(), |memory| {
+        if options.placement != Placement::new() {
+            let error = Error::invalid(CREATE, "placement", "cannot apply to the caller's memory");
+            return Err(NotRegistered { error, memory });
+        }
+        self.pool_in(memory, options, Mapper::Caller)
+    }
+
+    fn pool_in<M: AsMut<[u8]> + Send + 'static>(
+        &self,
+        memory: M,
+        options: &PoolOptions,
+        mapper: Mapper,
+    ) -> Result<Pool, NotRegistered<M>> {
+        let registration = Registration::owned(self, memory, options.access(), mapper, |memory| {
             let (alignment, _, bytes) = options.layout()?;
             let start = memory.as_ptr().addr().wrapping_neg() % alignment;
             Error::check_limit(

@@ -5,7 +5,7 @@
 use std::fmt;
 use std::ptr::NonNull;
 
-use super::registration;
+use super::registration::{self, Mapper};
 use crate::error::Result;
 use crate::mlx5::lease::Lease;
 use crate::mlx5::payload::{Memory, Source, Target, unless_empty};
@@ -53,7 +53,8 @@ impl Target for Segment {}
 pub struct Registration(registration::Registration);
 
 impl Registration {
-    /// Pins and registers `memory`.
+    /// Pins and registers `memory`. If `access` lets the card write, it must not be a shared
+    /// mapping of a disk file.
     ///
     /// # Safety
     /// The memory stays allocated until this is deregistered. While `access` lets a peer write it,
@@ -64,7 +65,8 @@ impl Registration {
         access: Access,
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
-        unsafe { registration::Registration::borrowed(domain, memory, access) }.map(Self)
+        unsafe { registration::Registration::borrowed(domain, memory, access, Mapper::Caller) }
+            .map(Self)
     }
 
     /// The key for [`Segment::new`].

@@ -5,14 +5,13 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use super::mapping::allocate;
-use super::registration::{NotRegistered, Registration};
+use super::registration::{Mapper, NotRegistered, Registration};
 use crate::error::{Error, Result};
 use crate::mlx5::lease::{Header, Lease, OwnerKind};
 use crate::mlx5::remote::bounded;
 use crate::mlx5::shim;
 use crate::mlx5::wqe::DataSegment;
-use crate::{Access, OutOfBounds, ProtectionDomain, RemoteSlice};
+use crate::{Access, OutOfBounds, Placement, ProtectionDomain, RemoteSlice};
 
 #[repr(C)]
 struct Shared {
@@ -31,25 +30,39 @@ pub struct Region(Arc<Shared>);
 impl ProtectionDomain {
     /// Allocates and registers `len` zeroed bytes, which peers may use as `access` allows.
     pub fn create_region(&self, len: usize, access: Access) -> Result<Region> {
+        self.create_region_with(len, access, Placement::new())
+    }
+
+    /// As [`create_region`](Self::create_region), on huge pages or on a chosen NUMA node.
+    pub fn create_region_with(
+        &self,
+        len: usize,
+        access: Access,
+        placement: Placement,
+    ) -> Result<Region> {
         const OPERATION: &str = "create a region";
         if len == 0 {
             return Err(Error::invalid(OPERATION, "len", "is zero"));
         }
-        Ok(self.register(allocate(OPERATION, len)?, access)?)
+        let (memory, untouched) = placement.map(OPERATION, self.device(), len)?;
+        let registration = Registration::owned(self, memory, access, Mapper::Library, |memory| {
+            Ok(&mut memory[..len])
+        })?;
+        untouched.settle()?;
+        Ok(Region::new(registration, access))
     }
 
     /// Registers memory that the caller owns, such as a `Vec<u8>` or a `memmap2::MmapMut`, of any
     /// size. [`Region::into_inner`] gives it back.
+    ///
+    /// Mappings of tmpfs, hugetlbfs and memfd files work. A shared mapping of a disk file is refused.
     pub fn register<M>(&self, memory: M, access: Access) -> Result<Region, NotRegistered<M>>
     where
         M: AsMut<[u8]> + Send + 'static,
     {
-        let registration = Registration::owned(self, memory, access, |memory| Ok(memory))?;
-        Ok(Region(Arc::new(Shared {
-            header: Header::new(OwnerKind::Region, release),
-            registration,
-            access,
-        })))
+        let registration =
+            Registration::owned(self, memory, access, Mapper::Caller, |memory| Ok(memory))?;
+        Ok(Region::new(registration, access))
     }
 }
 
@@ -59,6 +72,14 @@ unsafe fn release(header: NonNull<Header>) {
 }
 
 impl Region {
+    fn new(registration: Registration, access: Access) -> Self {
+        Self(Arc::new(Shared {
+            header: Header::new(OwnerKind::Region, release),
+            registration,
+            access,
+        }))
+    }
+
     #[inline]
     pub(super) fn into_lease(self) -> Lease {
         // SAFETY: an `Arc` is not null, and the header comes first.

@@ -3,6 +3,7 @@
 use std::any::{Any, TypeId};
 use std::ptr::NonNull;
 
+use super::backing::refuse_disk_file;
 use crate::error::Result;
 use crate::mlx5::wqe::DataSegment;
 use crate::uverbs_ioctl::CreatedMr;
@@ -16,6 +17,14 @@ impl Owner {
         // SAFETY: the pointer came from a leaked box, and is used up here.
         unsafe { Box::from_raw(self.0.as_ptr()) }
     }
+}
+
+/// Who mapped some memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Mapper {
+    Library,
+    /// It may be a file's.
+    Caller,
 }
 
 pub(super) struct Registration {
@@ -37,7 +46,12 @@ impl Registration {
         domain: &ProtectionDomain,
         bytes: NonNull<[u8]>,
         access: Access,
+        mapper: Mapper,
     ) -> Result<Self> {
+        let writes = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
+        if mapper == Mapper::Caller && access.intersects(writes) {
+            refuse_disk_file(bytes)?;
+        }
         super::free_orphaned_pools();
         let start = bytes.cast::<u8>().as_ptr();
         // Segments hold addresses, and buffers and the poll make pointers from them again.
@@ -61,6 +75,7 @@ impl Registration {
         domain: &ProtectionDomain,
         memory: M,
         access: Access,
+        mapper: Mapper,
         select: impl FnOnce(&mut [u8]) -> Result<&mut [u8]>,
     ) -> Result<Self, NotRegistered<M>> {
         let owner = NonNull::from(Box::leak(Box::new(memory)));
@@ -68,7 +83,7 @@ impl Registration {
         let bytes = select(unsafe { &mut *owner.as_ptr() }.as_mut()).map(NonNull::from);
         // SAFETY: the owner is freed only after the region is destroyed.
         match bytes.and_then(|bytes| unsafe {
-            Self::borrowed(domain, bytes, access | Access::LOCAL_WRITE)
+            Self::borrowed(domain, bytes, access | Access::LOCAL_WRITE, mapper)
         }) {
             Ok(mut registration) => {
                 registration.owner = Some(Owner(owner, TypeId::of::<M>()));
