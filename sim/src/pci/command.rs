@@ -25,7 +25,8 @@ macro_rules! opcodes {
 
 opcodes! {
     QueryHcaCap = 0x100, QueryAdapter = 0x101, InitHca = 0x102, TeardownHca = 0x103,
-    EnableHca = 0x104, DisableHca = 0x105, QueryPages = 0x107, SetHcaCap = 0x109,
+    EnableHca = 0x104, DisableHca = 0x105, QueryPages = 0x107, ManagePages = 0x108,
+    SetHcaCap = 0x109,
     QueryIssi = 0x10a, SetIssi = 0x10b,
     CreateKey = 0x200, DestroyKey = 0x202,
     CreateEq = 0x301, DestroyEq = 0x302,

@@ -101,8 +101,10 @@ impl Firmware {
         use Opcode::*;
         let card = self.card;
         match opcode {
-            // The card keeps its state in this process, so it asks the kernel for no pages.
-            EnableHca | InitHca | TeardownHca | QueryPages | SetIssi | Nop => Answer::done(),
+            EnableHca | InitHca | TeardownHca | SetIssi | Nop => Answer::done(),
+            // The card keeps its state in this process and asks for no pages. Linux 6.1 still
+            // hands over an empty list.
+            QueryPages | ManagePages => Answer::done(),
             DisableHca => self.disable(),
             QueryIssi => Answer::of(
                 &QueryIssiOut::zeroed()
