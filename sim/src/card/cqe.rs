@@ -81,10 +81,6 @@ impl Completion {
     const PAYLOAD_IN_CQE: u8 = 0x4;
     const PAYLOAD_IN_FRONT: u8 = 0x8;
 
-    pub fn set_kind(&mut self, kind: Kind) {
-        self.cqe.kind_and_owner = (kind as u8) << 4;
-    }
-
     /// Carries up to 32 bytes of payload over the first fields.
     pub fn carry_in_cqe(&mut self, payload: &Buffer) {
         payload.read(&mut self.cqe.as_mut_bytes()[..32]);
