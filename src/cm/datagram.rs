@@ -1,6 +1,7 @@
 //! Finds a UD queue pair by address and port.
 
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
@@ -10,7 +11,9 @@ use super::{Options, Request, Resolver, Route, failure};
 use crate::error::{Error, Result};
 use crate::uverbs_ioctl::cm::{CmEvent, DatagramPeer, Parameters, PrivateData, Service};
 use crate::verbs::waiting::{Deadline, Descriptors, Waitable, block};
-use crate::{AddressAttributes, ProtectionDomain, QpHandle, QpNumber, QpOptions, QpType, QueueKey};
+use crate::{
+    AddressHandle, Destination, ProtectionDomain, QpHandle, QpNumber, QpOptions, QpType, QueueKey,
+};
 
 /// The queue key of every datagram service and multicast group (Linux's `RDMA_UDP_QKEY`).
 pub const QUEUE_KEY: QueueKey = QueueKey::new(0x0123_4567);
@@ -42,37 +45,57 @@ pub(super) fn check_datagram_qp(
     super::devices::check_same_device(operation, qp, pd)
 }
 
-/// Where to send datagrams for a service or a multicast group.
+/// Where to send datagrams for a service or a multicast group. It derefs to the [`Destination`]
+/// that [`Request::to`](crate::Request::to) takes.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct DatagramTarget {
-    /// A protection domain on the device that the path leaves by: the caller's, if it gave one.
-    pub pd: ProtectionDomain,
-    /// The path, from which to make an address handle.
-    pub address: AddressAttributes,
-    /// The QP to address.
-    pub qp: QpNumber,
-    /// The key that the datagrams must carry.
-    pub queue_key: QueueKey,
-    /// A service's private data, which the wire pads with zeros.
-    pub private_data: Vec<u8>,
+    destination: Destination,
+    handle: AddressHandle,
+    pd: ProtectionDomain,
+    qp: QpNumber,
+    private_data: Vec<u8>,
 }
 
 impl DatagramTarget {
-    pub(super) fn new(peer: &DatagramPeer, pd: &ProtectionDomain) -> Self {
-        let DatagramPeer {
-            address,
-            qp,
-            queue_key,
-            ..
-        } = *peer;
-        Self {
+    pub(super) fn new(peer: &DatagramPeer, pd: &ProtectionDomain) -> Result<Self> {
+        let handle = pd.create_address_handle(&peer.address)?;
+        let destination = handle.destination(peer.qp, peer.queue_key);
+        Ok(Self {
+            destination,
+            handle,
             pd: pd.clone(),
-            address,
-            qp,
-            queue_key,
+            qp: peer.qp,
             private_data: peer.private_data.to_vec(),
-        }
+        })
+    }
+
+    /// A protection domain on the device that the path leaves by: the caller's, if it gave one.
+    pub fn pd(&self) -> &ProtectionDomain {
+        &self.pd
+    }
+
+    /// The path.
+    pub fn address_handle(&self) -> &AddressHandle {
+        &self.handle
+    }
+
+    /// The QP that serves the address.
+    pub fn qp(&self) -> QpNumber {
+        self.qp
+    }
+
+    /// A service's private data, which the wire pads with zeros.
+    pub fn private_data(&self) -> &[u8] {
+        &self.private_data
+    }
+}
+
+impl Deref for DatagramTarget {
+    type Target = Destination;
+
+    #[inline(always)]
+    fn deref(&self) -> &Destination {
+        &self.destination
     }
 }
 
@@ -121,7 +144,7 @@ impl Lookup {
         };
         while let Some(event) = route.id.next_event()? {
             if let CmEvent::Resolved(peer) = &event {
-                return Ok(Some(DatagramTarget::new(peer, route.pd())));
+                return DatagramTarget::new(peer, route.pd()).map(Some);
             }
             failure::of_event(&event, Service::Datagram, route.ends.peer).map_or(Ok(()), Err)?;
         }

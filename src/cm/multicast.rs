@@ -102,7 +102,7 @@ impl Membership {
                 qp.attach_multicast(route.destination, peer.address.lid)?;
                 self.attached = Some((route.destination, peer.address.lid));
             }
-            self.target = Some(DatagramTarget::new(&peer, &self.ends.pd));
+            self.target = Some(DatagramTarget::new(&peer, &self.ends.pd)?);
         }
         Ok(self.target())
     }

@@ -73,6 +73,7 @@ pub(crate) fn block<W: Waitable>(waitable: &mut W, deadline: Deadline) -> Result
 
 /// As [`block`]. An output is returned in the very poll that took it, so a dropped future loses none.
 #[cfg(feature = "tokio")]
+#[allow(unsafe_code)]
 pub(crate) async fn suspend<W: Waitable>(
     waitable: &mut W,
     deadline: Deadline,
@@ -92,7 +93,9 @@ pub(crate) async fn suspend<W: Waitable>(
         // Each sleep registers copies of its own, which ties no handle to one runtime and leaves
         // the caller free to watch the originals.
         let register = |fd: BorrowedFd<'_>| {
-            AsyncFd::with_interest(fd.try_clone_to_owned()?, Interest::READABLE)
+            let copy = fd.try_clone_to_owned()?;
+            // SAFETY: the `AsyncFd` owns the copy, so it stays open and the same.
+            Ok(unsafe { AsyncFd::register_with_interest(copy, Interest::READABLE) }?)
         };
         let watched: std::io::Result<ArrayVec<_, MAX_DESCRIPTORS>> =
             waitable.descriptors().into_iter().map(register).collect();

@@ -6,6 +6,7 @@
 //! | `MLX5_TEST_PEER_DEVICE` | A second card on the same link. Unset, both ends share the first. |
 //! | `MLX5_TEST_TRANSPORT` | `ioctl` (the default) or `write`. |
 
+mod cm;
 mod harness;
 mod rc;
 mod shared_sender;

@@ -1,0 +1,116 @@
+//! Connections and completions under tokio.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::Poll;
+use std::time::Duration;
+
+use mlx5_direct::Error;
+use tokio::time::{sleep, timeout};
+
+use super::*;
+use crate::harness::filled;
+
+fn run<T>(future: impl Future<Output = Result<T>> + Send) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    runtime.block_on(async { timeout(2 * PATIENCE, future).await? })
+}
+
+/// Polls `future` once, and then drops it.
+async fn once<T>(future: impl Future<Output = T>) -> Option<T> {
+    let mut future = pin!(future);
+    let Poll::Ready(output) = poll_fn(|context| Poll::Ready(future.as_mut().poll(context))).await
+    else {
+        return None;
+    };
+    Some(output)
+}
+
+#[test]
+fn one_thread_connects_accepts_and_completes() -> Outcome {
+    on_any_net(|net| {
+        let (mut listener, options) = (net.listen()?, net.client_options());
+        run(async {
+            let address = listener.local_addr();
+            let (mut server, mut client) = tokio::try_join!(
+                listener.accept_async(),
+                cm::connect_async(address, &options)
+            )?;
+            let buffer = filled(&mut server.pd().create_pool(1, 64)?, b"");
+            server.receiver().recv(1, buffer)?;
+            let (received, sent) = tokio::try_join!(server.wait_async(), async {
+                client.sender().send_inline(2, b"awaited")?;
+                client.send_cq().unwrap().wait_async().await
+            })?;
+            assert_eq!((received.data(), sent.status()), (&b"awaited"[..], Ok(())));
+            drop((client, listener));
+            assert!(matches!(
+                server.wait_async().await,
+                Err(Error::Disconnected { .. })
+            ));
+            assert!(matches!(
+                cm::connect_async(address, &options).await,
+                Err(Error::NoListener { .. })
+            ));
+            Ok(())
+        })
+    })
+}
+
+#[test]
+fn dropped_futures_lose_no_connection_completion_or_buffer() -> Outcome {
+    const MESSAGES: u8 = 100;
+    on_any_net(|net| {
+        let mut listener = net.listen()?;
+        let mut client = net.knock(listener.local_addr())?;
+        run(async {
+            let mut server = loop {
+                if let Some(server) = once(listener.accept_async()).await {
+                    break server?;
+                }
+                once(client.establish_async()).await.transpose()?;
+                sleep(Duration::from_millis(1)).await;
+            };
+            let mut pool = server.pd().create_pool(1, 64)?;
+            for number in 0..MESSAGES {
+                server
+                    .receiver()
+                    .recv(number.into(), filled(&mut pool, b""))?;
+                assert!(once(server.wait_async()).await.is_none());
+                assert_eq!(pool.available(), 0, "the card still holds the buffer");
+                client.sender().send_inline(0, &[number])?;
+                let done = loop {
+                    match once(server.wait_async()).await {
+                        Some(done) => break done?,
+                        None => sleep(Duration::from_millis(1)).await,
+                    }
+                };
+                assert_eq!((done.id(), done.data()), (number.into(), &[number][..]));
+            }
+            Ok(())
+        })
+    })
+}
+
+#[test]
+fn an_idle_wait_is_not_polled_in_a_loop() -> Outcome {
+    on_any_net(|net| {
+        let (mut server, mut client) = net.pair()?;
+        // An event that was left unread would keep a descriptor readable.
+        deliver(&mut client, &mut server, b"first")?;
+        let mut polls = 0;
+        run(async {
+            let mut waiting = pin!(server.wait_async());
+            let counted = poll_fn(|context| {
+                polls += 1;
+                waiting.as_mut().poll(context)
+            });
+            assert!(timeout(Duration::from_millis(100), counted).await.is_err());
+            Ok(())
+        })?;
+        assert!(polls <= 4, "{polls}");
+        Ok(())
+    })
+}
