@@ -14,6 +14,7 @@ compile_error!(
 pub mod cm;
 mod error;
 mod mlx5;
+pub mod tagged;
 mod uverbs_ioctl;
 mod verbs;
 

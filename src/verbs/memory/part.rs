@@ -48,6 +48,16 @@ impl<M> Part<M> {
         self.segment.is_empty()
     }
 
+    pub(crate) fn address(&self) -> u64 {
+        self.segment.address()
+    }
+
+    /// The whole memory, by reference.
+    #[inline]
+    pub fn get_ref(&self) -> &M {
+        &self.memory
+    }
+
     /// The whole memory.
     #[inline]
     pub fn into_inner(self) -> M {

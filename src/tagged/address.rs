@@ -1,0 +1,118 @@
+//! What two endpoints tell each other in order to connect.
+
+use std::num::NonZeroU32;
+
+use zerocopy::big_endian::U32;
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::{Endpoint, Error, Result};
+
+const OPERATION: &str = "read a tag peer's description";
+const MAGIC: [u8; 3] = *b"m5t";
+const VERSION: u8 = 1;
+
+/// What an endpoint is prepared to receive from one peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PeerTerms {
+    /// The longest eager message, without its header.
+    pub eager_limit: u32,
+    /// How many messages may wait there for a receive. `None` marks a foreign peer, which knows the
+    /// standard headers and nothing of credits.
+    pub credits: Option<NonZeroU32>,
+}
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct TermsWire {
+    magic: [u8; 3],
+    version: u8,
+    eager_limit: U32,
+    credits: U32,
+}
+
+fn wrong_length(bytes: &[u8], size: usize) -> Error {
+    let reason = format!("is {}, not {size}", bytes.len());
+    Error::invalid(OPERATION, "length", reason)
+}
+
+impl PeerTerms {
+    /// The length of its byte form.
+    pub const SIZE: usize = size_of::<TermsWire>();
+
+    /// The terms of a peer that is not one of this library's endpoints.
+    pub const fn foreign(eager_limit: u32) -> Self {
+        Self {
+            eager_limit,
+            credits: None,
+        }
+    }
+
+    /// Its byte form, which is versioned and the same on every architecture.
+    #[must_use]
+    pub fn to_bytes(&self) -> [u8; Self::SIZE] {
+        zerocopy::transmute!(TermsWire {
+            magic: MAGIC,
+            version: VERSION,
+            eager_limit: self.eager_limit.into(),
+            credits: self.credits.map_or(0, NonZeroU32::get).into(),
+        })
+    }
+
+    /// Reads what [`Self::to_bytes`] wrote.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let wire =
+            TermsWire::read_from_bytes(bytes).map_err(|_| wrong_length(bytes, Self::SIZE))?;
+        if (wire.magic, wire.version) != (MAGIC, VERSION) {
+            let reason = format!("are not those of a tag endpoint of version {VERSION}");
+            return Err(Error::invalid(OPERATION, "the bytes", reason));
+        }
+        Ok(Self {
+            eager_limit: wire.eager_limit.get(),
+            credits: NonZeroU32::new(wire.credits.get()),
+        })
+    }
+}
+
+/// One side of a connection between two endpoints. Each sends its own to the other, by any means.
+///
+/// Each side's sending queue pair is connected to the other's receiving one, because the card
+/// fetches a rendezvous by itself only on a queue pair that has no send queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PeerAddress {
+    /// The queue pair that it sends on.
+    pub sending: Endpoint,
+    /// The queue pair that it wants messages on.
+    pub receiving: Endpoint,
+    /// What it is prepared to receive.
+    pub terms: PeerTerms,
+}
+
+impl PeerAddress {
+    /// The length of its byte form.
+    pub const SIZE: usize = PeerTerms::SIZE + 2 * Endpoint::SIZE;
+
+    /// Its byte form, which is versioned and the same on every architecture.
+    #[must_use]
+    pub fn to_bytes(&self) -> [u8; Self::SIZE] {
+        let mut bytes = [0; Self::SIZE];
+        let (terms, queue_pairs) = bytes.split_at_mut(PeerTerms::SIZE);
+        terms.copy_from_slice(&self.terms.to_bytes());
+        queue_pairs
+            .copy_from_slice([self.sending.to_bytes(), self.receiving.to_bytes()].as_flattened());
+        bytes
+    }
+
+    /// Reads what [`Self::to_bytes`] wrote.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        if bytes.len() != Self::SIZE {
+            return Err(wrong_length(bytes, Self::SIZE));
+        }
+        let (terms, queue_pairs) = bytes.split_at(PeerTerms::SIZE);
+        let (sending, receiving) = queue_pairs.split_at(Endpoint::SIZE);
+        Ok(Self {
+            terms: PeerTerms::from_bytes(terms)?,
+            sending: Endpoint::from_bytes(sending)?,
+            receiving: Endpoint::from_bytes(receiving)?,
+        })
+    }
+}

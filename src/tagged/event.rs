@@ -1,0 +1,209 @@
+//! What an endpoint reports.
+
+use std::fmt;
+
+use super::memory::Window;
+use super::peer::PeerId;
+use crate::{BadTagHeader, Buffer, Failure, Held, Refusal};
+
+/// What [`TagEndpoint::poll`](super::TagEndpoint::poll) gives.
+#[derive(Debug)]
+#[must_use = "an event may report a failure"]
+#[non_exhaustive]
+pub enum Event {
+    /// A send has ended, and its memory is the caller's again.
+    Sent(TagCompletion),
+    /// A receive has ended.
+    Received(TagCompletion),
+    /// A peer has failed or been disconnected, and its pending operations have all completed. Its
+    /// waiting messages stay until [`remove_peer`](super::TagEndpoint::remove_peer).
+    PeerFailed(PeerId, PeerFault),
+}
+
+impl Event {
+    /// The completion of a send or receive that succeeded, or else what went wrong.
+    pub fn into_result(self) -> Result<TagCompletion, TagError> {
+        match self {
+            Self::Sent(done) | Self::Received(done) => done.status().map(|()| done),
+            Self::PeerFailed(_, fault) => Err(TagError::PeerFailed(fault)),
+        }
+    }
+}
+
+/// A message without its data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Envelope {
+    /// The sender of a message that arrived, or the destination of one that was sent.
+    pub peer: PeerId,
+    /// The tag that the sender used.
+    pub tag: u64,
+    /// The message's length in bytes. It is zero if the peer failed before that was known.
+    pub len: usize,
+}
+
+/// The result of one send or receive, with its memory. Dropping it returns a buffer to its pool.
+#[derive(Debug)]
+#[must_use = "a completion may report a failure"]
+pub struct TagCompletion {
+    pub(super) id: u64,
+    pub(super) status: Result<(), TagError>,
+    pub(super) envelope: Option<Envelope>,
+    pub(super) window: Window,
+}
+
+impl TagCompletion {
+    /// The id that the operation was posted with.
+    #[inline]
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Success, or what went wrong.
+    #[inline]
+    pub fn status(&self) -> Result<(), TagError> {
+        self.status
+    }
+
+    /// The message's peer, tag and length. Only a receive that took no message has none.
+    #[inline]
+    pub fn envelope(&self) -> Option<Envelope> {
+        self.envelope
+    }
+
+    /// The message, if the operation succeeded and its memory is a buffer. Otherwise it is empty.
+    #[inline]
+    pub fn data(&self) -> &[u8] {
+        let envelope = self.envelope.filter(|_| self.status.is_ok());
+        (envelope.and_then(|envelope| self.window.bytes(envelope.len))).unwrap_or_default()
+    }
+
+    /// The operation's memory, whether it succeeded or failed. It is missing only after
+    /// [`TagError::Stopped`], if the card would not let go of it.
+    #[inline]
+    pub fn into_memory(self) -> Option<Held> {
+        self.window.memory
+    }
+
+    /// The operation's [`Buffer`], if it held one. After a receive it ends where the message does.
+    #[inline]
+    pub fn into_buffer(self) -> Option<Buffer> {
+        match self.into_memory()? {
+            Held::Buffer(buffer) => Some(buffer),
+            _ => None,
+        }
+    }
+}
+
+/// Why a send or receive failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum TagError {
+    /// The receive was cancelled before any message took it.
+    #[error("the receive was cancelled")]
+    Cancelled,
+    /// The message was too long for the receive, and is gone. Its sender sees a success.
+    #[error(
+        "a message of {needed} bytes took a receive of {capacity}: post larger ones, or `probe` first"
+    )]
+    Truncated {
+        /// The message's length.
+        needed: usize,
+        /// What the receive could hold.
+        capacity: usize,
+    },
+    /// The connection to the message's peer has ended. A send may or may not have arrived.
+    #[error("the peer has failed: {0}")]
+    PeerFailed(PeerFault),
+    /// The whole endpoint has failed.
+    #[error("the tag endpoint has stopped: `check_health` has the reason")]
+    Stopped,
+}
+
+/// What ended the connection to a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum PeerFault {
+    /// This side disconnected or removed it.
+    #[error("it was disconnected")]
+    Disconnected,
+    /// The card failed a request to it, or a message from it.
+    #[error(transparent)]
+    Card(Failure),
+    /// Its queue pair refused a request.
+    #[error("its QP refused a request: {0}")]
+    Refused(Refusal),
+    /// It sent a message that has no valid header.
+    #[error("it sent a malformed header: {0}")]
+    Malformed(BadTagHeader),
+    /// It sent a message that has no tag, which no receive can take.
+    #[error("it sent a message with no tag")]
+    Untagged,
+    /// It sent an eager message that fitted no buffer.
+    #[error("it sent an eager message over the limit of {limit} bytes")]
+    EagerTooLong {
+        /// This endpoint's eager limit.
+        limit: u32,
+    },
+    /// It sent a FIN that ends no rendezvous with it.
+    #[error("it sent a FIN for no rendezvous")]
+    StrayFin,
+    /// It sent more messages than it had credits for, or returned credits that it did not owe.
+    #[error("it broke the rules of credit: connect a foreign peer with `PeerTerms::foreign`")]
+    Credits,
+    /// The whole endpoint has failed.
+    #[error("the tag endpoint has stopped: `check_health` has the reason")]
+    Stopped,
+}
+
+/// Why an endpoint did not take a send or receive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum TagRefusal {
+    /// The endpoint holds as many of this kind as it was made for.
+    #[error("the endpoint holds its limit of {limit} such operations: poll, then post again")]
+    Full {
+        /// [`TagOptions::sends`](field@super::TagOptions::sends) or
+        /// [`receives`](field@super::TagOptions::receives).
+        limit: u32,
+    },
+    /// The peer was removed, or is another endpoint's.
+    #[error("the peer was removed, or belongs to another endpoint")]
+    UnknownPeer,
+    /// The peer is not connected yet.
+    #[error("the peer is not connected yet")]
+    NotConnected,
+    /// The connection to the peer has ended.
+    #[error("the peer has failed: the `PeerFailed` event has the reason")]
+    PeerFailed,
+    /// The message needs a rendezvous, but the peer may not read its memory.
+    #[error(
+        "{len} bytes exceed the eager limit of {limit}, so the peer must read them: send from a pool \
+         with `remote_read`, or a region with `Access::REMOTE_READ`"
+    )]
+    NotReadable {
+        /// The message's length.
+        len: usize,
+        /// The eager limit agreed with the peer.
+        limit: u32,
+    },
+    /// The whole endpoint has failed.
+    #[error("the tag endpoint has stopped: `check_health` has the reason")]
+    Stopped,
+}
+
+/// A refused send or receive, with the memory that it would have taken.
+#[derive(thiserror::Error)]
+#[error("post refused: {reason}")]
+pub struct TagRefused<T> {
+    /// Why the endpoint refused.
+    pub reason: TagRefusal,
+    /// What was posted, untouched.
+    pub buffer: T,
+}
+
+impl<T> fmt::Debug for TagRefused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "TagRefused({:?})", self.reason)
+    }
+}

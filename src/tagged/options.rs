@@ -1,0 +1,136 @@
+//! The capacities of an endpoint.
+
+use std::time::Duration;
+
+use crate::mlx5::wqe::MAX_MESSAGE;
+use crate::verbs::setters;
+use crate::{ConnectOptions, Error, Result, TagHeader};
+
+pub(super) const CREATE: &str = "create a tag endpoint";
+
+/// The longest rendezvous request, which may land in any buffer that the card holds.
+const MAX_REQUEST: usize = 64;
+
+/// Buffers that no credit covers. FINs and credits pass through them, and they keep the queue above
+/// [`TagSrq::MIN_UNTAGGED`](crate::TagSrq::MIN_UNTAGGED).
+const UNCREDITED_BUFFERS: usize = 64;
+
+/// Who matches an endpoint's messages. The API and the order are the same in each mode.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TagMode {
+    /// The card matches for the receives in its list, and software for the others.
+    Offloaded {
+        /// How many receives the list holds.
+        list_size: u32,
+        /// Whether the card also fetches the data of a rendezvous that it matches.
+        rendezvous: bool,
+    },
+    /// Software matches every message.
+    Software,
+}
+
+/// How to make a [`TagEndpoint`](super::TagEndpoint). Every capacity is fixed from then on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TagOptions {
+    /// The most peers: 16.
+    pub peers: u32,
+    /// The most receives whose completions have not been polled: 1,024.
+    pub receives: u32,
+    /// The most sends whose completions have not been polled, over all peers: 1,024.
+    pub sends: u32,
+    /// The longest message that travels with its header: 4,096 bytes. Longer ones go by rendezvous.
+    /// Two peers use the smaller of their limits.
+    pub eager_limit: u32,
+    /// How many of each peer's messages may wait here for a receive: 32. Its later sends wait at
+    /// its own end.
+    pub credits: u32,
+    /// How many requests each peer's send queue holds: 64.
+    pub send_depth: u32,
+    /// The size to ask of the card's list: 127. The card may give fewer, and zero asks for
+    /// [`TagMode::Software`].
+    pub list_size: u32,
+    /// The smallest receive that is worth offloading: 1,024 bytes. One that is smaller than the
+    /// eager limit is never offloaded either.
+    pub offload_threshold: u32,
+    /// How often a health check tests the connection to a peer that owes a FIN or credits: every
+    /// second. With `None`, a send may wait for a dead peer until that peer is disconnected.
+    pub keepalive: Option<Duration>,
+    /// The port, the GID and the timers. Peers are allowed remote reads besides.
+    pub connection: ConnectOptions,
+}
+
+impl Default for TagOptions {
+    fn default() -> Self {
+        Self {
+            peers: 16,
+            receives: 1024,
+            sends: 1024,
+            eager_limit: 4096,
+            credits: 32,
+            send_depth: 64,
+            list_size: 127,
+            offload_threshold: 1024,
+            keepalive: Some(Duration::from_secs(1)),
+            connection: ConnectOptions::default(),
+        }
+    }
+}
+
+impl TagOptions {
+    /// The longest message: 1 GiB.
+    pub const MAX_MESSAGE: usize = MAX_MESSAGE;
+
+    setters!(
+        peers: u32,
+        receives: u32,
+        sends: u32,
+        eager_limit: u32,
+        credits: u32,
+        send_depth: u32,
+        list_size: u32,
+        offload_threshold: u32,
+        keepalive: Option<Duration>,
+        connection: ConnectOptions
+    );
+
+    /// How many buffers the endpoint has for messages that the card does not match:
+    /// `peers × credits + 64`.
+    pub fn unexpected_buffers(&self) -> usize {
+        self.peers as usize * self.credits as usize + UNCREDITED_BUFFERS
+    }
+
+    /// The bytes of those buffers, each of which holds a header and an eager message. No flood of
+    /// messages takes more.
+    pub fn unexpected_memory(&self) -> usize {
+        (self.unexpected_buffers()).saturating_mul(self.unexpected_buffer_size())
+    }
+
+    pub(super) fn unexpected_buffer_size(&self) -> usize {
+        MAX_REQUEST.max(TagHeader::BYTES + self.eager_limit as usize)
+    }
+
+    /// An eager message that overflows a listed receive may kill its sender's connection.
+    pub(super) fn smallest_offloaded(&self) -> usize {
+        MAX_REQUEST.max(self.eager_limit.max(self.offload_threshold) as usize)
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        for (field, value, limit) in [
+            ("peers", self.peers, 1 << 16),
+            ("receives", self.receives, 1 << 22),
+            ("sends", self.sends, 1 << 20),
+            ("credits", self.credits, 1 << 20),
+            ("send_depth", self.send_depth, 1 << 14),
+        ] {
+            if value == 0 {
+                return Err(Error::invalid(CREATE, field, "is zero"));
+            }
+            Error::check_limit(CREATE, field, value, limit)?;
+        }
+        let credited = self.unexpected_buffers() - UNCREDITED_BUFFERS;
+        Error::check_limit(CREATE, "peers × credits", credited, 1 << 22)?;
+        Error::check_limit(CREATE, "eager_limit", self.eager_limit, 1 << 20)
+    }
+}
