@@ -8,6 +8,7 @@
 
 mod cm;
 mod harness;
+mod libibverbs_peer;
 mod rc;
 mod shared_sender;
 mod tag_list;

@@ -28,8 +28,7 @@ peer() {
 # prints PATTERN COMMAND...: the command succeeds, and a line of its output matches the pattern.
 prints() {
     local output status=0
-    output=$("${@:2}" 2>&1) || status=$?
-    printf '%s\n' "$output"
+    { output=$("${@:2}" 2>&1 3>&- | tee >(cat >&3)) || status=$?; } 3>&1
     ((status == 0)) || fail "${*:2} exited with $status"
     grep -Eq -- "$1" <<<"$output" || fail "${*:2} printed nothing like: $1"
 }
