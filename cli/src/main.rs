@@ -1,5 +1,6 @@
 //! The `mlx5-direct` command: list, check and measure ConnectX cards.
 
+mod bench;
 mod card;
 mod devices;
 mod doctor;
@@ -38,6 +39,8 @@ enum Command {
     Ping(ping::Args),
     /// Check this machine's set-up, and say how to fix what is wrong
     Doctor(doctor::Args),
+    /// Measure latency, message rate or bandwidth, in loopback or between two hosts
+    Bench(bench::Args),
 }
 
 fn main() -> ExitCode {
@@ -51,6 +54,7 @@ fn main() -> ExitCode {
     let passed = match &cli.command {
         Command::Devices(args) => print(devices::run(args), cli.json),
         Command::Ping(args) => print(ping::run(args), cli.json),
+        Command::Bench(args) => print(bench::run(args), cli.json),
         Command::Doctor(args) => print(doctor::run(args), cli.json),
     };
     if passed {

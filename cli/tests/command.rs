@@ -112,3 +112,58 @@ fn verbose_shows_control_path_calls() {
         "{output:?}"
     );
 }
+
+#[test]
+fn bench_measures_every_operation_at_every_size() {
+    for (kind, figure) in [
+        ("lat", "/latency_ns/p99_99"),
+        ("RATE", "/messages_per_second"),
+        ("bw", "/gigabits_per_second"),
+    ] {
+        // 300 turns wrap the byte that marks a write's.
+        let bench = report(&[
+            "bench",
+            kind,
+            "-d",
+            "sim",
+            "--op",
+            "send,write,read,tagged",
+            "--size",
+            "1,8k",
+            "-n",
+            "300",
+            "--depth",
+            "8",
+        ]);
+        assert_eq!(bench["simulated"], true);
+        let rows = bench["results"].as_array().unwrap();
+        let measured: Vec<_> = rows
+            .iter()
+            .map(|row| format!("{} {}", row["op"].as_str().unwrap(), row["size"]))
+            .collect();
+        assert_eq!(
+            measured.join(", "),
+            "send 1, send 8192, write 1, write 8192, read 1, read 8192, tagged 1, tagged 8192"
+        );
+        assert!(
+            rows.iter()
+                .all(|row| row.pointer(figure).and_then(Value::as_f64) > Some(0.0)),
+            "{bench}"
+        );
+    }
+}
+
+#[test]
+fn bench_refuses_what_it_cannot_run() {
+    for (options, cause) in [
+        (&["--batch", "200"][..], "--batch"),
+        (&["--depth", "0"], "--depth"),
+        (&["--size", "2G"], "1 GiB"),
+        (&["--size", "2k", "--inline", "2k"], "max_inline"),
+        (&["--cpu", "100000"], "--cpu"),
+        (&["--connect", "127.0.0.1"], "no other process"),
+    ] {
+        let error = failure(&[&["bench", "rate", "-d", "sim"], options].concat());
+        assert!(error.contains(cause), "{error}");
+    }
+}
