@@ -22,7 +22,7 @@ pub enum Refusal {
     /// The queue pair's type has no such operation, or needs another kind of address.
     #[error(
         "the request does not fit the QP type: reads, atomics and invalidation need RC or XRC, UD \
-         needs `to` and XRC needs `to_srq`"
+         needs `to` (`send_ipoib` with a source QPN) and XRC needs `to_srq`"
     )]
     WrongQpType,
     /// The queue pair was made without this queue.

@@ -17,6 +17,8 @@ pub enum Class {
     /// What only RC has.
     Reliable,
     Datagram,
+    /// The datagrams of a QP that sends under another's number.
+    Ipoib,
     Xrc,
     TagList,
 }
@@ -54,7 +56,7 @@ pub trait Addressing {
 
 /// The operations and addresses that appear in a [`Request`]'s type.
 pub mod shape {
-    use super::RemoteSlice;
+    use super::{Destination, RemoteSlice};
 
     /// A send, with or without immediate data.
     #[derive(Clone, Copy, Debug)]
@@ -62,6 +64,9 @@ pub mod shape {
     /// A send that invalidates a key at the peer.
     #[derive(Clone, Copy, Debug)]
     pub struct SendInvalidate(pub(super) ());
+    /// A datagram of IP over InfiniBand.
+    #[derive(Clone, Copy, Debug)]
+    pub struct SendIpoib<'a>(pub(super) &'a Destination, pub(super) [u8; 4]);
     /// An RDMA write, with or without immediate data.
     #[derive(Clone, Copy, Debug)]
     pub struct Write(pub(super) RemoteSlice);
@@ -83,7 +88,7 @@ pub mod shape {
     pub struct Connected(pub(super) ());
 }
 
-use shape::{Atomic, Connected, Nop, Read, Send, SendInvalidate, Write};
+use shape::{Atomic, Connected, Nop, Read, Send, SendInvalidate, SendIpoib, Write};
 
 impl Operation for Send {
     const CLASS: Class = Class::Connected;
@@ -91,6 +96,27 @@ impl Operation for Send {
 
 impl Operation for SendInvalidate {
     const CLASS: Class = Class::Reliable;
+}
+
+impl Operation for SendIpoib<'_> {
+    const CLASS: Class = Class::Ipoib;
+    const UNITS: u32 = 6;
+
+    /// After the address come a unit of padding and an Ethernet segment, which holds the header.
+    #[inline(always)]
+    unsafe fn write(&self, wqe: WqeWriter, first: u32) {
+        let Self(destination, [a, b, c, d]) = *self;
+        let mut units = [[0u8; 16]; 3];
+        units[1][12..].copy_from_slice(&[0, 4, a, b]);
+        units[2][..2].copy_from_slice(&[c, d]);
+        // SAFETY: the caller's promise.
+        unsafe {
+            Addressing::write(&destination, wqe);
+            for (unit, bytes) in (first + 3..).zip(units) {
+                wqe.put(unit, bytes);
+            }
+        }
+    }
 }
 
 impl Operation for Nop {
@@ -301,6 +327,15 @@ impl<P: Source> Request<SendInvalidate, P> {
     }
 }
 
+impl<'a, P: Source> Request<SendIpoib<'a>, P> {
+    /// Sends IPoIB's four-byte `header` and then `source`. This is the only datagram that a UD
+    /// queue pair with a [`source_qpn`](field@crate::QpOptions::source_qpn) can send.
+    #[inline(always)]
+    pub fn send_ipoib(id: u64, to: &'a Destination, header: [u8; 4], source: P) -> Self {
+        Self::new(id, Opcode::Send, SendIpoib(to, header), source)
+    }
+}
+
 impl<P: Source> Request<Write, P> {
     /// Writes `source` to the start of `remote`.
     #[inline(always)]
@@ -418,9 +453,9 @@ impl<O, P, A> Request<O, P, A> {
 }
 
 impl<O: Operation, P: Payload, A: Addressing> Request<O, P, A> {
-    /// A no-op has no address, so one that was given an address is refused.
+    /// These two take no address, so one that was given an address is refused.
     pub(crate) const CLASS: Class = match (A::CLASS, O::CLASS) {
-        (Some(_), Class::Any) => Class::TagList,
+        (Some(_), Class::Any | Class::Ipoib) => Class::TagList,
         (Some(class), _) | (None, class) => class,
     };
     const HEADER_UNITS: u32 = 1 + A::UNITS + O::UNITS;

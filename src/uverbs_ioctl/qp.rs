@@ -328,6 +328,11 @@ impl Context {
     fn check_flags(&self, request: &QpRequest) -> Result<()> {
         let card = self.capabilities();
         let is_raw = request.qp_type == QpType::RawPacket;
+        let unknown = request.flags.bits() & !QpFlags::all().bits();
+        if unknown != 0 {
+            let reason = format!("have the unknown bits {unknown:#x}");
+            return Err(Error::invalid(CREATE, "the flags", reason));
+        }
         for (flag, name, fits, offered) in [
             (
                 QpFlags::SCATTER_FCS,

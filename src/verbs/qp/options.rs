@@ -28,6 +28,7 @@ pub struct QpOptions {
     /// Creation flags.
     pub flags: QpFlags,
     /// The QP number that a UD QP's packets claim to come from. It needs InfiniBand and `CAP_NET_RAW`.
+    /// Such a QP sends with [`Request::send_ipoib`](crate::Request::send_ipoib).
     pub source_qpn: Option<QpNumber>,
     /// Whether to take a BlueFlame register if one is left. On by default.
     pub blueflame: bool,
@@ -135,6 +136,7 @@ impl QpOptions {
         match self.qp_type {
             QpType::Rc => (&[Class::Any, Class::Connected, Class::Reliable], 2),
             QpType::Uc => (&[Class::Any, Class::Connected], 2),
+            QpType::Ud if self.source_qpn.is_some() => (&[Class::Any, Class::Ipoib], 7),
             QpType::Ud => (&[Class::Any, Class::Datagram], 4),
             QpType::XrcInitiator => (&[Class::Any, Class::Xrc], 3),
             QpType::XrcTarget | QpType::RawPacket => (&[Class::Any], 3),
