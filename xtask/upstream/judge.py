@@ -20,6 +20,8 @@ import unittest
 SUITE = pathlib.Path("/usr/share/doc/rdma-core/tests")
 LISTS = pathlib.Path(__file__).parent
 LINK = os.environ["MLX5_VM_LINK"]
+# On Ethernet, the RoCE v2 GID of the IPv4 address.
+GID_INDEX = {"ib": 0, "eth": 3}
 SECONDS_PER_TEST = 180
 
 
@@ -41,7 +43,7 @@ def matches(test: str, patterns: list[str]) -> bool:
 
 def load_tests() -> dict[str, unittest.TestCase]:
     sys.path[:0] = [str(SUITE), str(SUITE.parent)]
-    sys.argv[1:] = ["--dev", os.environ["MLX5_TEST_DEVICE"]]
+    sys.argv[1:] = ["--dev", os.environ["MLX5_TEST_DEVICE"], "--gid", str(GID_INDEX[LINK])]
     importlib.import_module("args_parser").parser.parse_args()
     suites = (
         suite

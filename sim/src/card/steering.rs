@@ -83,9 +83,8 @@ impl Network {
         }
     }
 
-    /// Creates a send interface.
+    /// Creates a send interface. On InfiniBand, Linux makes one for a queue pair with a source number.
     pub fn create_tis(&mut self, card: CardId, domain: TransportDomain) -> Result<TisNumber> {
-        self.require_ethernet(card)?;
         self.steering.domains.on(card, domain)?;
         let tis = self
             .steering
@@ -128,7 +127,6 @@ impl Network {
 
     /// Creates a receive interface.
     pub fn create_tir(&mut self, card: CardId, config: TirConfig) -> Result<TirNumber> {
-        self.require_ethernet(card)?;
         self.steering.domains.on(card, config.domain)?;
         match config.target {
             TirTarget::Direct(queue) => self.check_rq(card, queue)?,

@@ -17,7 +17,7 @@ use crate::vm::Root;
 pub enum Program {
     /// A target of the workspace. `kind` is Cargo's word for it.
     Cargo { kind: String, name: String },
-    /// `tests/peers/NAME.c`, linked with the guest's libibverbs and librdmacm.
+    /// `tests/peers/NAME.c`, linked with the guest's libibverbs, libmlx5 and librdmacm.
     C { name: String },
 }
 
@@ -87,7 +87,7 @@ fn compile(name: &str, directory: &Path) -> Result<()> {
         .arg("-B")
         .arg(tree.join("usr/lib/x86_64-linux-gnu"))
         .arg(workspace().join(format!("tests/peers/{name}.c")))
-        .args(["-libverbs", "-lrdmacm", "-o"])
+        .args(["-libverbs", "-lmlx5", "-lrdmacm", "-o"])
         .arg(directory.join(name))
         .run()
 }
