@@ -191,6 +191,16 @@ impl Completion {
         }
     }
 
+    /// The length of a message that failed its tagged receive as [`Cause::LocalLength`], if the card
+    /// told it.
+    #[inline]
+    pub fn needed_len(&self) -> Option<usize> {
+        let overflowed = self.cause == Some(Cause::LocalLength)
+            && matches!(self.op(), Op::TagReceive | Op::TagRendezvous)
+            && self.cqe.opcode() != last_byte::RECEIVE_ERROR;
+        overflowed.then(|| self.cqe.byte_count() as usize)
+    }
+
     /// The peer's immediate data.
     #[inline(always)]
     pub fn immediate(&self) -> Option<u32> {
@@ -210,7 +220,7 @@ impl Completion {
 
     #[inline(always)]
     fn has_tag_header(&self) -> bool {
-        self.is_ok()
+        (self.is_ok() || self.was_announced() || self.needed_len().is_some())
             && matches!(
                 self.op(),
                 Op::TagMatched | Op::TagReceive | Op::TagRendezvous

@@ -280,6 +280,10 @@ impl TagEndpoint {
         }
         let start = Instant::now();
         loop {
+            // After a failure, requests that are being flushed still have events to come.
+            if let (Some(error), 0) = (&self.failure, self.operations.slab.len()) {
+                return Err(error.clone());
+            }
             let left = timeout.saturating_sub(start.elapsed());
             let slept = (self.cq.wait_timeout(left.min(HEALTH_INTERVAL)))
                 .map(|completion| self.handle(completion));
@@ -291,8 +295,7 @@ impl TagEndpoint {
             if let Some(event) = self.poll() {
                 return Ok(event);
             }
-            // While requests are being flushed, their events are still to come.
-            if self.operations.slab.len() == 0 || slept.is_err() {
+            if slept.is_err() {
                 health?;
             }
             match slept {

@@ -274,7 +274,11 @@ impl TagEndpoint {
         ) else {
             return;
         };
-        let (op, status, len) = (completion.op(), completion.status(), completion.byte_len());
+        let op = completion.op();
+        let (status, len) = match completion.needed_len() {
+            Some(needed) => (Ok(()), needed),
+            None => (completion.status(), completion.byte_len()),
+        };
         let sender = self.peers.owner_of(completion.queue_pair());
         let new_tag = completion.tag().filter(|_| !completion.was_announced());
         if op == Op::TagMatched {

@@ -60,6 +60,11 @@ pub enum Cause {
     /// The tagged receive was taken off the list before any message matched it.
     #[error("the tagged receive was removed")]
     Removed,
+    /// A message matched the tagged receive, but the card gave up on its data.
+    #[error(
+        "the card gave up a matched message: its QP failed, or the message overflowed the receive"
+    )]
+    MatchCancelled,
     /// A removal lost to a match, so the receive completes in the usual way.
     #[error("the tagged receive had already matched")]
     AlreadyMatched,

@@ -46,6 +46,8 @@ pub(crate) enum TagCode {
     MatchedAndArrived,
     /// The entry's buffer holds the headers of a rendezvous that software has to finish.
     Rendezvous,
+    /// The card has given up on an entry that matched.
+    Cancelled,
     Unexpected,
     Untagged,
     ListOperation,
@@ -145,7 +147,8 @@ impl Cqe {
             [Self::TAG_MATCHING, 5..=7] => TagCode::ListOperation,
             [Self::TAG_MATCHING, 9] => TagCode::MatchedRendezvous,
             [Self::TAG_MATCHING, 0xa] => TagCode::MatchedAndArrived,
-            [Self::TAG_MATCHING, 0xb | 0xc] => TagCode::Rendezvous,
+            [Self::TAG_MATCHING, 0xb] => TagCode::Rendezvous,
+            [Self::TAG_MATCHING, 0xc] => TagCode::Cancelled,
             _ => return None,
         })
     }

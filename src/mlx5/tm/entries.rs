@@ -54,9 +54,24 @@ struct Announcement {
     op: Op,
 }
 
+#[derive(Default)]
+#[repr(C, align(32))]
+struct Entry {
+    slot: Slot,
+    /// The bytes that the receive holds. The card may report a longer message as a success.
+    capacity: AtomicU32,
+}
+
+impl Entry {
+    #[inline(always)]
+    fn holds(&self, cqe: Cqe) -> bool {
+        cqe.byte_count() <= self.capacity.load(Ordering::Relaxed)
+    }
+}
+
 /// A tag list's receives. The index of each is the card's.
 pub(crate) struct TagEntries {
-    slots: Box<[Slot]>,
+    slots: Box<[Entry]>,
     /// Only the poller touches these.
     announced: Box<[Shared<Option<Announcement>>]>,
 }
@@ -85,21 +100,35 @@ impl TagEntries {
     }
 
     #[inline(always)]
-    pub(super) fn slot(&self, entry: u32) -> &Slot {
+    fn entry(&self, entry: u32) -> &Entry {
         // SAFETY: the length is a power of two.
         unsafe { self.slots.get_unchecked((entry & self.mask()) as usize) }
     }
 
+    #[inline(always)]
+    pub(super) fn slot(&self, entry: u32) -> &Slot {
+        &self.entry(entry).slot
+    }
+
+    #[inline(always)]
+    pub(super) fn fill(&self, entry: u32, id: u64, lease: Lease, capacity: u32) {
+        let entry = self.entry(entry);
+        // Filling the slot publishes this.
+        entry.capacity.store(capacity, Ordering::Relaxed);
+        entry.slot.fill(id, lease);
+    }
+
     pub(crate) fn slots(&self) -> impl Iterator<Item = &Slot> {
-        self.slots.iter()
+        self.slots.iter().map(|entry| &entry.slot)
     }
 
     /// # Safety
     /// The caller is the list's poller.
     #[inline(always)]
     pub(crate) unsafe fn whole_match(&self, cqe: Cqe) -> Option<Completion> {
+        let entry = self.entry(cqe.tag_entry());
         // SAFETY: the caller's promise.
-        let request = unsafe { self.slot(cqe.tag_entry()).occupied() }?;
+        let request = unsafe { entry.slot.occupied() }.filter(|_| entry.holds(cqe))?;
         Some(Completion::new(
             request.take(),
             Origin::Tagged(Op::TagReceive),
@@ -120,7 +149,8 @@ impl TagEntries {
         let Some(request) = request else {
             return Step::malformed(cqe);
         };
-        let mut op = match code {
+        let op = match code {
+            TagCode::Arrived => earlier.map_or(Op::TagReceive, |earlier| earlier.op),
             TagCode::MatchedRendezvous | TagCode::Rendezvous => Op::TagRendezvous,
             _ => Op::TagReceive,
         };
@@ -141,6 +171,10 @@ impl TagEntries {
                 None,
                 cqe,
             ));
+        } else if code == TagCode::Cancelled {
+            Some(Cause::MatchCancelled)
+        } else if !self.entry(cqe.tag_entry()).holds(cqe) {
+            Some(Cause::LocalLength)
         } else {
             // A tag-matching queue's QPs are made so that the card puts no data in their CQEs.
             (cqe.last_byte & last_byte::DATA != 0).then_some(Cause::Malformed)
@@ -154,9 +188,6 @@ impl TagEntries {
             ));
         };
         [cqe.head[0], cqe.head[1]] = earlier.header;
-        if code == TagCode::Arrived {
-            op = earlier.op;
-        }
         // SAFETY: the caller's promise.
         unsafe { announced.set(None) };
         Step::last(Completion::new(

@@ -158,8 +158,7 @@ impl TagListRing {
             .copied()
             .unwrap_or(DataSegment::END);
         self.entries()
-            .slot(entry)
-            .fill(id, target.into_landing_lease());
+            .fill(entry, id, target.into_landing_lease(), segment.len());
 
         let mut note = Note::ADD;
         note.set(Note::REPORTED, options.signalled);
