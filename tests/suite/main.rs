@@ -12,3 +12,4 @@ mod libibverbs_peer;
 mod rc;
 mod shared_sender;
 mod tag_list;
+mod tagged;
