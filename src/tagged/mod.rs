@@ -1,6 +1,8 @@
 //! Send and receive by tag, with many peers, in MPI's order.
 //!
-//! A [`TagEndpoint`] has the card match messages where it can, and matches the rest itself.
+//! Start at [`TagEndpoint`].
+//!
+#![doc = include_str!("../../docs/tag-matching.md")]
 
 mod address;
 mod connecting;

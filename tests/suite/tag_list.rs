@@ -1,11 +1,12 @@
 //! The card's tag list.
 
+use mlx5_direct::sim::{Fabric, Profile, Quirks};
 use mlx5_direct::{
-    Cause, CompletionQueue, InlineParts, Op, Pool, QpOptions, QueuePair, Refusal, TagHeader,
-    TagSrq, TagSrqOptions, UnexpectedCount,
+    Cause, CompletionQueue, InlineParts, ListOptions, Op, Pool, QpOptions, QueuePair, Refusal,
+    TagHeader, TagSrq, TagSrqOptions, UnexpectedCount,
 };
 
-use crate::harness::{End, Outcome, Rig, connect, expect, next, on_any_card};
+use crate::harness::{End, Outcome, Rig, connect, expect, next, on_any_card, on_fabric};
 
 const EXACT: u64 = !0;
 
@@ -19,10 +20,13 @@ struct Link {
 }
 
 fn link(rig: &Rig) -> anyhow::Result<Link> {
-    let options = TagSrqOptions::new(7).untagged_depth(64);
+    link_with(rig, &TagSrqOptions::new(7).untagged_depth(64))
+}
+
+fn link_with(rig: &Rig, options: &TagSrqOptions) -> anyhow::Result<Link> {
     let cq = rig.b.device.create_cq(options.cq_capacity())?;
-    let mut srq = rig.b.pd.create_tag_srq(&options, &cq)?;
-    let mut pool = rig.b.pd.create_pool(128, 256)?;
+    let mut srq = rig.b.pd.create_tag_srq(options, &cq)?;
+    let mut pool = rig.b.pd.create_pool(256, 256)?;
     for id in 1000..1064 {
         srq.untagged.recv(id, pool.take().expect("a free buffer"))?;
     }
@@ -47,7 +51,7 @@ impl Link {
             0,
             InlineParts(&[&TagHeader::eager(tag, 9).to_bytes(), payload]),
         )?;
-        Ok(expect(&mut self.sender.cq, 0).status()?)
+        Ok(next(&mut self.sender.cq).status()?)
     }
 
     fn add(&mut self, id: u64, tag: u64, mask: u64) -> Result<mlx5_direct::TagHandle, Refusal> {
@@ -157,5 +161,81 @@ fn a_removal_that_loses_to_a_match_leaves_the_message() -> Outcome {
             Err(Cause::AlreadyMatched)
         );
         Ok(())
+    })
+}
+
+#[test]
+fn a_message_that_overflows_its_entry_is_never_a_success() -> Outcome {
+    let survivable = Quirks::SURVIVABLE_EAGER_OVERFLOW;
+    for (quirks, cause, needed) in [
+        (Quirks::empty(), Cause::MatchCancelled, None),
+        (survivable, Cause::LocalLength, Some(9)),
+        (
+            survivable | Quirks::TWO_STEP_EAGER,
+            Cause::LocalLength,
+            Some(9),
+        ),
+    ] {
+        on_fabric(Fabric::new(), Profile::infiniband().quirks(quirks), |rig| {
+            let mut link = link(rig)?;
+            let small = link.pool.take().expect("a free buffer").part(..8)?;
+            link.srq.list.add(1, 5, EXACT, small)?;
+            link.settle(0)?;
+            assert_eq!(link.send(5, &[1; 9]).is_ok(), needed.is_some());
+            let mut done = next(&mut link.cq);
+            if done.op() == Op::TagMatched {
+                done = next(&mut link.cq);
+            }
+            assert_eq!(done.status().map_err(|failure| failure.cause), Err(cause));
+            assert_eq!(
+                (done.needed_len(), done.tag(), done.data()),
+                (needed, Some(5), &[][..])
+            );
+            assert!(done.into_buffer().is_some());
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+/// The software card fills a match's WQE counter with garbage.
+#[test]
+fn matches_leave_the_untagged_buffers_alone() -> Outcome {
+    on_any_card(|rig| {
+        let mut link = link(rig)?;
+        for id in 0..100 {
+            link.add(id, id, EXACT)?;
+            link.settle(0)?;
+            link.send(id, b"hit")?;
+            assert_eq!(expect(&mut link.cq, id).data(), b"hit");
+            assert_eq!(link.srq.untagged.outstanding(), 64);
+        }
+        link.send(0, b"miss")?;
+        assert_eq!(expect(&mut link.cq, 1000).op(), Op::Unexpected);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_full_list_with_three_completions_a_tag_fits_its_cq_or_is_refused() -> Outcome {
+    let profile = Profile::infiniband().quirks(Quirks::TWO_STEP_EAGER);
+    on_fabric(Fabric::new(), profile, |rig| {
+        let options = TagSrqOptions::new(127).untagged_depth(64);
+        let small = rig.b.device.create_cq(2 * 127 + 64)?;
+        assert!(rig.b.pd.create_tag_srq(&options, &small).is_err());
+
+        let mut link = link_with(rig, &options)?;
+        let signalled = ListOptions {
+            signalled: true,
+            handled: None,
+        };
+        for id in 0..127 {
+            let buffer = link.pool.take().expect("a free buffer");
+            link.srq.list.add_with(id, id, EXACT, buffer, signalled)?;
+        }
+        rig.b.card().fabric().run_until_idle();
+        (0..127 + 64).try_for_each(|tag| link.send(tag, b"x"))?;
+        (0..3 * 127 + 64).try_for_each(|_| next(&mut link.cq).status())?;
+        Ok(link.cq.check_health()?)
     })
 }

@@ -45,7 +45,7 @@ fn a_port_that_refuses_a_tag_list_matches_in_software() -> Outcome {
         rig.a
             .card()
             .fabric()
-            .fail_next("SRQ_CREATE", libc::EOPNOTSUPP);
+            .fail_next("CREATE_SRQ", libc::EOPNOTSUPP);
         assert_eq!(
             rig.a.pd.create_tag_endpoint(&options())?.mode(),
             TagMode::Software
