@@ -298,7 +298,8 @@ impl CompletionRing {
             }
             return Some(completion);
         }
-        loop {
+        // One lap covers what was there at the call, however fast others add CQEs to be skipped.
+        for _ in 0..self.layout.entries {
             self.ready()?;
             // SAFETY: software owns the CQE, and this is the ring's poller.
             let step = unsafe {
@@ -320,6 +321,7 @@ impl CompletionRing {
             // The caller publishes only for a completion, and counts only those against its batch.
             self.layout.publish(self.index);
         }
+        None
     }
 
     fn leave_detour(&mut self) {
@@ -356,7 +358,7 @@ impl CompletionRing {
             | self.index & INDEX_MASK;
         // SAFETY: the record is mapped.
         unsafe { shim::record_word(self.layout.record.add(ARM_WORD_OFFSET)) }
-            .store(word.to_be(), Ordering::Release);
+            .store(word.to_be(), Ordering::Relaxed);
         // The card reads the record if it has to recover a doorbell.
         shim::record_before_doorbell();
         let doorbell = u64::from(word) << 32 | u64::from(number.get());

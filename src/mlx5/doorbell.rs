@@ -120,8 +120,8 @@ pub(crate) struct Gate(AtomicU32);
 impl Gate {
     #[inline]
     pub(crate) fn get(&self) -> Phase {
-        // The phase guards no memory: the kernel has finished the transition before it is set.
-        match self.0.load(Ordering::Relaxed) {
+        // A poller that sees a QP stopped sees its last CQEs too.
+        match self.0.load(Ordering::Acquire) {
             0 => Phase::Reset,
             1 => Phase::Receiving,
             2 => Phase::Sending,
@@ -130,6 +130,7 @@ impl Gate {
     }
 
     pub(crate) fn set(&self, phase: Phase) {
-        self.0.store(phase as u32, Ordering::Relaxed);
+        // Pairs with `get`.
+        self.0.store(phase as u32, Ordering::Release);
     }
 }

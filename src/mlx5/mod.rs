@@ -20,7 +20,11 @@ pub(crate) mod route;
 pub(crate) mod send_ring;
 pub(crate) mod shared_receive_ring;
 pub(crate) mod shared_send_ring;
+#[cfg(not(loom_models))]
 pub(crate) mod shim;
 pub(crate) mod slot;
 pub(crate) mod tm;
 pub(crate) mod wqe;
+
+#[cfg(loom_models)]
+use crate::shim;

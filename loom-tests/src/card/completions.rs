@@ -1,0 +1,99 @@
+//! The card's end of a completion ring.
+
+use super::field;
+use crate::explore::until;
+use crate::shim::{self, Memory, Ordering, Uar};
+
+const INDEX_MASK: u32 = 0xff_ffff;
+
+/// A CQE without its owner bit.
+#[derive(Clone, Copy)]
+pub(crate) struct CqeImage([u8; 64]);
+
+impl CqeImage {
+    pub(crate) const REQUEST: u8 = 0x00;
+    pub(crate) const SEND: u8 = 0x20;
+    pub(crate) const NO_PACKET: u8 = 0x60;
+
+    pub(crate) fn new(opcode: u8, user_index: u32, counter: u16) -> Self {
+        Self([0; 64])
+            .with(32, &user_index.to_be_bytes())
+            .with(60, &counter.to_be_bytes())
+            .with(63, &[opcode])
+    }
+
+    pub(crate) fn with(mut self, offset: usize, bytes: &[u8]) -> Self {
+        self.0[offset..][..bytes.len()].copy_from_slice(bytes);
+        self
+    }
+
+    pub(crate) fn byte_count(self, count: u32) -> Self {
+        self.with(44, &count.to_be_bytes())
+    }
+
+    /// Puts the message in the CQE, for the poller to copy out.
+    pub(crate) fn carrying(self, message: &[u8]) -> Self {
+        self.with(0, message)
+            .with(63, &[self.0[63] | 0x04])
+            .byte_count(message.len() as u32)
+    }
+}
+
+pub(crate) struct CardCq {
+    ring: &'static Memory,
+    record: &'static Memory,
+    entries: u32,
+    produced: u32,
+    /// The consumer index as the card last read it.
+    consumed: u32,
+}
+
+impl CardCq {
+    pub(crate) fn new(
+        ring: &'static Memory,
+        record: &'static Memory,
+        entries: u32,
+        start: u32,
+    ) -> Self {
+        Self {
+            ring,
+            record,
+            entries,
+            produced: start,
+            consumed: start,
+        }
+    }
+
+    /// A real card overruns where this one waits. The CQ's budget rules that case out.
+    pub(crate) fn write(&mut self, CqeImage(mut cqe): CqeImage) {
+        let has_room = |consumed| self.produced.wrapping_sub(consumed) & INDEX_MASK < self.entries;
+        if !has_room(self.consumed) {
+            self.consumed = until(|| {
+                Some(u32::from_be(self.record.word(0).load(Ordering::Acquire)))
+                    .filter(|&consumed| has_room(consumed))
+            });
+        }
+        let entry = (self.produced % self.entries) as usize;
+        cqe[63] |= (self.produced / self.entries % 2) as u8;
+        // SAFETY: the entry is inside the ring.
+        unsafe { shim::ring_write(self.ring.at(entry * 64), cqe) };
+        self.ring.owner(entry).store(cqe[63], Ordering::Release);
+        self.produced = self.produced.wrapping_add(1);
+    }
+
+    /// The sequence number and the consumer index of the latest arm doorbell.
+    pub(crate) fn latest_arm(&self) -> Option<(u32, u32)> {
+        let word = field(&Uar::get().latest()?[..4]) as u32;
+        let recorded = u32::from_be(self.record.word(1).load(Ordering::Relaxed));
+        assert!(
+            recorded >> 28 >= word >> 28 && recorded != 0,
+            "the arm doorbell overtook its record"
+        );
+        Some((word >> 28, word & INDEX_MASK))
+    }
+
+    /// Whether a poller at that index has something left to take.
+    pub(crate) fn is_ahead_of(&self, index: u32) -> bool {
+        self.produced & INDEX_MASK != index
+    }
+}

@@ -1,0 +1,24 @@
+//! Loom models of the rings that ship. `docs/ordering.md` says what each one shows.
+//!
+//! The library's own `src/mlx5` is compiled here, with [`shim`] in the place of its shim.
+
+#![allow(unsafe_code)]
+
+#[allow(dead_code, unused_imports, clippy::enum_variant_names)]
+#[path = "../../src/mlx5/mod.rs"]
+mod mlx5;
+
+#[allow(dead_code)]
+#[path = "../../src/uverbs_ioctl"]
+mod uverbs_ioctl {
+    pub(crate) mod ids;
+}
+
+mod card;
+mod explore;
+mod models;
+mod rig;
+mod shim;
+
+pub use explore::{CardKind, Model};
+pub use models::models;

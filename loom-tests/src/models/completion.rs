@@ -1,0 +1,131 @@
+//! The card and the poller on a completion ring.
+
+use crate::explore::{keep, reached, spawn, until};
+use crate::mlx5::completion::Completion;
+use crate::mlx5::completion_ring::CompletionRing;
+use crate::rig::{Buffer, Rig, next_success, post_when_room, user_index};
+use crate::shim::{AtomicU32, Ordering, Uar};
+use crate::uverbs_ioctl::ids::CqNumber;
+
+list! {
+    owner_body_release: BOTH, 4;
+    owner_body_release_in_batches: BOTH, 4;
+    receive_slot_reuse: BOTH, 3;
+    arming_races_a_completion: SILICON, 3, "found by the poll", "woken";
+}
+
+fn owner_body_release() {
+    lap_the_ring(|poller, each| poller.poll().map(each).is_some());
+}
+
+fn owner_body_release_in_batches() {
+    lap_the_ring(|poller, each| poller.poll_each(usize::MAX, each) != 0);
+}
+
+/// Four CQEs go through two entries. Every second one carries its message.
+fn lap_the_ring(poll: fn(&mut CompletionRing, &mut dyn FnMut(Completion)) -> bool) {
+    let rig = Rig::<4>::new();
+    let mut cq = rig.cq(0, 2);
+    let mut queue = rig.receive_queue(cq.key, 0, 4);
+    for (id, home) in (0..).zip(rig.buffers) {
+        queue.receiver.post(id, home.take()).unwrap();
+    }
+    let card = spawn(move || {
+        for id in 0..4 {
+            let landing = queue.card.take();
+            cq.card.write(if id % 2 == 0 {
+                landing.fill(user_index(0), &[10 + id])
+            } else {
+                landing.cqe(user_index(0)).carrying(&[10 + id])
+            });
+        }
+    });
+
+    let mut taken = 0;
+    while taken < 4 {
+        let mut each = |done: Completion| {
+            assert_eq!((done.id(), done.byte_len()), (taken.into(), 1));
+            assert_eq!(Buffer::of(done).byte(), 10 + taken);
+            taken += 1;
+        };
+        until(|| poll(&mut cq.poller, &mut each).then_some(()));
+    }
+    assert!(cq.poller.poll().is_none());
+    card.join();
+}
+
+/// The second receive takes the first one's WQE, which both the card and the poller read.
+fn receive_slot_reuse() {
+    let rig = Rig::<2>::new();
+    let mut cq = rig.cq(0, 2);
+    let mut queue = rig.receive_queue(cq.key, 0, 1);
+    let card = spawn(move || {
+        for id in 0..2 {
+            let cqe = queue.card.take().cqe(user_index(0));
+            cq.card.write(cqe.carrying(&[10 + id]));
+        }
+    });
+    let poller = spawn(move || {
+        for id in 0..2 {
+            let done = next_success(&mut cq.poller);
+            assert_eq!((done.id(), Buffer::of(done).byte()), (id.into(), 10 + id));
+        }
+    });
+
+    for (id, home) in (0..).zip(rig.buffers) {
+        post_when_room(home.take(), |buffer| queue.receiver.post(id, buffer));
+    }
+    card.join();
+    poller.join();
+}
+
+/// Arm, poll, sleep: whenever the two completions arrive, the poller does not sleep for ever.
+fn arming_races_a_completion() {
+    let rig = Rig::<2>::new();
+    let mut cq = rig.cq(0, 2);
+    let mut queue = rig.receive_queue(cq.key, 0, 2);
+    for home in rig.buffers {
+        queue.receiver.post(0, home.take()).unwrap();
+    }
+    let (events, finished) = (keep(AtomicU32::new(0)), keep(AtomicU32::new(0)));
+    let card = spawn(move || {
+        let mut fired = 0;
+        // An arm fires once, if it has the current number and its index is behind the card's.
+        let mut fire_if_armed = |card: &crate::card::CardCq| {
+            let arm = card.latest_arm();
+            if arm.is_some_and(|(sequence, index)| sequence == fired && card.is_ahead_of(index)) {
+                fired += 1;
+                events.store(fired, Ordering::Release);
+            }
+        };
+        for _ in 0..2 {
+            cq.card.write(queue.card.take().fill(user_index(0), &[1]));
+            fire_if_armed(&cq.card);
+        }
+        until(|| {
+            fire_if_armed(&cq.card);
+            (finished.load(Ordering::Relaxed) == 1).then_some(())
+        });
+    });
+
+    let (mut taken, mut counted) = (0, 0);
+    while taken < 2 {
+        for _ in counted..events.load(Ordering::Acquire) {
+            cq.poller.count_event();
+            counted += 1;
+        }
+        // SAFETY: the shim takes stores to this page.
+        unsafe { cq.poller.arm(Uar::PAGE, CqNumber::new(5), false) };
+        taken += std::iter::from_fn(|| cq.poller.poll()).count();
+        if taken < 2 {
+            until(|| (events.load(Ordering::Relaxed) > counted).then_some(()));
+        }
+        reached(if taken < 2 {
+            "woken"
+        } else {
+            "found by the poll"
+        });
+    }
+    finished.store(1, Ordering::Relaxed);
+    card.join();
+}

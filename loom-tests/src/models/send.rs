@@ -1,0 +1,96 @@
+//! One producer, the card and the poller on a send ring.
+
+use crate::card::{CardSendQueue, Wqe};
+use crate::explore::{spawn, until};
+use crate::mlx5::payload::Inline;
+use crate::mlx5::request::Request;
+use crate::mlx5::route::Mode;
+use crate::rig::{Buffer, Rig, next_success, post_when_room};
+
+list! {
+    wqe_before_record: BOTH, 4;
+    record_before_doorbell: SILICON, 4;
+    send_slot_reuse: BOTH, 3;
+    buffer_reuse: BOTH, 3;
+}
+
+fn wqe_before_record() {
+    post_in_every_way(CardSendQueue::fetch);
+}
+
+fn record_before_doorbell() {
+    post_in_every_way(CardSendQueue::fetch_after_doorbell);
+}
+
+/// A burst that wraps the ring, a batch, and a staged request.
+fn post_in_every_way(fetch: fn(&mut CardSendQueue) -> Wqe) {
+    const MESSAGES: [&[u8]; 4] = [&[1; 60], &[2], &[3], &[4]];
+    let rig = Rig::<1>::new();
+    let mut queue = rig.send_queue(rig.cq(0, 1).key, Mode::Private, 4, 2);
+    let card = spawn(move || {
+        for message in MESSAGES {
+            assert_eq!(fetch(&mut queue.card).message(), message);
+        }
+        queue.card
+    });
+
+    let send = |index: usize| Request::send(0, Inline(MESSAGES[index]));
+    queue.sender.post(send(0)).unwrap();
+    let mut batch = queue.sender.batch();
+    batch.post(send(1)).unwrap();
+    let buffer = rig.buffers[0].take().holding(3);
+    batch.post(Request::send(0, buffer)).unwrap();
+    batch.ring(true);
+    queue.sender.stage(send(3)).unwrap();
+    queue.sender.ring_staged();
+    assert_eq!(card.join().check_doorbells(), 3);
+}
+
+/// Nothing asks for a signal, so the ring has to, and the third send takes the first one's place.
+fn send_slot_reuse() {
+    let rig = Rig::<0>::new();
+    let mut cq = rig.cq(0, 4);
+    let mut queue = rig.send_queue(cq.key, Mode::Private, 2, 1);
+    let send = |id: u64| Request::send(id, Inline(&b"abc"[id as usize..])).unsignalled();
+    queue.sender.post(send(0)).unwrap();
+    let card = spawn(move || {
+        for id in 0..3 {
+            assert_eq!(queue.card.execute(&mut cq.card), &b"abc"[id..]);
+        }
+    });
+    let poller = spawn(move || {
+        for id in 0..3 {
+            assert_eq!(next_success(&mut cq.poller).id(), id);
+        }
+    });
+
+    for id in 1..3 {
+        post_when_room((), |()| queue.sender.post(send(id)));
+    }
+    queue.sender.flush();
+    card.join();
+    poller.join();
+}
+
+/// An unsignalled send's buffer comes back through a flush and its pool, and is written again.
+fn buffer_reuse() {
+    let rig = Rig::<1>::new();
+    let mut cq = rig.cq(0, 2);
+    let mut queue = rig.send_queue(cq.key, Mode::Private, 4, 1);
+    let card = spawn(move || {
+        assert_eq!(queue.card.execute(&mut cq.card), [1]);
+        assert_eq!(queue.card.execute(&mut cq.card), []);
+    });
+    let poller = spawn(move || {
+        assert_eq!(Buffer::of(next_success(&mut cq.poller)).byte(), 1);
+        assert!(cq.poller.poll().is_none(), "the no-op has no completion");
+    });
+
+    let buffer = rig.buffers[0].take().holding(1);
+    let request = Request::send(0, buffer).unsignalled();
+    queue.sender.post(request).unwrap();
+    queue.sender.flush();
+    drop(until(|| rig.buffers[0].try_take()).holding(2));
+    card.join();
+    poller.join();
+}

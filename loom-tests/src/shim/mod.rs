@@ -1,0 +1,108 @@
+//! What the rings get in the place of `src/mlx5/shim`: the same names, seen by loom.
+
+mod atomic;
+mod memory;
+mod register;
+mod wait;
+
+use std::io;
+use std::ptr::NonNull;
+pub(crate) use std::sync::atomic::Ordering;
+
+pub(crate) use atomic::{AtomicPtr, AtomicU8, AtomicU32, AtomicU64};
+use loom::sync::atomic::fence;
+pub(crate) use memory::{
+    Memory, card_read, owner_byte, racy_copy, record_word, ring_read, ring_write, ring_write_bytes,
+};
+pub(crate) use register::{
+    Delivery, Uar, assert_doorbells_have_left, flush_doorbell, register_write, register_write_block,
+};
+pub(crate) use wait::{Thread, spawn, until, with_waker};
+
+use crate::explore::{CardKind, card_kind};
+
+pub(crate) const ROUTES: usize = 2;
+pub(crate) const POLL_BATCH: u32 = 2;
+pub(crate) const LANES: usize = 2;
+
+/// Ends an execution.
+pub(crate) fn forget_memory() {
+    wait::forget();
+    memory::forget();
+    register::forget();
+}
+
+fn on_silicon() -> bool {
+    card_kind() == CardKind::Silicon
+}
+
+/// What an ordering of Rust's does for the card.
+fn towards_card(ordering: Ordering) -> Ordering {
+    if on_silicon() {
+        Ordering::Relaxed
+    } else {
+        ordering
+    }
+}
+
+fn device_fence(ordering: Ordering) {
+    if on_silicon() {
+        fence(ordering);
+    }
+}
+
+pub(crate) fn ring_before_record() {
+    memory::show_own_stores();
+    device_fence(Ordering::Release);
+}
+
+pub(crate) fn record_before_doorbell() {
+    device_fence(Ordering::Release);
+}
+
+pub(crate) fn owner_before_body() {
+    device_fence(Ordering::Acquire);
+}
+
+pub(crate) fn body_before_release() {
+    device_fence(Ordering::Release);
+}
+
+/// A pause orders nothing.
+pub(crate) fn back_off() {}
+
+pub(crate) struct Shared<T>(loom::cell::UnsafeCell<T>);
+
+impl<T: Default> Default for Shared<T> {
+    fn default() -> Self {
+        Self(loom::cell::UnsafeCell::new(T::default()))
+    }
+}
+
+impl<T: Copy> Shared<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(loom::cell::UnsafeCell::new(value))
+    }
+
+    pub(crate) unsafe fn get(&self) -> T {
+        // SAFETY: loom panics on a race.
+        self.0.with(|value| unsafe { *value })
+    }
+
+    pub(crate) unsafe fn set(&self, value: T) {
+        // SAFETY: loom panics on a race.
+        self.0.with_mut(|place| unsafe { *place = value });
+    }
+}
+
+pub(crate) struct SparseTable<T>(Box<[T]>);
+
+impl<T: Default> SparseTable<T> {
+    pub(crate) unsafe fn new() -> io::Result<Self> {
+        Ok(Self((0..ROUTES).map(|_| T::default()).collect()))
+    }
+
+    pub(crate) fn first(&self) -> NonNull<T> {
+        NonNull::from(&*self.0).cast()
+    }
+}
