@@ -10,6 +10,7 @@ for _ in 1 2; do
 done
 
 netdev=$(ls /sys/class/infiniband/mlx5_0/device/net)
+# On Ethernet the link is down until now, and the kernel learns of its return from a port event.
 ip link set "$netdev" up
 ip address add "$ipv4/24" dev "$netdev"
 # On InfiniBand the new interface has a new QP, which is part of its address.

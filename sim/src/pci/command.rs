@@ -9,11 +9,11 @@ macro_rules! opcodes {
         /// The commands that the card implements.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Opcode {
-            $($name,)*
+            $($name = $code,)*
         }
 
         impl Opcode {
-            fn from_code(code: u16) -> Option<Self> {
+            pub fn from_code(code: u16) -> Option<Self> {
                 match code {
                     $($code => Some(Self::$name),)*
                     _ => None,

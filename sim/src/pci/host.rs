@@ -12,6 +12,10 @@ use crate::card::{CardId, CommandError, Event, EventKind, Network, Profile, Viol
 /// A driver that breaks a rule in a loop must not exhaust our memory.
 const MAX_VIOLATIONS: usize = 1000;
 
+/// Retries that are due sooner wait this long. A sender may retry every 10 µs for ever, which would
+/// otherwise take a core from the guest that has to post the receive.
+const SHORTEST_NAP: Duration = Duration::from_millis(1);
+
 pub struct Host {
     state: Mutex<State>,
     timer: Condvar,
@@ -88,7 +92,7 @@ impl Host {
             });
             state = self
                 .timer
-                .wait_timeout(state, nap)
+                .wait_timeout(state, nap.max(SHORTEST_NAP))
                 .unwrap_or_else(PoisonError::into_inner)
                 .0;
         }
@@ -115,12 +119,8 @@ impl State {
                 self.functions[card.0 as usize].firmware.report(&kind);
             }
         }
-        for violation in self.network.take_violations() {
-            if self.violations.len() < MAX_VIOLATIONS {
-                tracing::warn!(%violation);
-                self.violations.push(violation);
-            }
-        }
+        self.violations.extend(self.network.take_violations());
+        self.violations.truncate(MAX_VIOLATIONS);
     }
 
     fn administer(&mut self, card: CardId, request: &[u8]) {

@@ -23,6 +23,8 @@ mod function;
 mod host;
 mod layout;
 mod memory;
+#[cfg(test)]
+mod tests;
 mod vfio;
 
 use std::os::unix::net::UnixStream;
@@ -92,7 +94,7 @@ impl Drop for Server {
         self.host.stop();
         for socket in &self.sockets {
             // Ends a thread that still waits for QEMU. One that serves it fails every request from
-            // now on, and ends when QEMU does. Both calls fail only if that has already happened.
+            // now on, and ends when QEMU does. Neither call matters if it fails.
             let _ = UnixStream::connect(socket);
             let _ = std::fs::remove_file(socket);
         }

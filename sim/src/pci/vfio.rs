@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -48,8 +49,20 @@ pub fn listen(path: &Path) -> io::Result<vfio_user::Server> {
             mmap_fd: None,
         }
     });
-    vfio_user::Server::new(path, false, interrupts.collect(), regions.collect())
-        .map_err(|error| io::Error::other(format!("cannot listen on {}: {error}", path.display())))
+    // Bound here, because the crate would remove the path whenever its thread ends, which may be
+    // after another server has taken it.
+    let listener = UnixListener::bind(path).map_err(|error| {
+        io::Error::new(
+            error.kind(),
+            format!("cannot listen on {}: {error}", path.display()),
+        )
+    })?;
+    Ok(vfio_user::Server::from_owned_fd(
+        listener.into(),
+        false,
+        interrupts.collect(),
+        regions.collect(),
+    ))
 }
 
 pub struct Connection {

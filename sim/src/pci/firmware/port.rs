@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Firmware;
 use crate::card::{
-    CardId, CounterSet, GidEntry, GidKind, Link, Network, Profile, SUBNET_MANAGER_LID,
+    CardId, CounterSet, Fault, GidEntry, GidKind, Link, Network, Profile, SUBNET_MANAGER_LID,
 };
 use crate::pci::administrator::{DEFAULT_PKEY, UNSUPPORTED};
 use crate::pci::command::{Answer, Command, Outcome, Refusal, Status, no_such, unimplemented};
@@ -48,7 +48,7 @@ impl PortSettings {
 }
 
 impl Firmware {
-    pub(super) fn access_register(&mut self, network: &Network, command: &Command) -> Outcome {
+    pub(super) fn access_register(&mut self, network: &mut Network, command: &Command) -> Outcome {
         const MTU: u16 = 0x5003;
         const SPEED: u16 = 0x5004;
         const STATUS: u16 = 0x5006;
@@ -66,14 +66,8 @@ impl Firmware {
         ) {
             (MTU, _) => self.access_mtu(writing.then(|| written(command)).transpose()?),
             (SPEED, false) => Answer::after_header(&speed()),
-            // The cable cannot be turned off: the link stays up while the netdev is down.
             (STATUS, _) => {
-                let status = if network.port(self.card)?.up { 1 } else { 2 };
-                Answer::after_header(
-                    &StatusRegister::zeroed()
-                        .with(StatusRegister::WANTED, 1)
-                        .with(StatusRegister::ACTIVE, status),
-                )
+                self.access_status(network, writing.then(|| written(command)).transpose()?)
             }
             (LANES, false) => {
                 Answer::after_header(&LaneRegister::zeroed().with(LaneRegister::CAPABLE, 4))
@@ -91,6 +85,29 @@ impl Firmware {
             ))),
             (register, false) => Err(unimplemented(format_args!("register {register:#x}"))),
         }
+    }
+
+    /// The kernel takes the link down and up with its netdev.
+    fn access_status(&self, network: &mut Network, written: Option<StatusRegister>) -> Outcome {
+        const UP: u8 = 1;
+        const DOWN: u8 = 2;
+        if let Some(register) = written {
+            let down = register.get(StatusRegister::WANTED) == DOWN;
+            network.inject(
+                self.card,
+                if down { Fault::LinkDown } else { Fault::LinkUp },
+            )?;
+        }
+        let status = if network.port(self.card)?.up {
+            UP
+        } else {
+            DOWN
+        };
+        Answer::after_header(
+            &StatusRegister::zeroed()
+                .with(StatusRegister::WANTED, status)
+                .with(StatusRegister::ACTIVE, status),
+        )
     }
 
     fn access_mtu(&mut self, written: Option<MtuRegister>) -> Outcome {
