@@ -279,7 +279,7 @@ impl Episode<'_> {
         self.settle()?;
         let matched = self.star[HUB].counts().card_matches - before;
         ensure!(
-            matched == self.star[HUB].is_offloaded().into(),
+            matched == u64::from(self.star[HUB].is_offloaded()),
             "the card no longer matches"
         );
         Ok(())
