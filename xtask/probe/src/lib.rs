@@ -1,0 +1,61 @@
+//! The data path's calls, as a user's crate compiles them. `cargo xtask machine-code` reads the result.
+
+// Only for the exported names. Results are forgotten, so that no drop adds code of its own.
+#![allow(unsafe_code, missing_docs, clippy::forget_non_drop)]
+
+use std::mem::forget;
+
+use mlx5_direct::{
+    Buffer, CompletionQueue, Receiver, RemoteSlice, Sender, SharedSender, Srq, TagList, Wake,
+};
+
+#[unsafe(no_mangle)]
+pub fn probe_send(sender: &mut Sender, bytes: &[u8]) {
+    forget(sender.send_inline(1, bytes));
+}
+
+#[unsafe(no_mangle)]
+pub fn probe_write(sender: &mut Sender, buffer: Buffer, remote: RemoteSlice) {
+    forget(sender.write(1, buffer, remote));
+}
+
+#[unsafe(no_mangle)]
+pub fn probe_batch(sender: &mut Sender, bytes: &[u8; 8]) {
+    let mut batch = sender.batch();
+    forget(batch.send_inline(1, bytes));
+    forget(batch.send_inline(2, bytes));
+    batch.ring();
+}
+
+#[unsafe(no_mangle)]
+pub fn probe_shared_send(sender: &SharedSender, bytes: &[u8; 8]) {
+    forget(sender.send_inline(1, bytes));
+}
+
+#[unsafe(no_mangle)]
+pub fn probe_tag_add(list: &mut TagList, tag: u64, buffer: Buffer) {
+    forget(list.add(1, tag, !0, buffer));
+}
+
+#[unsafe(no_mangle)]
+pub fn probe_receive(receiver: &mut Receiver, buffer: Buffer) {
+    forget(receiver.recv(1, buffer));
+}
+
+#[unsafe(no_mangle)]
+pub fn probe_srq_receive(srq: &mut Srq, buffer: Buffer) {
+    forget(srq.recv(1, buffer));
+}
+
+#[unsafe(no_mangle)]
+pub fn probe_poll(cq: &mut CompletionQueue) -> usize {
+    let done = cq.poll();
+    let len = done.as_ref().map_or(0, |done| done.byte_len());
+    forget(done);
+    len
+}
+
+#[unsafe(no_mangle)]
+pub fn probe_arm(cq: &mut CompletionQueue) {
+    forget(cq.arm(Wake::Any));
+}
