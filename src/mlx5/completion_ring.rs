@@ -10,7 +10,7 @@ use super::retire::{self, Oldest};
 use super::route::{Mode, PollerKey, RouteFinder};
 use super::shared_receive_ring::count_returned;
 use super::shim::{self, Ordering, POLL_BATCH};
-use crate::uverbs_ioctl::ids::CqNumber;
+use crate::uverbs_ioctl::ids::{CqNumber, QpNumber};
 
 /// The card sees 24 bits of the consumer index.
 const INDEX_MASK: u32 = 0xff_ffff;
@@ -113,6 +113,23 @@ impl CompletionLayout {
             ahead = polled.min(self.entries);
         }
         Mark(start + ahead)
+    }
+
+    /// Whether a CQE for that block of that QP's send ring waits to be polled. Any thread may ask,
+    /// though one that races with the poller may be told no.
+    pub(crate) fn holds_send(&self, queue_pair: QpNumber, block: u16) -> bool {
+        let (start, Mark(end)) = (self.published(), self.mark());
+        let waiting = (end.wrapping_sub(start) & INDEX_MASK).min(self.entries);
+        // The bodies must not be read before the owner bytes that `mark` saw.
+        shim::owner_before_body();
+        (start..start + waiting).any(|index| {
+            let mut bytes = [0u8; CQE];
+            // SAFETY: `new`'s promise. The card may be rewriting an entry that has just been polled.
+            unsafe { shim::racy_copy(bytes.as_mut_ptr(), self.cqe(index).as_ptr(), CQE) };
+            let cqe: Cqe = zerocopy::transmute!(bytes);
+            matches!(cqe.opcode(), last_byte::REQUEST | last_byte::REQUEST_ERROR)
+                && (cqe.queue_pair(), cqe.entry()) == (queue_pair, block.into())
+        })
     }
 
     pub(crate) fn has_passed(&self, mark: Mark) -> bool {

@@ -219,8 +219,33 @@ impl SendRing {
         unsafe { self.tail.as_ref() }.load(Ordering::Acquire)
     }
 
-    pub(crate) fn outstanding(&self) -> u32 {
+    /// The slots in use, with those of the ring's own no-ops.
+    pub(crate) fn occupied(&self) -> u32 {
         self.cursor.head.saturating_sub(self.tail()) as u32
+    }
+
+    pub(crate) fn outstanding(&self) -> u32 {
+        self.unless_all_hidden(self.tail(), self.occupied())
+    }
+
+    /// `count`, or zero if that many slots from `first` on hold only the ring's own no-ops. Those
+    /// have no completion, so whoever waited for them would wait for ever.
+    pub(crate) fn unless_all_hidden(&self, first: u64, count: u32) -> u32 {
+        let mut slots = first..first + u64::from(count);
+        if slots.all(|slot| self.opening(slot).is_hidden()) {
+            0
+        } else {
+            count
+        }
+    }
+
+    /// Where the last WQE starts, unless the poller has taken it.
+    pub(crate) fn last_block_in_use(&self) -> Option<u16> {
+        (self.occupied() != 0).then(|| self.opening(self.cursor.head - 1).block())
+    }
+
+    fn opening(&self, slot: u64) -> Opening {
+        Opening(self.layout.slot(slot).opening.load(Ordering::Relaxed))
     }
 
     #[inline(always)]
@@ -383,18 +408,13 @@ impl SendRing {
     }
 
     fn last_is_signalled(&self) -> bool {
-        let opening = Opening(
-            self.layout
-                .slot(self.cursor.head - 1)
-                .opening
-                .load(Ordering::Relaxed),
-        );
+        let opening = self.opening(self.cursor.head - 1);
         // SAFETY: only this producer writes the ring.
         unsafe { flags_of(self.layout.writer(opening.block().into())) }
             .contains(ControlFlags::SIGNALLED)
     }
 
-    /// Starts again from block zero, as the card does after RESET. Nothing is outstanding.
+    /// Starts again from block zero, as the card does after RESET. Every WQE has its CQE.
     pub(crate) fn rewind(&mut self) {
         self.cursor.block = 0;
         self.fast_until = [0; Class::COUNT];

@@ -150,7 +150,16 @@ impl SharedSendRing {
 
     pub(crate) fn outstanding(&self) -> u32 {
         let tail = self.ring.tail();
-        distance(tail, self.claims().cursor().head).min(self.ring.depth()) as u32
+        let claimed = distance(tail, self.claims().cursor().head).min(self.ring.depth()) as u32;
+        // A place that is claimed but not written yet still has its last tenant's mark.
+        if distance(
+            self.contended.rung.load(Ordering::Acquire),
+            tail + u64::from(claimed),
+        ) != 0
+        {
+            return claimed;
+        }
+        self.ring.unless_all_hidden(tail, claimed)
     }
 
     /// Writes one request, and rings for it unless an earlier producer will.

@@ -15,7 +15,7 @@ use crate::uverbs_ioctl::{Channel, CqRequest, CreatedCq, Handle, UserHandle, kin
 use crate::verbs::lock;
 use crate::verbs::memory::RingMemory;
 use crate::verbs::queue_memory::QueueMemory;
-use crate::{Completion, CqNumber, Device};
+use crate::{Completion, CqNumber, Device, QpNumber};
 
 /// A slot comes free before its CQE is published, and the kernel keeps one entry back.
 const RESERVE: u32 = POLL_BATCH + 1;
@@ -242,6 +242,10 @@ impl CqHandle {
                 return;
             }
         }
+    }
+
+    pub(in crate::verbs) fn holds_send(&self, queue_pair: QpNumber, block: u16) -> bool {
+        self.0.layout.holds_send(queue_pair, block)
     }
 
     pub(super) fn lose_poller(&self) {

@@ -10,6 +10,8 @@ mod sender;
 mod shared_sender;
 
 use std::ops::Deref;
+use std::thread;
+use std::time::{Duration, Instant};
 
 pub use handle::{QpHandle, QpInfo};
 pub use options::QpOptions;
@@ -204,11 +206,29 @@ impl QueuePair {
                 format!("has {outstanding} requests outstanding: drain it and poll them first");
             return Err(Error::invalid(OPERATION, "the QP", reason));
         }
+        self.await_own_no_ops(OPERATION)?;
         let Self { sender, receiver } = self;
         sender.handle.reset(|| {
             sender.ring.rewind();
             receiver.ring.rewind();
         })
+    }
+
+    /// A flush's no-op keeps its slot until its CQE is polled, so a reset must not cancel that CQE.
+    fn await_own_no_ops(&self, operation: &'static str) -> Result<()> {
+        const PATIENCE: Duration = Duration::from_secs(5);
+        let start = Instant::now();
+        while let Some(block) = self.sender.ring.last_block_in_use()
+            && let Some(queues) = self.queues()
+            && !queues.send_cq.holds_send(self.number(), block)
+        {
+            queues.send_cq.known_failure()?;
+            if start.elapsed() > PATIENCE {
+                return Err(Error::TimedOut { operation });
+            }
+            thread::sleep(Duration::from_micros(50));
+        }
+        Ok(())
     }
 }
 

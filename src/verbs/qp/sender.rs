@@ -102,7 +102,7 @@ impl Sender {
 
     /// How many more requests the queue takes now.
     pub fn room(&self) -> u32 {
-        self.handle.options().send_depth - self.outstanding()
+        self.handle.options().send_depth - self.ring.occupied()
     }
 }
 
