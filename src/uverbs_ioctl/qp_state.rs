@@ -185,6 +185,10 @@ impl KernelQp {
                 let from = self.state()?;
                 let given = Mask::from_bits_truncate(request.attr_mask);
                 diagnose(self.qp_type, from, attributes.state.unwrap_or(from), given)?;
+                if attributes.state == Some(QpState::SendQueueDrained) {
+                    let why = "Linux's mlx5 driver has no way into it; call `QueuePair::drain`";
+                    return Err(Error::unsupported("the SQD state", why));
+                }
                 if let Some(address) = &attributes.address {
                     self.context().diagnose_address(operation, address)?;
                 }

@@ -38,6 +38,18 @@ struct Control {
     kernel: KernelQp,
     /// What the peer has been told. Its PSN is random, so it is kept until a reset.
     local: Option<(LocalPath, Endpoint)>,
+    /// On RoCE the kernel stores this in one field of the card's and reports another.
+    service_level: Option<u8>,
+}
+
+impl Control {
+    fn modify(&mut self, attributes: &QpAttributes) -> Result<()> {
+        self.kernel.modify(attributes)?;
+        if attributes.address.is_some() || attributes.state == Some(QpState::Reset) {
+            self.service_level = attributes.address.map(|address| address.service_level);
+        }
+        Ok(())
+    }
 }
 
 struct Shared {
@@ -60,6 +72,7 @@ impl QpHandle {
             control: Mutex::new(Control {
                 kernel,
                 local: None,
+                service_level: None,
             }),
             number,
             body,
@@ -121,7 +134,11 @@ impl QpHandle {
 
     /// Asks the card for its state and attributes.
     pub fn query(&self) -> Result<QpInfo> {
-        let attributes = lock(&self.0.control).kernel.query()?;
+        let control = lock(&self.0.control);
+        let mut attributes = control.kernel.query()?;
+        if let (Some(address), Some(level)) = (&mut attributes.address, control.service_level) {
+            address.service_level = level;
+        }
         let state = attributes.state.ok_or_else(|| {
             Error::unsupported("the QP's state", "the kernel gave an unknown code")
         })?;
@@ -269,14 +286,14 @@ impl QpHandle {
 
     fn apply(&self, control: &mut Control, attributes: &QpAttributes) -> Result<()> {
         let Some(queues) = self.queues() else {
-            return control.kernel.modify(attributes);
+            return control.modify(attributes);
         };
         // A stopped QP's buffers may be back with their owner, so it must never run again.
         queues
             .cqs()
             .into_iter()
             .try_for_each(CqHandle::known_failure)?;
-        control.kernel.modify(attributes)?;
+        control.modify(attributes)?;
         match attributes.state {
             Some(QpState::Reset) => queues.memory.gate.set(Phase::Reset),
             Some(QpState::Init) => queues.memory.gate.set(Phase::Receiving),
