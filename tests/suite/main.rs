@@ -12,4 +12,5 @@ mod libibverbs_peer;
 mod rc;
 mod shared_sender;
 mod tag_list;
+mod verbs;
 mod tagged;
