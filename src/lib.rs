@@ -34,3 +34,11 @@ pub use mlx5::wqe::Destination;
 pub use mlx5_sim as sim;
 pub use uverbs_ioctl::values::*;
 pub use verbs::*;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/verbs.md")]
+struct VerbsManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/memory.md")]
+struct MemoryManual;
