@@ -1,5 +1,6 @@
 //! A ping-pong over RC queue pairs that are connected by hand. It talks to rdma-core's
-//! `ibv_rc_pingpong`, as client or as server.
+//! `ibv_rc_pingpong`, as client or as server, and with `--transport` to `ibv_uc_pingpong` and
+//! `ibv_ud_pingpong`.
 //!
 //! The two sides swap their addresses over TCP. Then the client sends a message and the server
 //! sends it back, `-n` times.
@@ -14,18 +15,28 @@ use std::net::{Ipv6Addr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use clap::{Parser, value_parser};
+use clap::{Parser, ValueEnum, value_parser};
 use mlx5_direct::{
-    Buffer, CompletionQueue, Device, Endpoint, Gid, GidChoice, GidIndex, Lid, Mtu, Op, Psn,
-    QpNumber, QpOptions,
+    Buffer, CompletionQueue, Datagram, Device, Endpoint, Gid, GidChoice, GidIndex, Lid, Mtu, Op,
+    Psn, QpNumber, QpOptions, QpType, QueuePair, Recipient, Request,
 };
 
 /// `-c` has the first byte of each page be zero.
 const PAGE: usize = 4096;
 const PATIENCE: Duration = Duration::from_secs(60);
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Transport {
+    Rc,
+    Uc,
+    Ud,
+}
+
 #[derive(Parser)]
 struct Args {
+    /// The type of the queue pairs
+    #[arg(long, default_value = "rc", ignore_case = true)]
+    transport: Transport,
     /// The server's TCP port
     #[arg(short, default_value_t = 18515)]
     port: u16,
@@ -61,7 +72,13 @@ fn main() -> Result<()> {
         )?,
     };
 
-    let mut options = QpOptions::default().send_depth(4).receive_depth(4);
+    // A datagram's receive begins with room for its network header.
+    let (qp_type, header) = match args.transport {
+        Transport::Rc => (QpType::Rc, 0),
+        Transport::Uc => (QpType::Uc, 0),
+        Transport::Ud => (QpType::Ud, Datagram::HEADER_BYTES),
+    };
+    let mut options = QpOptions::new(qp_type).send_depth(4).receive_depth(4);
     // `ibv_rc_pingpong` does not negotiate, and this is its default.
     options.connection.mtu = Some(Mtu::Bytes1024);
     if let Some(index) = args.gid_index {
@@ -71,7 +88,7 @@ fn main() -> Result<()> {
     let pd = device.create_pd()?;
     let mut cq = device.create_cq(options.send_cq_capacity() + options.receive_cq_capacity())?;
     let mut qp = pd.create_qp(&options, &cq, &cq)?;
-    let mut pool = pd.create_pool(3, size)?;
+    let mut pool = pd.create_pool(3, header + size)?;
     let mut buffer = || pool.take().context("no free buffer");
     qp.receiver().recv(0, buffer()?)?;
 
@@ -79,34 +96,44 @@ fn main() -> Result<()> {
     let local = qp.endpoint()?;
     let routed = args.gid_index.is_some() || local.lid == Lid::new(0);
     let ours = encode(&local, routed);
+    let recipient;
     if let Some(server) = &args.server {
         let host = server.trim().trim_matches(['[', ']']);
         let mut socket = TcpStream::connect((host, args.port))
             .with_context(|| format!("cannot reach {host}"))?;
         socket.write_all(ours.as_bytes())?;
-        qp.connect(&decode(&mut socket, &local)?)?;
+        recipient = join(&qp, &decode(&mut socket, &local)?)?;
         socket.write_all(b"done\0")?;
     } else {
         let (mut socket, _) = TcpListener::bind((Ipv6Addr::UNSPECIFIED, args.port))?.accept()?;
-        qp.connect(&decode(&mut socket, &local)?)?;
+        recipient = join(&qp, &decode(&mut socket, &local)?)?;
         socket.write_all(ours.as_bytes())?;
         socket.read_exact(&mut [0; 5])?;
     }
 
+    let send = |qp: &mut QueuePair, round, message: Buffer| -> Result<()> {
+        let request = Request::send(round, message.part(header..header + size)?);
+        match &recipient {
+            Some(peer) => qp.sender().post(request.to(peer))?,
+            None => qp.sender().post(request)?,
+        }
+        Ok(())
+    };
     let start = Instant::now();
     let mut sending = 0;
     for round in 0..args.count {
         if args.server.is_some() {
             let mut ping = buffer()?;
-            ping.set_len(size)?;
-            ping.iter_mut()
+            ping[header..]
+                .iter_mut()
                 .enumerate()
                 .for_each(|(at, byte)| *byte = pattern(round, at));
-            qp.sender().send(round, ping)?;
+            send(&mut qp, round, ping)?;
             sending += 1;
             let pong = receive(&mut cq, &mut sending)?;
             let intact = || {
-                pong.iter()
+                pong[header..]
+                    .iter()
                     .copied()
                     .eq((0..size).map(|at| pattern(round, at)))
             };
@@ -114,13 +141,16 @@ fn main() -> Result<()> {
             qp.receiver().recv(round + 1, pong)?;
         } else {
             let ping = receive(&mut cq, &mut sending)?;
-            let intact = || ping.len() == size && ping.iter().step_by(PAGE).all(|&byte| byte == 0);
+            let intact = || {
+                ping.len() == header + size
+                    && ping[header..].iter().step_by(PAGE).all(|&byte| byte == 0)
+            };
             ensure!(
                 !args.check || intact(),
                 "message {round} is not what -c sends"
             );
             qp.receiver().recv(round + 1, buffer()?)?;
-            qp.sender().send(round, ping)?;
+            send(&mut qp, round, ping)?;
             sending += 1;
         }
     }
@@ -133,6 +163,16 @@ fn main() -> Result<()> {
         args.count
     );
     Ok(())
+}
+
+/// Takes the queue pair to RTS. Only UD then has to name its peer in each send.
+fn join(qp: &QueuePair, peer: &Endpoint) -> Result<Option<Recipient>> {
+    if qp.options().qp_type.is_connected() {
+        qp.connect(peer)?;
+        return Ok(None);
+    }
+    qp.activate()?;
+    Ok(Some(qp.recipient(peer)?))
 }
 
 fn pattern(round: u64, at: usize) -> u8 {
