@@ -62,6 +62,8 @@ pub struct Link {
     theirs: Option<Parameters>,
     is_accepting: bool,
     state: State,
+    /// The kernel's attributes for INIT, RTR and RTS, which it forgets when the peer disconnects.
+    path: Option<Box<[QpAttributes; 3]>>,
     /// Why it closed, unless that was an orderly disconnect.
     failure: Option<Error>,
     timeout: Duration,
@@ -119,6 +121,7 @@ impl Link {
             theirs: None,
             is_accepting,
             state: State::Prepared,
+            path: None,
             failure: None,
             timeout,
         };
@@ -173,7 +176,7 @@ impl Link {
         }
         self.state = State::Connecting;
         let started = if self.is_accepting {
-            self.bring_up(&self.qps[0], None)
+            self.bring_up(0, None)
                 .and_then(|()| self.blame_peer(self.id.accept(Some(&self.ours))))
         } else {
             self.id.connect(&self.ours)
@@ -224,7 +227,7 @@ impl Link {
         }
         check_qp(OPERATION, &self.ends, qp)?;
         self.qps.push(qp.clone());
-        self.bring_up(qp, Some(remote))
+        self.bring_up(self.qps.len() - 1, Some(remote))
     }
 
     /// The next change, without waiting. A failure closes the connection and is reported once;
@@ -252,9 +255,8 @@ impl Link {
     pub fn disconnect(&mut self) -> Result<()> {
         match self.close() {
             State::Established => return self.id.disconnect(),
-            State::Connecting => self.refuse(),
-            State::Prepared if self.is_accepting => self.refuse(),
-            State::Prepared | State::Closed => {}
+            State::Prepared | State::Connecting => self.id.abort(),
+            State::Closed => {}
         }
         Ok(())
     }
@@ -272,7 +274,7 @@ impl Link {
         match (event, self.state) {
             (CmEvent::Response(theirs), State::Connecting) => {
                 self.agree(theirs);
-                self.bring_up(&self.qps[0], None)?;
+                self.bring_up(0, None)?;
                 // The kernel sends the side that confirms no event of its own.
                 self.blame_peer(self.id.accept(None))?;
             }
@@ -281,11 +283,6 @@ impl Link {
                 // The peer waits for this answer, but nothing is lost if it cannot be sent.
                 let _ = self.disconnect();
                 return Ok(Some(Event::Disconnected));
-            }
-            // An answer to a request that was given up.
-            (CmEvent::Response(_), _) => {
-                self.refuse();
-                return Ok(None);
             }
             (_, State::Closed) => return Ok(None),
             (CmEvent::AddressChanged, _) => return Ok(Some(Event::AddressChanged)),
@@ -305,13 +302,12 @@ impl Link {
         self.theirs = Some(theirs);
     }
 
-    /// Takes `qp` to RTS with the kernel's path, but the caller's rights and timers. The kernel's
+    /// Takes one of its QPs to RTS with the kernel's path, but the caller's rights and timers. The kernel's
     /// would let the peer write unasked, and would make it wait 655 ms for each missing receive.
-    fn bring_up(&self, qp: &QpHandle, remote: Option<QpNumber>) -> Result<()> {
+    fn bring_up(&mut self, index: usize, remote: Option<QpNumber>) -> Result<()> {
+        let [init, receive, send] = self.path()?;
+        let qp = &self.qps[index];
         let given = &qp.options().connection;
-        let kernels = |state| self.blame_peer(self.id.qp_attributes(state));
-        let (init, receive) = (kernels(QpState::Init)?, kernels(QpState::ReadyToReceive)?);
-        let send = kernels(QpState::ReadyToSend)?;
         qp.modify(&QpAttributes {
             access: Some(given.access),
             ..init
@@ -331,6 +327,16 @@ impl Link {
         })
     }
 
+    fn path(&mut self) -> Result<[QpAttributes; 3]> {
+        if let Some(path) = &self.path {
+            return Ok(**path);
+        }
+        let states = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend];
+        let [init, receive, send] =
+            states.map(|state| self.blame_peer(self.id.qp_attributes(state)));
+        Ok(**self.path.insert(Box::new([init?, receive?, send?])))
+    }
+
     /// In a handshake, the kernel's EINVAL means that the peer has withdrawn meanwhile.
     fn blame_peer<T>(&self, result: Result<T>) -> Result<T> {
         result.map_err(|error| match error.errno() {
@@ -339,16 +345,6 @@ impl Link {
             },
             _ => error,
         })
-    }
-
-    /// Tells a peer that is waiting in the handshake that there will be no connection.
-    fn refuse(&self) {
-        // A rejection is too late once the peer has confirmed, and neither works once the kernel
-        // has ended the handshake, which is as good.
-        let _ = self
-            .id
-            .reject(&Default::default())
-            .or_else(|_| self.id.disconnect());
     }
 
     /// Flushes the QPs, and returns the state before.

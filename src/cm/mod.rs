@@ -41,6 +41,7 @@
 //! |---|---|---|
 //! | Connect | [`connect`] | [`Resolver`], [`Route::prepare`], [`Connection::start`] |
 //! | Accept | [`Listener::accept`] | [`Listener::try_request`], [`Request::prepare`], [`Connection::start`] |
+//! | Add a tag peer | [`connect_tagged`], [`Request::accept_tagged`] | [`Route::start_tagged`], [`Request::start_tagged`] |
 //! | Find a UD service | [`lookup`] | [`Lookup`] |
 //! | Join a group | [`Membership::join`] | [`Membership::start`] |
 
@@ -53,6 +54,7 @@ mod listener;
 mod multicast;
 mod options;
 mod route;
+mod tagged;
 
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -68,6 +70,11 @@ pub use listener::{Listener, Request};
 pub use multicast::Membership;
 pub use options::{MAX_ACCEPT_DATA, MAX_REJECT_DATA, MAX_REQUEST_DATA, Options};
 pub use route::{Resolver, Route};
+pub use tagged::{TAG_DATA, TagLink, connect_tagged};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/connections.md")]
+struct Manual;
 
 use crate::error::{Error, Result};
 use crate::verbs::waiting::{Deadline, block};

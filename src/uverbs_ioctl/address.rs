@@ -18,7 +18,7 @@ use crate::error::{Error, Result};
 /// An address handle. With its attributes, this is all that a UD WQE's address vector needs.
 #[derive(Debug)]
 pub(crate) struct CreatedAh {
-    pub(crate) object: Object<kind::Ah>,
+    _object: Object<kind::Ah>,
     /// `None` on InfiniBand.
     pub(crate) roce: Option<RoceAddress>,
 }
@@ -189,7 +189,10 @@ impl Context {
             ?roce,
             "created an address handle"
         );
-        Ok(CreatedAh { object, roce })
+        Ok(CreatedAh {
+            _object: object,
+            roce,
+        })
     }
 }
 

@@ -32,8 +32,6 @@ pub(crate) struct RingLimits {
     pub(crate) max_send_blocks: u32,
     /// The most entries in a receive ring.
     pub(crate) max_receive_entries: u32,
-    /// The most entries in an SRQ's ring, the spare one included.
-    pub(crate) max_srq_entries: u32,
     /// The bytes between UARs in one mapping.
     pub(crate) uar_size: usize,
     /// The UARs in one mapping, which have consecutive page ids.
@@ -107,7 +105,6 @@ impl Context {
             max_receive_wqe_size: driver.max_rq_desc_sz.into(),
             max_send_blocks: driver.max_send_wqebb,
             max_receive_entries: driver.max_recv_wr,
-            max_srq_entries: driver.max_srq_recv_wr,
             uar_size: 1 << driver.log_uar_size,
             uars_per_page: driver.num_uars_per_page.max(1),
         };
@@ -136,10 +133,6 @@ impl Context {
 
     pub(crate) fn limits(&self) -> &RingLimits {
         &self.limits
-    }
-
-    pub(crate) fn transport(&self) -> Transport {
-        self.transport
     }
 
     /// The software card behind this context, if it is one.

@@ -24,12 +24,12 @@ mod srq;
 mod tests;
 pub(crate) mod values;
 
-pub(crate) use address::{CreatedAh, RoceAddress};
-pub(crate) use context::{Context, RingLimits, page_size};
+pub(crate) use address::CreatedAh;
+pub(crate) use context::{Context, page_size};
 pub(crate) use cq::{Channel, CqRequest, CreatedCq};
-pub(crate) use discovery::{find_device, list_devices};
+pub(crate) use discovery::list_devices;
 pub(crate) use events::UserHandle;
 pub(crate) use memory::{CreatedMr, Uar, UarKind};
 pub(crate) use object::{Handle, Object, kind};
 pub(crate) use qp::{KernelQp, QpCapacity, QpRequest, QpRings, ScatterToCqe};
-pub(crate) use srq::{CreatedSrq, SrqKind, SrqRequest, SrqStatus, XrcdSource};
+pub(crate) use srq::{SrqKind, SrqRequest, XrcdSource};

@@ -48,8 +48,6 @@ pub(crate) struct QpRings {
 pub(crate) enum ScatterToCqe {
     Off,
     Receives,
-    /// The results of reads and atomics as well.
-    ReceivesAndReads,
 }
 
 /// Any QP but an XRC target, which has no rings.
@@ -94,10 +92,6 @@ impl KernelQp {
 
     pub(crate) fn number(&self) -> QpNumber {
         self.number
-    }
-
-    pub(crate) fn qp_type(&self) -> QpType {
-        self.qp_type
     }
 
     pub(crate) fn context(&self) -> &Arc<Context> {
@@ -182,7 +176,6 @@ impl Context {
                 flags.remove(QpFlags::SIGNAL_ALL);
                 qp_flag::SCATTER_CQE
             }
-            ScatterToCqe::ReceivesAndReads => qp_flag::SCATTER_CQE | qp_flag::ALLOW_SCATTER_CQE,
         };
         let creation = Creation {
             qp_type,

@@ -7,6 +7,7 @@
 //! | `MLX5_TEST_TRANSPORT` | `ioctl` (the default) or `write`. |
 
 mod cm;
+mod commands;
 mod harness;
 mod libibverbs_peer;
 mod rc;

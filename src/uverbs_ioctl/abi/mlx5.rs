@@ -47,7 +47,7 @@ structs! {
 constants! {
     library: u64 = "MLX5_LIB_CAP_" { DYN_UAR = 2 }
     qp_flag: u32 = "MLX5_QP_FLAG_" {
-        SCATTER_CQE = 1 << 1, ALLOW_SCATTER_CQE = 1 << 8, UAR_PAGE_INDEX = 1 << 10,
+        SCATTER_CQE = 1 << 1, UAR_PAGE_INDEX = 1 << 10,
     }
     cq_flag: u16 = "MLX5_IB_CREATE_CQ_FLAGS_" { UAR_PAGE_INDEX = 2 }
     device: u32 = "MLX5_IB_" { SUPPORT_EMPW = 4, QUERY_DEV_RESP_FLAGS_CQE_128B_PAD = 2 }

@@ -9,6 +9,7 @@ mod socket_address;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -92,6 +93,7 @@ pub(crate) struct RouteDevice {
 pub(crate) struct CmId {
     file: DeviceFile,
     id: u32,
+    destroyed: AtomicBool,
     manager: Manager,
     service: Service,
 }
@@ -158,6 +160,7 @@ impl CmId {
         Ok(Self {
             file,
             id,
+            destroyed: AtomicBool::new(false),
             manager: manager.clone(),
             service,
         })
@@ -179,6 +182,7 @@ impl CmId {
         Ok(Self {
             file,
             id,
+            destroyed: AtomicBool::new(false),
             manager: self.manager.clone(),
             service: self.service,
         })
@@ -365,6 +369,16 @@ impl CmId {
         self.tell("reject a connection", command::REJECT, request)
     }
 
+    /// Ends a handshake at any stage by destroying the id. The descriptor stays, and is quiet.
+    ///
+    /// `reject` will not do once our own message is out: the kernel then goes on resending that,
+    /// and the destroy blocks for minutes until it has given up.
+    pub(crate) fn abort(&self) {
+        if !self.destroyed.swap(true, Ordering::Relaxed) {
+            destroy(&self.file, self.id);
+        }
+    }
+
     /// Sends a disconnect request, or answers the peer's.
     pub(crate) fn disconnect(&self) -> Result<()> {
         self.tell(
@@ -421,6 +435,6 @@ impl AsFd for CmId {
 impl Drop for CmId {
     fn drop(&mut self) {
         // Closing is not enough while a forked child holds a copy of the descriptor.
-        destroy(&self.file, self.id);
+        self.abort();
     }
 }

@@ -5,6 +5,7 @@ mod connections;
 mod datagrams;
 mod failures;
 mod queues;
+mod tagged;
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
