@@ -20,7 +20,8 @@ mod verbs;
 
 pub use error::{Error, Missing, Result};
 pub use mlx5::completion::{Completion, Failure, Op};
-pub use mlx5::cqe::Cause;
+pub use mlx5::cqe::{Cause, Checksum, FrameInfo, VlanTag};
+pub use mlx5::frame::FrameSource;
 pub use mlx5::payload::{Inline, InlineParts, Source, Target};
 pub use mlx5::refusal::{Refusal, Refused};
 pub use mlx5::remote::{BadRemoteSlice, OutOfBounds, RemoteSlice};

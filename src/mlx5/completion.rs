@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::Ipv6Addr;
 
-use super::cqe::{Cause, Cqe, last_byte};
+use super::cqe::{Cause, Cqe, FrameInfo, Remark, last_byte};
 use super::lease::Lease;
 use super::tm::UnexpectedCount;
 use super::wqe::Opcode;
@@ -70,6 +70,7 @@ pub struct Completion {
     pub(crate) lease: Lease,
     pub(crate) origin: Origin,
     pub(crate) cause: Option<Cause>,
+    pub(crate) remark: Remark,
     /// After a time-out, the reserved first half holds the connection's GIDs.
     pub(crate) cqe: Cqe,
 }
@@ -87,8 +88,15 @@ impl Completion {
             lease,
             origin,
             cause,
+            remark: Remark::NONE,
             cqe,
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn remarked(mut self, remark: Remark) -> Self {
+        self.remark = remark;
+        self
     }
 
     /// The id that the request was posted with.
@@ -158,7 +166,14 @@ impl Completion {
     /// The local queue pair that did the work.
     #[inline(always)]
     pub fn queue_pair(&self) -> QpNumber {
-        self.cqe.queue_pair()
+        (self.remark.raw_queue_pair()).unwrap_or_else(|| self.cqe.queue_pair())
+    }
+
+    /// What the card found in the frame, for a successful receive on a raw packet QP.
+    #[inline(always)]
+    pub fn frame(&self) -> Option<FrameInfo> {
+        (self.is_ok() && self.remark.raw_queue_pair().is_some())
+            .then(|| self.cqe.frame(self.remark))
     }
 
     /// Whether this ends a successful receive whose buffer now holds a message.

@@ -1,11 +1,13 @@
 //! The polling half of a completion queue.
 
+mod frames;
+
 use std::collections::VecDeque;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU8;
 
 use super::completion::{Completion, Origin};
-use super::cqe::{CQE, Cqe, OWNER_OFFSET, UNWRITTEN, last_byte};
+use super::cqe::{CQE, Cqe, OWNER_OFFSET, Remark, UNWRITTEN, last_byte};
 use super::retire::{self, Oldest};
 use super::route::{Mode, PollerKey, RouteFinder};
 use super::shared_receive_ring::count_returned;
@@ -269,7 +271,8 @@ impl CompletionRing {
                     }
                     // An unsignalled request, which comes back ahead of the one that the CQE names.
                     if !opening.is_hidden() {
-                        return Some(Completion::new(oldest.take(), origin, None, cqe));
+                        let done = Completion::new(oldest.take(), origin, None, cqe);
+                        return Some(done.remarked(Remark::UNSIGNALLED));
                     }
                 }
             } else if byte & !EITHER_SEND == last_byte::SEND {
@@ -279,7 +282,8 @@ impl CompletionRing {
                 if owner == self.key.owner(Mode::Private) {
                     if let Some(request) = side.view().slot(cqe.entry()).occupied() {
                         self.consume();
-                        return Some(Completion::new(request.take(), Origin::Received, None, cqe));
+                        let done = Completion::new(request.take(), Origin::Received, None, cqe);
+                        return Some(done.remarked(side.view().remark));
                     }
                 } else if owner == self.key.owner(Mode::Shared) {
                     let view = side.view();

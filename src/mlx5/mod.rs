@@ -9,6 +9,7 @@ pub(crate) mod completion;
 pub(crate) mod completion_ring;
 pub(crate) mod cqe;
 pub(crate) mod doorbell;
+pub(crate) mod frame;
 pub(crate) mod lease;
 pub(crate) mod payload;
 pub(crate) mod receive_ring;

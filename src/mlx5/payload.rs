@@ -2,6 +2,7 @@
 
 use std::ptr::NonNull;
 
+use super::frame::FrameRules;
 use super::lease::Lease;
 use super::refusal::{Refusal, unlikely};
 use super::shim::{ring_write, ring_write_bytes};
@@ -67,6 +68,7 @@ impl WqeWriter {
 pub struct PayloadLimits {
     pub(crate) max_inline: u32,
     pub(crate) max_segments: u32,
+    pub(crate) frames: FrameRules,
 }
 
 /// Registered memory, as data segments. This trait is not nameable outside the crate.
@@ -123,6 +125,16 @@ pub trait Payload: Sized {
     /// # Safety
     /// The WQE has room for `units` from `first` on.
     unsafe fn write(&self, wqe: WqeWriter, first: u32);
+
+    /// As `write`, for a payload whose form depends on the card.
+    ///
+    /// # Safety
+    /// The WQE has room from `first` on for what `units` counted with these limits.
+    #[inline(always)]
+    unsafe fn write_within(&self, _limits: PayloadLimits, wqe: WqeWriter, first: u32) {
+        // SAFETY: the caller's promise.
+        unsafe { self.write(wqe, first) }
+    }
 
     fn lease(self) -> Lease;
 

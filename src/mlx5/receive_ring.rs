@@ -1,6 +1,10 @@
 //! The posting half of a queue pair's own receive queue.
 
+mod renew;
+
 use std::ptr::NonNull;
+
+pub(crate) use renew::Renewals;
 
 use super::doorbell::{Gate, Phase, Record};
 use super::payload::Target;

@@ -13,7 +13,7 @@ pub enum Refusal {
     Full,
     /// The queue pair is in a state that takes no such request.
     #[error(
-        "wrong QP state: sends need a QP in RTS (call `connect` or `activate`), and receives one that has left RESET"
+        "wrong QP state: sends need a QP in RTS (call `connect` or `activate`), and receives one that has left RESET (a raw packet QP: one in RTR)"
     )]
     NotReady,
     /// The device or a completion queue has failed.
@@ -22,7 +22,8 @@ pub enum Refusal {
     /// The queue pair's type has no such operation, or needs another kind of address.
     #[error(
         "the request does not fit the QP type: reads, atomics and invalidation need RC or XRC, UD \
-         needs `to` (`send_ipoib` with a source QPN) and XRC needs `to_srq`"
+         needs `to` (`send_ipoib` with a source QPN), XRC needs `to_srq`, and frames go on raw \
+         packet QPs, which take nothing else"
     )]
     WrongQpType,
     /// The queue pair was made without this queue.
@@ -71,6 +72,18 @@ pub enum Refusal {
         /// The local length.
         len: u64,
     },
+    /// A frame is shorter than the link header that a card may demand.
+    #[error("a frame of {len} bytes is too short: it needs 18, and the card pads it to 60")]
+    FrameTooShort {
+        /// The bytes given.
+        len: usize,
+    },
+    /// The card cannot compute checksums.
+    #[error("the card has no checksum offload: compute the checksums in software")]
+    NoChecksumOffload,
+    /// The receiver's frames do not arrive on this completion queue.
+    #[error("`poll_frames` needs the receiver of a raw packet QP that receives on this CQ")]
+    NoFramesHere,
     /// Every entry of the card's tag list is in use.
     #[error("the tag list is full: poll for matches, or remove an entry")]
     TagListFull,

@@ -20,6 +20,8 @@ pub enum Class {
     /// The datagrams of a QP that sends under another's number.
     Ipoib,
     Xrc,
+    /// The Ethernet frames of a raw packet QP.
+    Frame,
     TagList,
 }
 
@@ -57,6 +59,7 @@ pub trait Addressing {
 /// The operations and addresses that appear in a [`Request`]'s type.
 pub mod shape {
     use super::{Destination, RemoteSlice};
+    pub use crate::mlx5::frame::{Framed, SendFrame};
 
     /// A send, with or without immediate data.
     #[derive(Clone, Copy, Debug)]
@@ -271,7 +274,7 @@ pub struct Request<O, P, A = Connected> {
 
 impl<O, P> Request<O, P> {
     #[inline(always)]
-    fn new(id: u64, opcode: Opcode, operation: O, payload: P) -> Self {
+    pub(super) fn new(id: u64, opcode: Opcode, operation: O, payload: P) -> Self {
         let control = Control {
             id,
             opcode,
@@ -453,9 +456,9 @@ impl<O, P, A> Request<O, P, A> {
 }
 
 impl<O: Operation, P: Payload, A: Addressing> Request<O, P, A> {
-    /// These two take no address, so one that was given an address is refused.
+    /// These take no address, so one that was given an address is refused.
     pub(crate) const CLASS: Class = match (A::CLASS, O::CLASS) {
-        (Some(_), Class::Any | Class::Ipoib) => Class::TagList,
+        (Some(_), Class::Any | Class::Ipoib | Class::Frame) => Class::TagList,
         (Some(class), _) | (None, class) => class,
     };
     const HEADER_UNITS: u32 = 1 + A::UNITS + O::UNITS;
@@ -473,12 +476,12 @@ impl<O: Operation, P: Payload, A: Addressing> Request<O, P, A> {
     /// # Safety
     /// The WQE has room for what `measure` returned.
     #[inline(always)]
-    pub(crate) unsafe fn write_body(&self, wqe: WqeWriter) {
+    pub(crate) unsafe fn write_body(&self, limits: PayloadLimits, wqe: WqeWriter) {
         // SAFETY: the caller's promise.
         unsafe {
             self.address.write(wqe);
             self.operation.write(wqe, 1 + A::UNITS);
-            self.payload.write(wqe, Self::HEADER_UNITS);
+            self.payload.write_within(limits, wqe, Self::HEADER_UNITS);
         }
     }
 

@@ -3,7 +3,7 @@
 use std::ptr::{self, NonNull};
 
 use super::completion::{Completion, Op, Origin};
-use super::cqe::{CQE, Cause, Cqe, TagCode, last_byte};
+use super::cqe::{CQE, Cause, Cqe, Remark, TagCode, last_byte};
 use super::lease::Lease;
 use super::route::{Mode, PollerKey, ReceiveView, Route, SendView, Side};
 use super::shared_receive_ring::count_returned;
@@ -145,9 +145,15 @@ unsafe fn send(side: &Side<SendView>, mut cqe: Cqe) -> Step {
     if cause == Some(Cause::RetriesExhausted) {
         cqe.head = side.path();
     }
+    let remark = if consumed {
+        Remark::NONE
+    } else {
+        Remark::UNSIGNALLED
+    };
     let request = oldest.take();
-    let completion = (!opening.is_hidden())
-        .then(|| Completion::new(request, Origin::Sent(opening.opcode()), cause, cqe));
+    let completion = (!opening.is_hidden()).then(|| {
+        Completion::new(request, Origin::Sent(opening.opcode()), cause, cqe).remarked(remark)
+    });
     Step {
         completion,
         consumed,
@@ -213,7 +219,7 @@ unsafe fn receive(
         // SAFETY: the lane lives as long as the view.
         count_returned(unsafe { lane.as_ref() });
     }
-    Step::last(Completion::new(request, origin, cause, cqe))
+    Step::last(Completion::new(request, origin, cause, cqe).remarked(view.remark))
 }
 
 /// Does the scatter that the card left to software by putting a small message in the CQE.

@@ -3,6 +3,7 @@
 use std::io;
 use std::ptr::NonNull;
 
+use super::cqe::Remark;
 use super::shim::{AtomicU32, AtomicU64, Ordering, ROUTES, Shared, SparseTable};
 use super::slot::{SendSlot, Slot};
 use super::tm::TagEntries;
@@ -45,6 +46,7 @@ pub(crate) struct SendView {
 pub(crate) struct ReceiveView {
     pub(crate) slots: Option<NonNull<Slot>>,
     pub(crate) slot_mask: u32,
+    pub(crate) remark: Remark,
     /// Where this poller counts the entries that it returns to a shared ring.
     pub(crate) returned: Option<NonNull<AtomicU64>>,
     pub(crate) tags: Option<NonNull<TagEntries>>,

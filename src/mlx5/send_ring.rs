@@ -116,7 +116,7 @@ impl SendLayout {
         };
         // SAFETY: the caller's promise.
         unsafe {
-            request.write_body(wqe);
+            request.write_body(self.limits, wqe);
             self.seal(cursor, control, units, request.payload.lease());
         }
         wqe
@@ -194,6 +194,7 @@ impl SendRing {
                 limits: PayloadLimits {
                     max_inline: geometry.max_inline,
                     max_segments: geometry.max_segments,
+                    frames: Default::default(),
                 },
                 least_flags: if parts.signal_all {
                     ControlFlags::SIGNALLED

@@ -51,6 +51,16 @@ impl Occupied<'_> {
         self.slot.id.load(Ordering::Relaxed)
     }
 
+    /// The id, and a copy of the lease that leaves the slot full.
+    ///
+    /// # Safety
+    /// The copy is never dropped, and is not used once the slot has been emptied.
+    #[inline(always)]
+    pub(crate) unsafe fn lend(&self) -> (u64, Lease) {
+        // SAFETY: the pointer came from `into_raw`, and the slot keeps the hold.
+        (self.id(), unsafe { Lease::from_raw(self.lease) })
+    }
+
     /// Empties the slot, after which the poster may reuse it and its WQE.
     #[inline(always)]
     pub(crate) fn take(self) -> (u64, Lease) {

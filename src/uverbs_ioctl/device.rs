@@ -88,7 +88,7 @@ pub(super) fn query_capabilities(
 }
 
 impl Context {
-    pub(super) fn check_port(&self, operation: &'static str, port: PortNumber) -> Result<()> {
+    pub(crate) fn check_port(&self, operation: &'static str, port: PortNumber) -> Result<()> {
         if port.get() == 0 {
             return Err(Error::invalid(
                 operation,

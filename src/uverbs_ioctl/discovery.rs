@@ -108,7 +108,7 @@ fn link_name(path: &Path) -> Option<String> {
 }
 
 /// The sorted names in a directory. One that is absent is empty.
-fn entries(directory: &Path) -> Vec<String> {
+pub(super) fn entries(directory: &Path) -> Vec<String> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     let mut names: Vec<_> = entries
         .filter_map(|e| e.file_name().into_string().ok())

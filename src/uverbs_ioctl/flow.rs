@@ -66,10 +66,17 @@ impl Half {
 
 fn encode(rule: &FlowRule) -> Specs {
     let mut specs = Specs::default();
-    let vlan = rule.vlan.map(|value| Masked {
-        value,
-        mask: VLAN_ID_MASK,
+    let vlan = rule.vlan.map(|vlan| Masked {
+        mask: vlan.mask & VLAN_ID_MASK,
+        ..vlan
     });
+    // The kernel ignores the priority of a rule whose first spec names a multicast address, and
+    // puts it behind all others. A later spec of a kind replaces an earlier one.
+    let is_multicast =
+        |mac: Masked<MacAddress>| mac.value.octets()[0] & mac.mask.octets()[0] & 1 != 0;
+    if rule.destination_mac.is_some_and(is_multicast) {
+        specs.push(abi::SPEC_ETHERNET, |_| abi::EthernetFilter::default());
+    }
     specs.push(abi::SPEC_ETHERNET, |half| abi::EthernetFilter {
         dst_mac: half
             .of(rule.destination_mac, MacAddress::default())
@@ -127,7 +134,17 @@ fn check(rule: &FlowRule) -> Result<()> {
         rule.priority,
         FlowRule::LOWEST_PRIORITY,
     )?;
-    Error::check_limit(OPERATION, "vlan", rule.vlan.unwrap_or(0), VLAN_ID_MASK)?;
+    if let Some(vlan) = rule.vlan {
+        Error::check_limit(OPERATION, "vlan", vlan.value, VLAN_ID_MASK)?;
+        // The kernel would take this for no VLAN field, and match untagged frames too.
+        if vlan.mask & VLAN_ID_MASK == 0 {
+            return Err(Error::invalid(
+                OPERATION,
+                "vlan",
+                "has no bit of the id in its mask",
+            ));
+        }
+    }
     match (rule.ether_type, rule.ip) {
         (Some(0x0800), Some(IpMatch::V4 { .. })) | (Some(0x86DD), Some(IpMatch::V6 { .. })) => {}
         (Some(_), Some(_)) => {
@@ -148,6 +165,7 @@ impl KernelQp {
         &self,
         port: PortNumber,
         rule: &FlowRule,
+        has_receive_queue: bool,
     ) -> Result<Object<kind::Flow>> {
         let qp_handle = self.object.live_handle(OPERATION)?;
         let context = self.context();
@@ -156,6 +174,13 @@ impl KernelQp {
                 OPERATION,
                 "the QP",
                 "is not a raw packet QP",
+            ));
+        }
+        if !has_receive_queue {
+            return Err(Error::invalid(
+                OPERATION,
+                "the QP",
+                "has a receive depth of zero",
             ));
         }
         context.check_port(OPERATION, port)?;

@@ -1,11 +1,13 @@
 //! Public handles: the device, protection domains, memory and queues.
 
 mod address;
+mod clock;
 pub(crate) mod connect;
 mod cq;
 mod datagram;
 mod device;
 mod endpoint;
+mod ethernet;
 mod gid;
 mod memory;
 mod qp;
@@ -19,14 +21,17 @@ mod xrc;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use address::{AddressHandle, Recipient};
+pub use clock::{Clock, PtpTime, Timestamp};
 pub use connect::ConnectOptions;
 pub use cq::{CompletionQueue, CqHandle, CqOptions, CqeSize, Wake};
 pub use datagram::{Datagram, DatagramSource, ReceivedRoute};
 pub use device::{Device, DeviceOptions, ProtectionDomain};
 pub use endpoint::Endpoint;
+pub use ethernet::{Flow, Subscription};
 pub use gid::GidChoice;
 pub use memory::{
-    Buffer, BufferList, Frozen, Held, NotRegistered, NumaNode, Pages, Part, Placement, Pool, PoolOptions, Region, raw,
+    Buffer, BufferList, Frozen, Held, NotRegistered, NumaNode, Pages, Part, Placement, Pool,
+    PoolOptions, Region, raw,
 };
 pub use qp::{Batch, QpHandle, QpInfo, QpOptions, QueuePair, Receiver, Sender, SharedSender};
 pub use srq::{Srq, SrqHandle, SrqInfo, SrqOptions, TagList, TagSrq, TagSrqOptions};

@@ -10,6 +10,7 @@ use super::memory::RingMemory;
 use super::routes::RouteLease;
 use super::srq::Feed;
 use crate::error::Result;
+use crate::mlx5::cqe::Remark;
 use crate::mlx5::doorbell::{Doorbell, Gate, Record, Register};
 use crate::mlx5::receive_ring::ReceiveRing;
 use crate::mlx5::request::Class;
@@ -130,6 +131,21 @@ impl QueueMemory {
             geometry: self.receive,
             ..ReceiveView::default()
         }
+    }
+
+    /// Has every receive's completion carry `remark`, which needs the QP's number.
+    ///
+    /// # Safety
+    /// The queue has its own receives, which complete on `cq`, and none has been posted.
+    pub(super) unsafe fn remark_receives(&self, cq: &CqHandle, remark: Remark) {
+        let side = &self.route().receive;
+        let view = ReceiveView {
+            remark,
+            ..self.receive_view()
+        };
+        side.close();
+        // SAFETY: no CQE names the side yet, and it closes before the memory is freed.
+        unsafe { side.open(cq.key(), Mode::Private, view) };
     }
 
     pub(super) fn kernel_rings(&self) -> QpRings {

@@ -1,10 +1,13 @@
 //! The layout of a completion queue entry. Decoding cannot fail or panic.
 
 mod cause;
+mod frame;
 
 use std::fmt;
 
 pub use cause::Cause;
+pub(crate) use frame::Remark;
+pub use frame::{Checksum, FrameInfo, VlanTag};
 use zerocopy::{FromBytes, FromZeros};
 
 use crate::uverbs_ioctl::ids::QpNumber;

@@ -80,8 +80,8 @@ pub struct FlowRule {
     pub destination_mac: Option<Masked<MacAddress>>,
     /// The sender's MAC address.
     pub source_mac: Option<Masked<MacAddress>>,
-    /// The 12-bit VLAN id. `None` matches tagged and untagged frames alike.
-    pub vlan: Option<u16>,
+    /// The 12-bit id in a VLAN tag. `None` matches tagged and untagged frames alike.
+    pub vlan: Option<Masked<u16>>,
     /// The EtherType, after any VLAN tag.
     pub ether_type: Option<u16>,
     /// The IP version and addresses.

@@ -60,7 +60,7 @@ impl CqOptions {
 ///
 /// Its descriptor becomes readable when a completion arrives after [`arm`](Self::arm).
 pub struct CompletionQueue {
-    ring: CompletionRing,
+    pub(super) ring: CompletionRing,
     handle: CqHandle,
 }
 

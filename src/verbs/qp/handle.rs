@@ -7,14 +7,14 @@ use std::{fmt, mem};
 use super::queues::Queues;
 use crate::error::{Error, Result};
 use crate::mlx5::doorbell::Phase;
-use crate::mlx5::route::PollerKey;
+use crate::mlx5::route::{PollerKey, Route};
 use crate::uverbs_ioctl::KernelQp;
 use crate::verbs::connect::{LocalPath, unconnected_transitions};
 use crate::verbs::cq::Member;
 use crate::verbs::lock;
 use crate::{
     Completion, CqHandle, Device, Endpoint, Gid, Lid, ProtectionDomain, Psn, QpAttributes,
-    QpNumber, QpOptions, QpState, XrcDomain,
+    QpNumber, QpOptions, QpState, QpType, XrcDomain,
 };
 
 /// All that can be known of a queue pair.
@@ -102,6 +102,22 @@ impl QpHandle {
 
     pub(super) fn queues(&self) -> Option<&Queues> {
         self.0.queues()
+    }
+
+    pub(in crate::verbs) fn with_kernel<T>(&self, call: impl FnOnce(&KernelQp) -> T) -> T {
+        call(&lock(&self.0.control).kernel)
+    }
+
+    /// The route of a raw packet QP that receives on `cq`.
+    #[inline(always)]
+    pub(in crate::verbs) fn frame_route(&self, cq: &CqHandle) -> Option<&Route> {
+        let queues = self.0.queues()?;
+        (self.is_raw() && queues.receive_cq == *cq).then(|| queues.memory.route())
+    }
+
+    #[inline(always)]
+    fn is_raw(&self) -> bool {
+        self.0.options.qp_type == QpType::RawPacket
     }
 
     /// The number by which peers address it.
@@ -208,8 +224,12 @@ impl QpHandle {
     }
 
     /// Takes a reset queue pair to INIT, where it takes receives. A new one is there already.
+    /// For a raw packet QP that state is RTR.
     pub fn initialise(&self) -> Result<()> {
-        self.apply(&mut lock(&self.0.control), &self.peerless_steps()[0])
+        let control = &mut *lock(&self.0.control);
+        self.peerless_steps()[..if self.is_raw() { 2 } else { 1 }]
+            .iter()
+            .try_for_each(|step| self.apply(control, step))
     }
 
     fn peerless_steps(&self) -> [QpAttributes; 3] {
@@ -246,6 +266,7 @@ impl QpHandle {
         let done = match control.kernel.state()? {
             QpState::Reset => 0,
             QpState::Init => 1,
+            QpState::ReadyToReceive if self.is_raw() => 2,
             state => {
                 return Err(Error::WrongState {
                     operation,
@@ -296,7 +317,11 @@ impl QpHandle {
         control.modify(attributes)?;
         match attributes.state {
             Some(QpState::Reset) => queues.memory.gate.set(Phase::Reset),
-            Some(QpState::Init) => queues.memory.gate.set(Phase::Receiving),
+            // Its receive queue already runs in INIT, and only an empty record keeps frames out.
+            Some(QpState::Init) if self.is_raw() => {}
+            Some(QpState::Init | QpState::ReadyToReceive) => {
+                queues.memory.gate.set(Phase::Receiving)
+            }
             Some(QpState::ReadyToSend) => queues.memory.gate.set(Phase::Sending),
             _ => {}
         }

@@ -24,6 +24,8 @@ use self::options::CREATE;
 use self::queues::Queues;
 use super::queue_memory::{QueueMemory, QueuePlan, Receives};
 use crate::error::{Error, Result};
+use crate::mlx5::cqe::Remark;
+use crate::mlx5::frame::FrameRules;
 use crate::mlx5::route::Mode;
 use crate::uverbs_ioctl::{QpCapacity, QpRequest, ScatterToCqe};
 use crate::{CqHandle, ProtectionDomain, QpAttributes, QpFlags, QpState, QpType};
@@ -109,12 +111,22 @@ impl ProtectionDomain {
             options.flags.contains(QpFlags::SIGNAL_ALL),
         );
         // SAFETY: these are the only rings, and each half keeps the handle that owns their memory.
-        let (send_ring, receive_ring) = unsafe {
+        let (mut send_ring, receive_ring) = unsafe {
             (
                 memory.send_ring(kernel.number(), register.register(), classes, signal_all),
                 memory.receive_ring(),
             )
         };
+        if options.qp_type == QpType::RawPacket {
+            let card = device.capabilities().ethernet;
+            send_ring.layout.limits.frames = FrameRules {
+                inline_header: card.inline_header_bytes != 0,
+                checksums: card.checksum,
+            };
+            let remark = Remark::frames_of(kernel.number(), card.checksum);
+            // SAFETY: a raw packet QP has no SRQ, and nobody has its ring yet.
+            unsafe { memory.remark_receives(receive_cq, remark) };
+        }
         let queues = Queues {
             memory,
             register,

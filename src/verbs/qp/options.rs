@@ -139,7 +139,8 @@ impl QpOptions {
             QpType::Ud if self.source_qpn.is_some() => (&[Class::Any, Class::Ipoib], 7),
             QpType::Ud => (&[Class::Any, Class::Datagram], 4),
             QpType::XrcInitiator => (&[Class::Any, Class::Xrc], 3),
-            QpType::XrcTarget | QpType::RawPacket => (&[Class::Any], 3),
+            QpType::RawPacket => (&[Class::Any, Class::Frame], 3),
+            QpType::XrcTarget => (&[Class::Any], 3),
         }
     }
 

@@ -11,8 +11,8 @@ use crate::{Refused, Target};
 ///
 /// Posting is wait-free, uses no locked instruction, and never allocates or enters the kernel.
 pub struct Receiver {
-    pub(super) ring: ReceiveRing,
-    pub(super) handle: QpHandle,
+    pub(in crate::verbs) ring: ReceiveRing,
+    pub(in crate::verbs) handle: QpHandle,
 }
 
 impl Receiver {

@@ -71,6 +71,7 @@ impl SrqMemory {
 
     pub(super) fn view(&self) -> ReceiveView {
         ReceiveView {
+            remark: Default::default(),
             slots: Some(NonNull::from(&*self.slots).cast()),
             slot_mask: self.geometry.entries - 1,
             returned: None,

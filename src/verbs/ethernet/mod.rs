@@ -1,0 +1,33 @@
+//! Raw Ethernet: bursts of frames, the rules that steer them, and the count of those that were lost.
+
+mod bursts;
+mod flow;
+
+pub use flow::{Flow, Subscription};
+
+use crate::error::{Error, Result};
+use crate::{Device, PortNumber};
+
+impl Device {
+    /// How many packets the port has dropped because a receive queue was empty.
+    ///
+    /// This is the kernel's `out_of_buffer` counter, which is **port-wide**: it counts for every queue
+    /// pair of every process. The kernel may give a value that is some milliseconds old. The counter
+    /// has 32 bits, so take differences with `wrapping_sub`. This call reads a file.
+    pub fn port_out_of_buffer(&self, port: PortNumber) -> Result<u32> {
+        const WHAT: &str = "the out_of_buffer counter";
+        let context = self.context();
+        context.check_port("read the out_of_buffer counter", port)?;
+        let text = context
+            .read_sysfs(&format!("ports/{port}/hw_counters/out_of_buffer"))
+            .map_err(|error| match (self.check_health(), error.errno()) {
+                (Err(removed), _) => removed,
+                (_, Some(libc::ENOENT)) => {
+                    Error::unsupported(WHAT, "the kernel has none for this port")
+                }
+                _ => error,
+            })?;
+        let count = text.parse::<u64>().map(|count| count as u32);
+        count.map_err(|_| Error::unsupported(WHAT, format!("the kernel gave {text:?}")))
+    }
+}
