@@ -4,6 +4,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use crate::card::{CardId, Gid, GidEntry, GidKind, Link, Mac, Port, Profile};
 
+/// The card's partition keys. The kernel shows only the first on a RoCE port, but takes any index.
+pub(super) const PKEYS: u16 = 128;
+/// The smallest table that an InfiniBand port's firmware can report.
+const INFINIBAND_GIDS: u16 = 8;
 /// The exponent of the longest time that the card takes to acknowledge.
 pub(super) const ACK_DELAY: u8 = 16;
 
@@ -63,7 +67,11 @@ impl Identity {
                 GidKind::InfiniBand,
             )]
         };
-        let gid_table_len = profile.limits.gids.max(1);
+        let gid_table_len = if ethernet {
+            profile.limits.gids.max(1)
+        } else {
+            INFINIBAND_GIDS
+        };
         gids.truncate(gid_table_len.into());
         Self {
             index,
@@ -101,7 +109,7 @@ impl Identity {
     }
 
     pub fn pkey_table_len(&self) -> u16 {
-        if self.ethernet { 1 } else { 128 }
+        if self.ethernet { 1 } else { PKEYS }
     }
 }
 

@@ -17,7 +17,7 @@ const EQ_DOORBELLS: [usize; 2] = [0x40, 0x48];
 /// The only revision of the command interface that Linux accepts.
 const COMMAND_INTERFACE: u16 = 5;
 /// A ConnectX-5's firmware is 16.x. The rest marks this one as no release of NVIDIA's.
-const FIRMWARE_VERSION: [u16; 3] = [16, 0, 1];
+const FIRMWARE_VERSION: [u16; 3] = [16, 35, 1000];
 
 pub struct Function {
     pub config: ConfigSpace,

@@ -171,7 +171,8 @@ pub(super) fn lookup(object: u16, method: u16) -> Option<Method> {
 }
 
 fn invoke_write(session: &mut Session<'_>, attributes: &Attributes) -> Result {
-    let command = write::lookup(attributes.constant(invoke::COMMAND)?)?;
+    let code = attributes.constant(invoke::COMMAND)?;
+    let (command, extended) = (write::lookup(code)?, code & write::EXTENDED != 0);
     let call = Call {
         core: attributes.buffers(invoke::CORE_IN, invoke::CORE_OUT),
         driver: attributes.driver_data(),
@@ -181,7 +182,7 @@ fn invoke_write(session: &mut Session<'_>, attributes: &Attributes) -> Result {
         ENOSPC,
     )?;
     (command.handler)(session, &call)?;
-    if command.response_len > 0 {
+    if call.core.out_len > 0 && (command.response_len > 0 || extended) {
         attributes.mark_written(invoke::CORE_OUT)
     } else {
         Ok(())

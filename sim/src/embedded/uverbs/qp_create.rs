@@ -2,6 +2,8 @@
 
 use std::mem::offset_of;
 
+use zerocopy::FromZeros;
+
 use super::Session;
 use super::abi::{AccessBits, Mlx5CreateQp, Mlx5QpResponse, QpCaps};
 use super::object::{Body, Cq, Kind, Resource, ring};
@@ -17,6 +19,7 @@ use crate::embedded::events::Source;
 use crate::embedded::inspect::QueueMemory;
 
 const BLOCK: u32 = 64;
+const NO_USER_INDEX: u32 = 0xff_ffff;
 const NO_REGISTER: u32 = 1 << 31;
 
 bitflags::bitflags! {
@@ -54,6 +57,8 @@ pub(super) struct Qp {
     pub port: u8,
     pub access: AccessBits,
     pub responder_depth: u8,
+    /// The card stores them, but has only one LID.
+    pub path_bits: u8,
     pub receive_entries: u32,
     pub receive_sge: u32,
     /// The multicast groups, with their LIDs.
@@ -113,6 +118,7 @@ impl Session<'_> {
             port: 0,
             access: AccessBits::empty(),
             responder_depth: 0,
+            path_bits: 0,
             receive_entries: 0,
             receive_sge: 0,
             groups: Vec::new(),
@@ -201,6 +207,21 @@ impl Session<'_> {
     ) -> Result<(Mlx5CreateQp, DriverFlags, u32)> {
         let raw = request.kind == QpType::RawPacket;
         require(request.kind != QpType::Driver, EOPNOTSUPP)?;
+        if request.kind == QpType::XrcTarget {
+            // The verbs core keeps the driver's data from `mlx5_ib`, as if the kernel itself had asked.
+            require(
+                (CreateFlags::SIGNAL_ALL
+                    | CreateFlags::BLOCK_MULTICAST_LOOPBACK
+                    | CreateFlags::END_PADDING)
+                    .contains(request.flags),
+                EOPNOTSUPP,
+            )?;
+            return Ok((
+                Mlx5CreateQp::new_zeroed(),
+                DriverFlags::empty(),
+                NO_USER_INDEX,
+            ));
+        }
         require(!raw || self.context()?.cqe_version > 0, EINVAL)?;
         require(
             driver.input.len() >= offset_of!(Mlx5CreateQp, ece)
@@ -241,7 +262,7 @@ impl Session<'_> {
     ) -> Result<(u32, u32)> {
         let most = 1 << self.device.profile.limits.log_queue_size;
         let initiator = request.kind == QpType::XrcInitiator;
-        require(initiator || request.caps.max_recv_wr <= most, EINVAL)?;
+        require(request.caps.max_recv_wr <= most, EINVAL)?;
         require(
             data.sq_blocks <= most && (data.sq_blocks == 0 || data.sq_blocks.is_power_of_two()),
             EINVAL,
@@ -252,7 +273,7 @@ impl Session<'_> {
         } else {
             // The firmware's field holds strides of 16 bytes to 2 KiB.
             require(
-                (4..=11).contains(&data.rq_shift) && (1..=most).contains(&data.rq_entries),
+                (4..=11).contains(&data.rq_shift) && data.rq_entries.cast_signed() > 0,
                 EINVAL,
             )?;
             (

@@ -10,6 +10,7 @@ use super::write::{Buffers, Call};
 use crate::card::{Address, QpChanges, QpNumber, QpState, QueueState};
 use crate::embedded::caller::cleared_from;
 use crate::embedded::errno::*;
+use crate::embedded::identity::PKEYS;
 
 /// The states, by the kernel's numbers.
 pub(super) const STATES: [QpState; 7] = [
@@ -182,6 +183,7 @@ fn modify(session: &mut Session<'_>, extended: &ModifyQpEx, driver: &Buffers) ->
             driver.put(&[16u32, 0, 0, 0])?;
         }
     }
+    let infiniband = !session.device.identity.ethernet;
     let qp = session.qp(number)?;
     qp.state = to;
     if mask.contains(QpMask::ACCESS) {
@@ -189,6 +191,13 @@ fn modify(session: &mut Session<'_>, extended: &ModifyQpEx, driver: &Buffers) ->
     }
     if mask.contains(QpMask::MAX_DEST_RD_ATOMIC) {
         qp.responder_depth = command.max_dest_rd_atomic;
+    }
+    if mask.contains(QpMask::PATH) || to == QpState::Reset {
+        qp.path_bits = if infiniband && to != QpState::Reset {
+            command.dest.path_bits & 0x7f
+        } else {
+            0
+        };
     }
     if mask.contains(QpMask::PORT) {
         qp.port = 1;
@@ -245,7 +254,7 @@ fn changes(
         Ok(has(flag).then(|| u32::from(depth).next_power_of_two().ilog2() as u8))
     };
     require(
-        !has(QpMask::PKEY_INDEX) || command.pkey_index < session.device.identity.pkey_table_len(),
+        !has(QpMask::PKEY_INDEX) || command.pkey_index < PKEYS,
         EINVAL,
     )?;
     require(

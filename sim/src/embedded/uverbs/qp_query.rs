@@ -46,6 +46,7 @@ pub(super) fn query(session: &mut Session<'_>, call: &Call) -> Result {
         .position(|&known| known == state)
         .ok_or(EINVAL)? as u8;
     response.current_state = response.state;
+    response.dest.path_bits = qp.path_bits;
     (response.caps.max_recv_wr, response.caps.max_recv_sge) = (qp.receive_entries, qp.receive_sge);
     response.signal_all = qp.flags.contains(CreateFlags::SIGNAL_ALL).into();
     call.core.fill(&response)

@@ -12,7 +12,7 @@ use super::write::Call;
 use crate::card::{self, GidKind, Profile, SUBNET_MANAGER_LID};
 use crate::embedded::caller::cleared_from;
 use crate::embedded::errno::*;
-use crate::embedded::identity::ACK_DELAY;
+use crate::embedded::identity::{ACK_DELAY, PKEYS};
 
 /// A ConnectX-5's PCI device id, and a firmware version of that family.
 pub(in crate::embedded) const PART_ID: u32 = 0x1017;
@@ -203,7 +203,7 @@ impl Session<'_> {
     }
 
     fn device_attributes(&self) -> DeviceResponse {
-        const MULTICAST_GROUPS: u32 = 1 << 14;
+        const MULTICAST_GROUPS: u32 = 1 << 16;
         const QPS_PER_GROUP: u32 = 240;
         const ATOMIC_WITHIN_CARD: u32 = 1;
         let (identity, limits) = (&self.device.identity, self.device.profile.limits);
@@ -240,7 +240,7 @@ impl Session<'_> {
             max_srq: limits.shared_receive_queues,
             max_srq_wr: (1 << limits.log_srq_size) - 1,
             max_srq_sge: receive_sge.saturating_sub(1),
-            max_pkeys: identity.pkey_table_len(),
+            max_pkeys: PKEYS,
             ack_delay: ACK_DELAY,
             ports: 1,
             ..DeviceResponse::new_zeroed()
@@ -249,6 +249,7 @@ impl Session<'_> {
 
     fn port_attributes(&self, port: u8) -> Result<PortResponse> {
         const CM_AND_IP_BASED_GIDS: u32 = 1 << 16 | 1 << 26;
+        const CM_AND_EXTENDED_SPEEDS: u32 = 1 << 16 | 1 << 14;
         const GRH_REQUIRED: u8 = 1;
         const FOUR_LANES: u8 = 2;
         const MTU_4096: u8 = 5;
@@ -283,6 +284,7 @@ impl Session<'_> {
         } else {
             PortResponse {
                 link_layer: 1,
+                cap_flags: CM_AND_EXTENDED_SPEEDS,
                 lid: identity.lid,
                 sm_lid: SUBNET_MANAGER_LID,
                 max_vl: 3,

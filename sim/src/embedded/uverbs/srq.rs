@@ -89,6 +89,7 @@ pub(super) fn create_native(session: &mut Session<'_>, attributes: &Attributes) 
     attributes.put(create_srq::GRANTED_WR, &response.max_wr)?;
     attributes.put(create_srq::GRANTED_SGE, &response.max_sge)?;
     if kind == XRC {
+        require(attributes.has(create_srq::NUMBER), ENOENT)?;
         attributes.put(create_srq::NUMBER, &response.number)
     } else {
         Ok(())

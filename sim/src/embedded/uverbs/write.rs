@@ -13,7 +13,7 @@ use super::{
 use crate::embedded::caller::{Caller, cleared_from, zero_extended};
 use crate::embedded::errno::*;
 
-const EXTENDED: u32 = 1 << 31;
+pub(super) const EXTENDED: u32 = 1 << 31;
 
 /// A command's input, and where its output goes: the kernel's `ib_udata`.
 #[derive(Debug)]
@@ -211,37 +211,13 @@ pub(super) fn lookup(command: u32) -> Result<WriteCommand> {
             qp_response,
             qp_request::open,
         ),
-        (true, 1) => core(
-            "QUERY_DEVICE",
-            size_of::<QueryDeviceEx>(),
-            offset_of!(DeviceResponseEx, odp_caps),
-            query::device_extended,
-        ),
-        (true, 18) => core(
-            "CREATE_CQ",
-            size_of::<CreateCqEx>(),
-            size_of::<CqResponse>(),
-            cq::create_extended,
-        ),
-        (true, 24) => core(
-            "CREATE_QP",
-            offset_of!(CreateQpEx, flags),
-            size_of::<QpResponse>(),
-            qp_request::create_extended,
-        ),
-        (true, 26) => core(
-            "MODIFY_QP",
-            size_of::<ModifyQp>(),
-            8,
-            qp_modify::modify_extended,
-        ),
-        (true, 50) => core(
-            "CREATE_FLOW",
-            size_of::<CreateFlow>(),
-            size_of::<FlowHandle>(),
-            flow::create,
-        ),
-        (true, 51) => core("DESTROY_FLOW", size_of::<FlowHandle>(), 0, flow::destroy),
+        // The kernel sets no least length for an extended command, and reads what is missing as zeros.
+        (true, 1) => core("QUERY_DEVICE", 0, 0, query::device_extended),
+        (true, 18) => core("CREATE_CQ", 0, 0, cq::create_extended),
+        (true, 24) => core("CREATE_QP", 0, 0, qp_request::create_extended),
+        (true, 26) => core("MODIFY_QP", 0, 0, qp_modify::modify_extended),
+        (true, 50) => core("CREATE_FLOW", 0, 0, flow::create),
+        (true, 51) => core("DESTROY_FLOW", 0, 0, flow::destroy),
         _ => return Err(EOPNOTSUPP),
     })
 }
@@ -281,9 +257,9 @@ pub(in crate::embedded) fn write(
     let (header, body) = WriteHeader::read_from_prefix(bytes).map_err(|_| EINVAL)?;
     let command = lookup(header.command)?;
     let frame = if header.command & EXTENDED == 0 {
-        frame_plain
+        frame_plain(&command, header, body)
     } else {
-        frame_extended
+        frame_extended(header, body)
     };
     let Frame {
         input,
@@ -291,7 +267,7 @@ pub(in crate::embedded) fn write(
         response,
         core_out,
         driver_out,
-    } = frame(&command, header, body)?;
+    } = frame?;
     let (core, driver) = input.split_at(core_in);
     let call = Call {
         core: Buffers {
@@ -354,11 +330,7 @@ fn frame_plain<'a>(
 }
 
 /// Lengths are in words of eight bytes, and leave out both headers.
-fn frame_extended<'a>(
-    command: &WriteCommand,
-    header: WriteHeader,
-    body: &'a [u8],
-) -> Result<Frame<'a>> {
+fn frame_extended(header: WriteHeader, body: &[u8]) -> Result<Frame<'_>> {
     let (extended, input) = ExtendedHeader::read_from_prefix(body).map_err(|_| EINVAL)?;
     let words = [
         header.in_words,
@@ -368,15 +340,11 @@ fn frame_extended<'a>(
     ];
     let [core_in, driver_in, core_out, driver_out] = words.map(|words| usize::from(words) * 8);
     require(core_in + driver_in == input.len(), EINVAL)?;
-    require(core_in >= command.request_len, ENOSPC)?;
     require(
         extended.reserved == 0 && (extended.response == 0) == (core_out + driver_out == 0),
         EINVAL,
     )?;
-    require(
-        extended.response == 0 || core_out >= command.response_len,
-        ENOSPC,
-    )?;
+
     Ok(Frame {
         input,
         core_in,

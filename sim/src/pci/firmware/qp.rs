@@ -80,7 +80,13 @@ impl Firmware {
                 return Answer::after(network.modify_qp(qp, QpState::Error, &QpChanges::default()));
             }
             _ => {
-                return Answer::after(network.modify_qp(qp, QpState::Reset, &QpChanges::default()));
+                network.modify_qp(qp, QpState::Reset, &QpChanges::default())?;
+                // The card forgets every attribute, so its context must too.
+                for step in [Opcode::ResetToInit, Opcode::InitToRtr, Opcode::RtrToRts] {
+                    merge(&mut context, step, &QpCommand::zeroed());
+                }
+                self.qps.insert(qp, context.with(Qp::PATH, Path::zeroed()));
+                return Answer::done();
             }
         };
         let state = network.query_qp(qp)?.state;
