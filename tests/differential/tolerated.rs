@@ -1,0 +1,53 @@
+//! What is left out of the comparison, and why.
+
+/// Answers that name an object, a descriptor or the card itself, which each side numbers its own way.
+#[rustfmt::skip]
+const IDENTITIES: &[&str] = &[
+    "fd", "pdn", "cqn", "srqn", "qpn", "lkey", "rkey", "page_id", "tirn", "tisn", "rqn", "sqn", ".id",
+    "_guid", ".gid", "dgid", "dmac", "ifindex", "gid_entries", "gid_count",
+];
+
+/// A difference is tolerated if its line holds all the words of one entry.
+const TOLERATED: &[&[&str]] = &[
+    // The guest has one completion vector for each of its processors, and the embedded face four.
+    &["get-context", "num_comp_vectors is"],
+    &[
+        "create-cq",
+        "vector=",
+        "EINVAL from the kernel, success embedded",
+    ],
+    // Only the PCI face offers memory windows, for rdma-core's tests. The driver has none.
+    &["query-device", ".max_mw is"],
+    &["query-device", "device_cap_flags", "differ in 0x1020000"],
+    // Only the PCI face offers RSS and segmentation, for the kernel's netdev. The driver has neither.
+    &["query-device", ".rss_caps is"],
+    &["query-device", ".max_wq_type_rq is"],
+    &["query-device", ".tso_caps is"],
+    // The kernel passes a DC target on although the card offers no DC.
+    &[
+        "create-qp",
+        "driver_request.flags^0x10:",
+        "success from the kernel, EINVAL embedded",
+    ],
+    // The kernel then gives the card a receive ring of one entry, which lies inside the send ring.
+    &[
+        "create-qp",
+        "rq_wqe_count=0x0:",
+        "success from the kernel, EINVAL embedded",
+    ],
+];
+
+/// Whether Linux 6.12 would oops: it follows a null pointer for a raw QP's receive ring at address 0.
+pub fn is_fatal(subject: &str, variation: &str) -> bool {
+    subject == "create-qp-raw" && variation == "driver_request.buf_addr=0x0"
+}
+
+pub fn is_identity(field: &str) -> bool {
+    IDENTITIES.iter().any(|end| field.ends_with(end))
+}
+
+pub fn covers(line: &str) -> bool {
+    TOLERATED
+        .iter()
+        .any(|words| words.iter().all(|word| line.contains(word)))
+}
