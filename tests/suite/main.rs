@@ -5,6 +5,7 @@
 //! | `MLX5_TEST_DEVICE` | The card to test. Unset, each test runs on both link types of the embedded card. |
 //! | `MLX5_TEST_PEER_DEVICE` | A second card on the same link. Unset, both ends share the first. |
 //! | `MLX5_TEST_TRANSPORT` | `ioctl` (the default) or `write`. |
+//! | `MLX5_TEST_MESSAGES` | How many messages the threaded stress test sends. |
 
 mod cm;
 mod commands;
@@ -15,3 +16,4 @@ mod shared_sender;
 mod tag_list;
 mod verbs;
 mod tagged;
+mod threads;
