@@ -48,6 +48,7 @@ fn pair_from(net: &Net<'_>, mut server: TagEndpoint, mut client: TagEndpoint) ->
         },
         || cm::connect_tagged(address, &mut client, &request),
     );
+    let connected = connected?;
     let side = |endpoint: TagEndpoint, link| {
         let options = PoolOptions::new(4, LARGE).remote_read(true);
         anyhow::Ok(Side {
@@ -56,7 +57,7 @@ fn pair_from(net: &Net<'_>, mut server: TagEndpoint, mut client: TagEndpoint) ->
             link,
         })
     };
-    Ok([side(server, accepted?)?, side(client, connected?)?])
+    Ok([side(server, accepted?)?, side(client, connected)?])
 }
 
 /// Sends `message` to a receive that was posted first, and returns that receive.
@@ -198,11 +199,13 @@ fn a_peer_that_is_no_tag_endpoint_is_refused_and_leaves_nothing_behind() -> Outc
         );
         assert!(matches!(plain.establish(), Err(Error::Rejected { .. })));
 
-        let (_plain, connected) = both(
+        let (plain, connected) = both(
             || listener.accept(),
             || cm::connect_tagged(address, &mut client, &net.client_options()),
         );
         assert!(matches!(connected, Err(Error::InvalidArgument { .. })));
+        // While it lives, the kernel takes a request from the same QP number for a stale one.
+        drop(plain);
         let wordy = net
             .client_options()
             .private_data([0; cm::MAX_REQUEST_DATA - cm::TAG_DATA + 1]);
