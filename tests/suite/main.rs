@@ -9,11 +9,12 @@
 
 mod cm;
 mod commands;
+mod ethernet;
 mod harness;
 mod libibverbs_peer;
 mod rc;
 mod shared_sender;
 mod tag_list;
-mod verbs;
 mod tagged;
 mod threads;
+mod verbs;

@@ -92,10 +92,11 @@ impl Receiver {
     #[cold]
     fn post_again(&mut self, frame: Completion) {
         let id = frame.id();
+        // A stopped queue has given its buffers back already, and would hold on to this one.
         if frame.queue_pair() == self.number()
+            && !self.handle.is_stopped()
             && let Some(buffer) = frame.into_buffer()
         {
-            // A queue that refuses has stopped, and the buffer goes back to its pool.
             drop(self.recv(id, buffer));
         }
     }

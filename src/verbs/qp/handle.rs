@@ -115,6 +115,10 @@ impl QpHandle {
         (self.is_raw() && queues.receive_cq == *cq).then(|| queues.memory.route())
     }
 
+    pub(in crate::verbs) fn is_stopped(&self) -> bool {
+        self.0.is_stopped()
+    }
+
     #[inline(always)]
     fn is_raw(&self) -> bool {
         self.0.options.qp_type == QpType::RawPacket
