@@ -176,6 +176,14 @@ impl Network {
         Ok(&self.cards.get(card)?.profile)
     }
 
+    /// Lets the numbers of destroyed QPs and SRQs rest before they are given out again, as Linux
+    /// needs. Its connection manager rejects a QP number that it saw moments ago as stale, and
+    /// `mlx5_ib` erases an SRQ's number from its table only after the card has freed it.
+    #[cfg(feature = "pci")]
+    pub fn rest_numbers(&mut self) {
+        (self.qps.rest, self.srqs.rest) = (Some(4096), Some(256));
+    }
+
     /// Chooses the number of the next queue pair or Ethernet queue. While others exist, it must be
     /// free and a little above the lowest of theirs.
     pub fn set_next_qp_number(&mut self, number: QpNumber) -> Result<()> {

@@ -1,5 +1,6 @@
 //! Numbered objects, with their owners and users.
 
+use std::collections::VecDeque;
 use std::marker::PhantomData;
 use std::ops::{Index, IndexMut};
 
@@ -24,7 +25,9 @@ pub(super) struct Table<Id, T> {
     kind: &'static str,
     first: u32,
     slots: Vec<Option<Slot<T>>>,
-    free: Vec<usize>,
+    free: VecDeque<usize>,
+    /// If set, the number freed first is given out instead, and only once so many are free.
+    pub rest: Option<usize>,
     per_card: Vec<u32>,
     id: PhantomData<Id>,
 }
@@ -35,7 +38,8 @@ impl<Id: Copy + From<u32> + Into<u32>, T> Table<Id, T> {
             kind,
             first,
             slots: Vec::new(),
-            free: Vec::new(),
+            free: VecDeque::new(),
+            rest: None,
             per_card: Vec::new(),
             id: PhantomData,
         }
@@ -73,13 +77,17 @@ impl<Id: Copy + From<u32> + Into<u32>, T> Table<Id, T> {
         if self.per_card.len() <= owner {
             self.per_card.resize(owner + 1, 0);
         }
-        let exhausted =
-            self.free.is_empty() && self.first as usize + self.slots.len() >= NUMBERS - 1;
+        let reusable = self.free.len() > self.rest.unwrap_or(0);
+        let exhausted = !reusable && self.first as usize + self.slots.len() >= NUMBERS - 1;
         if self.per_card[owner] >= limit || exhausted {
             return Err(CommandError::LimitExceeded(self.kind));
         }
         self.per_card[owner] += 1;
-        let position = self.free.pop().unwrap_or_else(|| {
+        let reused = match self.rest {
+            None => self.free.pop_back(),
+            Some(_) => self.free.pop_front_if(|_| reusable),
+        };
+        let position = reused.unwrap_or_else(|| {
             self.slots.push(None);
             self.slots.len() - 1
         });
@@ -120,7 +128,7 @@ impl<Id: Copy + From<u32> + Into<u32>, T> Table<Id, T> {
         let slot = self.slots[position]
             .take_if(|slot| slot.users == 0)
             .ok_or(CommandError::Busy(self.kind))?;
-        self.free.push(position);
+        self.free.push_back(position);
         self.per_card[slot.card.0 as usize] -= 1;
         Ok(slot.value)
     }

@@ -35,6 +35,7 @@ struct State {
 impl Host {
     pub fn new(profiles: Vec<Profile>) -> Result<Self, CommandError> {
         let mut network = Network::new(0);
+        network.rest_numbers();
         let functions = profiles
             .into_iter()
             .map(|profile| Function::new(&mut network, profile));
