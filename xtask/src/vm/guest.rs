@@ -160,6 +160,10 @@ impl Guest {
         if self.echo_console {
             eprintln!("{line}");
         }
+        // The kernel marks so the frames of a stack trace that it only guesses at.
+        if line.contains("]  ? ") {
+            return;
+        }
         if self.console.len() == CONSOLE_LINES {
             self.console.pop_front();
         }
