@@ -9,6 +9,8 @@ pub(crate) mod completion;
 pub(crate) mod completion_ring;
 pub(crate) mod cqe;
 pub(crate) mod doorbell;
+#[cfg(test)]
+mod doorbell_tests;
 pub(crate) mod frame;
 pub(crate) mod lease;
 pub(crate) mod payload;

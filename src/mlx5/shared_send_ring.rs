@@ -94,6 +94,8 @@ pub(crate) struct SharedSendRing {
     stamps: Box<[AtomicU32]>,
     /// A request is signalled if its number has all of these bits.
     signal_bits: u64,
+    /// The head after a recent no-op, so that repeated flushes do not fill the ring.
+    flushed: AtomicU64,
 }
 
 // SAFETY: the doorbell passes from thread to thread with the baton, and the rest is atomic.
@@ -114,6 +116,7 @@ impl SharedSendRing {
                 reusable: AtomicU64::new(ring.tail()),
                 doorbell: Shared::new(ring.doorbell),
             },
+            flushed: AtomicU64::new(ring.tail()),
             stamps: vacant_slots(slots as u32),
             signal_bits: (slots / 2).saturating_sub(1),
             // SAFETY: the caller's promise.
@@ -153,7 +156,7 @@ impl SharedSendRing {
         let claimed = distance(tail, self.claims().cursor().head).min(self.ring.depth()) as u32;
         // A place that is claimed but not written yet still has its last tenant's mark.
         if distance(
-            self.contended.rung.load(Ordering::Acquire),
+            self.contended.rung.load(Ordering::Relaxed),
             tail + u64::from(claimed),
         ) != 0
         {
@@ -189,9 +192,14 @@ impl SharedSendRing {
     /// Makes sure that every request posted so far will complete.
     pub(crate) fn flush(&self) {
         // A refusal means a stopped queue, which needs no signal: a full one ends in one already.
-        if self.outstanding() != 0
+        if distance(
+            self.flushed.load(Ordering::Relaxed),
+            self.claims().cursor().head,
+        ) != 0
+            && self.outstanding() != 0
             && let Ok(claim) = self.claim(Class::Any, 1)
         {
+            self.flushed.store(claim.at.head + 1, Ordering::Relaxed);
             // SAFETY: the place is this producer's.
             unsafe {
                 self.ring.layout.write_hidden_nop(&mut { claim.at });

@@ -64,7 +64,8 @@ fn unsignalled_requests_cannot_wedge_it() -> Outcome {
                 (0..depth).for_each(|id| drop(expect(&mut a.cq, id)));
             }
             post(77)?;
-            sender.flush();
+            (0..2 * depth).for_each(|_| sender.flush());
+            assert!(sender.outstanding() <= 2, "only the first flush posts");
             drop(expect(&mut a.cq, 77));
             until(|| {
                 assert!(a.cq.poll().is_none(), "the no-op has no completion");

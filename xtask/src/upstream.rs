@@ -41,7 +41,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
         ..Job::new(judge.chain(args.patterns.iter().map(String::as_str)))
     };
     let mut verdict = ExitCode::SUCCESS;
-    for link in args.link.map_or(vec![Link::Ib, Link::Eth], |link| vec![link]) {
+    for link in args
+        .link
+        .map_or(vec![Link::Ib, Link::Eth], |link| vec![link])
+    {
         let machine = Machine {
             kernel: args.kernel,
             link,

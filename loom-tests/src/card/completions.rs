@@ -18,6 +18,7 @@ impl CqeImage {
     pub(crate) fn new(opcode: u8, user_index: u32, counter: u16) -> Self {
         Self([0; 64])
             .with(32, &user_index.to_be_bytes())
+            .with(56, &crate::rig::QP.get().to_be_bytes())
             .with(60, &counter.to_be_bytes())
             .with(63, &[opcode])
     }

@@ -13,6 +13,7 @@ use crate::rig::{Buffer, QP, Rig, next_success, user_index};
 list! {
     dropping_a_polled_qp: SOFTWARE, 2, "delivered", "skipped";
     creating_a_qp_races_a_stray_cqe: SOFTWARE, 4, "closed", "retired";
+    a_reset_waits_for_a_cqe: BOTH, 4;
     stopping_races_a_poll: SOFTWARE, 3;
     salvage_races_a_post: SOFTWARE, 3, "given back at once", "given back later";
 }
@@ -81,6 +82,19 @@ fn creating_a_qp_races_a_stray_cqe() {
     rig.route(1).receive.retire(cq.key);
     poller.join();
     queue.slots.free();
+}
+
+/// The thread that resets a QP looks into the ring for the CQE of its last no-op.
+fn a_reset_waits_for_a_cqe() {
+    let rig = Rig::<0>::new();
+    let mut cq = rig.cq(0, 2);
+    let mut queue = rig.send_queue(cq.key, Mode::Private, 2, 1);
+    queue.sender.post(Request::nop(0)).unwrap();
+    let card = spawn(move || queue.card.execute(&mut cq.card));
+
+    let block = queue.sender.last_block_in_use().unwrap();
+    until(|| cq.layout.holds_send(QP, block).then_some(()));
+    card.join();
 }
 
 /// Another thread stops a QP. A request that the card had finished is not reported as stopped.

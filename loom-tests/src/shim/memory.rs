@@ -159,8 +159,10 @@ pub(crate) unsafe fn ring_read<T: Copy>(at: NonNull<u8>) -> T {
 pub(crate) unsafe fn racy_copy(to: *mut u8, from: *const u8, len: usize) {
     let [to, from] = [to, from.cast_mut()].map(|at| NonNull::new(at).expect("an address"));
     note_read(from, len);
-    note_write(to, len);
-    // SAFETY: the bytes have granules.
+    if Memory::find(to).is_some() {
+        note_write(to, len);
+    }
+    // SAFETY: the caller's promise.
     unsafe { to.copy_from(from, len) }
 }
 

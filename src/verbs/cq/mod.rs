@@ -55,8 +55,13 @@ impl CqOptions {
 
 /// The one poller of a completion queue.
 ///
-/// It derefs to its [`CqHandle`], through which other threads can create queue pairs on it. Polling
-/// is wait-free: it never allocates, locks or enters the kernel, whatever other threads do.
+/// It derefs to its [`CqHandle`], through which other threads can create queue pairs on it.
+///
+/// Polling is wait-free, whatever other threads do: it uses no locked instruction, and never
+/// allocates or enters the kernel. A poll may pass over CQEs that give no completion, such as a
+/// dropped queue pair's, for at most one lap of the ring. Dropping a completion is one store for a
+/// plain [`Buffer`](crate::Buffer), and a locked instruction for a frozen one or a region. The last
+/// hold on a region, a list or a dropped pool frees it, which may block.
 ///
 /// Its descriptor becomes readable when a completion arrives after [`arm`](Self::arm).
 pub struct CompletionQueue {

@@ -86,8 +86,8 @@ impl SharedSender {
 
     shorthands!(&Self);
 
-    /// Makes sure that every request posted so far will complete. If any is outstanding, it posts a
-    /// no-op that has no completion of its own.
+    /// Makes sure that every request posted so far will complete. If any is outstanding and newer
+    /// than the last flush, it posts a no-op that has no completion of its own.
     pub fn flush(&self) {
         self.0.ring.flush();
     }

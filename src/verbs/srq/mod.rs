@@ -43,7 +43,10 @@ impl SrqOptions {
 /// The one producer of a receive queue that many queue pairs share. It derefs to its [`SrqHandle`].
 ///
 /// Posting is wait-free and uses no locked instruction, while any number of threads poll the CQs
-/// that it feeds. A receive that a queue pair has taken completes even if that queue pair, or this
+/// that it feeds. It takes a fixed number of steps while entries come back in order, and otherwise
+/// at most a step for each entry and each CQ.
+///
+/// A receive that a queue pair has taken completes even if that queue pair, or this
 /// queue, is dropped before the completion is polled.
 pub struct Srq {
     ring: SharedReceiveRing,

@@ -237,7 +237,8 @@ impl ProtectionDomain {
 /// count of such messages has been reported, by [`sync`](Self::sync) or with another operation.
 /// Report at least every 16,384 of them.
 ///
-/// Each call is wait-free and uses no locked instruction, while another thread polls.
+/// Each call is wait-free and uses no locked instruction, while another thread polls. An addition
+/// searches the list for a free entry, a step for each, unless the next one in order is free.
 pub struct TagList {
     ring: TagListRing,
     handle: SrqHandle,

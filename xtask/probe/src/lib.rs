@@ -48,11 +48,11 @@ pub fn probe_srq_receive(srq: &mut Srq, buffer: Buffer) {
 }
 
 #[unsafe(no_mangle)]
-pub fn probe_poll(cq: &mut CompletionQueue) -> usize {
+pub fn probe_poll(cq: &mut CompletionQueue) -> u32 {
     let done = cq.poll();
-    let len = done.as_ref().map_or(0, |done| done.byte_len());
+    let number = done.as_ref().map_or(0, |done| done.queue_pair().get());
     forget(done);
-    len
+    number
 }
 
 #[unsafe(no_mangle)]

@@ -1,0 +1,87 @@
+//! The embedded test suite on aarch64 and under the sanitizers.
+
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+
+use crate::process::Checked;
+use crate::toolchain::{AARCH64, Toolchain, UNSUPPORTED, X86_64};
+
+const SUITE: [&str; 6] = [
+    "test",
+    "--locked",
+    "--package",
+    "mlx5-direct",
+    "--test",
+    "suite",
+];
+
+#[derive(clap::Args)]
+pub struct Aarch64Args {
+    /// Run only the tests whose names contain one of these
+    filters: Vec<String>,
+}
+
+pub fn aarch64(args: Aarch64Args) -> Result<ExitCode> {
+    let toolchain = Toolchain::get()?;
+    toolchain
+        .cargo()
+        .args(SUITE)
+        .args(["--lib", "--no-fail-fast", "--target", AARCH64, "--"])
+        .args(args.filters)
+        .run()?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The explanation has to be the first error, or it would drown in those that follow from it.
+pub fn unsupported_target() -> Result<ExitCode> {
+    let output = Toolchain::get()?
+        .cargo()
+        .args(["check", "--locked", "--keep-going", "--color", "never"])
+        .args(["--package", "mlx5-direct", "--target", UNSUPPORTED])
+        .output()?;
+    let messages = String::from_utf8_lossy(&output.stderr);
+    let first = messages.lines().find(|line| line.starts_with("error"));
+    ensure!(
+        first.is_some_and(|error| error.contains("mlx5-direct needs Linux on x86-64")),
+        "a build for {UNSUPPORTED} does not begin by saying why it fails:\n{messages}"
+    );
+    println!("{UNSUPPORTED}: {}", first.unwrap_or_default());
+    Ok(ExitCode::SUCCESS)
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Sanitizer {
+    Address,
+    Thread,
+}
+
+#[derive(clap::Args)]
+pub struct SanitizeArgs {
+    #[arg(ignore_case = true)]
+    sanitizer: Sanitizer,
+    /// Run only the tests whose names contain one of these
+    filters: Vec<String>,
+}
+
+pub fn sanitize(args: SanitizeArgs) -> Result<ExitCode> {
+    let toolchain = Toolchain::get()?;
+    let mut cargo = toolchain.cargo();
+    cargo.args(SUITE).args(["--target", X86_64]);
+    match args.sanitizer {
+        Sanitizer::Address => cargo.env("RUSTFLAGS", "-Zsanitizer=address"),
+        // It has to see the standard library's own synchronisation.
+        Sanitizer::Thread => cargo
+            .env("RUSTFLAGS", "-Zsanitizer=thread")
+            .env("TSAN_OPTIONS", "halt_on_error=1")
+            .arg("-Zbuild-std"),
+    };
+    // The sanitizers are unstable options.
+    cargo
+        .env("RUSTC_BOOTSTRAP", "1")
+        .arg("--")
+        .args(args.filters)
+        .run()?;
+    Ok(ExitCode::SUCCESS)
+}

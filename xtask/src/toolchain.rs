@@ -1,0 +1,82 @@
+//! The oldest Rust that the library supports, with other targets and their tools, from conda-forge.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::process::{Checked, workspace};
+
+pub const X86_64: &str = "x86_64-unknown-linux-gnu";
+pub const AARCH64: &str = "aarch64-unknown-linux-gnu";
+/// One that the library has to refuse.
+pub const UNSUPPORTED: &str = "wasm32-unknown-unknown";
+
+const VERSION: &str = env!("CARGO_PKG_RUST_VERSION");
+
+pub struct Toolchain {
+    prefix: PathBuf,
+}
+
+impl Toolchain {
+    /// Installs it under `target`, unless it is there.
+    pub fn get() -> Result<Self> {
+        let prefix = workspace().join(format!("target/rust-{VERSION}"));
+        let rust = ["rust", "rust-src"].map(String::from).into_iter();
+        let packages: Vec<_> = rust
+            .chain([AARCH64, UNSUPPORTED].map(|target| format!("rust-std-{target}")))
+            .map(|name| format!("{name}={VERSION}"))
+            .chain(["gcc_impl_linux-aarch64", "qemu-execve-aarch64"].map(String::from))
+            .collect();
+        let (receipt, wanted) = (prefix.join("receipt"), packages.join("\n"));
+        if fs::read_to_string(&receipt).ok().as_ref() != Some(&wanted) {
+            eprintln!("installing Rust {VERSION} in {}, once", prefix.display());
+            Command::new("micromamba")
+                .args(["create", "--yes", "--quiet", "--override-channels"])
+                .args(["--channel", "conda-forge", "--prefix"])
+                .arg(&prefix)
+                .args(&packages)
+                .run()
+                .context("this needs micromamba, to install packages from conda-forge")?;
+            fs::write(receipt, wanted)?;
+        }
+        Ok(Self { prefix })
+    }
+
+    fn program(&self, name: &str) -> PathBuf {
+        self.prefix.join("bin").join(name)
+    }
+
+    /// Its Cargo, in the root of the workspace. It can link and run programs for aarch64.
+    pub fn cargo(&self) -> Command {
+        const FOR_AARCH64: &str = "CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU";
+        let mut cargo = Command::new(self.program("cargo"));
+        cargo
+            .current_dir(workspace())
+            .env("RUSTC", self.program("rustc"))
+            .env("CARGO_TARGET_DIR", self.target_directory())
+            .env("CARGO_INCREMENTAL", "0")
+            .env(
+                format!("{FOR_AARCH64}_LINKER"),
+                self.program("aarch64-conda-linux-gnu-gcc"),
+            )
+            .env(
+                format!("{FOR_AARCH64}_RUNNER"),
+                self.program("qemu-aarch64"),
+            )
+            .env(
+                "QEMU_LD_PREFIX",
+                self.prefix.join("aarch64-conda-linux-gnu/sysroot"),
+            );
+        cargo
+    }
+
+    pub fn target_directory(&self) -> PathBuf {
+        workspace().join("target/oldest-rust")
+    }
+
+    pub fn objdump(&self, target: &str) -> Command {
+        Command::new(self.program(&format!("{}-objdump", target.replace("unknown", "conda"))))
+    }
+}
