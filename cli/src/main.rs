@@ -5,9 +5,11 @@ mod card;
 mod devices;
 mod doctor;
 mod latency;
+mod payload;
 mod ping;
 mod quantity;
 mod report;
+mod selftest;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -39,6 +41,8 @@ enum Command {
     Ping(ping::Args),
     /// Check this machine's set-up, and say how to fix what is wrong
     Doctor(doctor::Args),
+    /// Exercise every feature in loopback, and probe what the driver assumes of the card
+    Selftest(selftest::Args),
     /// Measure latency, message rate or bandwidth, in loopback or between two hosts
     Bench(bench::Args),
 }
@@ -55,6 +59,7 @@ fn main() -> ExitCode {
         Command::Devices(args) => print(devices::run(args), cli.json),
         Command::Ping(args) => print(ping::run(args), cli.json),
         Command::Bench(args) => print(bench::run(args), cli.json),
+        Command::Selftest(args) => print(selftest::run(args), cli.json),
         Command::Doctor(args) => print(doctor::run(args), cli.json),
     };
     if passed {

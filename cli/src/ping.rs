@@ -12,6 +12,7 @@ use serde::Serialize;
 
 use crate::card::{DeviceArg, PathArgs, Spinner};
 use crate::latency::{Percentiles, Recorder};
+use crate::payload::{payload, verify};
 use crate::quantity;
 use crate::report::{self, SIMULATED};
 
@@ -145,30 +146,6 @@ impl Player {
     }
 }
 
-/// Bytes that differ with the tag and with their place.
-fn payload(tag: u64) -> impl Iterator<Item = u8> {
-    const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
-    (1..).map(move |place: u64| {
-        ((tag << 32).wrapping_add(place).wrapping_mul(GOLDEN_RATIO) >> 56) as u8
-    })
-}
-
-fn verify(tag: u64, received: &[u8], size: usize) -> Result<()> {
-    ensure!(
-        received.len() == size,
-        "message {tag} has {} bytes, not {size}",
-        received.len()
-    );
-    match received
-        .iter()
-        .zip(payload(tag))
-        .position(|(&got, wanted)| got != wanted)
-    {
-        Some(place) => bail!("message {tag} is corrupt at byte {place}"),
-        None => Ok(()),
-    }
-}
-
 pub fn run(args: &Args) -> Result<Report> {
     play(
         &args.device.open()?,
@@ -252,22 +229,5 @@ impl fmt::Display for Report {
             writeln!(f, "{SIMULATED}")?;
         }
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn one_wrong_byte_or_another_message_fails_verification() {
-        let mut bytes: Vec<u8> = payload(7).take(100).collect();
-        verify(7, &bytes, 100).unwrap();
-        assert!(verify(9, &bytes, 100).is_err() && verify(7, &bytes[..99], 100).is_err());
-        bytes[42] ^= 1;
-        assert_eq!(
-            verify(7, &bytes, 100).unwrap_err().to_string(),
-            "message 7 is corrupt at byte 42"
-        );
     }
 }

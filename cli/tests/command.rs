@@ -167,3 +167,34 @@ fn bench_refuses_what_it_cannot_run() {
         assert!(error.contains(cause), "{error}");
     }
 }
+
+#[test]
+fn selftest_passes_on_both_link_types_and_skips_only_raw_frames_on_infiniband() {
+    for (device, skipped) in [("sim", &[][..]), ("sim-ib", &["raw-flow"])] {
+        let selftest = report(&["selftest", "--device", device, "--timeout", "60"]);
+        assert!(selftest["firmware"].is_string() && selftest["kernel"].is_string());
+        let checks = selftest["checks"].as_array().unwrap();
+        let not_passed: Vec<_> = checks
+            .iter()
+            .filter(|check| check["result"] != "pass")
+            .map(|check| &check["name"])
+            .collect();
+        assert_eq!(json!(not_passed), json!(skipped), "{selftest}");
+    }
+}
+
+#[test]
+fn selftest_runs_only_what_is_named() {
+    let selftest = report(&["selftest", "-d", "sim", "--only", "RC_Send, srq"]);
+    let names: Vec<_> = selftest["checks"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|check| &check["name"])
+        .collect();
+    assert_eq!(json!(names), json!(["rc-send", "srq"]));
+    assert!(failure(&["selftest", "-d", "sim", "--only", "rc-sned"]).contains("rc-send"));
+    // No GID has that index, so the check cannot connect.
+    let broken = run(&["selftest", "-d", "sim", "--only", "rc-send", "--gid", "99"]);
+    assert!(!broken.status.success() && String::from_utf8_lossy(&broken.stdout).contains("FAIL"));
+}
