@@ -1,6 +1,7 @@
 //! Creating and opening queue pairs.
 #![allow(unsafe_code)]
 
+use std::sync::atomic::AtomicU8;
 use std::sync::{Arc, Mutex};
 
 use zerocopy::IntoBytes;
@@ -78,6 +79,8 @@ pub(crate) struct KernelQp {
     /// The multicast groups that it is attached to. The kernel refuses to destroy it before
     /// it has left them all.
     pub(super) groups: Mutex<Vec<(Gid, Lid)>>,
+    /// How many of INIT, RTR and RTS this handle has taken it through since its last reset.
+    pub(super) steps_taken: AtomicU8,
 }
 
 impl KernelQp {
@@ -87,6 +90,7 @@ impl KernelQp {
             number: QpNumber::new(number),
             qp_type,
             groups: Mutex::default(),
+            steps_taken: AtomicU8::new(0),
         }
     }
 

@@ -1,5 +1,7 @@
 //! Modifying and querying a queue pair.
 
+use std::sync::atomic::Ordering;
+
 use bitflags::bitflags;
 
 use super::abi::qp as abi;
@@ -55,6 +57,16 @@ fn required(qp_type: QpType, state: QpState) -> Mask {
         (QpState::ReadyToSend, XrcTarget) => Mask::SEND_PSN | Mask::ACK_TIMEOUT,
         (QpState::ReadyToSend, _) => Mask::SEND_PSN,
         _ => Mask::empty(),
+    }
+}
+
+/// How many of INIT, RTR and RTS lie on the way to `state`.
+fn steps_to(state: QpState) -> u8 {
+    match state {
+        QpState::Reset => 0,
+        QpState::Init => 1,
+        QpState::ReadyToReceive => 2,
+        _ => 3,
     }
 }
 
@@ -193,7 +205,12 @@ impl KernelQp {
                     self.context().diagnose_address(operation, address)?;
                 }
             }
-            _ => {}
+            Ok(()) => {
+                if let Some(state) = attributes.state.filter(|&it| it != QpState::Error) {
+                    self.steps_taken.store(steps_to(state), Ordering::Relaxed);
+                }
+            }
+            Err(_) => {}
         }
         result
     }
@@ -252,15 +269,16 @@ impl KernelQp {
         let command = Command::plain(command::QUERY_QP, &request).response(&mut raw);
         self.context().run(OPERATION, command)?;
         let steps_taken = match QpState::from_code(raw.qp_state) {
-            None | Some(QpState::Reset) => 0,
-            Some(QpState::Init) => 1,
-            Some(QpState::ReadyToReceive) => 2,
-            // A connected QP that failed before it had a path has nothing more to tell.
-            Some(QpState::Error) if self.qp_type.is_connected() && raw.dest_qp_num == 0 => 1,
-            Some(_) => 3,
+            // The card may still hold what an earlier connection set.
+            Some(QpState::Error) if self.qp_type != QpType::XrcTarget => {
+                self.steps_taken.load(Ordering::Relaxed)
+            }
+            // Any of a target's handles may have moved it, so only the card knows if it had a peer.
+            Some(QpState::Error) if raw.dest_qp_num == 0 => 1,
+            state => state.map_or(0, steps_to),
         };
         let steps = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend];
-        let mask = steps[..steps_taken]
+        let mask = steps[..steps_taken.into()]
             .iter()
             .map(|&state| required(self.qp_type, state));
         let fields = abi::ModifyQp {

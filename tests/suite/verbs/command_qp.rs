@@ -3,13 +3,13 @@
 use mlx5_direct::sim::{Fabric, Profile};
 use mlx5_direct::{GidChoice, GidIndex, Op, PortNumber, QpOptions, TagSrqOptions, UnexpectedCount};
 
-use super::refused;
+use super::{reachable_gids, refused};
 use crate::harness::{Outcome, expect, on_any_card, on_embedded_card, on_fabric};
 
 #[test]
 fn it_loops_back_through_each_of_the_ports_own_gids() -> Outcome {
     on_any_card(|rig| {
-        let entries = rig.a.device.gids(PortNumber::FIRST)?;
+        let entries = reachable_gids(&rig.a)?;
         let choices = entries.iter().map(|entry| GidChoice::Index(entry.index));
         let mut cq = rig
             .a

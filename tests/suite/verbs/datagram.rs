@@ -8,7 +8,7 @@ use mlx5_direct::{
     QueueKey, Refusal, Request,
 };
 
-use super::{datagram_end, link_layer, refused};
+use super::{datagram_end, link_layer, reachable_gids, refused};
 use crate::harness::{End, Host, Outcome, expect, filled, next, on_any_card, pattern};
 
 fn plain(host: &Host) -> anyhow::Result<End> {
@@ -72,11 +72,11 @@ fn datagrams_up_to_the_mtu_arrive_with_their_sender() -> Outcome {
 #[test]
 fn a_reply_goes_back_by_each_protocol_and_ip_family() -> Outcome {
     on_any_card(|rig| {
-        let (link, theirs) = (link_layer(&rig.a)?, rig.b.device.gids(PortNumber::FIRST)?);
+        let (link, theirs) = (link_layer(&rig.a)?, reachable_gids(&rig.b)?);
         let mut kinds = Vec::new();
         // One server, whose own GID is of one kind only, answers them all.
         let mut server = plain(&rig.b)?;
-        for ours in rig.a.device.gids(PortNumber::FIRST)? {
+        for ours in reachable_gids(&rig.a)? {
             let kind = |gid: Gid, gid_type| (gid_type, gid.is_ipv4(), gid.is_link_local());
             let same = theirs
                 .iter()

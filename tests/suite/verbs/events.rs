@@ -10,7 +10,7 @@ use mlx5_direct::{
 };
 
 use super::{await_event, failure, is_readable, on_stepped_card, ready_ids, settle};
-use crate::harness::{Outcome, PATIENCE, connect, expect, on_any_card, on_embedded_card, until};
+use crate::harness::{Outcome, PATIENCE, connect, on_any_card, on_embedded_card, until};
 
 #[test]
 fn an_armed_cq_wakes_on_each_vector_and_arming_clears_it() -> Outcome {

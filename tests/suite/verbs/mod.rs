@@ -66,6 +66,14 @@ fn link_layer(host: &Host) -> anyhow::Result<LinkLayer> {
     Ok(host.device.port(PortNumber::FIRST)?.link_layer)
 }
 
+/// The port's GIDs that the kernel can be trusted to find a MAC address for. A link-local one has
+/// to be made from that address, as the first is, and then works as v2 only if the interface has it too.
+fn reachable_gids(host: &Host) -> anyhow::Result<Vec<mlx5_direct::GidEntry>> {
+    let mut entries = host.device.gids(PortNumber::FIRST)?;
+    entries.retain(|entry| entry.index.get() == 0 || !entry.gid.is_link_local());
+    Ok(entries)
+}
+
 /// A UD queue pair in RTS.
 fn datagram_end(host: &Host, options: QpOptions) -> anyhow::Result<End> {
     assert_eq!(options.qp_type, QpType::Ud);

@@ -78,7 +78,17 @@ fn walk(
     qp.initialise()?;
     qp.modify(&QpAttributes::for_state(QpState::Error))?;
     let never_ready = query(QpState::Error)?;
-    assert_eq!((never_ready.address, never_ready.remote_qp), (None, None));
+    // Of a target, which other handles can move, only the card knows, and it may keep an old peer.
+    if qp_type != QpType::XrcTarget {
+        assert_eq!(
+            (
+                never_ready.address,
+                never_ready.remote_qp,
+                never_ready.send_psn
+            ),
+            (None, None, None)
+        );
+    }
     Ok(())
 }
 
