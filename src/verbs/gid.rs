@@ -16,7 +16,7 @@ use crate::{Gid, GidEntry, GidIndex, GidType, PortNumber};
 #[non_exhaustive]
 pub enum GidChoice {
     /// The port's own GID on InfiniBand. On RoCE, a routable v2 GID, IPv4 before IPv6; failing
-    /// that, a link-local one, which reaches the same Ethernet segment.
+    /// that, the port's link-local v1 GID, which reaches the same Ethernet segment.
     #[default]
     Auto,
     /// This entry. On RoCE, indices change as addresses come and go.
@@ -36,10 +36,13 @@ impl GidChoice {
         let fitting = table.iter().filter(|entry| self.allows(entry));
         let best = fitting.min_by_key(|entry| {
             let is_v1 = entry.gid_type == GidType::RoceV1;
-            let is_roce = entry.gid_type != GidType::InfiniBand;
+            let is_local = entry.gid_type != GidType::InfiniBand && entry.gid.is_link_local();
+            // Every port has a link-local GID made from its MAC address. As v2 it works only if the
+            // interface happens to have that IPv6 address; as v1 it needs none.
+            let wants_v1 = is_local && !entry.gid.is_ipv4() && !matches!(self, Self::Address(_));
             (
-                is_v1,
-                is_roce && entry.gid.is_link_local(),
+                is_local,
+                is_v1 != wants_v1,
                 !entry.gid.is_ipv4(),
                 entry.index,
             )
@@ -141,7 +144,15 @@ mod tests {
         let table = table();
         assert_eq!(pick("Auto", &table), Ok(5));
         assert_eq!(pick("", &table[..4]), Ok(3));
-        assert_eq!(pick("auto", &table[..3]), Ok(1));
+        assert_eq!(pick("auto", &table[..3]), Ok(2));
+    }
+
+    #[test]
+    fn a_port_with_no_address_uses_the_gid_that_needs_none() {
+        let table = table();
+        assert_eq!(pick("auto", &table[..2]), Ok(0));
+        assert_eq!(pick("auto", &table[1..2]), Ok(1));
+        assert_eq!(pick("fe80::1", &table), Ok(1));
     }
 
     #[test]
