@@ -25,7 +25,7 @@ pub fn datagram(rig: &Rig) -> Result<String> {
     let (mut near, mut far) = (rig.active(&options)?, rig.active(&options)?);
     let mtu = rig.device.port(rig.connection.port)?.active_mtu.bytes() as usize;
     let recipient = near.qp.recipient(&far.qp.endpoint()?)?;
-    for len in [0, 1, mtu] {
+    for len in [mtu, 1, 0] {
         near.post_receive(2)?;
         far.post_receive(1)?;
         send_datagram(&mut near, &recipient, 1, len)?;
