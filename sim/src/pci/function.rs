@@ -94,8 +94,9 @@ impl Function {
     }
 
     fn run_command(&mut self, network: &mut Network, slot: u32) {
-        let queue = u64::from(self.registers.get(InitSegment::QUEUE_ADDRESS_HIGH)) << 32
-            | u64::from(self.registers.get(InitSegment::QUEUE_PAGE_LOW)) * PAGE_SIZE;
+        let high = u64::from(self.registers.get(InitSegment::QUEUE_ADDRESS_HIGH));
+        let low_page = u64::from(self.registers.get(InitSegment::QUEUE_PAGE_LOW));
+        let queue = (high << 32) + low_page * PAGE_SIZE;
         let done = EventType::CommandDone
             .entry()
             .with(Eqe::COMMAND_SLOTS, 1 << slot);
