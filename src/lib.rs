@@ -43,3 +43,7 @@ struct VerbsManual;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/memory.md")]
 struct MemoryManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/ethernet.md")]
+struct EthernetManual;

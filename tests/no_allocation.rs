@@ -209,3 +209,34 @@ fn on_a_tag_list() -> Outcome {
         })
     })
 }
+
+#[test]
+fn on_raw_ethernet() -> Outcome {
+    use mlx5_direct::sim::{Fabric, InlineHeaders, Profile};
+    let profile = Profile::roce().inline_headers(InlineHeaders::Layer2);
+    harness::on_fabric(Fabric::new(), profile, |rig| {
+        let options = QpOptions::new(QpType::RawPacket).send_depth(8);
+        let (mut a, mut b) = (rig.a.end(&options)?, rig.b.end(&options)?);
+        let _flow = b.qp.create_flow(&mlx5_direct::FlowRule::default())?;
+        let clock = rig.b.device.clock()?;
+        a.qp.activate()?;
+        without_the_allocator(80, |id| {
+            b.qp.receiver().fill(id, &mut b.pool)?;
+            let frames = &mut (0..3).map(|_| Request::frame(id, filled(&mut a.pool, &[2; 60])));
+            a.qp.sender().send_frames(frames)?;
+            a.qp.sender().send_frame(id, Inline(&[2; 60]))?;
+            assert!(a.qp.sender().send_frame(id, Inline(&[])).is_err());
+            (0..4).for_each(|_| drop(polled(&mut a.cq, Op::Send)));
+            assert!(polled(&mut b.cq, Op::Receive).frame().is_some());
+            let mut left = 3;
+            let each = |done: &Completion| {
+                black_box(clock.time(done.timestamp().expect("a stamp")));
+            };
+            until(|| {
+                left -= b.cq.poll_frames(b.qp.receiver(), left, each).ok()?;
+                (left == 0).then_some(())
+            });
+            Ok(())
+        })
+    })
+}

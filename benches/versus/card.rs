@@ -6,7 +6,7 @@ use std::ptr;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::workload::{Arguments, MESSAGE, ROUND, Receives, Shape};
+use crate::workload::{Arguments, Link, MESSAGE, ROUND, Receives, Shape};
 
 const BLOCK: usize = 64;
 const UNIT: usize = 16;
@@ -235,6 +235,9 @@ impl Card {
         let id = seen.requests % ROUND;
         let is_callers = match wqe[3] {
             opcode::TAG_LIST => return self.edit_tag_list(qp, block, wqe, seen),
+            opcode::SEND if self.shape.link != Link::InfiniBand => {
+                self.check_frame(id, &wqe[UNIT..]).map(|()| true)?
+            }
             opcode::SEND => self.send(id, &wqe[UNIT..])?,
             opcode::WRITE => {
                 ensure!(wqe.len() == 3 * UNIT, "wrong size");
@@ -256,6 +259,20 @@ impl Card {
             self.expect(id);
         }
         seen.requests += u64::from(is_callers);
+        Ok(())
+    }
+
+    fn check_frame(&self, id: u64, segments: &[u8]) -> Result<()> {
+        let header: &[u8] = match self.shape.link {
+            Link::EthernetInlineHeader => &load::<18>(self.memory_of(id) as usize),
+            _ => &[],
+        };
+        let mut wanted = [&[0; 13], &[header.len() as u8][..], header].concat();
+        wanted.resize(wanted.len().next_multiple_of(UNIT), 0);
+        wanted.extend((self.wanted.len - header.len() as u32).to_be_bytes());
+        wanted.extend(self.wanted.local_key.to_be_bytes());
+        wanted.extend((self.memory_of(id) + header.len() as u64).to_be_bytes());
+        ensure!(segments == wanted, "wrong frame");
         Ok(())
     }
 

@@ -5,6 +5,7 @@
 
 mod card;
 mod chart;
+mod frames;
 mod growth;
 mod guard;
 mod loops;

@@ -4,18 +4,19 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, bail};
-use mlx5_direct::sim::{self, Fabric, Profile, QueueMemory};
+use mlx5_direct::sim::{self, Fabric, InlineHeaders, Profile, QueueMemory};
 use mlx5_direct::tagged::{PeerId, TagEndpoint, TagOptions};
 use mlx5_direct::{
-    CompletionQueue, Device, Pool, PoolOptions, ProtectionDomain, QpOptions, Receiver, Sender,
-    SharedSender, Srq, SrqOptions, TagHandle, TagList, TagSrqOptions,
+    CompletionQueue, Device, FrameSource, Pool, PoolOptions, ProtectionDomain, QpOptions, QpType,
+    Receiver, Sender, SharedSender, Srq, SrqOptions, TagHandle, TagList, TagSrqOptions,
 };
 
 use crate::card::{Card, Queue, Queues};
+use crate::frames;
 use crate::loops::{self, Loop, Memory};
 use crate::meter::Meter;
 use crate::workload::{
-    Arguments, BATCH, Fixture, MESSAGE, Poster, ROUND, Receives, Shape, TAG_ROUND, TAGS,
+    Arguments, BATCH, Fixture, Link, MESSAGE, Poster, ROUND, Receives, Shape, TAG_ROUND, TAGS,
 };
 
 /// A value in cache lines of its own, as it would be on its own thread's stack.
@@ -64,13 +65,21 @@ struct Ours<T> {
 }
 
 pub fn null_card() -> Result<(sim::Card, ProtectionDomain)> {
-    let card = Fabric::null().add_card(Profile::infiniband());
+    null_card_on(Link::InfiniBand)
+}
+
+fn null_card_on(link: Link) -> Result<(sim::Card, ProtectionDomain)> {
+    let card = Fabric::null().add_card(match link {
+        Link::InfiniBand => Profile::infiniband(),
+        Link::Ethernet => Profile::roce(),
+        Link::EthernetInlineHeader => Profile::roce().inline_headers(InlineHeaders::Layer2),
+    });
     let domain = Device::open_sim(&card)?.create_pd()?;
     Ok((card, domain))
 }
 
-pub fn fixture<M: Memory>(shape: &Shape) -> Result<Box<dyn Fixture>> {
-    let (card, domain) = null_card()?;
+pub fn fixture<M: Memory + FrameSource>(shape: &Shape) -> Result<Box<dyn Fixture>> {
+    let (card, domain) = null_card_on(shape.link)?;
     let mut arguments = Apart(Arguments::new(shape));
     if shape.receives == Receives::Endpoint {
         let state = Endpoint::new(&domain, &mut arguments)?;
@@ -88,7 +97,7 @@ pub fn fixture<M: Memory>(shape: &Shape) -> Result<Box<dyn Fixture>> {
         card: Card::new(queues_of(&card), shape, &arguments, M::STRIDE, true),
         state,
         arguments,
-        find: loops::find::<M>,
+        find: |name| loops::find::<M>(name).or_else(|| frames::find::<M>(name)),
         posters: Verbs::posters,
     }))
 }
@@ -143,11 +152,17 @@ impl Verbs {
             _ => (None, None),
         };
         let mut options = (QpOptions::default().send_depth(shape.depth)).receive_depth(shape.depth);
+        if shape.link != Link::InfiniBand {
+            options.qp_type = QpType::RawPacket;
+        }
         options.srq = srq.as_ref().map(Srq::handle);
         let (mut senders, mut receivers) = (Vec::new(), Vec::new());
         for _ in 0..shape.queue_pairs {
             let qp = domain.create_qp(&options, &cq, &cq)?;
-            qp.connect(&qp.endpoint()?)?;
+            match shape.link {
+                Link::InfiniBand => qp.connect(&qp.endpoint()?)?,
+                _ => qp.activate()?,
+            }
             let (sender, receiver) = qp.split();
             senders.push(Apart(sender));
             receivers.push(receiver);

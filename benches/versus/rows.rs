@@ -8,7 +8,7 @@ use anyhow::Result;
 use self::Step::{Card as CardDoes, Measure, OtherThread, Run};
 use crate::card::Card;
 use crate::workload::Column::{Libmlx5, Raw, Safe};
-use crate::workload::{BATCH, Column, ROUND, Receives, Shape, TAG_ROUND};
+use crate::workload::{BATCH, BURST, Column, Link, ROUND, Receives, Shape, TAG_ROUND};
 
 #[derive(Clone, Copy)]
 pub enum Step {
@@ -51,6 +51,7 @@ impl Row {
 }
 
 const BATCHES: u64 = ROUND / BATCH;
+const BURSTS: u64 = ROUND / BURST;
 const NO_FLOOR: &[Column] = &[Safe, Raw, Libmlx5];
 
 const PLAIN: Shape = Shape::PLAIN;
@@ -109,6 +110,9 @@ pub const EXTRA: &[Row] = &[
     Row::new("write_other_thread", ROUND, PLAIN, &[Measure("write_one"), EXECUTE, OtherThread, Run("poll_send")]),
     Row::new("poll_other_thread", ROUND, PLAIN, &[Run("write_one"), EXECUTE, OtherThread, Measure("poll_send")]),
     Row::new("tagged_message", BATCH, ENDPOINT, &[Measure("tagged_post"), EXECUTE, Measure("tagged_poll")]).only(&[Safe, Libmlx5]),
+    Row::new("frames_send_x32", BURSTS, Shape::on(Link::Ethernet), &[Measure("send_frames"), EXECUTE, Run("retire_frames")]).only(NO_FLOOR),
+    Row::new("frames_send_header_x32", BURSTS, Shape::on(Link::EthernetInlineHeader), &[Measure("send_frames"), EXECUTE, Run("retire_frames")]).only(&[Safe, Libmlx5]),
+    Row::new("frames_recv_x32", BURSTS, Shape::on(Link::Ethernet), &[Run("offer_frames"), DELIVER, Measure("recv_frames")]).only(NO_FLOOR),
     Row::new("poll_send_lfence", ROUND, PLAIN, &[Run("write_one"), EXECUTE, Measure("poll_send_lfence")]).only(&[Safe]),
     Row::new("poll_recv_lfence", ROUND, PLAIN, &[Run("recv"), DELIVER, Measure("poll_recv_lfence")]).only(&[Safe]),
     Row::new("poll_srq_recv_lfence", ROUND, SRQ, &[Run("srq_recv"), DELIVER, Measure("poll_recv_lfence")]).only(&[Safe]),

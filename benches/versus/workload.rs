@@ -10,6 +10,8 @@ use crate::meter::Meter;
 /// The requests in one run of a loop. A request's id is its place in the run.
 pub const ROUND: u64 = 128;
 pub const BATCH: u64 = 16;
+/// The frames in one call.
+pub const BURST: u64 = 32;
 pub const TAG_ROUND: u64 = 64;
 pub const TAGS: u32 = 127;
 /// With many QPs, one in this many posts.
@@ -92,6 +94,16 @@ pub enum Receives {
     Endpoint,
 }
 
+/// On Ethernet the QPs are raw packet ones.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Link {
+    InfiniBand,
+    Ethernet,
+    /// The card demands a frame's first 18 bytes in the WQE.
+    EthernetInlineHeader,
+}
+
 /// The queues that a row needs. All of them complete on one CQ.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -100,6 +112,7 @@ pub struct Shape {
     pub queue_pairs: u32,
     pub depth: u32,
     pub inline_len: u32,
+    pub link: Link,
     /// A `SharedSender`, or a libmlx5 QP with its locks.
     pub shared_sender: bool,
 }
@@ -110,12 +123,20 @@ impl Shape {
         queue_pairs: 1,
         depth: ROUND as u32,
         inline_len: 8,
+        link: Link::InfiniBand,
         shared_sender: false,
     };
 
     pub const fn receiving(receives: Receives) -> Self {
         Self {
             receives,
+            ..Self::PLAIN
+        }
+    }
+
+    pub const fn on(link: Link) -> Self {
+        Self {
+            link,
             ..Self::PLAIN
         }
     }

@@ -22,7 +22,16 @@ pub struct Bench {
 impl Bench {
     /// `case` gives the QP or CQ number, if it needs one.
     pub fn new(fabric: Fabric, case: &Value, cq_capacity: u32) -> Result<Self> {
-        let card = fabric.add_card(Profile::infiniband());
+        Self::with_card(fabric, Profile::infiniband(), case, cq_capacity)
+    }
+
+    pub fn with_card(
+        fabric: Fabric,
+        profile: Profile,
+        case: &Value,
+        cq_capacity: u32,
+    ) -> Result<Self> {
+        let card = fabric.add_card(profile);
         let device = Device::open_sim(&card)?;
         if let Some(number) = case["qpn"].as_u64() {
             fabric.set_next_qp_number(number as u32)?;

@@ -7,6 +7,7 @@
 
 mod bench;
 mod difference;
+mod frames;
 mod rings;
 mod sizes;
 

@@ -17,10 +17,10 @@ const UAR: usize = 4096;
 const END_OF_LIST: &str = "00000000000001000000000000000000";
 
 /// A send ring with its record and its UAR page.
-struct SendSide([Watch; 3]);
+pub struct SendSide([Watch; 3]);
 
 impl SendSide {
-    fn watch(qp: &QueueMemory, fill: u8) -> Self {
+    pub fn watch(qp: &QueueMemory, fill: u8) -> Self {
         let ring = qp.send_ring.expect("a send ring");
         Self([
             Watch::filled("ring", ring.address, ring.size(), fill),
@@ -29,7 +29,7 @@ impl SendSide {
         ])
     }
 
-    fn expect(&self, case: &Value, wqe: &str, uar: &str) -> Result<()> {
+    pub fn expect(&self, case: &Value, wqe: &str, uar: &str) -> Result<()> {
         self.0[0].expect(case.number("index") as usize * BLOCK, wqe)?;
         self.0[1].expect(0, case.text("dbrec"))?;
         self.0[2].expect(case.number("uar_offset") as usize, uar)

@@ -137,6 +137,39 @@ INLINE void poll_all(void)
 	ibv_end_poll(cq);
 }
 
+INLINE void send_frames(struct ibv_qp_ex *q, uint64_t i)
+{
+	ibv_wr_start(q);
+	for (int k = 0; k < BURST; k++) {
+		q->wr_id = i + k, q->wr_flags = k == BURST - 1 ? IBV_SEND_SIGNALED : 0;
+		ibv_wr_send(q);
+		ibv_wr_set_sge(q, A.arg.lkey, A.arg.addr + i + k, A.arg.len);
+	}
+	CHECK(!ibv_wr_complete(q));
+}
+
+INLINE void post_frame_buffers(uint64_t i)
+{
+	struct ibv_recv_wr *bad;
+	CHECK(!ibv_post_recv(A.qp, &A.frame_wr[i], &bad));
+}
+
+/* Links each burst's receives once, so that posting them again costs the caller nothing. */
+INLINE void offer_frames(uint64_t i)
+{
+	if (A.frame_wr[i].num_sge)
+		return;
+	for (uint64_t id = i; id < i + BURST; id++) {
+		A.frame_sge[id] = (struct ibv_sge){ A.arg.addr + id, A.arg.len, A.arg.lkey };
+		A.frame_wr[id] = (struct ibv_recv_wr){ id, id + 1 < i + BURST ? &A.frame_wr[id + 1] : NULL, &A.frame_sge[id], 1 };
+	}
+	post_frame_buffers(i);
+}
+
+LOOP(send_frames, ROUND, BURST, send_frames(A.qpx, i))
+LOOP(retire_frames, 1, 1, poll_all())
+LOOP(offer_frames, ROUND, BURST, offer_frames(i))
+LOOP(recv_frames, ROUND, BURST, CHECK(poll_cq(RECV, BURST) == BURST); post_frame_buffers(i))
 LOOP(send_inline8, ROUND, 1, send_inline(i, 8))
 LOOP(send_inline_any, ROUND, 1, send_inline(i, A.arg.inline_len))
 LOOP(send_shared, ROUND, 1, send_locked(i))

@@ -1,6 +1,6 @@
 /*
- * A null device: enough of uverbs for an unmodified libibverbs and libmlx5 to see a ConnectX-5 on
- * InfiniBand. UAR pages are plain memory. Nothing here runs on the data path.
+ * A null device: enough of uverbs for an unmodified libibverbs and libmlx5 to see a ConnectX-5.
+ * UAR pages are plain memory. Nothing here runs on the data path.
  *
  * The sysfs half is a directory tree that SYSFS_PATH names. Its "dev" file says 1:3, so /dev/null
  * can stand in for the character device.
@@ -30,6 +30,7 @@
 enum { UARS = 32, FIRST_QP = 0x0a1b2c, FIRST_CQ = 0x03d4e5, FIRST_SRQ = 0x067f80, LID = 0x11 };
 
 struct null_device null_device;
+enum link null_link;
 
 static int dev_fd = -1;
 static uint8_t *uar[UARS];
@@ -108,6 +109,7 @@ static int get_context(void)
 		.response_length = sizeof r, .cqe_version = 1,
 		.cmds_supp_uhw = MLX5_USER_CMDS_SUPP_UHW_QUERY_DEVICE | MLX5_USER_CMDS_SUPP_UHW_CREATE_AH,
 		.log_uar_size = 12, .num_uars_per_page = 1,
+		.eth_min_inline = null_link == ETHERNET ? MLX5_USER_INLINE_MODE_NONE : MLX5_USER_INLINE_MODE_L2,
 	};
 	/* One context at a time: a new one starts the numbering again. */
 	nuar = nhandle = 0;
@@ -127,7 +129,8 @@ static int query_device(void)
 			  .max_cq = 1 << 24, .max_cqe = (1 << 22) - 1, .max_mr = 1 << 24,
 			  .max_pd = 1 << 23, .max_qp_rd_atom = 16, .max_qp_init_rd_atom = 16,
 			  .atomic_cap = 1, .max_srq = 1 << 23, .max_srq_wr = (1 << 15) - 1,
-			  .max_srq_sge = 31, .phys_port_cnt = 1 },
+			  .max_srq_sge = 31, .phys_port_cnt = 1,
+			  .device_cap_flags = null_link == INFINIBAND ? 0 : IB_UVERBS_DEVICE_RAW_IP_CSUM },
 		.response_length = sizeof r,
 		.tm_caps = { .max_rndv_hdr_size = 64, .max_num_tags = 127, .flags = 1,
 			     .max_ops = 1 << 15, .max_sge = 1 },
@@ -142,7 +145,7 @@ static int query_port(void)
 {
 	struct ib_uverbs_query_port_resp_ex r = { .legacy_resp = {
 		.max_msg_sz = 1 << 30, .gid_tbl_len = 8, .pkey_tbl_len = 128, .lid = LID,
-		.state = 4, .max_mtu = 5, .active_mtu = 5, .phys_state = 5, .link_layer = 1 } };
+		.state = 4, .max_mtu = 5, .active_mtu = 5, .phys_state = 5, .link_layer = null_link == INFINIBAND ? 1 : 2 } };
 	out(UVERBS_ATTR_QUERY_PORT_RESP, &r, sizeof r);
 	return 0;
 }
@@ -208,7 +211,7 @@ static int create_qp(void)
 	q->user_index = c.uidx;
 	q->entries = c.rq_wqe_count;
 	q->stride = 1 << c.rq_wqe_shift;
-	q->send_ring = q->ring + q->entries * q->stride;
+	q->send_ring = c.sq_buf_addr ? (void *)(uintptr_t)c.sq_buf_addr : q->ring + q->entries * q->stride;
 	q->send_blocks = c.sq_wqe_count;
 	q->uar = uar[c.bfreg_index % UARS];
 	out(UVERBS_ATTR_CREATE_QP_RESP_CAP, &cap, sizeof cap);

@@ -14,6 +14,9 @@ struct queue {
 	uint32_t entries, stride, send_blocks, number, user_index, live;
 };
 
+/* The port of the next context. It mirrors `Link` in workload.rs. */
+extern enum link { INFINIBAND, ETHERNET, ETHERNET_INLINE_HEADER } null_link;
+
 /* The queues of the newest context. Each table fills from its start. */
 extern struct null_device {
 	struct queue cq[MAX_QUEUES], qp[MAX_QUEUES], srq[MAX_QUEUES];

@@ -9,7 +9,7 @@
 #include "null_device.h"
 
 /* As in workload.rs. */
-enum { ROUND = 128, BATCH = 16, TAG_ROUND = 64, TAGS = 127, SPREAD = 7 };
+enum { ROUND = 128, BATCH = 16, BURST = 32, TAG_ROUND = 64, TAGS = 127, SPREAD = 7 };
 
 #define HIDDEN __attribute__((visibility("hidden")))
 #define INLINE static inline __attribute__((always_inline))
@@ -31,6 +31,7 @@ struct arguments {
 struct shape {
 	enum { OWN, SHARED, TAGGED, ENDPOINT } receives;
 	uint32_t queue_pairs, depth, inline_len;
+	enum link link;
 	_Bool shared_sender;
 };
 
@@ -44,6 +45,8 @@ extern HIDDEN struct app {
 	struct ibv_srq *srq;
 	uint32_t handle[TAG_ROUND];
 	struct ibv_qp_ex *all_qpx[MAX_QUEUES];
+	struct ibv_recv_wr frame_wr[ROUND];
+	struct ibv_sge frame_sge[ROUND];
 } A;
 
 enum kind { SEND, RECV, SRQ_RECV, MATCH };

@@ -53,6 +53,8 @@ static struct ibv_qp *make_qp(enum mode mode, const struct shape *shape)
 		attr.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
 		attr.send_ops_flags = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_RDMA_WRITE;
 	}
+	if (shape->link != INFINIBAND)
+		attr.qp_type = IBV_QPT_RAW_PACKET, attr.send_ops_flags = IBV_QP_EX_WITH_SEND;
 	struct ibv_qp *qp = ibv_create_qp_ex(ctx, &attr);
 	CHECK(qp);
 	/* The null device ignores the attributes, but libmlx5 will not post before RTS. */
@@ -77,6 +79,7 @@ struct arguments *peer_open(enum mode mode, const char *sysfs, const struct shap
 {
 	static char memory[4096];
 	A = (struct app){ .arg = *given };
+	null_link = shape->link;
 	open_device(mode, sysfs);
 	CHECK(mr = ibv_reg_mr(pd, memory, sizeof memory, IBV_ACCESS_LOCAL_WRITE));
 	A.arg.addr = (uintptr_t)memory, A.arg.lkey = mr->lkey;
