@@ -64,10 +64,10 @@ fn resolve(id: u32) -> Command {
     Command::cm(
         command::RESOLVE_IP,
         cm::ResolveAddress {
+            src_addr: socket_address(OWN_ADDRESS, PORT),
             dst_addr,
             id,
             timeout_ms: TIMEOUT_MS,
-            ..Default::default()
         },
     )
 }

@@ -119,7 +119,10 @@ impl Bench {
                 .each_mut()
                 .map(|session| attempt(subject, variation, session));
             for difference in differences(&kernel, &embedded) {
-                let line = format!("{} {variation}: {difference}", subject.name);
+                let line = format!(
+                    "{:?} {} {variation}: {difference}",
+                    self.transport, subject.name
+                );
                 report.extend((!tolerated::covers(&line)).then_some(line));
             }
             if kernel.is_ok() != embedded.is_ok() {
@@ -210,9 +213,7 @@ fn compare_all(transport: Transport, subjects: fn(bool) -> Vec<Subject>) -> anyh
         .filter(|subject| subject.name.contains(&wanted))
     {
         let (count, report) = bench.compare(subject);
-        report
-            .iter()
-            .for_each(|line| println!("{transport:?} {line}"));
+        report.iter().for_each(|line| println!("{line}"));
         compared += count;
         different += report.len();
     }

@@ -23,6 +23,11 @@ const TOLERATED: &[&[&str]] = &[
     &["query-device", ".rss_caps is"],
     &["query-device", ".max_wq_type_rq is"],
     &["query-device", ".tso_caps is"],
+    // By `write` the two responses share a buffer, so numbers that name objects move to other fields.
+    &["Write", " response omitted: driver_response"],
+    &["Write", " response shortened: driver_response"],
+    // For an old libibverbs, the kernel takes this one command short and reads past its end.
+    &["Write destroy-cq", " request shortened:"],
     // The kernel passes a DC target on although the card offers no DC.
     &[
         "create-qp",

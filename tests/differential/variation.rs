@@ -67,9 +67,14 @@ impl Variation {
         }
         for (index, part) in command.parts.iter().enumerate() {
             let name = part.name;
-            all.push(Self::Omit { part: index, name });
+            // rdma_cm reads a whole request however little was written, so it would read our heap.
+            let may_shrink = part.role != Role::Input || !matches!(command.framing, Framing::Cm(_));
+            all.extend(may_shrink.then_some(Self::Omit { part: index, name }));
             if matches!(part.role, Role::Input | Role::Output) {
-                all.extend((part.bytes.len() > 8).then_some(Self::Shorten { part: index, name }));
+                all.extend(
+                    (may_shrink && part.bytes.len() > 8)
+                        .then_some(Self::Shorten { part: index, name }),
+                );
                 all.push(Self::Lengthen {
                     part: index,
                     name,

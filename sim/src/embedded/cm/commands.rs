@@ -251,6 +251,9 @@ fn reject(cm: &mut ConnectionManager, request: &mut Request<'_>) -> Result {
 fn disconnect(cm: &mut ConnectionManager, request: &mut Request<'_>) -> Result {
     let id: u32 = request.decode()?;
     cm.on_device(request.file, id)?;
+    if cm.ids[id].state == State::Listening {
+        return Ok(());
+    }
     cm.disconnect(id)
 }
 

@@ -8,7 +8,7 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::abi::*;
 use super::commands::{QP_TYPE_RC, QP_TYPE_XRC_INITIATOR, QP_TYPE_XRC_TARGET, Request};
 use super::connection::{Exchange, Stage};
-use super::{ConnectionManager, DATAGRAM_QKEY, Id};
+use super::{ConnectionManager, DATAGRAM_QKEY, Id, State};
 use crate::embedded::caller::zero_extended;
 use crate::embedded::errno::*;
 use crate::embedded::identity::ACK_DELAY;
@@ -18,6 +18,7 @@ const DEFAULT_PKEY: u16 = 0xffff;
 const SELECT_EXACTLY: u8 = 2;
 
 fn path_record(cm: &ConnectionManager, id: &Id) -> PathRecord {
+    const RATE_100_GBPS: u8 = 16;
     let mut record = PathRecord::new_zeroed();
     (record.sgid, record.dgid, record.pkey) = (
         cm.gid(id.local, id.source),
@@ -29,6 +30,7 @@ fn path_record(cm: &ConnectionManager, id: &Id) -> PathRecord {
         (record.slid, record.dlid) = (near.lid.to_be_bytes(), path.dlid.to_be_bytes());
         (record.flow_label, record.hop_limit) = (path.flow_label.to_be_bytes(), path.hop_limit);
         (record.traffic_class, record.reversible) = (path.traffic_class, 1);
+        (record.rate, record.path_count) = (RATE_100_GBPS, (!near.ethernet).into());
         (record.mtu, record.life) = (route.mtu.into(), route.packet_life);
         [
             record.mtu_selector,
@@ -161,6 +163,7 @@ pub(super) fn qp_attributes(cm: &mut ConnectionManager, request: &mut Request<'_
     require(state <= ERROR, EINVAL)?;
     cm.on_device(request.file, id)?;
     let id = &cm.ids[id];
+    require(id.is_datagram() || id.state != State::Listening, EINVAL)?;
     let mut attr = QpAttr {
         state,
         ..QpAttr::new_zeroed()

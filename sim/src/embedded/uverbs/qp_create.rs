@@ -318,8 +318,8 @@ impl Session<'_> {
         } else {
             [(data.buffer, receive_len + send_len), (0, 0)]
         };
+        require(parts[0].0 != 0 || parts[0].1 == 0, EINVAL)?;
         for (address, len) in parts.into_iter().filter(|&(_, len)| len > 0) {
-            require(address != 0, EINVAL)?;
             self.pin_ring(caller, address, len, false)?;
         }
         if !separate {

@@ -126,7 +126,9 @@ fn create_by_write(session: &mut Session<'_>, call: &Call, command: &CreateQpEx)
     if request.kind == QpType::XrcTarget {
         request.domain = Some(session.parent_xrcd(fields.pd).map_err(|_| EINVAL)?);
     } else {
-        if request.kind != QpType::XrcInitiator {
+        if request.kind == QpType::XrcInitiator {
+            (request.caps.max_recv_wr, request.caps.max_recv_sge) = (0, 0);
+        } else {
             request.srq = (fields.has_srq != 0)
                 .then(|| session.attachable_srq(fields.srq))
                 .transpose()?;
