@@ -6,12 +6,12 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use mlx5_direct::{
-    Access, Completion, CompletionQueue, Lid, Mtu, Op, Pool, PoolOptions, Psn, QpHandle, QpNumber,
+    Access, Completion, CompletionQueue, Endpoint, Lid, Mtu, Op, Pool, PoolOptions, Psn, QpNumber,
     QpOptions, QueuePair, RendezvousHeader, TagHeader, TagOpcode, TagSrq, TagSrqOptions,
     UnexpectedCount,
 };
 
-use crate::harness::{Host, Outcome, expect, filled, next, on_any_card, skip};
+use crate::harness::{Host, Outcome, Rig, expect, filled, next, on_any_card, skip};
 
 const EXACT: u64 = !0;
 /// Every byte differs, so that a wrong byte order cannot match.
@@ -29,7 +29,7 @@ pub struct Peer {
 
 impl Peer {
     /// Runs `test` beside a peer on the second card, if `MLX5_TEST_TAG_PEER` names the program.
-    pub fn beside(test: impl Fn(&Host, &mut Self) -> Outcome) -> Outcome {
+    pub fn beside(test: impl Fn(&Rig, &mut Self) -> Outcome) -> Outcome {
         let Some(program) = env::var_os("MLX5_TEST_TAG_PEER") else {
             return skip("it needs the libibverbs peer of `cargo xtask vm-test tag-peer`");
         };
@@ -42,14 +42,14 @@ impl Peer {
                 .spawn()?;
             let answers = BufReader::new(process.stdout.take().context("a pipe")?).lines();
             let mut peer = Self { process, answers };
-            test(&rig.a, &mut peer)?;
+            test(rig, &mut peer)?;
             let status = peer.process.wait()?;
             ensure!(status.success(), "the peer ended with {status}");
             Ok(())
         })
     }
 
-    pub fn ask(&mut self, command: &str) -> Result<String> {
+    fn ask(&mut self, command: &str) -> Result<String> {
         writeln!(self.process.stdin.as_ref().context("a pipe")?, "{command}")?;
         Ok(self
             .answers
@@ -57,8 +57,9 @@ impl Peer {
             .with_context(|| format!("the peer died during `{command}`"))??)
     }
 
-    pub fn tell(&mut self, command: &str) -> Outcome {
-        assert_eq!(self.ask(command)?, "ok");
+    pub fn expect(&mut self, command: &str, answer: &str) -> Outcome {
+        let got = self.ask(command)?;
+        ensure!(got == answer, "`{command}` gave `{got}`, not `{answer}`");
         Ok(())
     }
 
@@ -69,26 +70,23 @@ impl Peer {
             .collect()
     }
 
-    /// Crosses the two pairs of QPs. Ours must start from PSN 0.
-    fn connect(&mut self, sending: &QpHandle, receiving: &QpHandle) -> Outcome {
-        let mut remote = sending.endpoint()?;
-        let ours = [
-            remote.lid.get().into(),
-            remote.qp.get(),
-            receiving.number().get(),
-        ];
-        let theirs = self.ask(&format!("connect {} {} {}", ours[0], ours[1], ours[2]))?;
+    /// Connects the peer to our two QPs, which must start from PSN 0. Returns its own two, the
+    /// sending one first.
+    pub fn connect(&mut self, sending: &Endpoint, receiving: QpNumber) -> Result<[Endpoint; 2]> {
+        let (lid, qp) = (sending.lid.get(), sending.qp.get());
+        let theirs = self.ask(&format!("connect {lid} {qp} {}", receiving.get()))?;
         let theirs: Vec<u32> = theirs
             .split(' ')
             .map(str::parse)
             .collect::<Result<_, _>>()?;
-        (remote.lid, remote.mtu, remote.read_depth) =
-            (Lid::new(theirs[0].try_into()?), Mtu::Bytes1024, 4);
-        for (qp, number) in [(receiving, theirs[1]), (sending, theirs[2])] {
-            remote.qp = QpNumber::new(number);
-            qp.connect(&remote)?;
-        }
-        Ok(())
+        let lid = Lid::new(theirs[0].try_into()?);
+        Ok([theirs[1], theirs[2]].map(|qp| Endpoint {
+            qp: QpNumber::new(qp),
+            lid,
+            mtu: Mtu::Bytes1024,
+            read_depth: 4,
+            ..*sending
+        }))
     }
 }
 
@@ -131,7 +129,10 @@ impl Ours {
         let _receiving = host
             .pd
             .create_qp(&options.send_depth(0), &arrivals, &arrivals)?;
-        peer.connect(&sending, &_receiving)?;
+        let [their_sending, their_receiving] =
+            peer.connect(&sending.endpoint()?, _receiving.number())?;
+        sending.connect(&their_receiving)?;
+        _receiving.connect(&their_sending)?;
         Ok(Self {
             sending,
             _receiving,
@@ -146,8 +147,7 @@ impl Ours {
     fn send(&mut self, header: TagHeader, rest: &[u8]) -> Outcome {
         let message = filled(&mut self.pool, &[&header.to_bytes(), rest].concat());
         self.sending.sender().send(1, message)?;
-        expect(&mut self.sends, 1);
-        Ok(())
+        Ok(expect(&mut self.sends, 1).status()?)
     }
 
     /// Offers a payload for the peer to read, and waits for its FIN.
@@ -182,8 +182,7 @@ impl Ours {
             .list
             .add(2, tag, mask, self.pool.take().context("a free buffer")?)?;
         self.srq.list.sync(3, UnexpectedCount::new(self.handled))?;
-        expect(&mut self.arrivals, 3);
-        Ok(())
+        Ok(expect(&mut self.arrivals, 3).status()?)
     }
 
     /// The next arrival that is more than a notice.
@@ -200,15 +199,15 @@ impl Ours {
 
 #[test]
 fn our_eager_messages_reach_libibverbs() -> Outcome {
-    Peer::beside(|host, peer| {
-        let mut ours = Ours::new(host, peer)?;
+    Peer::beside(|rig, peer| {
+        let mut ours = Ours::new(&rig.a, peer)?;
         for len in EAGER_SIZES {
             let tag = TAG + len as u64;
             ours.send(TagHeader::eager(tag, 0), &Peer::payload(tag, len))?;
-            assert_eq!(peer.ask("next")?, format!("unexpected {tag} {len}"));
-            peer.tell(&format!("post {TAG} {} {CAPACITY}", EXACT << 16))?;
+            peer.expect("next", &format!("unexpected {tag} {len}"))?;
+            peer.expect(&format!("post {TAG} {} {CAPACITY}", EXACT << 16), "ok")?;
             ours.send(TagHeader::eager(tag, 0), &Peer::payload(tag, len))?;
-            assert_eq!(peer.ask("next")?, format!("matched {tag} {len}"));
+            peer.expect("next", &format!("matched {tag} {len}"))?;
         }
         Ok(())
     })
@@ -216,19 +215,19 @@ fn our_eager_messages_reach_libibverbs() -> Outcome {
 
 #[test]
 fn eager_messages_of_libibverbs_reach_us() -> Outcome {
-    Peer::beside(|host, peer| {
-        let mut ours = Ours::new(host, peer)?;
+    Peer::beside(|rig, peer| {
+        let mut ours = Ours::new(&rig.a, peer)?;
         for len in EAGER_SIZES {
             let tag = TAG + len as u64;
             let payload = Peer::payload(tag, len);
-            peer.tell(&format!("eager {tag} {len}"))?;
+            peer.expect(&format!("eager {tag} {len}"), "ok")?;
             let done = ours.arrival(Op::Unexpected)?;
             assert_eq!(
                 TagHeader::parse(done.data())?,
                 (TagHeader::eager(tag, 0), &payload[..])
             );
             ours.post(TAG, EXACT << 16)?;
-            peer.tell(&format!("eager {tag} {len}"))?;
+            peer.expect(&format!("eager {tag} {len}"), "ok")?;
             let done = ours.arrival(Op::TagReceive)?;
             assert_eq!((done.tag(), done.data()), (Some(tag), &payload[..]));
         }
@@ -238,14 +237,14 @@ fn eager_messages_of_libibverbs_reach_us() -> Outcome {
 
 #[test]
 fn our_rendezvous_are_finished_by_the_peer_or_its_card() -> Outcome {
-    Peer::beside(|host, peer| {
-        let mut ours = Ours::new(host, peer)?;
+    Peer::beside(|rig, peer| {
+        let mut ours = Ours::new(&rig.a, peer)?;
         for len in RENDEZVOUS_SIZES {
             ours.send_rendezvous(TAG, len)?;
-            assert_eq!(peer.ask("next")?, format!("unexpected {TAG} {len}"));
-            peer.tell(&format!("post {TAG} {EXACT} {CAPACITY}"))?;
+            peer.expect("next", &format!("unexpected {TAG} {len}"))?;
+            peer.expect(&format!("post {TAG} {EXACT} {CAPACITY}"), "ok")?;
             ours.send_rendezvous(TAG, len)?;
-            assert_eq!(peer.ask("next")?, format!("matched {TAG} {len}"));
+            peer.expect("next", &format!("matched {TAG} {len}"))?;
         }
         Ok(())
     })
@@ -253,19 +252,22 @@ fn our_rendezvous_are_finished_by_the_peer_or_its_card() -> Outcome {
 
 #[test]
 fn rendezvous_of_libibverbs_are_finished_by_us_or_our_card() -> Outcome {
-    Peer::beside(|host, peer| {
-        let mut ours = Ours::new(host, peer)?;
+    Peer::beside(|rig, peer| {
+        let mut ours = Ours::new(&rig.a, peer)?;
         for len in RENDEZVOUS_SIZES {
             let payload = Peer::payload(TAG, len);
-            peer.tell(&format!("rendezvous {TAG} {len}"))?;
+            peer.expect(&format!("rendezvous {TAG} {len}"), "ok")?;
             let request = ours.arrival(Op::Unexpected)?;
             let (header, rest) = TagHeader::parse(request.data())?;
             assert_eq!((header.opcode, header.tag), (TagOpcode::Rendezvous, TAG));
-            let target = filled(&mut ours.pool, &vec![0; len]).part(..len)?;
+            let target = filled(&mut ours.pool, &vec![0; len]);
             ours.sending
                 .sender()
                 .read(4, target, RendezvousHeader::parse(rest)?.0.remote())?;
-            assert_eq!(expect(&mut ours.sends, 4).data(), payload);
+            assert_eq!(
+                expect(&mut ours.sends, 4).into_buffer().as_deref(),
+                Some(&payload[..])
+            );
             ours.send(
                 TagHeader {
                     opcode: TagOpcode::Finished,
@@ -273,13 +275,13 @@ fn rendezvous_of_libibverbs_are_finished_by_us_or_our_card() -> Outcome {
                 },
                 &[],
             )?;
-            assert_eq!(peer.ask("next")?, format!("fin {TAG} {len}"));
+            peer.expect("next", &format!("fin {TAG} {len}"))?;
 
             ours.post(TAG, EXACT)?;
-            peer.tell(&format!("rendezvous {TAG} {len}"))?;
+            peer.expect(&format!("rendezvous {TAG} {len}"), "ok")?;
             let done = ours.arrival(Op::TagReceive)?;
             assert_eq!((done.tag(), done.data()), (Some(TAG), &payload[..]));
-            assert_eq!(peer.ask("next")?, format!("fin {TAG} {len}"));
+            peer.expect("next", &format!("fin {TAG} {len}"))?;
         }
         Ok(())
     })
