@@ -1,4 +1,20 @@
-//! A kernel-bypass driver for NVIDIA ConnectX cards.
+//! A kernel-bypass driver for NVIDIA ConnectX cards, with no libibverbs and no C.
+//!
+//! **It has not yet run on silicon.** `HARDWARE.md` has the evidence so far.
+//!
+//! A post moves its buffer into the queue, and the request's [`Completion`] moves it back. Handles
+//! can be dropped in any order. The data path never allocates, locks or enters the kernel.
+//!
+//! | To | Start at |
+//! |---|---|
+//! | Connect by IP address | [`cm`] |
+//! | Send and receive by tag | [`tagged`] |
+//! | Open a card, and connect by hand | [`Device`], [`ProtectionDomain::create_qp`], [`QpHandle::connect`] |
+//! | Post and poll | [`Sender`], [`Request`], [`Receiver`], [`Srq`], [`CompletionQueue`] |
+//! | Register memory | [`Pool`], [`Region`], [`raw`] |
+//! | Take raw Ethernet frames | [`QpHandle::subscribe`], [`FlowRule`], [`Clock`] |
+//!
+//! The `sim` feature adds a software card for tests, and `tokio` awaitable connections and completions.
 
 #[cfg(not(all(
     target_os = "linux",
@@ -36,14 +52,19 @@ pub use mlx5_sim as sim;
 pub use uverbs_ioctl::values::*;
 pub use verbs::*;
 
+/// Runs the manual's examples.
 #[cfg(doctest)]
-#[doc = include_str!("../docs/verbs.md")]
-struct VerbsManual;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/memory.md")]
-struct MemoryManual;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/ethernet.md")]
-struct EthernetManual;
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/errors.md")]
+    struct Errors;
+    #[doc = include_str!("../docs/ethernet.md")]
+    struct Ethernet;
+    #[doc = include_str!("../docs/memory.md")]
+    struct Memory;
+    #[doc = include_str!("../docs/software-card.md")]
+    struct SoftwareCard;
+    #[doc = include_str!("../docs/verbs.md")]
+    struct Verbs;
+}
