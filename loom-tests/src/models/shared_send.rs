@@ -11,10 +11,11 @@ use crate::rig::{Cq, Rig, next_success, post_when_room};
 
 list! {
     two_producers: BOTH, 2, "a doorbell each", "a shared doorbell";
-    three_producers: BOTH, 1, "a doorbell each", "a shared doorbell";
-    a_full_ring_refuses_without_waiting: SOFTWARE, 1;
+    a_place_waits_for_its_doorbell: SOFTWARE, 3;
     two_producers_lap_the_ring: SOFTWARE, 2;
     producers_share_a_count_of_room: SOFTWARE, 2;
+    three_producers: BOTH, 1, "a doorbell each", "a shared doorbell";
+    a_full_ring_refuses_without_waiting: SOFTWARE, 1;
 }
 
 fn shared_ring(depth: u32, blocks_each: u32) -> (&'static SharedSendRing, CardSendQueue, Cq) {
@@ -114,6 +115,19 @@ fn a_full_ring_refuses_without_waiting() {
 
 /// The card runs a WQE from the record alone, and its place is claimed again while the producer
 /// that wrote it may still be copying it to the register.
+fn a_place_waits_for_its_doorbell() {
+    let (ring, mut card, mut cq) = shared_ring(1, 1);
+    let successor = spawn(move || {
+        assert_eq!(execute_and_poll(&mut card, &mut cq), 0);
+        post_when_room((), |()| send(ring, 10));
+        assert_eq!(execute_and_poll(&mut card, &mut cq), 10);
+        card
+    });
+    send(ring, 0).unwrap();
+    successor.join().check_doorbells();
+}
+
+/// Two producers take turns in one place.
 fn two_producers_lap_the_ring() {
     const PRODUCERS: [&[u8]; 2] = [&[0], &[10]];
     let (ring, mut card, mut cq) = shared_ring(1, 1);

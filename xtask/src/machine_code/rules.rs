@@ -48,7 +48,10 @@ fn walk<'a, S: Copy + Eq + Hash>(
 enum Record {
     Untouched,
     Stored,
-    Fenced,
+    /// Behind the barrier, with or without stores that have yet to be published.
+    Fenced {
+        has_stored: bool,
+    },
     Published,
 }
 
@@ -57,12 +60,16 @@ impl Record {
     fn after(self, effect: Effect, architecture: Architecture, barrier: Option<Barrier>) -> Self {
         let barrier = barrier.filter(|_| architecture == Architecture::Aarch64);
         match effect {
-            Effect::Barrier(found) if Some(found) == barrier => Self::Fenced,
+            Effect::Barrier(found) if Some(found) == barrier => Self::Fenced {
+                has_stored: matches!(self, Self::Stored | Self::Fenced { has_stored: true }),
+            },
             Effect::Store(Access {
                 bytes: 4,
                 is_ordered,
                 ..
-            }) if barrier.is_none() || self == Self::Fenced && is_ordered => Self::Published,
+            }) if barrier.is_none() || matches!(self, Self::Fenced { .. }) && is_ordered => {
+                Self::Published
+            }
             Effect::Store(_) => Self::Stored,
             _ => self,
         }
@@ -141,7 +148,7 @@ pub fn ends_with_record(
     walk(function, Record::Untouched, |record, effect| {
         match (record, effect) {
             (Record::Published, Effect::Leave) => publishes = true,
-            (Record::Stored | Record::Fenced, Effect::Leave) => {
+            (Record::Stored | Record::Fenced { has_stored: true }, Effect::Leave) => {
                 Err("the last store was not a record behind its barrier")?;
             }
             _ => {}
