@@ -63,7 +63,8 @@ fn polled(cq: &mut CompletionQueue, op: Op) -> Completion {
 #[should_panic(expected = "calls to the allocator")]
 fn an_allocation_is_noticed() {
     drop(without_the_allocator(1, |round| {
-        Ok(drop(black_box(Box::new(round))))
+        drop(black_box(Box::new(round)));
+        Ok(())
     }));
 }
 

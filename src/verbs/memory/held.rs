@@ -60,8 +60,8 @@ impl Completion {
     #[inline(always)]
     pub fn into_buffer(self) -> Option<Buffer> {
         let received = self.has_message().then(|| self.byte_len());
-        // SAFETY: an exclusive lease is pooled and not frozen.
         if self.lease.is_exclusive() {
+            // SAFETY: an exclusive lease is pooled and not frozen.
             Some(unsafe { Buffer::returned(self.lease, received) })
         } else {
             managed(self.lease, received)

@@ -89,9 +89,9 @@ impl Registration {
                 registration.owner = Some(Owner(owner, TypeId::of::<M>()));
                 Ok(registration)
             }
-            // SAFETY: the borrow has ended, and the card never knew of the memory.
             Err(error) => Err(NotRegistered {
                 error,
+                // SAFETY: the borrow has ended, and the card never knew of the memory.
                 memory: *unsafe { Box::from_raw(owner.as_ptr()) },
             }),
         }

@@ -175,10 +175,8 @@ fn entries_are_reused_in_address_order_after_completing_out_of_order() -> Outcom
                     ring.address + entry * ring.stride + 2,
                 );
                 // SAFETY: the SRQ is alive, and only this thread uses it.
-                assert_eq!(
-                    usize::from(u16::from_be(unsafe { link.read() })),
-                    (entry + 1) % ring.entries
-                );
+                let next = u16::from_be(unsafe { link.read() });
+                assert_eq!(usize::from(next), (entry + 1) % ring.entries);
             }
             for id in 0..7 {
                 links[id % 2].0.qp.sender().send_inline(0, b"alternating")?;
