@@ -28,6 +28,12 @@ const TOLERATED: &[&[&str]] = &[
     &["Write", " response shortened: driver_response"],
     // For an old libibverbs, the kernel takes this one command short and reads past its end.
     &["Write destroy-cq", " request shortened:"],
+    // The kernel lets a raw QP's receive entries be too small to name a buffer.
+    &[
+        "create-qp-raw",
+        "rq_wqe_shift=",
+        "success from the kernel, EINVAL embedded",
+    ],
     // The kernel passes a DC target on although the card offers no DC.
     &[
         "create-qp",

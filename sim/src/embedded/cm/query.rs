@@ -12,6 +12,7 @@ use super::{ConnectionManager, DATAGRAM_QKEY, Id, State};
 use crate::embedded::caller::zero_extended;
 use crate::embedded::errno::*;
 use crate::embedded::identity::ACK_DELAY;
+use crate::embedded::identity::gid_of;
 use crate::embedded::uverbs::abi::{AccessBits, QpMask};
 
 const DEFAULT_PKEY: u16 = 0xffff;
@@ -25,12 +26,21 @@ fn path_record(cm: &ConnectionManager, id: &Id) -> PathRecord {
         cm.gid(id.remote, id.destination),
         DEFAULT_PKEY,
     );
+    // On RoCE the GID is the address itself, even the unspecified one of an id that is only bound.
+    if let Some(destination) = id
+        .destination
+        .filter(|_| cm.identity(id.local).is_some_and(|near| near.ethernet))
+    {
+        record.dgid = gid_of(destination.ip());
+    }
     if let (Some(route), Some(near)) = (id.route, cm.identity(id.local)) {
         let path = cm.path(id);
         (record.slid, record.dlid) = (near.lid.to_be_bytes(), path.dlid.to_be_bytes());
         (record.flow_label, record.hop_limit) = (path.flow_label.to_be_bytes(), path.hop_limit);
         (record.traffic_class, record.reversible) = (path.traffic_class, 1);
-        (record.rate, record.path_count) = (RATE_100_GBPS, (!near.ethernet).into());
+        if !near.ethernet {
+            (record.rate, record.path_count) = (RATE_100_GBPS, 1);
+        }
         (record.mtu, record.life) = (route.mtu.into(), route.packet_life);
         [
             record.mtu_selector,

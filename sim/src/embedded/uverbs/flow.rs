@@ -161,6 +161,7 @@ impl Steering {
 }
 
 pub(super) fn create(session: &mut Session<'_>, call: &Call) -> Result {
+    require(call.core.input.len() >= size_of::<CreateFlow>(), ENOSPC)?;
     let command: CreateFlow = session.decode(&call.core);
     require(command.comp_mask == 0, EINVAL)?;
     require(session.device.net_raw, EPERM)?;
