@@ -142,13 +142,13 @@ impl TagEndpoint {
     /// operations still complete, but no event reports its end.
     pub fn remove_peer(&mut self, peer: PeerId) -> Result<()> {
         self.disconnect(peer)?;
+        self.peers.removed.push(peer.slot);
         if let State::Ended(ending) = &mut self.peers.slab[peer.slot].state {
             ending.removed = true;
             let operations = &mut self.operations;
             // Once it has been polled, the notice's slot may hold anything.
             if let Some(notice) = ending.notice
-                && let Some(Stage::Notice(about, _)) =
-                    operations.slab.get(notice).map(|it| &it.stage)
+                && let Some(Stage::Notice(about)) = operations.slab.get(notice).map(|it| &it.stage)
                 && *about == peer
             {
                 operations.order.remove(&mut operations.done, notice);
@@ -160,11 +160,7 @@ impl TagEndpoint {
     }
 
     pub(super) fn free_removed_peers(&mut self) {
-        let is_removed = |peer: &Peer| self.peers.get(peer.id).is_none();
-        let removed: Vec<_> = (self.peers.slab.slots())
-            .filter(|&slot| self.peers.slab.get(slot).is_some_and(is_removed))
-            .collect();
-        if removed.is_empty() {
+        if self.peers.removed.is_empty() {
             return;
         }
         self.catch_up();
@@ -174,9 +170,11 @@ impl TagEndpoint {
         for message in discarded {
             self.inbox.recycle(self.waiting.remove(message).1.buffer);
         }
-        for slot in removed {
+        for slot in std::mem::take(&mut self.peers.removed) {
             if self.peers.slab[slot].is_idle() {
                 self.peers.remove(slot);
+            } else {
+                self.peers.removed.push(slot);
             }
         }
         self.tend();
@@ -243,8 +241,8 @@ impl TagEndpoint {
             }
         }
         if peer.matched.is_empty() && ending.notice.is_none() && !ending.removed {
-            let stage = Stage::Notice(peer.id, fault);
-            let notice = operations.begin(0, stage, None, Window::default());
+            let notice = operations.begin(0, Stage::Notice(peer.id), None, Window::default());
+            operations.slab[notice].completion.status = Err(error);
             operations.report(*ending.notice.insert(notice));
         }
     }

@@ -24,7 +24,7 @@ impl Slot {
         self.0.get() as usize - 1
     }
 
-    fn all(count: usize) -> impl DoubleEndedIterator<Item = Self> {
+    pub(super) fn all(count: usize) -> impl DoubleEndedIterator<Item = Self> {
         (1..=count as u64).filter_map(Self::from_id)
     }
 }

@@ -35,7 +35,7 @@ impl ByPattern {
     }
 
     fn remove(&mut self, pattern: Pattern, slot: Slot) {
-        self.queues.remove(pattern, slot);
+        self.queues.remove(slot);
         let at = self.position(pattern.mask).expect("the receive's mask");
         self.masks[at].1 -= 1;
         if self.masks[at].1 == 0 {
@@ -64,6 +64,8 @@ struct Posted {
     pattern: Pattern,
     age: u64,
     place: Place,
+    /// Whether it can be found by its pattern. One that the card matches need never be.
+    indexed: bool,
 }
 
 /// Every receive that no message has taken, as far as software knows.
@@ -74,6 +76,8 @@ pub(super) struct Receives {
     /// The unlisted receives of each place, oldest first.
     software: List,
     candidates: List,
+    /// The listed receives that have not been indexed, in the list's order.
+    newly_listed: List,
     links: Links,
     next_age: u64,
 }
@@ -86,11 +90,14 @@ impl Receives {
             listed: ByPattern::new(slots, list_size),
             software: List::default(),
             candidates: List::default(),
+            newly_listed: List::default(),
             links: Links::new(slots),
             next_age: 0,
         }
     }
 
+    /// Offer the receive to the card, and then call `settle`.
+    #[inline]
     pub(super) fn post(&mut self, slot: Slot, pattern: Pattern, suits_card: bool) {
         let (place, list) = if suits_card {
             (Place::Candidate, &mut self.candidates)
@@ -101,21 +108,40 @@ impl Receives {
             pattern,
             age: self.next_age,
             place,
+            indexed: false,
         };
         self.next_age += 1;
         self.links.push(list, slot);
-        self.unlisted.push(pattern, slot);
     }
 
+    /// Indexes a new receive that the card has not taken.
+    #[inline]
+    pub(super) fn settle(&mut self, slot: Slot) {
+        let posted = &mut self.posted[slot.index()];
+        if !matches!(posted.place, Place::Listed) {
+            posted.indexed = true;
+            self.unlisted.push(posted.pattern, slot);
+        }
+    }
+
+    #[inline]
     pub(super) fn withdraw(&mut self, slot: Slot) {
-        let Posted { pattern, place, .. } = self.posted[slot.index()];
+        let Posted {
+            pattern,
+            place,
+            indexed,
+            ..
+        } = self.posted[slot.index()];
         let list = match place {
-            Place::Listed => return self.listed.remove(pattern, slot),
+            Place::Listed if indexed => return self.listed.remove(pattern, slot),
+            Place::Listed => &mut self.newly_listed,
             Place::Candidate => &mut self.candidates,
             Place::Software => &mut self.software,
         };
         self.links.remove(list, slot);
-        self.unlisted.remove(pattern, slot);
+        if indexed {
+            self.unlisted.remove(pattern, slot);
+        }
     }
 
     /// It stays valid after the receive is withdrawn.
@@ -130,6 +156,11 @@ impl Receives {
     /// Withdraws the oldest receive that takes `tag`. A listed one counts, since it may have reached
     /// the card too late for the message.
     pub(super) fn take(&mut self, tag: u64) -> Option<Slot> {
+        while let Some(slot) = self.links.pop(&mut self.newly_listed) {
+            let posted = &mut self.posted[slot.index()];
+            posted.indexed = true;
+            self.listed.push(posted.pattern, slot);
+        }
         let takers = self.listed.takers(tag).chain(self.unlisted.takers(tag));
         let slot = takers.min_by_key(|&slot| self.age(slot))?;
         self.withdraw(slot);
@@ -138,6 +169,7 @@ impl Receives {
 
     /// A candidate that overlaps no older unlisted receive. Only the oldest and the newest are
     /// considered, so that the cost does not depend on how many there are.
+    #[inline]
     pub(super) fn next_for_card(&self) -> Option<Slot> {
         let (oldest, newest) = (self.candidates.first()?, self.candidates.last()?);
         let is_younger = |other| self.age(other) > self.age(oldest);
@@ -157,11 +189,12 @@ impl Receives {
             && (unlisted.takers(pattern.tag)).all(|other| self.age(other) >= age)
     }
 
+    #[inline]
     pub(super) fn mark_listed(&mut self, slot: Slot) {
         self.withdraw(slot);
         let posted = &mut self.posted[slot.index()];
-        posted.place = Place::Listed;
-        self.listed.push(posted.pattern, slot);
+        (posted.place, posted.indexed) = (Place::Listed, false);
+        self.links.push(&mut self.newly_listed, slot);
     }
 }
 
@@ -211,7 +244,7 @@ impl<B> Waiting<B> {
 
     pub(super) fn remove(&mut self, slot: Slot) -> (Envelope, B) {
         let (envelope, body) = self.messages.remove(slot);
-        self.by_tag.remove(Pattern::new(envelope.tag, EXACT), slot);
+        self.by_tag.remove(slot);
         self.links.remove(&mut self.arrivals, slot);
         (envelope, body)
     }

@@ -1,6 +1,6 @@
 //! Sends and receives, from their post to the poll that returns them.
 
-use super::event::{Envelope, Event, PeerFault, TagCompletion, TagError};
+use super::event::{Envelope, Event, TagCompletion, TagError};
 use super::lists::{Links, List, Slab, Slot};
 use super::memory::Window;
 use super::peer::PeerId;
@@ -39,8 +39,8 @@ pub(super) enum Stage {
     Sending,
     /// A send whose peer may read it until the FIN.
     Offered,
-    /// No operation, but the news of a peer's end.
-    Notice(PeerId, PeerFault),
+    /// No operation, but the news of a peer's end. Its status has the fault.
+    Notice(PeerId),
 }
 
 pub(super) struct Operation {
@@ -132,9 +132,11 @@ impl Operations {
     pub(super) fn next_event(&mut self) -> Option<Event> {
         let slot = self.order.pop(&mut self.done)?;
         let operation = self.slab.remove(slot);
-        Some(match operation.stage {
-            Stage::Notice(peer, fault) => Event::PeerFailed(peer, fault),
-            Stage::Sending => {
+        Some(match (operation.stage, &operation.completion.status) {
+            (Stage::Notice(peer), &Err(TagError::PeerFailed(fault))) => {
+                Event::PeerFailed(peer, fault)
+            }
+            (Stage::Sending, _) => {
                 self.sends -= 1;
                 Event::Sent(operation.completion)
             }

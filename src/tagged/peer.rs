@@ -154,6 +154,8 @@ impl Peer {
 
 pub(super) struct Peers {
     pub(super) slab: Slab<Peer>,
+    /// Those that the caller has removed, but whose requests the card may still have.
+    pub(super) removed: Vec<Slot>,
     /// Sorted.
     by_queue_pair: Vec<(QpNumber, Slot)>,
 }
@@ -162,6 +164,7 @@ impl Peers {
     pub(super) fn new(capacity: usize) -> Self {
         Self {
             slab: Slab::new(capacity),
+            removed: Vec::new(),
             by_queue_pair: Vec::new(),
         }
     }

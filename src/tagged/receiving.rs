@@ -70,10 +70,14 @@ impl TagEndpoint {
                 let (envelope, body) = self.waiting.remove(message);
                 self.match_in_software(slot, envelope, body);
                 self.serve(envelope.peer.slot);
+                self.tend();
             }
-            None => self.receives.post(slot, pattern, suits_card),
+            None => {
+                self.receives.post(slot, pattern, suits_card);
+                self.tend();
+                self.receives.settle(slot);
+            }
         }
-        self.tend();
         ReceiveHandle { slot, serial }
     }
 

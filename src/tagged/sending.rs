@@ -135,7 +135,17 @@ impl TagEndpoint {
 
     /// Posts what waits for a peer's send queue. Only messages need credits, and they go last, so
     /// that a peer which has run out still gets its reads, FINs and credits.
+    #[inline]
     pub(super) fn serve(&mut self, slot: Slot) {
+        let peer = &self.peers.slab[slot];
+        let is_served =
+            peer.queued.is_empty() && peer.replies.is_empty() && !peer.credits.are_due();
+        if !is_served || matches!(peer.state, State::Ended(_)) {
+            self.post_all(slot);
+        }
+    }
+
+    fn post_all(&mut self, slot: Slot) {
         loop {
             let peer = &self.peers.slab[slot];
             let posted = match peer.state {
