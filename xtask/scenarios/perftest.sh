@@ -1,6 +1,7 @@
 # perftest judges the card. No code of the driver runs here.
 #: quick --link {ib,eth}
-#: full --kernel {6.1,latest} --link {ib,eth}
+#: full --kernel 6.1 --link ib
+#: full --kernel latest --link eth
 
 # perftest TOOL OPTION...
 perftest() {

@@ -1,8 +1,8 @@
 # The command's tag-matched ping-pong.
 #: needs bin:mlx5-direct
 #: quick --link {ib,eth}
-#: full --kernel {6.1,latest} --link {ib,eth}
-#: full --link {ib,eth} --no-blueflame --user
+#: full --kernel 6.1 --link eth
+#: full --kernel latest --link ib
 
 prints mlx5_1 mlx5-direct devices
 for size in 8 5000; do

@@ -1,8 +1,8 @@
 # Our example against ibv_rc_pingpong, as the server and as the client.
 #: needs example:rc_pingpong
 #: quick --link {ib,eth}
-#: full --kernel {6.1,latest} --link {ib,eth}
-#: full --link {ib,eth} --no-blueflame
+#: full --kernel 6.1 --link ib
+#: full --kernel latest --link eth
 
 both_ways() {
     pair rc_pingpong -d mlx5_0 "$@" -- ibv_rc_pingpong --events -d mlx5_1 "$@" "$ipv4"

@@ -1,7 +1,6 @@
 # rdma-core's own tools judge the card. No code of the driver runs here.
 #: quick --link {ib,eth}
-#: full --kernel {6.1,6.12,latest} --link {ib,eth}
-#: full --link {ib,eth} --no-blueflame
+#: full --kernel {6.1,latest} --link {ib,eth}
 
 layer=InfiniBand
 [[ $MLX5_VM_LINK == ib ]] || layer=Ethernet

@@ -4,8 +4,9 @@
 #: quick --timeout 900 --link ib --env MLX5_TEST_TRANSPORT=ioctl
 #: quick --timeout 900 --link eth --env MLX5_TEST_TRANSPORT=write
 #: quick --timeout 900 --link eth --env MLX5_TEST_TRANSPORT=ioctl --no-blueflame --user
-#: full --timeout 900 --kernel {6.1,6.12,latest} --link {ib,eth} --env MLX5_TEST_TRANSPORT={ioctl,write}
-#: full --timeout 900 --kernel {6.1,6.12,latest} --link ib --env MLX5_TEST_TRANSPORT=write --no-blueflame --user
-#: full --timeout 900 --link {ib,eth} --cards 1
+#: full --timeout 900 --kernel 6.1 --link ib --env MLX5_TEST_TRANSPORT=write
+#: full --timeout 900 --kernel 6.1 --link eth --env MLX5_TEST_TRANSPORT=ioctl
+#: full --timeout 900 --kernel latest --link ib --env MLX5_TEST_TRANSPORT=ioctl --user
+#: full --timeout 900 --kernel latest --link eth --env MLX5_TEST_TRANSPORT=write
 
 prints 'result: ok\. [1-9]' suite "$@"

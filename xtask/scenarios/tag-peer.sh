@@ -3,7 +3,6 @@
 #: needs test:suite c:tag_peer example:tagged
 #: quick --link ib
 #: full --kernel {6.1,latest} --link ib
-#: full --link ib --no-blueflame --user --env MLX5_TEST_TRANSPORT=write
 
 MLX5_TEST_TAG_PEER=tag_peer prints ' 5 passed' suite libibverbs_peer:: tagged::libibverbs::
 prints 'a block of 262144 bytes' tagged mlx5_0

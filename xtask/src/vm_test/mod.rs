@@ -27,7 +27,7 @@ pub struct Args {
     /// The scenarios to run [default: all]
     #[arg(value_name = "SCENARIO")]
     names: Vec<String>,
-    /// Add the slow runs: every kernel, and more combinations
+    /// Make the slow runs instead of the quick ones: the other kernels, and more combinations
     #[arg(long)]
     full: bool,
     /// Boot this kernel for every run
@@ -153,11 +153,7 @@ fn select<'a>(scenarios: &'a [Scenario], args: &Args) -> Result<Vec<Run<'a>>> {
         .iter()
         .filter(|scenario| args.names.is_empty() || args.names.contains(&scenario.name))
     {
-        for setting in scenario
-            .quick
-            .iter()
-            .chain(scenario.full.iter().filter(|_| args.full))
-        {
+        for setting in scenario.settings(args.full) {
             let mut setting = setting.clone();
             setting.machine.kernel = args.kernel.unwrap_or(setting.machine.kernel);
             let repeated = runs

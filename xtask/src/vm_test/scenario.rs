@@ -19,8 +19,17 @@ pub struct Scenario {
     /// It leaves the guest unfit for other scenarios.
     pub spoils_guest: bool,
     pub quick: Vec<Setting>,
-    /// What `--full` adds to `quick`.
     pub full: Vec<Setting>,
+}
+
+impl Scenario {
+    /// The quick settings, or else those of `--full` that are not among them.
+    pub fn settings(&self, full: bool) -> impl Iterator<Item = &Setting> {
+        let listed = if full { &self.full } else { &self.quick };
+        listed
+            .iter()
+            .filter(move |setting| !full || !self.quick.contains(setting))
+    }
 }
 
 /// Every scenario in `directory`, by name.
