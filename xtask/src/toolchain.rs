@@ -63,7 +63,7 @@ impl Toolchain {
             )
             .env(
                 format!("{FOR_AARCH64}_RUNNER"),
-                self.program("qemu-aarch64"),
+                self.program("qemu-execve-aarch64"),
             )
             .env(
                 "QEMU_LD_PREFIX",
