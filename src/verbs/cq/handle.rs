@@ -1,6 +1,6 @@
 //! The control path's side of a completion queue: its budget, and the queues that feed it.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
@@ -49,7 +49,8 @@ impl Drop for Reservation {
 
 #[derive(Default)]
 struct Members {
-    live: HashMap<RouteIndex, Weak<dyn Member>>,
+    /// By user index, so that a failure stops them in the same order in every run.
+    live: BTreeMap<u32, Weak<dyn Member>>,
     /// Destroyed queues that CQEs before the mark may still name.
     parked: VecDeque<(Mark, Arc<QueueMemory>)>,
     poller_is_gone: bool,
@@ -194,6 +195,14 @@ impl CqHandle {
             ));
         }
         self.known_failure()?;
+        // The queues that wrote those CQEs may have given their room back already.
+        if lock(&self.0.members).poller_is_gone && !self.0.layout.has_passed(self.0.layout.mark()) {
+            return Err(Error::invalid(
+                operation,
+                "the CQ",
+                "holds completions that nobody can poll, because its `CompletionQueue` was dropped",
+            ));
+        }
         let reserved = &self.0.reserved;
         let fits = |taken: u32| {
             taken
@@ -215,13 +224,13 @@ impl CqHandle {
     }
 
     pub(in crate::verbs) fn admit(&self, route: RouteIndex, member: Weak<dyn Member>) {
-        lock(&self.0.members).live.insert(route, member);
+        lock(&self.0.members).live.insert(route.0, member);
     }
 
     /// Keeps a destroyed queue's memory until the poller has passed its last CQE.
     pub(in crate::verbs) fn park(&self, memory: &Arc<QueueMemory>) {
         let mut members = lock(&self.0.members);
-        members.live.remove(&memory.route_index());
+        members.live.remove(&memory.route_index().0);
         members
             .parked
             .push_back((self.0.layout.mark(), Arc::clone(memory)));

@@ -19,7 +19,7 @@ use crate::verbs::lock;
 use crate::verbs::qp::stop_qp;
 use crate::verbs::queue_memory::{QueueMemory, QueuePlan, Receives};
 use crate::verbs::registers::RegisterLease;
-use crate::{Completion, CqHandle, ProtectionDomain, QpNumber, SrqNumber, XrcDomain};
+use crate::{Completion, CqHandle, Op, ProtectionDomain, QpNumber, Refusal, SrqNumber, XrcDomain};
 
 pub(super) const CREATE: &str = "create an SRQ";
 
@@ -217,6 +217,21 @@ impl SrqHandle {
         self.kernel().srq.handle()
     }
 
+    /// The receives that a health check has ended, which the ring still counts.
+    pub(super) fn given_back(&self) -> u32 {
+        self.0.memory.given_back.load(Ordering::Relaxed)
+    }
+
+    /// A stopped queue looks full to its ring, but no poll will make room.
+    #[cold]
+    pub(super) fn explain(&self, reason: Refusal) -> Refusal {
+        if reason == Refusal::Full && self.0.memory.is_abandoned() {
+            Refusal::Stopped
+        } else {
+            reason
+        }
+    }
+
     pub(super) fn tag_entries(&self) -> Option<&TagEntries> {
         self.0.memory.tags.as_ref()
     }
@@ -261,9 +276,12 @@ impl SrqHandle {
 
 impl Shared {
     unsafe fn abandon_from(&self, cq: PollerKey, out: &mut VecDeque<Completion>) {
-        // SAFETY: every CQ is still, and the lock that `when_still` holds admits one caller at a time.
-        self.memory.when_still(cq, || unsafe {
-            abandon_receives(self.memory.view(), QpNumber::new(0), out)
+        self.memory.when_still(cq, || {
+            let earlier = out.len();
+            // SAFETY: every CQ is still, and the lock that `when_still` holds admits one caller at a time.
+            unsafe { abandon_receives(self.memory.view(), QpNumber::new(0), out) };
+            let untagged = out.range(earlier..).filter(|done| done.op() == Op::Receive);
+            (self.memory.given_back).fetch_add(untagged.count() as u32, Ordering::Relaxed);
         });
     }
 }

@@ -1,7 +1,7 @@
 //! Everything of a shared receive queue that the card or a poller can reach.
 
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use crate::error::{Error, Result};
@@ -25,14 +25,16 @@ pub(super) struct SrqMemory {
     slots: Box<[Slot]>,
     lanes: Lanes,
     feeds: Mutex<Feeds>,
+    /// Its buffers have been given back, so no queue pair may use it again.
+    abandoned: AtomicBool,
+    /// How many receives that has ended. No lane counts them, so their room never comes free.
+    pub(super) given_back: AtomicU32,
 }
 
 #[derive(Default)]
 struct Feeds {
     /// Each in the place of its lane.
     by_lane: Vec<Weak<Feed>>,
-    /// Its buffers have been given back, so no queue pair may use it again.
-    abandoned: bool,
 }
 
 /// A shared receive queue's tie to one CQ: a lane, and room for all of its completions.
@@ -63,6 +65,8 @@ impl SrqMemory {
             slots,
             lanes: Lanes::new(),
             feeds: Mutex::default(),
+            abandoned: AtomicBool::new(false),
+            given_back: AtomicU32::new(0),
         });
         // SAFETY: the ring is new.
         unsafe { SharedReceiveRing::link(memory.view()) };
@@ -111,7 +115,7 @@ impl SrqMemory {
         // This may free a parked feed and a caller's memory, so it comes before the lock.
         cq.free_parked();
         let mut feeds = lock(&self.feeds);
-        if feeds.abandoned {
+        if self.is_abandoned() {
             return Err(Error::invalid(
                 operation,
                 "the SRQ",
@@ -150,15 +154,19 @@ impl SrqMemory {
         Ok(feed)
     }
 
+    pub(super) fn is_abandoned(&self) -> bool {
+        self.abandoned.load(Ordering::Relaxed)
+    }
+
     /// Notes that a CQ is still. Once all are, nothing can take a buffer, and `give_back` is called.
     pub(super) fn when_still(&self, cq: PollerKey, give_back: impl FnOnce()) {
-        let mut feeds = lock(&self.feeds);
+        let feeds = lock(&self.feeds);
         feeds
             .live()
             .filter(|feed| feed.cq == cq)
             .for_each(|feed| feed.still.store(true, Ordering::Relaxed));
         if feeds.live().all(|feed| feed.still.load(Ordering::Relaxed)) {
-            feeds.abandoned = true;
+            self.abandoned.store(true, Ordering::Relaxed);
             give_back();
         }
     }

@@ -90,12 +90,15 @@ impl Srq {
     /// Offers `target` for a message to any of the queue's QPs.
     #[inline(always)]
     pub fn recv<T: Target>(&mut self, id: u64, target: T) -> Result<(), Refused<T>> {
-        self.ring.post(id, target)
+        self.ring.post(id, target).map_err(|refused| Refused {
+            reason: self.handle.explain(refused.reason),
+            buffer: refused.buffer,
+        })
     }
 
     /// The receives that have been posted and not yet polled.
     pub fn outstanding(&self) -> u32 {
-        self.ring.outstanding()
+        (self.ring.outstanding()).saturating_sub(self.handle.given_back())
     }
 
     /// A handle for other threads. It keeps the queue alive.
