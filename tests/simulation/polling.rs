@@ -1,0 +1,77 @@
+//! Taking completions and buffers back.
+
+use mlx5_direct::{Completion, Error, Op};
+
+use crate::memory::{self, BufferId};
+use crate::world::World;
+
+impl World<'_> {
+    fn record(&mut self, done: Completion) {
+        self.trace(format_args!("  {done:?}"));
+        let (op, status) = (done.op(), done.status());
+        match status {
+            Ok(()) => self.tally.count(format_args!("{op:?}")),
+            Err(failure) => self.tally.count(format_args!("{:?}", failure.cause)),
+        }
+        let queue = self.ledger.completed(done);
+        if let Some(srq) = self.srqs.iter_mut().find(|srq| Some(srq.receives) == queue)
+            && (op, status) == (Op::Unexpected, Ok(()))
+        {
+            srq.unexpected = srq.unexpected.next();
+        }
+    }
+
+    pub fn poll(&mut self) -> Option<()> {
+        let cq = self.dice.find(&self.cqs, |cq| cq.poller.is_some())?;
+        if self.dice.one_in(2) {
+            return self.poll_until_empty(cq);
+        }
+        let (most, mut taken) = (self.dice.roll(1..6), Vec::new());
+        self.trace(format_args!("poll CQ {cq} for {most}"));
+        let count = self.cqs[cq]
+            .poller
+            .as_mut()?
+            .poll_each(most, |done| taken.push(done));
+        assert!(count == taken.len() && count <= most);
+        taken.into_iter().for_each(|done| self.record(done));
+        Some(())
+    }
+
+    pub fn poll_until_empty(&mut self, cq: usize) -> Option<()> {
+        self.trace(format_args!("poll CQ {cq}"));
+        while let Some(done) = self.cqs[cq].poller.as_mut()?.poll() {
+            self.record(done);
+        }
+        Some(())
+    }
+
+    pub fn check_health(&mut self) -> Option<()> {
+        let cq = self.dice.find(&self.cqs, |cq| cq.poller.is_some())?;
+        self.check_health_of(cq)
+    }
+
+    pub fn check_health_of(&mut self, cq: usize) -> Option<()> {
+        let verdict = self.cqs[cq].poller.as_mut()?.check_health();
+        self.trace(format_args!("the health of CQ {cq} is {verdict:?}"));
+        match verdict {
+            Ok(()) => assert!(!self.is_dead(cq), "CQ {cq} has failed unnoticed"),
+            Err(Error::DeviceRemoved { .. } | Error::CqFailed(_)) => {
+                assert!(self.is_dead(cq), "CQ {cq} failed by itself");
+            }
+            Err(error) => assert!(self.commands_may_fail, "{error}"),
+        }
+        Some(())
+    }
+
+    /// Collects and poisons the buffers that have come back, none of which a live queue may have.
+    pub fn sweep(&mut self) {
+        for host in &mut self.hosts {
+            while let Some(buffer) = host.pool.as_mut().and_then(|pool| pool.take()) {
+                if self.ledger.came_back(BufferId::of(&buffer)) {
+                    self.tally.count("discarded");
+                }
+                host.spare.push(memory::poisoned(buffer));
+            }
+        }
+    }
+}

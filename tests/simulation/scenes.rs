@@ -1,0 +1,46 @@
+//! Mishaps that need more than the random workloads check, or that few seeds reach.
+
+use anyhow::Result;
+use mlx5_direct::sim::{Fabric, Profile};
+use mlx5_direct::{Cause, Device, QpOptions, Refusal, SrqOptions};
+
+#[test]
+fn a_stopped_srq_counts_no_receives_and_ends_a_loop_that_posts_them_again() -> Result<()> {
+    let card = Fabric::stepped(0).add_card(Profile::infiniband());
+    let device = Device::open_sim(&card)?;
+    let (pd, mut cq) = (device.create_pd()?, device.create_cq(16)?);
+    let (mut srq, mut pool) = (pd.create_srq(&SrqOptions::new(4))?, pd.create_pool(2, 64)?);
+    let _qp = pd.create_qp(&QpOptions::default().send_depth(1).srq(&srq), &cq, &cq)?;
+    srq.recv(0, pool.take().expect("a buffer"))?;
+    card.remove();
+    let refusal = (0..=srq.depth()).find_map(|_| {
+        let done = cq.wait().expect("the receive");
+        assert_eq!(done.status().map_err(|it| it.cause), Err(Cause::Stopped));
+        assert_eq!(srq.outstanding(), 0);
+        srq.recv(0, done.into_buffer().expect("its buffer")).err()
+    });
+    assert_eq!(refusal.map(|it| it.reason), Some(Refusal::Stopped));
+    assert_eq!(pool.available(), 2);
+    Ok(())
+}
+
+#[test]
+fn a_cq_without_its_poller_refuses_queues_before_they_overrun_it() -> Result<()> {
+    let fabric = Fabric::stepped(0);
+    let device = Device::open_sim(&fabric.add_card(Profile::infiniband()))?;
+    let (pd, cq) = (device.create_pd()?, device.create_cq(31)?.handle());
+    let options = QpOptions::default().send_depth(1).receive_depth(16);
+    let mut pool = pd.create_pool(16, 64)?;
+    let refusal = (0..8).find_map(|_| {
+        let used = pd.create_qp(&options, &cq, &cq).and_then(|mut qp| {
+            qp.receiver().fill(0, &mut pool)?;
+            qp.drain()?;
+            fabric.run_until_idle();
+            Ok(())
+        });
+        used.err().map(|error| error.to_string())
+    });
+    assert_eq!(fabric.violations(), []);
+    assert!(refusal.is_some_and(|it| it.contains("nobody can poll")));
+    Ok(())
+}
