@@ -36,8 +36,8 @@ impl Renewals<'_> {
     #[inline(always)]
     pub(crate) unsafe fn renew(&mut self, entry: u32, request: Occupied<'_>) {
         // In a full ring the oldest entry is also the next, so its WQE and its slot stay as they are.
-        // SAFETY: the caller's promise.
         if (entry ^ self.head) & self.view.slot_mask == 0
+            // SAFETY: the caller's promise.
             || unsafe { self.ring.move_to(self.head, entry, request) }
         {
             self.head = self.head.wrapping_add(1);

@@ -82,8 +82,8 @@ fn the_card_hears_of_a_burst_only_at_its_end() -> Outcome {
             cq: _cq,
         } = active(&rig.a, &raw().receive_depth(16))?;
         let record = rig.a.card().qps()[0].record.expect("a record");
-        // SAFETY: the QP is alive, and a null card touches none of its memory.
         let counts = || {
+            // SAFETY: the QP is alive, and a null card touches none of its memory.
             unsafe { std::ptr::with_exposed_provenance::<[u32; 2]>(record).read() }
                 .map(u32::from_be)
         };
