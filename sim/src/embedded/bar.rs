@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU64, fence};
 use std::time::Duration;
 
 use memmap2::MmapRaw;
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::pins::page_size;
@@ -42,8 +43,11 @@ pub(super) struct Bar {
 
 impl Bar {
     pub fn new(uar_pages: u32, epoch: Duration) -> io::Result<Self> {
-        let file = File::from(memfd_create(c"mlx5-sim", MFdFlags::MFD_CLOEXEC)?);
+        let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
+        let file = File::from(memfd_create(c"mlx5-sim", flags)?);
         file.set_len((FIRST_UAR + u64::from(uar_pages)) * page_size())?;
+        // Safe code can get the descriptor, and must not be able to cut mapped pages off.
+        fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK))?;
         let map = MmapRaw::map_raw(&file)?;
         let mut bar = Self {
             file,
@@ -139,5 +143,20 @@ impl Bar {
         // Release: a reader that sees the even sequence sees every new field.
         sequence.store(zerocopy::transmute!([count.wrapping_add(2), 0]), Release);
         self.published_ticks = ticks;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shared_page_cannot_be_cut_off() -> io::Result<()> {
+        let (descriptor, _) = Bar::new(1, Duration::ZERO)?.share(Page::ClockInfo)?;
+        let refusal = File::from(descriptor)
+            .set_len(0)
+            .expect_err("a sealed file");
+        assert_eq!(refusal.kind(), io::ErrorKind::PermissionDenied);
+        Ok(())
     }
 }
