@@ -10,6 +10,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, anyhow, bail};
+use mlx5_sim::Rule;
 use mlx5_sim::pci::Server;
 use tempfile::TempDir;
 
@@ -48,6 +49,7 @@ pub struct Guest {
     agent: Option<UnixStream>,
     console: VecDeque<String>,
     echo_console: bool,
+    late_doorbells: bool,
 }
 
 impl Guest {
@@ -83,6 +85,7 @@ impl Guest {
             agent: None,
             console: VecDeque::new(),
             echo_console: machine.console,
+            late_doorbells: machine.late_doorbells,
         };
         match guest.next(Instant::now() + timeout, "booting")? {
             Some(Event::Ready) => guest.check_cards().map(|()| guest),
@@ -171,9 +174,18 @@ impl Guest {
     }
 
     fn violations(&self) -> String {
+        /// What a good doorbell breaks once the kernel has reset or destroyed its queue.
+        const LATE: [Rule; 5] = [
+            Rule::DoorbellTarget,
+            Rule::DoorbellBeforeRecord,
+            Rule::SendBeforeReady,
+            Rule::RingOverrun,
+            Rule::BlueFlameOrder,
+        ];
         self.cards
             .iter()
             .flat_map(Server::violations)
+            .filter(|violation| !(self.late_doorbells && LATE.contains(&violation.rule)))
             .map(|violation| format!("\ncard violation: {violation}"))
             .collect()
     }

@@ -61,6 +61,9 @@ pub struct Machine {
     /// Cards that offer no BlueFlame
     #[arg(long)]
     pub no_blueflame: bool,
+    /// Excuse doorbells for queues that are gone, which unbinding a busy card causes
+    #[arg(long)]
+    pub late_doorbells: bool,
     /// Virtual processors
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=8), default_value_t = Machine::default().cpus)]
     pub cpus: u8,
@@ -82,6 +85,7 @@ impl Default for Machine {
             link: Link::Ib,
             cards: 1,
             no_blueflame: false,
+            late_doorbells: false,
             cpus: 1,
             memory: 1,
             shares: Vec::new(),

@@ -71,6 +71,7 @@ impl fmt::Display for Run<'_> {
         )?;
         for (applies, word) in [
             (machine.no_blueflame, " no-blueflame"),
+            (machine.late_doorbells, " late-doorbells"),
             (self.setting.user, " user"),
         ] {
             f.write_str(if applies { word } else { "" })?;
