@@ -114,10 +114,8 @@ pub enum Error {
         /// What was being done.
         operation: &'static str,
     },
-    /// The object belongs to the process that this one was forked from.
-    #[error(
-        "cannot {operation}: the object belongs to the parent process; create one in the child"
-    )]
+    /// The device was opened by the process that this one was forked from.
+    #[error("cannot {operation}: the device was opened before a fork; open it again in the child")]
     Forked {
         /// What was being done.
         operation: &'static str,

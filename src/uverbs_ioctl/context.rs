@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::process;
 use std::sync::Arc;
 
 use nix::errno::Errno;
@@ -48,6 +49,8 @@ pub(crate) struct Context {
     info: DeviceInfo,
     capabilities: Capabilities,
     limits: RingLimits,
+    /// The process that opened it.
+    owner: u32,
 }
 
 impl Context {
@@ -119,6 +122,7 @@ impl Context {
             info,
             capabilities,
             limits,
+            owner: process::id(),
         }))
     }
 
@@ -152,13 +156,25 @@ impl Context {
         text.map_err(|error| Error::io("read a sysfs attribute of the device", &error))
     }
 
+    /// Fails in a forked child. The kernel would let it take the parent's events, and attach queues
+    /// to the parent's CQs under user indices that the parent gives out too.
+    pub(crate) fn check_owner(&self, operation: &'static str) -> Result<()> {
+        if self.owner == process::id() {
+            Ok(())
+        } else {
+            Err(Error::Forked { operation })
+        }
+    }
+
     pub(super) fn run(&self, operation: &'static str, command: Command<'_>) -> Result<()> {
+        self.check_owner(operation)?;
         command
             .run(&self.file, self.transport)
             .map_err(|errno| self.explain(operation, errno))
     }
 
     pub(super) fn ioctl(&self, operation: &'static str, call: &mut Ioctl<'_>) -> Result<u32> {
+        self.check_owner(operation)?;
         call.run(&self.file)
             .map_err(|errno| self.explain(operation, errno))
     }

@@ -1,6 +1,7 @@
 //! Asynchronous events, and what they say about the device's health.
 
 use std::collections::{HashMap, VecDeque};
+use std::mem;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -20,10 +21,13 @@ use crate::error::{Error, Result};
 
 /// How long the kernel may take to destroy a removed device's objects.
 const TEARDOWN_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a failed QP may take to let go of its SRQ's receives.
+const LAST_RECEIVE_TIMEOUT: Duration = Duration::from_millis(100);
 /// How many events are kept for a program that checks health but reads none.
 const MAX_UNREAD: usize = 65_536;
 const CQ_ERROR: u32 = 0;
 const DEVICE_FATAL: u32 = 8;
+const LAST_RECEIVE: u32 = 16;
 
 /// Our name for an object in the kernel's events. None is used twice, so none can go stale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,6 +63,8 @@ struct LiveObject {
     /// The card's number for it.
     number: u32,
     overran: bool,
+    /// A QP takes no more receives from its SRQ, and has completed those that it had.
+    reached_last_receive: bool,
 }
 
 impl Events {
@@ -87,6 +93,7 @@ impl Events {
             LiveObject {
                 number,
                 overran: false,
+                reached_last_receive: false,
             },
         );
     }
@@ -119,10 +126,9 @@ impl Events {
         tracing::debug!(event = ?decode(raw, state), "asynchronous event");
         self.fatal
             .fetch_or(raw.event_type == DEVICE_FATAL, Ordering::AcqRel);
-        if raw.event_type == CQ_ERROR
-            && let Some(cq) = state.objects.get_mut(&UserHandle(raw.element))
-        {
-            cq.overran = true;
+        if let Some(object) = state.objects.get_mut(&UserHandle(raw.element)) {
+            object.overran |= raw.event_type == CQ_ERROR;
+            object.reached_last_receive |= raw.event_type == LAST_RECEIVE;
         }
         Ok(Some(raw))
     }
@@ -137,8 +143,22 @@ impl Events {
         state.unread.push_back(raw);
     }
 
-    fn take_aside(&self, state: &mut State) -> Option<verbs::AsyncEvent> {
-        let raw = state.unread.pop_front()?;
+    /// Whether a QP's last-receive event has been read since the last call. It is used up.
+    fn take_last_receive(&self, user_handle: UserHandle) -> bool {
+        let state = &mut *self.lock();
+        let reached = (state.objects.get_mut(&user_handle))
+            .is_some_and(|qp| mem::take(&mut qp.reached_last_receive));
+        let is_it = |raw: &verbs::AsyncEvent| {
+            (raw.event_type, raw.element) == (LAST_RECEIVE, user_handle.0)
+        };
+        if reached && let Some(index) = state.unread.iter().rposition(is_it) {
+            self.take_aside(state, index);
+        }
+        reached
+    }
+
+    fn take_aside(&self, state: &mut State, index: usize) -> Option<verbs::AsyncEvent> {
+        let raw = state.unread.remove(index)?;
         if state.unread.is_empty() {
             // The counter is one, so this cannot fail.
             let _ = self.set_aside.read();
@@ -187,7 +207,7 @@ fn decode(raw: verbs::AsyncEvent, state: &State) -> Option<AsyncEvent> {
         13 => AsyncEvent::SubnetManagerChanged(port),
         14 => AsyncEvent::SrqError(srq?),
         15 => AsyncEvent::SrqLimitReached(srq?),
-        16 => AsyncEvent::LastReceiveReached(qp?),
+        LAST_RECEIVE => AsyncEvent::LastReceiveReached(qp?),
         17 => AsyncEvent::ClientReregister(port),
         18 => AsyncEvent::GidsChanged(port),
         code => AsyncEvent::Unknown(code),
@@ -207,9 +227,10 @@ impl Context {
 
     /// The next event, without waiting. Those of objects that are gone are skipped.
     pub(crate) fn next_async_event(&self) -> Result<Option<AsyncEvent>> {
+        self.check_owner("read an asynchronous event")?;
         let state = &mut *self.events.lock();
         loop {
-            let raw = match self.events.take_aside(state) {
+            let raw = match self.events.take_aside(state, 0) {
                 Some(raw) => raw,
                 None => match self.events.read(state)? {
                     Some(raw) => raw,
@@ -225,6 +246,7 @@ impl Context {
     /// Fails with [`Error::DeviceRemoved`] after a fatal event. It empties the descriptor, shows
     /// each new event to `observe`, and keeps the latest for [`Self::next_async_event`].
     pub(crate) fn check_health(&self, mut observe: impl FnMut(AsyncEvent)) -> Result<()> {
+        self.check_owner("use the device")?;
         let state = &mut *self.events.lock();
         while let Some(raw) = self.events.read(state)? {
             if let Some(event) = decode(raw, state) {
@@ -243,6 +265,18 @@ impl Context {
     /// Whether a fatal event has been read. It makes no system call.
     pub(crate) fn has_failed(&self) -> bool {
         self.events.fatal.load(Ordering::Acquire)
+    }
+
+    /// Waits, briefly, for a failed QP's last-receive event.
+    pub(super) fn await_last_receive(&self, qp: UserHandle) {
+        let deadline = Instant::now() + LAST_RECEIVE_TIMEOUT;
+        while self.check_health(drop).is_ok()
+            && !self.events.take_last_receive(qp)
+            && Instant::now() < deadline
+        {
+            // Another thread may take the event, so look again soon. An interruption does no harm.
+            let _ = poll(&mut [PollFd::new(self.async_fd(), PollFlags::POLLIN)], 1u8);
+        }
     }
 
     /// Waits until the kernel has destroyed a removed device's objects, and says whether it has.

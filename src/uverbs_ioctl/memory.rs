@@ -10,6 +10,7 @@ use super::abi::mlx5::{self, alloc_uar, uar, uar_type};
 use super::abi::verbs::{self, command};
 use super::command::{Command, Ioctl, address};
 use super::context::{Context, blame_memlock, page_size};
+use super::fork::DoorbellPages;
 use super::ids::{LocalKey, RemoteKey};
 use super::object::{Handle, Object, kind};
 use super::values::Access;
@@ -33,7 +34,7 @@ pub(crate) enum UarKind {
 /// One system page of doorbell registers, holding `RingLimits::uars_per_page` UARs.
 #[derive(Debug)]
 pub(crate) struct Uar {
-    pub(crate) mapping: MmapRaw,
+    pub(crate) mapping: DoorbellPages,
     /// The id of the first UAR in the mapping, by which QPs and CQs name it.
     pub(crate) page_id: u32,
     _object: Object<kind::Uar>,
@@ -71,6 +72,12 @@ impl Context {
         const OPERATION: &str = "register memory";
         if len == 0 {
             return Err(Error::invalid(OPERATION, "length", "is zero"));
+        }
+        // The kernel knows more flags, which change what a key's addresses mean or unpin its pages.
+        let unknown = access.bits() & !Access::all().bits();
+        if unknown != 0 {
+            let reason = format!("has the unknown bits {unknown:#x}");
+            return Err(Error::invalid(OPERATION, "access", reason));
         }
         Error::check_limit(
             OPERATION,
@@ -130,7 +137,9 @@ impl Context {
             .output(alloc_uar::PAGE_ID, &mut page_id);
         let object = Object::new(self, self.ioctl("allocate a UAR", &mut call)?);
         let mapping = self.file.map(offset, len as usize, true);
-        let mapping = mapping.map_err(|errno| self.explain("map a UAR", errno))?;
+        let mapping = mapping
+            .and_then(DoorbellPages::new)
+            .map_err(|errno| self.explain("map a UAR", errno))?;
         tracing::debug!(?kind, page_id, "allocated a UAR");
         Ok(Uar {
             mapping,

@@ -13,6 +13,7 @@ mod device;
 mod discovery;
 mod events;
 mod flow;
+mod fork;
 pub(crate) mod ids;
 mod interface;
 mod memory;

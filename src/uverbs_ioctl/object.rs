@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::process;
 use std::sync::Arc;
 
 use nix::errno::Errno;
@@ -130,7 +129,6 @@ pub(crate) struct Object<K: Kind> {
     handle: Handle<K>,
     /// The name under which its events arrive, if it has any.
     user_handle: Option<UserHandle>,
-    creator: u32,
     destroyed: bool,
 }
 
@@ -140,7 +138,6 @@ impl<K: Kind> Object<K> {
             context: Arc::clone(context),
             handle: Handle(handle, PhantomData),
             user_handle: None,
-            creator: process::id(),
             destroyed: false,
         }
     }
@@ -161,16 +158,9 @@ impl<K: Kind> Object<K> {
         self.handle
     }
 
-    /// Whether this process was forked from the one that created the object.
-    pub(crate) fn is_inherited(&self) -> bool {
-        self.creator != process::id()
-    }
-
     /// The handle, for a command on the object itself.
     pub(super) fn live_handle(&self, operation: &'static str) -> Result<u32> {
-        if self.is_inherited() {
-            return Err(Error::Forked { operation });
-        }
+        self.context.check_owner(operation)?;
         if self.destroyed {
             return Err(Error::invalid(
                 operation,
@@ -211,6 +201,14 @@ impl<K: Kind> Object<K> {
     }
 }
 
+impl Object<kind::Qp> {
+    pub(super) fn await_last_receive(&self) {
+        if let Some(user_handle) = self.user_handle {
+            self.context.await_last_receive(user_handle);
+        }
+    }
+}
+
 impl Object<kind::Cq> {
     /// Whether the CQ's error event has been read, by a health check or by anyone else.
     pub(crate) fn has_failed(&self) -> bool {
@@ -222,7 +220,7 @@ impl Object<kind::Cq> {
 impl<K: Kind> Drop for Object<K> {
     fn drop(&mut self) {
         // A forked child must not log either: another thread may have held the subscriber's lock.
-        if !self.is_inherited()
+        if self.context.check_owner(K::DESTROY).is_ok()
             && let Err(error) = self.destroy()
         {
             tracing::warn!(%error, "leaked a kernel object until the device is closed");

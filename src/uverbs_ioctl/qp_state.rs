@@ -215,6 +215,21 @@ impl KernelQp {
         result
     }
 
+    /// Has a QP on an SRQ complete the receive that it is filling. RESET writes no CQE for that
+    /// one, and the SRQ would never get it back.
+    pub(crate) fn leave_srq(&self) {
+        let has_run = self.steps_taken.load(Ordering::Relaxed) >= steps_to(QpState::ReadyToReceive);
+        // A datagram is one packet, so it is never left half way.
+        if self.qp_type == QpType::Rc
+            && has_run
+            && self
+                .modify(&QpAttributes::for_state(QpState::Error))
+                .is_ok()
+        {
+            self.object.await_last_receive();
+        }
+    }
+
     fn check_ranges(&self, attributes: &QpAttributes) -> Result<()> {
         let context = self.context();
         let card = context.capabilities();

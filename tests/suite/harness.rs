@@ -119,7 +119,7 @@ pub fn on_fabric(fabric: Fabric, profile: Profile, test: impl FnOnce(&Rig) -> Ou
 }
 
 impl Host {
-    fn new(device: Device, card: Option<Card>) -> anyhow::Result<Self> {
+    pub fn new(device: Device, card: Option<Card>) -> anyhow::Result<Self> {
         Ok(Self {
             pd: device.create_pd()?,
             device,

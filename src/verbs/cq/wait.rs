@@ -29,6 +29,7 @@ impl CompletionQueue {
     /// For an event loop: arm, **then** poll until empty, then sleep on the descriptor. In that
     /// order no wake-up is missed. One may be spurious.
     pub fn arm(&mut self, wake: Wake) -> Result<()> {
+        self.device().context().check_owner("arm a CQ")?;
         while self.handle.channel().next_event()?.is_some() {
             self.ring.count_event();
         }

@@ -1,8 +1,9 @@
 //! A queue pair's control path: connecting, modifying and querying.
 
 use std::collections::VecDeque;
+use std::fmt;
+use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex, Weak};
-use std::{fmt, mem};
 
 use super::queues::Queues;
 use crate::error::{Error, Result};
@@ -303,6 +304,7 @@ impl QpHandle {
     /// Calls `rewind` while the QP is in RESET and no other thread can take it out.
     pub(super) fn reset(&self, rewind: impl FnOnce()) -> Result<()> {
         let control = &mut *lock(&self.0.control);
+        self.0.leave_srq(control);
         self.apply(control, &QpAttributes::for_state(QpState::Reset))?;
         control.local = None;
         rewind();
@@ -313,6 +315,11 @@ impl QpHandle {
         let Some(queues) = self.queues() else {
             return control.modify(attributes);
         };
+        // After half a reset, the card would run old requests on buffers that have been given back.
+        if self.0.control.is_poisoned() {
+            let reason = "was being changed when a panic struck: drop it";
+            return Err(Error::invalid("modify a QP", "the QP", reason));
+        }
         // A stopped QP's buffers may be back with their owner, so it must never run again.
         queues
             .cqs()
@@ -364,6 +371,12 @@ impl QpHandle {
 }
 
 impl Shared {
+    fn leave_srq(&self, control: &Control) {
+        if self.options.srq.is_some() {
+            control.kernel.leave_srq();
+        }
+    }
+
     fn queues(&self) -> Option<&Queues> {
         match &self.body {
             Body::Queues(queues) => Some(queues),
@@ -397,12 +410,14 @@ impl Member for Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        let destroyed = lock(&self.control).kernel.destroy().is_ok();
-        match self.queues() {
-            Some(queues) if destroyed => queues.retire(),
-            // The card may still use the rings, and the buffers that they name.
-            Some(queues) => mem::forget(Arc::clone(&queues.memory)),
-            None => {}
+        let Some(queues) = self.queues() else { return };
+        // The card or a poller may use the rings and their buffers, so a refusal or a panic leaks them.
+        let hold = ManuallyDrop::new(Arc::clone(&queues.memory));
+        let control = &mut *lock(&self.control);
+        self.leave_srq(control);
+        if control.kernel.destroy().is_ok() {
+            queues.retire();
+            drop(ManuallyDrop::into_inner(hold));
         }
     }
 }

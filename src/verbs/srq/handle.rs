@@ -1,9 +1,10 @@
 //! A shared receive queue's control path.
 
 use std::collections::VecDeque;
+use std::fmt;
+use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
-use std::{fmt, mem};
 
 use super::memory::{Feed, SrqMemory};
 use super::{Srq, SrqOptions};
@@ -321,20 +322,23 @@ impl Member for Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
+        // The card or a poller may use the rings and their buffers, so a refusal or a panic leaks them.
+        let hold = ManuallyDrop::new((
+            Arc::clone(&self.memory),
+            self.home.as_ref().map(|home| Arc::clone(&home.memory)),
+        ));
         let Kernel { command, srq } = &mut *lock(&self.kernel);
         let destroyed = command
             .as_mut()
             .is_none_or(|it| it.kernel.destroy().is_ok())
             && srq.destroy().is_ok();
-        match &self.home {
-            Some(home) if destroyed => home.cq.park(&home.memory),
-            // The card may still use the rings, and the buffers that they name.
-            home if !destroyed => mem::forget((
-                Arc::clone(&self.memory),
-                home.as_ref().map(|it| Arc::clone(&it.memory)),
-            )),
-            _ => {}
+        if !destroyed {
+            return;
         }
+        if let Some(home) = &self.home {
+            home.cq.park(&home.memory);
+        }
+        drop(ManuallyDrop::into_inner(hold));
     }
 }
 

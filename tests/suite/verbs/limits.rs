@@ -109,6 +109,15 @@ fn other_sizes_past_their_limits_are_refused_by_name() -> Outcome {
 }
 
 #[test]
+fn access_flags_that_only_the_kernel_knows_are_refused() -> Outcome {
+    const ZERO_BASED: mlx5_direct::Access = mlx5_direct::Access::from_bits_retain(1 << 5);
+    on_any_card(|rig| {
+        refused(rig.a.pd.create_region(64, ZERO_BASED), "unknown bits 0x20");
+        Ok(())
+    })
+}
+
+#[test]
 fn a_card_that_runs_out_says_so_and_recovers() -> Outcome {
     let profile = Profile::roce()
         .tag_matching(false)

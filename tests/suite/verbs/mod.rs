@@ -3,6 +3,7 @@
 mod command_qp;
 mod completions;
 mod datagram;
+mod departures;
 mod events;
 mod flags;
 mod handles;

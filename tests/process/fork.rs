@@ -1,0 +1,152 @@
+//! A child neither disturbs nor destroys what its parent has open.
+
+use std::fmt::Debug;
+use std::fs;
+use std::os::fd::AsFd;
+use std::process::Command;
+
+use anyhow::ensure;
+use mlx5_direct::cm::{Listener, Options};
+use mlx5_direct::{Error, QpOptions, QpState, Wake};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use crate::harness::{
+    ALL_ACCESS, Outcome, PATIENCE, expect, filled, named_device, on_any_card, skip,
+};
+use crate::{alone, exchange, in_child};
+
+fn refused<T: Debug>(result: Result<T, Error>) -> Outcome {
+    ensure!(matches!(result, Err(Error::Forked { .. })), "{result:?}");
+    Ok(())
+}
+
+/// Counts the writable mappings of a card's registers, but not the embedded card's own large one.
+fn register_mappings() -> anyhow::Result<usize> {
+    let len = |line: &str| {
+        let (start, end) = line.split(' ').next()?.split_once('-')?;
+        Some(u64::from_str_radix(end, 16).ok()? - u64::from_str_radix(start, 16).ok()?)
+    };
+    let maps = fs::read_to_string("/proc/self/maps")?;
+    Ok((maps.lines())
+        .filter(|line| line.contains("/uverbs") || line.contains("memfd:mlx5-sim"))
+        .filter(|line| line.contains(" rw-s ") && len(line) <= Some(1 << 20))
+        .count())
+}
+
+#[test]
+fn what_a_child_posts_never_reaches_the_card() -> Outcome {
+    let _turn = alone();
+    on_any_card(|rig| {
+        for blueflame in [true, false] {
+            let (mut a, mut b) = rig.pair_with(&QpOptions::default().blueflame(blueflame))?;
+            b.post_receive(7);
+            assert!(register_mappings()? > 0);
+            in_child(|| {
+                a.qp.sender().send_inline(1, b"from the child")?;
+                a.qp.sender().batch().send_inline(2, b"and again")?;
+                let left = register_mappings()?;
+                ensure!(left == 0, "the child has {left} register mappings");
+                refused(a.cq.wait())
+            })?;
+            a.qp.sender().send_inline(3, b"from the parent")?;
+            assert_eq!(expect(&mut b.cq, 7).data(), b"from the parent");
+            drop(expect(&mut a.cq, 3));
+            exchange(&mut a, &mut b, b"still in step")?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_child_that_drops_everything_destroys_nothing() -> Outcome {
+    let _turn = alone();
+    on_any_card(|rig| {
+        let (mut a, mut b) = rig.pair()?;
+        let region = rig.b.pd.create_region(4096, ALL_ACCESS)?;
+        b.post_receive(7);
+        let buffer = filled(&mut a.pool, b"before");
+        let mut held = Some((a, b, region, buffer, rig.a.device.create_pd()?));
+        in_child(|| {
+            drop(held.take());
+            Ok(())
+        })?;
+        let (mut a, mut b, region, mut buffer, pd) = held.expect("the parent's copy");
+        // Pages that were pinned before the fork are still the ones that the card sees.
+        buffer.set(b"after the fork")?;
+        a.qp.sender().write(1, buffer, region.remote())?;
+        let buffer = expect(&mut a.cq, 1).into_buffer().expect("its buffer");
+        let mut written = [0; 14];
+        region.read_at(0, &mut written)?;
+        assert_eq!(&written, b"after the fork");
+        a.qp.sender().send(2, buffer)?;
+        assert_eq!(expect(&mut b.cq, 7).data(), b"after the fork");
+        pd.create_pool(1, 64)?;
+        Ok(())
+    })
+}
+
+#[test]
+fn a_child_can_neither_give_commands_nor_take_events() -> Outcome {
+    let _turn = alone();
+    on_any_card(|rig| {
+        let (mut a, mut b) = rig.pair()?;
+        let roomy = rig.a.device.create_cq(1024)?;
+        let is_readable = |fd: &dyn AsFd, timeout: PollTimeout| {
+            poll(&mut [PollFd::new(fd.as_fd(), PollFlags::POLLIN)], timeout) == Ok(1)
+        };
+        b.cq.arm(Wake::Any)?;
+        exchange(&mut a, &mut b, b"wakes")?;
+        b.cq.arm(Wake::Any)?;
+        b.post_receive(7);
+        a.qp.sender().send_inline(8, b"wakes again")?;
+        assert!(is_readable(&b.cq, PATIENCE.try_into()?));
+        in_child(|| {
+            refused(b.cq.arm(Wake::Any))?;
+            refused(b.cq.check_health())?;
+            refused(rig.a.device.next_event())?;
+            refused(rig.a.device.create_pd())?;
+            refused(rig.a.device.create_cq(16))?;
+            refused(rig.a.pd.create_pool(1, 64))?;
+            refused(rig.a.pd.create_qp(&QpOptions::default(), &roomy, &roomy))?;
+            refused(a.qp.drain())
+        })?;
+        assert!(is_readable(&b.cq, PollTimeout::ZERO));
+        assert_eq!(a.qp.state()?, QpState::ReadyToSend);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_child_can_open_the_device_for_itself() -> Outcome {
+    let _turn = alone();
+    if named_device().is_none() {
+        return skip("the embedded card lives in one process");
+    }
+    on_any_card(|rig| {
+        let (mut a, mut b) = rig.pair()?;
+        in_child(|| {
+            on_any_card(|own| {
+                let (mut c, mut d) = own.pair()?;
+                exchange(&mut c, &mut d, b"the child's own")
+            })
+        })?;
+        exchange(&mut a, &mut b, b"the parent's")
+    })
+}
+
+#[test]
+fn a_spawned_program_inherits_no_descriptor() -> Outcome {
+    let _turn = alone();
+    let inherited = || {
+        let listing = Command::new("ls").arg("/proc/self/fd").output()?;
+        ensure!(listing.status.success());
+        Ok(String::from_utf8(listing.stdout)?)
+    };
+    let before = inherited()?;
+    on_any_card(|rig| {
+        let (mut a, mut b) = rig.pair()?;
+        let _listener = Listener::bind_with("0.0.0.0:0", &Options::on(&rig.a.pd))?;
+        assert_eq!(inherited()?, before);
+        exchange(&mut a, &mut b, b"after the program")
+    })
+}
