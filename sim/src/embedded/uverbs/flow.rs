@@ -22,9 +22,9 @@ const DONT_TRAP: u32 = 2;
 const EGRESS: u32 = 4;
 
 const LAST_PRIORITY: u16 = 15;
-/// Each priority has two tables, of which the first is for rules that let the frame go on. These two come last.
-const MULTICAST_LEVEL: usize = 32;
-const LEFTOVERS_LEVEL: usize = 33;
+/// Each priority has a table, and these two come last.
+const MULTICAST_LEVEL: usize = 16;
+const LEFTOVERS_LEVEL: usize = 17;
 const LOG_TABLE_SIZE: u8 = 16;
 
 const MAX_SPECS: u8 = 10;
@@ -146,10 +146,7 @@ impl Steering {
         let mut tirs: Vec<_> = rules.iter().flatten().copied().collect();
         tirs.sort_unstable();
         tirs.dedup();
-        let mut destinations: Vec<_> = tirs.into_iter().map(Destination::Tir).collect();
-        if level < MULTICAST_LEVEL && level.is_multiple_of(2) && !pattern.drop {
-            destinations.push(Destination::Table(self.levels[level + 1].table));
-        }
+        let destinations = tirs.into_iter().map(Destination::Tir).collect();
         let entry = FlowEntry {
             group: *group,
             value: pattern.value,
@@ -198,13 +195,14 @@ pub(super) fn create(session: &mut Session<'_>, call: &Call) -> Result {
         command.flags & !(DONT_TRAP | EGRESS) == 0 && !(leftovers && command.flags & EGRESS != 0),
         EINVAL,
     )?;
+    // A rule that lets the frame go on needs `nic_rx_multi_path_tirs`, which the card lacks.
     require(
-        session.device.identity.ethernet && command.kind < SNIFFER && command.flags & EGRESS == 0,
+        session.device.identity.ethernet && command.kind < SNIFFER && command.flags == 0,
         EOPNOTSUPP,
     )?;
     let level = match command.kind {
-        NORMAL if pattern.multicast_only && !dont_trap => MULTICAST_LEVEL,
-        NORMAL => usize::from(command.priority) * 2 + usize::from(!dont_trap),
+        NORMAL if pattern.multicast_only => MULTICAST_LEVEL,
+        NORMAL => usize::from(command.priority),
         _ => {
             pattern = Pattern::default();
             let multicast_bit = u8::from(command.kind == MULTICAST_LEFTOVERS);

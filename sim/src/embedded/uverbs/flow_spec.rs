@@ -69,7 +69,8 @@ impl Pattern {
         if let Some(ether_type) = implied_type {
             let agrees =
                 pattern.mask.ether_type == 0xffff && pattern.value.ether_type == ether_type;
-            require(pattern.mask.ether_type == 0 || agrees, EINVAL)?;
+            let unset = pattern.mask.ether_type == 0 && pattern.value.ether_type == 0;
+            require(unset || agrees, EINVAL)?;
             (pattern.value.ether_type, pattern.mask.ether_type) =
                 (ether_type.into(), 0xffff.into());
         }
