@@ -4,7 +4,8 @@
 
 #![allow(unsafe_code)]
 
-#[allow(dead_code, unused_imports, clippy::enum_variant_names)]
+// The library lints these sources, as the public items that they are there.
+#[allow(unused, clippy::all, clippy::undocumented_unsafe_blocks)]
 #[path = "../../src/mlx5/mod.rs"]
 mod mlx5;
 

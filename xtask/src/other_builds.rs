@@ -27,6 +27,7 @@ pub fn aarch64(args: Aarch64Args) -> Result<ExitCode> {
     let toolchain = Toolchain::get()?;
     toolchain
         .cargo()
+        .envs([toolchain.aarch64_unwinder()?])
         .args(SUITE)
         .args(["--lib", "--no-fail-fast", "--target", AARCH64, "--"])
         .args(args.filters)

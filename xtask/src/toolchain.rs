@@ -13,6 +13,7 @@ pub const AARCH64: &str = "aarch64-unknown-linux-gnu";
 /// One that the library has to refuse.
 pub const UNSUPPORTED: &str = "wasm32-unknown-unknown";
 
+const AARCH64_GCC: &str = "aarch64-conda-linux-gnu-gcc";
 const VERSION: &str = env!("CARGO_PKG_RUST_VERSION");
 
 pub struct Toolchain {
@@ -57,10 +58,7 @@ impl Toolchain {
             .env("RUSTC", self.program("rustc"))
             .env("CARGO_TARGET_DIR", self.target_directory())
             .env("CARGO_INCREMENTAL", "0")
-            .env(
-                format!("{FOR_AARCH64}_LINKER"),
-                self.program("aarch64-conda-linux-gnu-gcc"),
-            )
+            .env(format!("{FOR_AARCH64}_LINKER"), self.program(AARCH64_GCC))
             .env(
                 format!("{FOR_AARCH64}_RUNNER"),
                 self.program("qemu-execve-aarch64"),
@@ -70,6 +68,15 @@ impl Toolchain {
                 self.prefix.join("aarch64-conda-linux-gnu/sysroot"),
             );
         cargo
+    }
+
+    /// The setting that shows QEMU's guest the unwinder, which lies with the linker and not in the sysroot.
+    pub fn aarch64_unwinder(&self) -> Result<(&'static str, String)> {
+        let library = Command::new(self.program(AARCH64_GCC))
+            .arg("-print-file-name=libgcc_s.so.1")
+            .read_text()?;
+        let (directory, _) = library.rsplit_once('/').context("gcc has no libgcc_s")?;
+        Ok(("QEMU_SET_ENV", format!("LD_LIBRARY_PATH={directory}")))
     }
 
     pub fn target_directory(&self) -> PathBuf {

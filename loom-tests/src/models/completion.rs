@@ -110,7 +110,8 @@ fn arming_races_a_completion() {
 
     let (mut taken, mut counted) = (0, 0);
     while taken < 2 {
-        for _ in counted..events.load(Ordering::Acquire) {
+        let fired = events.load(Ordering::Acquire);
+        while counted < fired {
             cq.poller.count_event();
             counted += 1;
         }
