@@ -115,8 +115,11 @@ impl Lease {
 
     #[inline(always)]
     fn header(&self) -> Option<&Header> {
+        if self.0 == Self::NOTHING {
+            return None;
+        }
         // SAFETY: a held header is live.
-        (self.0 != Self::NOTHING).then(|| unsafe { self.0.as_ref() })
+        Some(unsafe { self.0.as_ref() })
     }
 
     #[inline(always)]
