@@ -216,7 +216,6 @@ impl World<'_> {
             if self.hosts[far].xrc.is_none() {
                 let created = self.hosts[far].device.as_ref()?.create_xrc_domain();
                 self.hosts[far].xrc = self.tolerate(created);
-                // The old domain's queues are out of the new targets' reach, which is a fault too.
             }
             self.qps[a].peer_srq = Some(self.some_srq(far, SrqKind::Xrc)?);
             let connection = self.connection();

@@ -8,7 +8,7 @@ use mlx5_direct::{QpAttributes, QpState, QpType};
 
 use crate::ledger::QueueId;
 use crate::memory::{self, BUFFER_SIZE, BUFFERS, BufferId, POISON, SCRATCH_AT};
-use crate::world::{MOST_FAILURES, SrqKind, World};
+use crate::world::{MOST_FAILURES, Qp, SrqKind, World};
 
 pub struct End {
     pub commands: u64,
@@ -195,7 +195,7 @@ impl World<'_> {
                 [srq.receives, srq.listed],
                 srq.ring.as_ref().map(|it| it.outstanding()),
             );
-            let has_user = |qp: &crate::world::Qp| qp.srq == Some(at) && qp.sender.is_some();
+            let has_user = |qp: &Qp| qp.srq == Some(at) && qp.sender.is_some();
             let has_stopped = srq.cqs.iter().all(|&cq| self.is_dead(cq))
                 && (srq.kind != SrqKind::Plain || self.qps.iter().any(has_user));
             let Some(counted) = counted.filter(|_| self.are_polled(&srq.cqs)) else {

@@ -2,11 +2,12 @@
 
 use mlx5_direct::{Completion, Error, Op};
 
+use crate::ledger::QueueId;
 use crate::memory::{self, BufferId};
-use crate::world::World;
+use crate::world::{Qp, World};
 
 impl World<'_> {
-    fn record(&mut self, done: Completion) {
+    fn record(&mut self, cq: usize, done: Completion) {
         self.trace(format_args!("  {done:?}"));
         let (op, status) = (done.op(), done.status());
         match status {
@@ -14,11 +15,23 @@ impl World<'_> {
             Err(failure) => self.tally.count(format_args!("{:?}", failure.cause)),
         }
         let queue = self.ledger.completed(done);
+        assert!(
+            queue.is_none_or(|queue| self.completes_on(queue, cq)),
+            "a completion of {queue:?} came to CQ {cq}"
+        );
         if let Some(srq) = self.srqs.iter_mut().find(|srq| Some(srq.receives) == queue)
             && (op, status) == (Op::Unexpected, Ok(()))
         {
             srq.unexpected = srq.unexpected.next();
         }
+    }
+
+    fn completes_on(&self, queue: QueueId, cq: usize) -> bool {
+        let is_qps = |qp: &Qp| {
+            (qp.sends, qp.cqs[0]) == (queue, cq) || (qp.receives, qp.cqs[1]) == (queue, cq)
+        };
+        let mut srqs = self.srqs.iter().filter(|srq| srq.cqs.contains(&cq));
+        self.qps.iter().any(is_qps) || srqs.any(|srq| [srq.receives, srq.listed].contains(&queue))
     }
 
     pub fn poll(&mut self) -> Option<()> {
@@ -33,14 +46,14 @@ impl World<'_> {
             .as_mut()?
             .poll_each(most, |done| taken.push(done));
         assert!(count == taken.len() && count <= most);
-        taken.into_iter().for_each(|done| self.record(done));
+        taken.into_iter().for_each(|done| self.record(cq, done));
         Some(())
     }
 
     pub fn poll_until_empty(&mut self, cq: usize) -> Option<()> {
         self.trace(format_args!("poll CQ {cq}"));
         while let Some(done) = self.cqs[cq].poller.as_mut()?.poll() {
-            self.record(done);
+            self.record(cq, done);
         }
         Some(())
     }

@@ -44,3 +44,23 @@ fn a_cq_without_its_poller_refuses_queues_before_they_overrun_it() -> Result<()>
     assert!(refusal.is_some_and(|it| it.contains("nobody can poll")));
     Ok(())
 }
+
+#[test]
+fn a_stopped_srq_gives_no_receive_to_a_cq_that_only_takes_sends() -> Result<()> {
+    let card = Fabric::stepped(0).add_card(Profile::infiniband());
+    let device = Device::open_sim(&card)?;
+    let (mut sends, mut receives) = (device.create_cq(1)?, device.create_cq(4)?);
+    let pd = device.create_pd()?;
+    let (mut srq, mut pool) = (pd.create_srq(&SrqOptions::new(4))?, pd.create_pool(1, 64)?);
+    let _qp = pd.create_qp(
+        &QpOptions::default().send_depth(1).srq(&srq),
+        &sends,
+        &receives,
+    )?;
+    card.remove();
+    assert!(receives.check_health().is_err());
+    srq.recv(7, pool.take().expect("a buffer"))?;
+    assert!(sends.wait().is_err());
+    assert_eq!(receives.wait()?.id(), 7);
+    Ok(())
+}

@@ -161,10 +161,11 @@ impl SrqMemory {
     /// Notes that a CQ is still. Once all are, nothing can take a buffer, and `give_back` is called.
     pub(super) fn when_still(&self, cq: PollerKey, give_back: impl FnOnce()) {
         let feeds = lock(&self.feeds);
-        feeds
-            .live()
-            .filter(|feed| feed.cq == cq)
-            .for_each(|feed| feed.still.store(true, Ordering::Relaxed));
+        // A CQ that only has the sends of one of its QPs must not be given its receives.
+        let Some(feed) = feeds.live().find(|feed| feed.cq == cq) else {
+            return;
+        };
+        feed.still.store(true, Ordering::Relaxed);
         if feeds.live().all(|feed| feed.still.load(Ordering::Relaxed)) {
             self.abandoned.store(true, Ordering::Relaxed);
             give_back();
