@@ -111,6 +111,7 @@ bitflags::bitflags! {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Profile {
     pub(crate) name: Option<String>,
+    pub(crate) node_guid: Option<u64>,
     pub(crate) link: Link,
     pub(crate) blueflame: bool,
     /// The logarithm of the tag list's size, when the card matches tags.
@@ -130,6 +131,7 @@ impl Profile {
     pub fn infiniband() -> Self {
         Self {
             name: None,
+            node_guid: None,
             link: Link::InfiniBand,
             blueflame: true,
             log_tag_list_size: Some(7),
@@ -153,6 +155,13 @@ impl Profile {
     #[must_use]
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.name = Some(name.into());
+        self
+    }
+
+    /// Sets the node GUID that the embedded face reports. A virtual function that was given none has zero.
+    #[must_use]
+    pub fn node_guid(mut self, guid: u64) -> Self {
+        self.node_guid = Some(guid);
         self
     }
 

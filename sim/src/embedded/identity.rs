@@ -82,7 +82,7 @@ impl Identity {
             interface_name: format!("sim{index}"),
             interface_index: FIRST_INTERFACE_INDEX + index,
             ethernet,
-            guid: port.guid,
+            guid: profile.node_guid.unwrap_or(port.guid),
             lid: port.lid,
             mac: port.mac,
             ipv4,

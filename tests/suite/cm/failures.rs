@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use mlx5_direct::cm::RejectReason;
-use mlx5_direct::sim::Fault;
+use mlx5_direct::sim::{Fabric, Fault, Profile};
 use mlx5_direct::{Cause, Error, Mtu, QpOptions, QpType, Request};
 
 use super::*;
-use crate::harness::{filled, on_embedded_card, pattern};
+use crate::harness::{filled, on_embedded_card, on_fabric, pattern};
 
 #[test]
 fn an_unused_port_has_no_listener() -> Outcome {
@@ -86,6 +86,20 @@ fn an_address_on_no_rdma_device_is_named() -> Outcome {
                 "{error}"
             );
         }
+        Ok(())
+    })
+}
+
+#[test]
+fn cards_whose_guids_are_zero_connect_and_are_told_apart() -> Outcome {
+    on_fabric(Fabric::new(), Profile::roce().node_guid(0), |rig| {
+        let net = Net::ipv4(rig)?;
+        assert_eq!(net.client.device.capabilities().guid.get(), 0);
+        let (mut server, mut client) = net.pair()?;
+        deliver(&mut client, &mut server, b"found by its GID")?;
+        let from_the_other_card = net.client_options().source(net.server_ip);
+        let error = cm::connect_with(net.listen()?.local_addr(), &from_the_other_card).unwrap_err();
+        assert!(error.to_string().contains("another device"), "{error}");
         Ok(())
     })
 }
