@@ -163,10 +163,13 @@ fn srq_recv<M: Memory>(verbs: &mut Verbs, arguments: &Arguments) {
 fn tag_add<M: Memory>(verbs: &mut Verbs, arguments: &Arguments) {
     let (list, pool) = (verbs.list.as_mut().expect("a tag list"), &mut verbs.pool);
     verbs.handles.clear();
-    verbs.handles.extend((0..TAG_ROUND).map(|id| {
+    let places = &mut verbs.handles.spare_capacity_mut()[..TAG_ROUND as usize];
+    for (id, place) in (0..).zip(places) {
         let target = M::next(pool, arguments, id);
-        (list.add(id, arguments.tag + id, arguments.mask, target)).expect(ROOM)
-    }));
+        place.write((list.add(id, arguments.tag + id, arguments.mask, target)).expect(ROOM));
+    }
+    // SAFETY: the loop has written that many. Like the C loops, it stores a handle and no length.
+    unsafe { verbs.handles.set_len(TAG_ROUND as usize) };
 }
 
 fn tag_del(verbs: &mut Verbs, _: &Arguments) {

@@ -65,14 +65,19 @@ pub(crate) enum Origin {
 ///
 /// Dropping it returns a buffer to its pool.
 #[must_use = "a completion may report a failure"]
+// Small fields that shared a word would be packed together, and taken apart again by the caller.
+#[repr(C)]
 pub struct Completion {
     pub(crate) id: u64,
-    pub(crate) lease: Lease,
-    pub(crate) origin: Origin,
     pub(crate) cause: Option<Cause>,
-    pub(crate) remark: Remark,
+    pub(crate) lease: Lease,
+    /// This and the next follow from the rest. Where the completion is made they cost nothing.
+    byte_len: usize,
+    has_tag_header: bool,
     /// After a time-out, the reserved first half holds the connection's GIDs.
     pub(crate) cqe: Cqe,
+    pub(crate) origin: Origin,
+    pub(crate) remark: Remark,
 }
 
 impl Completion {
@@ -83,14 +88,28 @@ impl Completion {
         cause: Option<Cause>,
         cqe: Cqe,
     ) -> Self {
-        Self {
+        let mut done = Self {
             id,
             lease,
             origin,
             cause,
             remark: Remark::NONE,
+            byte_len: 0,
+            has_tag_header: false,
             cqe,
+        };
+        if done.has_packet() {
+            done.byte_len = cqe.byte_count() as usize;
         }
+        done.has_tag_header = done.reports_match();
+        done
+    }
+
+    /// The same completion, moved field by field. A call that wrote straight to the poll's result
+    /// would keep that in memory, and the inlined branches would have to store every field too.
+    #[inline(always)]
+    pub(crate) fn unpacked(self) -> Self {
+        Self { ..self }
     }
 
     #[inline(always)]
@@ -199,11 +218,7 @@ impl Completion {
     /// includes the 40 bytes that precede each datagram.
     #[inline(always)]
     pub fn byte_len(&self) -> usize {
-        if self.has_packet() {
-            self.cqe.byte_count() as usize
-        } else {
-            0
-        }
+        self.byte_len
     }
 
     /// The length of a message that failed its tagged receive as [`Cause::LocalLength`], if the card
@@ -234,7 +249,7 @@ impl Completion {
     }
 
     #[inline(always)]
-    fn has_tag_header(&self) -> bool {
+    fn reports_match(&self) -> bool {
         (self.is_ok() || self.was_announced() || self.needed_len().is_some())
             && matches!(
                 self.op(),
@@ -245,13 +260,13 @@ impl Completion {
     /// The tag that the sender used, for a matched receive.
     #[inline(always)]
     pub fn tag(&self) -> Option<u64> {
-        self.has_tag_header().then(|| self.cqe.word(1))
+        self.has_tag_header.then(|| self.cqe.word(1))
     }
 
     /// The context word of the sender's header, for a matched receive.
     #[inline(always)]
     pub fn tag_context(&self) -> Option<u32> {
-        self.has_tag_header().then(|| self.cqe.word(0) as u32)
+        self.has_tag_header.then(|| self.cqe.word(0) as u32)
     }
 
     /// Whether an [`Op::TagMatched`] notice came before this completion.

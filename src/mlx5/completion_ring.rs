@@ -1,16 +1,17 @@
 //! The polling half of a completion queue.
 
 mod frames;
+mod straight;
 
 use std::collections::VecDeque;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU8;
 
-use super::completion::{Completion, Origin};
-use super::cqe::{CQE, Cqe, OWNER_OFFSET, Remark, UNWRITTEN, last_byte};
-use super::retire::{self, Oldest};
-use super::route::{Mode, PollerKey, RouteFinder};
-use super::shared_receive_ring::count_returned;
+use self::straight::{Cursor, Reader};
+use super::completion::Completion;
+use super::cqe::{CQE, Cqe, OWNER_OFFSET, UNWRITTEN, last_byte};
+use super::retire;
+use super::route::{PollerKey, RouteFinder};
 use super::shim::{self, Ordering, POLL_BATCH};
 use crate::uverbs_ioctl::ids::{CqNumber, QpNumber};
 
@@ -25,6 +26,8 @@ const ARM_REGISTER_OFFSET: usize = 0x20;
 pub(crate) struct CompletionLayout {
     first: NonNull<u8>,
     stride: usize,
+    /// One stride past the last CQE.
+    end: usize,
     entries: u32,
     record: NonNull<u8>,
 }
@@ -52,9 +55,11 @@ impl CompletionLayout {
         start: u32,
     ) -> Self {
         // SAFETY: the caller's promise.
+        let first = unsafe { ring.add(stride - CQE) };
         let layout = Self {
-            first: unsafe { ring.add(stride - CQE) },
+            first,
             stride,
+            end: first.addr().get() + entries as usize * stride,
             entries,
             record,
         };
@@ -63,7 +68,7 @@ impl CompletionLayout {
             unsafe { shim::owner_byte(layout.cqe(index).add(OWNER_OFFSET)) }
                 .store(UNWRITTEN ^ layout.parity(index), Ordering::Relaxed);
         }
-        layout.publish(start);
+        layout.publish(start & INDEX_MASK);
         layout
     }
 
@@ -79,13 +84,16 @@ impl CompletionLayout {
         u8::from(index & self.entries != 0)
     }
 
+    fn cursor(&self, index: u32) -> Cursor {
+        Cursor::new(self.cqe(index), index, self.parity(index), self.entries)
+    }
+
     #[inline(always)]
     fn publish(&self, index: u32) {
         // The card may overwrite a CQE as soon as the index has passed it.
         shim::body_before_release();
         // SAFETY: `new`'s promise.
-        unsafe { shim::record_word(self.record) }
-            .store((index & INDEX_MASK).to_be(), Ordering::Release);
+        unsafe { shim::record_word(self.record) }.store(index.to_be(), Ordering::Release);
     }
 
     fn published(&self) -> u32 {
@@ -147,15 +155,8 @@ struct Detour([AtomicU8; CQE]);
 static DETOUR: Detour = Detour([const { AtomicU8::new(UNWRITTEN) }; CQE]);
 
 pub(crate) struct CompletionRing {
-    cqe: NonNull<u8>,
-    /// The owner bit of this lap.
-    parity: u8,
-    index: u32,
-    key: PollerKey,
-    routes: RouteFinder,
-    /// One stride past the last CQE.
-    end: usize,
-    layout: CompletionLayout,
+    cursor: Cursor,
+    reader: Reader,
     salvaged: VecDeque<Completion>,
     /// Counts events, since the card ignores an arm that carries an old number.
     arm_sequence: u32,
@@ -174,15 +175,9 @@ impl CompletionRing {
         key: PollerKey,
         routes: RouteFinder,
     ) -> Self {
-        let index = layout.published();
         Self {
-            cqe: layout.cqe(index),
-            parity: layout.parity(index),
-            index,
-            key,
-            routes,
-            end: layout.first.addr().get() + layout.entries as usize * layout.stride,
-            layout,
+            cursor: layout.cursor(layout.published()),
+            reader: Reader::new(key, routes, layout),
             salvaged: VecDeque::new(),
             arm_sequence: 0,
         }
@@ -190,9 +185,19 @@ impl CompletionRing {
 
     #[inline(always)]
     pub(crate) fn poll(&mut self) -> Option<Completion> {
-        let completion = self.next()?;
-        self.layout.publish(self.index);
-        Some(completion)
+        let (peeked, reader) = (self.cursor.peek(), &self.reader);
+        if !peeked.is_written() {
+            return None;
+        }
+        // SAFETY: this is the poller, and that is its next CQE.
+        match unsafe {
+            reader.take(&mut self.cursor, peeked, |index| {
+                reader.layout.publish(index)
+            })
+        } {
+            None => Some(self.poll_slowly()?.unpacked()),
+            done => done,
+        }
     }
 
     /// Takes up to `most` completions, and no more than the CQ's budget keeps in reserve.
@@ -203,111 +208,41 @@ impl CompletionRing {
         impl Drop for Publish<'_> {
             #[inline(always)]
             fn drop(&mut self) {
-                self.0.layout.publish(self.0.index);
+                self.0.publish();
             }
         }
 
-        if self.ready().is_none() {
+        if !self.cursor.peek().is_written() {
             return 0;
         }
-        let ring = Publish(self);
+        let Publish(ring) = &mut Publish(self);
         let most = most.min(POLL_BATCH as usize);
-        let mut taken = 0;
-        while taken < most
-            && let Some(completion) = ring.0.next()
-        {
-            each(completion);
-            taken += 1;
+        for taken in 0..most {
+            let peeked = ring.cursor.peek();
+            // SAFETY: this is the poller, and that is its next CQE.
+            each(
+                match unsafe { ring.reader.take(&mut ring.cursor, peeked, |_| {}) } {
+                    Some(done) => done,
+                    None if !peeked.is_written() => return taken,
+                    None => match ring.next_slowly() {
+                        Some(done) => done.unpacked(),
+                        None => return taken,
+                    },
+                },
+            );
         }
-        taken
-    }
-
-    /// The last byte of the next CQE, less its owner bit, if the card has written it.
-    #[inline(always)]
-    fn ready(&self) -> Option<u8> {
-        // SAFETY: the cursor points at a CQE. Acquiring puts the card's writes before our reads.
-        let byte = unsafe { shim::owner_byte(self.cqe.add(OWNER_OFFSET)) }.load(Ordering::Acquire)
-            ^ self.parity;
-        if byte & last_byte::OWNER != 0 {
-            return None;
-        }
-        // The body and the message must not be read before the bit that says they are there.
-        shim::owner_before_body();
-        Some(byte)
+        most
     }
 
     #[inline(always)]
-    fn consume(&mut self) {
-        self.index = self.index.wrapping_add(1);
-        let next = self.cqe.as_ptr().wrapping_add(self.layout.stride);
-        if next.addr() == self.end {
-            self.cqe = super::refusal::unlikely(self.layout.first);
-            self.parity ^= 1;
-        } else {
-            // SAFETY: `next` is inside the ring.
-            self.cqe = unsafe { NonNull::new_unchecked(next) };
-        }
+    fn publish(&self) {
+        self.reader.layout.publish(self.cursor.index);
     }
 
-    /// The common successes, with all else left to `next_slowly`.
-    #[inline(always)]
-    fn next(&mut self) -> Option<Completion> {
-        const EITHER_SEND: u8 = last_byte::SEND ^ last_byte::SEND_IMMEDIATE | last_byte::SOLICITED;
-        let byte = self.ready()?;
-        // SAFETY: software owns the CQE, the table outlives the ring, and each side is used only
-        // after it has shown this poller's key.
-        unsafe {
-            if byte == last_byte::REQUEST {
-                let cqe: Cqe = shim::ring_read(self.cqe);
-                let side = &self.routes.find(cqe.user_index_word).send;
-                if side.owner() == self.key.owner(Mode::Private)
-                    && let Some(oldest) = Oldest::of(side)
-                {
-                    let opening = oldest.opening;
-                    let origin = Origin::Sent(opening.opcode());
-                    if opening.counter() == cqe.counter {
-                        self.consume();
-                        return Some(Completion::new(oldest.take(), origin, None, cqe));
-                    }
-                    // An unsignalled request, which comes back ahead of the one that the CQE names.
-                    if !opening.is_hidden() {
-                        let done = Completion::new(oldest.take(), origin, None, cqe);
-                        return Some(done.remarked(Remark::UNSIGNALLED));
-                    }
-                }
-            } else if byte & !EITHER_SEND == last_byte::SEND {
-                let cqe: Cqe = shim::ring_read(self.cqe);
-                let side = &self.routes.find(cqe.user_index_word).receive;
-                let owner = side.owner();
-                if owner == self.key.owner(Mode::Private) {
-                    if let Some(request) = side.view().slot(cqe.entry()).occupied() {
-                        self.consume();
-                        let done = Completion::new(request.take(), Origin::Received, None, cqe);
-                        return Some(done.remarked(side.view().remark));
-                    }
-                } else if owner == self.key.owner(Mode::Shared) {
-                    let view = side.view();
-                    if let Some(request) = view.slot(cqe.entry()).occupied() {
-                        let request = request.take();
-                        count_returned(view.returned.unwrap_unchecked().as_ref());
-                        self.consume();
-                        return Some(Completion::new(request, Origin::Received, None, cqe));
-                    }
-                } else if owner == self.key.owner(Mode::Tagged)
-                    && cqe.is_whole_match()
-                    && let Some(completion) = side
-                        .view()
-                        .tags
-                        .unwrap_unchecked()
-                        .as_ref()
-                        .whole_match(cqe)
-                {
-                    self.consume();
-                    return Some(completion);
-                }
-            }
-        }
-        self.next_slowly()
+    #[cold]
+    #[inline(never)]
+    fn poll_slowly(&mut self) -> Option<Completion> {
+        self.next_slowly().inspect(|_| self.publish())
     }
 
     #[cold]
@@ -319,35 +254,40 @@ impl CompletionRing {
             }
             return Some(completion);
         }
+        let Reader {
+            key,
+            routes,
+            layout,
+            ..
+        } = self.reader;
         // One lap covers what was there at the call, however fast others add CQEs to be skipped.
-        for _ in 0..self.layout.entries {
-            self.ready()?;
+        for _ in 0..layout.entries {
+            let peeked = Some(self.cursor.peek()).filter(|it| it.is_written())?;
             // SAFETY: software owns the CQE, and this is the ring's poller.
             let step = unsafe {
-                let cqe: Cqe = shim::ring_read(self.cqe);
+                let cqe = peeked.open();
                 retire::step(
-                    self.cqe,
-                    self.layout.stride,
+                    peeked.at,
+                    layout.stride,
                     cqe,
-                    self.routes.find(cqe.user_index_word),
-                    self.key,
+                    routes.find(cqe.user_index_word),
+                    key,
                 )
             };
             if step.consumed {
-                self.consume();
+                self.cursor.pass(peeked, &layout);
             }
             if step.completion.is_some() {
                 return step.completion;
             }
             // The caller publishes only for a completion, and counts only those against its batch.
-            self.layout.publish(self.index);
+            self.publish();
         }
         None
     }
 
     fn leave_detour(&mut self) {
-        self.cqe = self.layout.cqe(self.index);
-        self.parity = self.layout.parity(self.index);
+        self.cursor = self.reader.layout.cursor(self.cursor.index);
     }
 
     /// Empties the ring, then lets `abandon` fail what is left of queues that had stopped before
@@ -355,16 +295,16 @@ impl CompletionRing {
     pub(crate) fn salvage(&mut self, abandon: impl FnOnce(&mut VecDeque<Completion>)) {
         let mut salvaged = std::mem::take(&mut self.salvaged);
         self.leave_detour();
-        let mark = self.layout.mark();
-        while !self.layout.has_passed(mark)
+        let mark = self.reader.layout.mark();
+        while !self.reader.layout.has_passed(mark)
             && let Some(completion) = self.poll()
         {
             salvaged.push_back(completion);
         }
         abandon(&mut salvaged);
         if !salvaged.is_empty() {
-            self.cqe = NonNull::from(&DETOUR.0).cast();
-            self.parity = UNWRITTEN & last_byte::OWNER;
+            let detour = NonNull::from(&DETOUR.0).cast();
+            self.cursor = Cursor::new(detour, self.cursor.index, UNWRITTEN & last_byte::OWNER, 1);
         }
         self.salvaged = salvaged;
     }
@@ -374,11 +314,10 @@ impl CompletionRing {
     /// # Safety
     /// `uar` is the mapped UAR page that the CQ was created with.
     pub(crate) unsafe fn arm(&mut self, uar: NonNull<u8>, number: CqNumber, solicited_only: bool) {
-        let word = (self.arm_sequence & 3) << 28
-            | u32::from(solicited_only) << 24
-            | self.index & INDEX_MASK;
+        let word =
+            (self.arm_sequence & 3) << 28 | u32::from(solicited_only) << 24 | self.cursor.index;
         // SAFETY: the record is mapped.
-        unsafe { shim::record_word(self.layout.record.add(ARM_WORD_OFFSET)) }
+        unsafe { shim::record_word(self.reader.layout.record.add(ARM_WORD_OFFSET)) }
             .store(word.to_be(), Ordering::Relaxed);
         // The card reads the record if it has to recover a doorbell.
         shim::record_before_doorbell();

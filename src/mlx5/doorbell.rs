@@ -3,6 +3,7 @@
 use std::ptr::NonNull;
 
 use super::payload::WqeWriter;
+use super::refusal::unlikely;
 use super::shim::{self, AtomicU32, Ordering};
 use super::wqe::{BLOCK, UNIT, UNITS_PER_BLOCK};
 
@@ -87,12 +88,16 @@ impl Doorbell {
         unsafe {
             // A bare control segment gains nothing from a burst.
             if lone_units > 1 && lone_units <= self.burst_units {
-                for block in 0..lone_units.div_ceil(UNITS_PER_BLOCK) {
-                    let to = register.add(block as usize * BLOCK);
-                    shim::register_write_block(to, last.unit(block * UNITS_PER_BLOCK));
+                shim::register_write_block(register, last.unit(0), lone_units);
+                for block in 1..lone_units.div_ceil(UNITS_PER_BLOCK) {
+                    let (to, unit) = (
+                        register.add(block as usize * BLOCK),
+                        block * UNITS_PER_BLOCK,
+                    );
+                    shim::register_write_block(to, last.unit(unit), UNITS_PER_BLOCK);
                 }
             } else {
-                shim::register_write(register, shim::ring_read(last.unit(0)));
+                shim::register_write(unlikely(register), shim::ring_read(last.unit(0)));
             }
         }
         // Otherwise this doorbell could linger, and the next, from another core, arrive first.

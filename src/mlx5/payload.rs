@@ -8,9 +8,13 @@ use super::refusal::{Refusal, unlikely};
 use super::shim::{ring_write, ring_write_bytes};
 use super::wqe::{BLOCK, DataSegment, INLINE_HEADER, UNIT, UNITS_PER_BLOCK, inline_header};
 
+const WORD: usize = size_of::<u64>();
+
 /// Writes one send WQE, following the ring round its end.
 #[derive(Clone, Copy)]
 pub struct WqeWriter {
+    /// `start` bytes into the ring.
+    pub(crate) first: NonNull<u8>,
     pub(crate) ring: NonNull<u8>,
     pub(crate) byte_mask: usize,
     pub(crate) start: usize,
@@ -19,15 +23,15 @@ pub struct WqeWriter {
 impl WqeWriter {
     #[inline(always)]
     pub(crate) fn unit(self, unit: u32) -> NonNull<u8> {
-        let offset = self.start + unit as usize * UNIT;
-        // A WQE starts on a block, so its first block never wraps.
-        let offset = if unit < UNITS_PER_BLOCK {
-            offset
-        } else {
-            offset & self.byte_mask
-        };
-        // SAFETY: the offset is inside the ring.
-        unsafe { self.ring.add(offset) }
+        let offset = unit as usize * UNIT;
+        // SAFETY: a WQE starts on a block, so its first block never wraps.
+        unsafe {
+            if unit < UNITS_PER_BLOCK {
+                self.first.add(offset)
+            } else {
+                self.ring.add((self.start + offset) & self.byte_mask)
+            }
+        }
     }
 
     /// # Safety
@@ -43,16 +47,13 @@ impl WqeWriter {
     /// The bytes from `offset` on belong to a WQE that the caller has room for.
     #[inline(always)]
     pub(crate) unsafe fn put_bytes(self, offset: usize, bytes: &[u8]) {
-        let in_first_block = offset + bytes.len() <= BLOCK;
-        let at = if in_first_block {
-            self.start + offset
-        } else {
-            (self.start + offset) & self.byte_mask
-        };
+        let at = (self.start + offset) & self.byte_mask;
         let to_end = self.byte_mask + 1 - at;
         // SAFETY: the caller's promise; each piece ends at or before the end of the ring.
         unsafe {
-            if in_first_block || bytes.len() <= to_end {
+            if offset + bytes.len() <= BLOCK {
+                ring_write_bytes(self.first.add(offset), bytes);
+            } else if bytes.len() <= to_end {
                 ring_write_bytes(self.ring.add(at), bytes);
             } else {
                 let (before, after) = unlikely(bytes).split_at(to_end);
@@ -100,10 +101,16 @@ pub trait Memory: Sized {
 /// A segment as a list that leaves it out when it is empty.
 #[inline(always)]
 pub(crate) fn unless_empty(segment: &DataSegment) -> &[DataSegment] {
-    if segment.is_empty() {
-        unlikely(&[])
-    } else {
-        std::slice::from_ref(segment)
+    &std::slice::from_ref(segment)[..usize::from(!segment.is_empty())]
+}
+
+/// A loop would index the list at run time, and so keep even a lone segment's request in memory.
+#[inline(always)]
+pub(crate) fn for_each_segment(segments: &[DataSegment], mut each: impl FnMut(u32, DataSegment)) {
+    match *segments {
+        [] => {}
+        [only] => each(0, only),
+        _ => (0..).zip(segments).for_each(|(index, &it)| each(index, it)),
     }
 }
 
@@ -113,6 +120,11 @@ pub trait Payload: Sized {
     type Returned;
 
     fn byte_len(&self) -> u64;
+
+    #[inline(always)]
+    fn is_empty(&self) -> bool {
+        self.byte_len() == 0
+    }
 
     /// The units that `write` will fill.
     fn units(&self, limits: PayloadLimits) -> Result<u32, Refusal>;
@@ -145,11 +157,17 @@ impl<M: Memory> Payload for M {
     type Returned = M;
 
     #[inline(always)]
+    fn is_empty(&self) -> bool {
+        self.segments().is_empty()
+    }
+
+    #[inline(always)]
     fn byte_len(&self) -> u64 {
-        self.segments()
-            .iter()
-            .map(|segment| u64::from(segment.len()))
-            .sum()
+        let mut len = 0;
+        for_each_segment(self.segments(), |_, segment| {
+            len += u64::from(segment.len())
+        });
+        len
     }
 
     #[inline(always)]
@@ -169,10 +187,10 @@ impl<M: Memory> Payload for M {
 
     #[inline(always)]
     unsafe fn write(&self, wqe: WqeWriter, first: u32) {
-        for (index, &segment) in self.segments().iter().enumerate() {
-            // SAFETY: the caller made room for every segment.
-            unsafe { wqe.put(first + index as u32, segment) }
-        }
+        // SAFETY: the caller made room for every segment.
+        for_each_segment(self.segments(), |index, it| unsafe {
+            wqe.put(first + index, it)
+        });
     }
 
     #[inline(always)]
@@ -257,12 +275,47 @@ fn inline_units(len: usize, limit: u32) -> Result<u32, Refusal> {
     })
 }
 
+/// Writes the header and `bytes` as aligned 8-byte words, which a burst can load again without
+/// waiting for the stores to reach the cache.
+///
+/// # Safety
+/// As for `write_inline`, and the bytes are at least a word and end in the first block.
+#[inline(always)]
+unsafe fn write_inline_words(wqe: WqeWriter, first: u32, bytes: &[u8]) {
+    // SAFETY: the caller's promise.
+    let (front, back) = unsafe {
+        let start = bytes.as_ptr();
+        (*start.cast(), *start.add(bytes.len() - WORD).cast())
+    };
+    let header = u64::from(inline_header(bytes.len()));
+    let (middle, rest) = bytes[INLINE_HEADER..].as_chunks::<WORD>();
+    let offset = first as usize * UNIT + WORD;
+    // SAFETY: the caller's promise; the last word ends within the last unit.
+    unsafe {
+        wqe.put(first, header | u64::from(u32::from_le_bytes(front)) << 32);
+        if !rest.is_empty() {
+            let word = u64::from_le_bytes(back) >> (8 * (WORD - rest.len()));
+            ring_write(wqe.first.add(offset + size_of_val(middle)), word);
+        }
+        if !middle.is_empty() {
+            ring_write_bytes(wqe.first.add(offset), middle.as_flattened());
+        }
+    }
+}
+
 /// # Safety
 /// The WQE has room for `len` bytes, the sum of `parts`, and their header from `first` on.
 #[inline(always)]
 unsafe fn write_inline(wqe: WqeWriter, first: u32, len: usize, parts: &[&[u8]]) {
     if len == 0 {
         return;
+    }
+    if let [bytes] = parts
+        && len >= WORD
+        && first as usize * UNIT + INLINE_HEADER + len <= BLOCK
+    {
+        // SAFETY: the caller's promise.
+        return unsafe { write_inline_words(wqe, first, bytes) };
     }
     let mut offset = first as usize * UNIT + INLINE_HEADER;
     // SAFETY: the caller's promise.

@@ -3,15 +3,34 @@
 mod renew;
 
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 pub(crate) use renew::Renewals;
 
 use super::doorbell::{Gate, Phase, Record};
-use super::payload::Target;
+use super::lease::Lease;
+use super::payload::{Target, for_each_segment};
 use super::refusal::{Refusal, Refused, unlikely};
 use super::route::ReceiveView;
 use super::shim;
+use super::slot::Slot;
 use super::wqe::{DataSegment, UNIT};
+
+/// What a post hands to a call that is not inlined. Given the target itself, that call would keep it
+/// in memory on the inlined path too.
+pub(crate) struct Receive<T> {
+    pub(crate) id: u64,
+    pub(crate) target: T,
+}
+
+/// The segment of a target that has exactly one, and may be written. Only such a post is inlined.
+#[inline(always)]
+pub(crate) fn lone_segment(target: &impl Target) -> Option<&DataSegment> {
+    match target.landing() {
+        [segment] if target.is_writable() => Some(segment),
+        _ => None,
+    }
+}
 
 /// Checks that `target` suits a receive WQE of `limit` segments, which is at least one.
 #[inline(always)]
@@ -35,20 +54,36 @@ pub(crate) fn check_target(target: &impl Target, limit: u32) -> Result<(), Refus
 pub(crate) unsafe fn write_segments(first: NonNull<u8>, segments: &[DataSegment], limit: u32) {
     // SAFETY: the caller's promise.
     unsafe {
-        for (index, &segment) in segments.iter().enumerate() {
-            shim::ring_write(first.add(index * UNIT), segment);
-        }
+        for_each_segment(segments, |index, segment| {
+            shim::ring_write(first.add(index as usize * UNIT), segment);
+        });
         if segments.len() < limit as usize {
             shim::ring_write(first.add(segments.len() * UNIT), DataSegment::END);
         }
     }
 }
 
+/// The slots that an inlined post looks at. Those of a ring that is closed, or whose lists need an
+/// end, are one that is never vacant, so one test covers all three cases.
+struct StraightSlots {
+    slots: NonNull<Slot>,
+    mask: u32,
+}
+
+impl StraightSlots {
+    fn only(slot: &Slot) -> Self {
+        Self {
+            slots: slot.into(),
+            mask: 0,
+        }
+    }
+}
+
 pub(crate) struct ReceiveRing {
+    straight: StraightSlots,
+    never_vacant: Arc<Slot>,
     /// The receives posted so far. It is wider than the card's count because 16-bit stores are slow.
     head: u32,
-    /// Zero while the ring takes no posts.
-    max_segments: u32,
     view: ReceiveView,
     record: Record,
     gate: NonNull<Gate>,
@@ -69,9 +104,12 @@ impl ReceiveRing {
         gate: NonNull<Gate>,
         head: u32,
     ) -> Self {
+        let never_vacant = Arc::<Slot>::default();
+        never_vacant.fill(0, Lease::nothing());
         Self {
+            straight: StraightSlots::only(&never_vacant),
+            never_vacant,
             head,
-            max_segments: 0,
             view,
             record,
             gate,
@@ -88,24 +126,39 @@ impl ReceiveRing {
     /// Writes a receive that the card learns of at the next `publish`.
     #[inline(always)]
     pub(crate) fn write<T: Target>(&mut self, id: u64, target: T) -> Result<(), Refused<T>> {
+        let head = self.head;
+        let entry = (head & self.straight.mask) as usize;
+        // SAFETY: `new`'s promise. An open ring has memory, and a vacant slot's WQE is ours.
+        unsafe {
+            let slot = self.straight.slots.add(entry).as_ref();
+            if slot.is_vacant()
+                && let Some(&segment) = lone_segment(&target)
+            {
+                shim::ring_write(self.view.ring.unwrap_unchecked().add(entry * UNIT), segment);
+                slot.fill(id, target.into_landing_lease());
+                self.head = head.wrapping_add(1);
+                return Ok(());
+            }
+        }
+        self.write_slowly(Receive { id, target })
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn write_slowly<T: Target>(
+        &mut self,
+        Receive { id, target }: Receive<T>,
+    ) -> Result<(), Refused<T>> {
         // SAFETY: `new`'s promise.
         let slot = unsafe { self.view.slot(self.head) };
-        if !slot.is_vacant() {
-            return Err(unlikely(Refused {
-                reason: Refusal::Full,
-                buffer: target,
-            }));
-        }
-        // One test covers a closed ring and one whose lists need an end.
-        if self.max_segments != 1
-            && let Err(reason) = self.open()
+        let admitted = if slot.is_vacant() {
+            self.open()
+        } else {
+            Err(Refusal::Full)
+        };
+        if let Err(reason) =
+            admitted.and_then(|()| check_target(&target, self.view.geometry.max_segments()))
         {
-            return Err(Refused {
-                reason,
-                buffer: target,
-            });
-        }
-        if let Err(reason) = check_target(&target, self.max_segments) {
             return Err(Refused {
                 reason,
                 buffer: target,
@@ -115,12 +168,9 @@ impl ReceiveRing {
             ((self.head & self.view.slot_mask) as usize) << self.view.geometry.stride_shift;
         // SAFETY: an open ring has memory, and a vacant slot's WQE is ours.
         unsafe {
-            write_segments(
-                self.view.ring.unwrap_unchecked().add(offset),
-                target.landing(),
-                self.max_segments,
-            )
-        };
+            let wqe = self.view.ring.unwrap_unchecked().add(offset);
+            write_segments(wqe, target.landing(), self.view.geometry.max_segments());
+        }
         slot.fill(id, target.into_landing_lease());
         self.head = self.head.wrapping_add(1);
         Ok(())
@@ -131,8 +181,7 @@ impl ReceiveRing {
         self.record.publish(self.head);
     }
 
-    #[cold]
-    #[inline(never)]
+    #[inline]
     fn open(&mut self) -> Result<(), Refusal> {
         if self.view.geometry.entries == 0 {
             return Err(Refusal::NoQueue);
@@ -143,7 +192,12 @@ impl ReceiveRing {
             Phase::Stopped => return Err(Refusal::Stopped),
             Phase::Receiving | Phase::Sending => {}
         }
-        self.max_segments = self.view.geometry.max_segments();
+        if let (1, Some(slots)) = (self.view.geometry.max_segments(), self.view.slots) {
+            self.straight = StraightSlots {
+                slots,
+                mask: self.view.slot_mask,
+            };
+        }
         Ok(())
     }
 
@@ -158,7 +212,7 @@ impl ReceiveRing {
     /// Starts again from entry zero, as the card does after RESET. Nothing is outstanding.
     pub(crate) fn rewind(&mut self) {
         self.head = 0;
-        self.max_segments = 0;
+        self.straight = StraightSlots::only(&self.never_vacant);
         self.publish();
     }
 }

@@ -479,10 +479,18 @@ impl<O: Operation, P: Payload, A: Addressing> Request<O, P, A> {
     pub(crate) unsafe fn write_body(&self, limits: PayloadLimits, wqe: WqeWriter) {
         // SAFETY: the caller's promise.
         unsafe {
+            // First, since after any store its length would be loaded and tested again.
+            self.payload.write_within(limits, wqe, Self::HEADER_UNITS);
             self.address.write(wqe);
             self.operation.write(wqe, 1 + A::UNITS);
-            self.payload.write_within(limits, wqe, Self::HEADER_UNITS);
         }
+    }
+
+    /// The same request, moved field by field, for a call that is not inlined. Given the original,
+    /// that call would keep it in memory on the inlined path too.
+    #[inline(always)]
+    pub(crate) fn repacked(self) -> Self {
+        Self { ..self }
     }
 
     #[inline(always)]

@@ -47,7 +47,6 @@ impl Step {
 /// The oldest request of a send queue that the poller has not taken.
 pub(crate) struct Oldest<'a> {
     side: &'a Side<SendView>,
-    tail: u64,
     request: Occupied<'a>,
     pub(crate) opening: Opening,
     pub(crate) list_note: &'a shim::AtomicU32,
@@ -67,7 +66,6 @@ impl<'a> Oldest<'a> {
         let opening = Opening(slot.opening.load(Ordering::Relaxed));
         Some(Self {
             side,
-            tail,
             request,
             opening,
             list_note: &slot.list_note,
@@ -77,8 +75,9 @@ impl<'a> Oldest<'a> {
     #[inline(always)]
     pub(crate) fn take(self) -> (u64, Lease) {
         let request = self.request.take();
+        let tail = &self.side.tail;
         // The sender reuses the slot and the WQE once it sees this.
-        self.side.tail.store(self.tail + 1, Ordering::Release);
+        tail.store(tail.load(Ordering::Relaxed) + 1, Ordering::Release);
         request
     }
 }
@@ -222,6 +221,39 @@ unsafe fn receive(
     Step::last(Completion::new(request, origin, cause, cqe).remarked(view.remark))
 }
 
+/// The common case of `copy_out`: a message in the first half of its CQE that fits the receive's
+/// first segment. It says whether this was that case.
+///
+/// # Safety
+/// As for `receive`.
+#[inline(always)]
+pub(crate) unsafe fn copy_to_first_segment(at: NonNull<u8>, cqe: Cqe, view: ReceiveView) -> bool {
+    let len = cqe.byte_count() as usize;
+    // SAFETY: as in `receive` and `copy_out`.
+    unsafe {
+        if len > CQE / 2 || view.slot(cqe.entry()).occupied().is_none() {
+            return false;
+        }
+        let segment = segment_of(view, cqe, 0);
+        let fits = len <= segment.len() as usize;
+        if fits {
+            let to = ptr::with_exposed_provenance_mut(segment.address() as usize);
+            shim::racy_copy(to, at.as_ptr(), len);
+        }
+        fits
+    }
+}
+
+/// # Safety
+/// The CQE's slot is full, and its list has not ended before `index`.
+#[inline(always)]
+unsafe fn segment_of(view: ReceiveView, cqe: Cqe, index: u32) -> DataSegment {
+    let wqe = ((cqe.entry() & view.slot_mask) as usize) << view.geometry.stride_shift;
+    let offset = wqe + (view.geometry.header_units + index) as usize * UNIT;
+    // SAFETY: a ring with a full slot has memory, and the poster wrote this list up to its end.
+    unsafe { shim::ring_read(view.ring.unwrap_unchecked().add(offset)) }
+}
+
 /// Does the scatter that the card left to software by putting a small message in the CQE.
 ///
 /// # Safety
@@ -243,13 +275,9 @@ unsafe fn copy_out(
     if left > room {
         return Err(Cause::Malformed);
     }
-    let geometry = view.geometry;
-    let wqe = ((cqe.entry() & view.slot_mask) as usize) << geometry.stride_shift;
-    for index in 0..geometry.max_segments() {
-        let offset = wqe + (geometry.header_units + index) as usize * UNIT;
-        // SAFETY: a ring with a full slot has memory, and the poster wrote this list up to its end.
-        let segment: DataSegment =
-            unsafe { shim::ring_read(view.ring.unwrap_unchecked().add(offset)) };
+    for index in 0..view.geometry.max_segments() {
+        // SAFETY: the caller's promise, and the loop ends with the list.
+        let segment = unsafe { segment_of(view, cqe, index) };
         let len = left.min(segment.len() as usize);
         if len == 0 {
             break;

@@ -4,7 +4,7 @@ use std::io;
 use std::ptr::NonNull;
 
 use super::cqe::Remark;
-use super::shim::{AtomicU32, AtomicU64, Ordering, ROUTES, Shared, SparseTable};
+use super::shim::{AtomicU32, AtomicU64, Ordering, ROUTES, Shared, SparseTable, summed};
 use super::slot::{SendSlot, Slot};
 use super::tm::TagEntries;
 use super::wqe::ReceiveGeometry;
@@ -61,10 +61,8 @@ impl SendView {
     pub(crate) unsafe fn slot<'a>(self, request: u64) -> &'a SendSlot {
         // SAFETY: the caller's promise; the mask keeps the index in bounds.
         unsafe {
-            self.slots
-                .unwrap_unchecked()
-                .add((request & self.slot_mask) as usize)
-                .as_ref()
+            let index = (request & self.slot_mask) as usize;
+            summed(self.slots.unwrap_unchecked().add(index)).as_ref()
         }
     }
 }
@@ -76,10 +74,8 @@ impl ReceiveView {
     pub(crate) unsafe fn slot<'a>(self, entry: u32) -> &'a Slot {
         // SAFETY: the caller's promise; the mask keeps the index in bounds.
         unsafe {
-            self.slots
-                .unwrap_unchecked()
-                .add((entry & self.slot_mask) as usize)
-                .as_ref()
+            let index = (entry & self.slot_mask) as usize;
+            summed(self.slots.unwrap_unchecked().add(index)).as_ref()
         }
     }
 }
@@ -187,24 +183,28 @@ impl RouteTable {
     }
 
     pub(crate) fn finder(&self) -> RouteFinder {
-        RouteFinder(self.0.first())
+        RouteFinder {
+            first: self.0.first(),
+            mask: (ROUTES as u32 - 1) << 8,
+        }
     }
 }
 
 /// A poller's pointer to the table.
 #[derive(Clone, Copy)]
-pub(crate) struct RouteFinder(NonNull<Route>);
+pub(crate) struct RouteFinder {
+    first: NonNull<Route>,
+    /// A constant, but one in memory takes no register in the caller's loop.
+    mask: u32,
+}
 
 impl RouteFinder {
     /// # Safety
     /// The table outlives `'a`.
     #[inline(always)]
     pub(crate) unsafe fn find<'a>(self, user_index_word: u32) -> &'a Route {
+        let offset = (user_index_word & self.mask) as usize * size_of::<Route>() / 256;
         // SAFETY: the caller's promise; the mask keeps any word in bounds.
-        unsafe {
-            self.0
-                .add((user_index_word as usize >> 8) & (ROUTES - 1))
-                .as_ref()
-        }
+        unsafe { summed(self.first.byte_add(offset)).as_ref() }
     }
 }

@@ -1,6 +1,10 @@
 //! The posting half of a send queue.
 
+mod batch;
+
 use std::ptr::NonNull;
+
+pub(crate) use batch::SendBatch;
 
 use super::doorbell::{Doorbell, Gate, Phase, Register};
 use super::lease::Lease;
@@ -44,7 +48,7 @@ pub(crate) struct SendLayout {
     ring: NonNull<u8>,
     byte_mask: usize,
     view: SendView,
-    queue_word: u32,
+    queue_word: u64,
     pub(crate) limits: PayloadLimits,
     /// What an unsignalled request gets all the same.
     least_flags: ControlFlags,
@@ -53,10 +57,13 @@ pub(crate) struct SendLayout {
 impl SendLayout {
     #[inline(always)]
     pub(crate) fn writer(&self, block: u32) -> WqeWriter {
+        let start = (block as usize * BLOCK) & self.byte_mask;
         WqeWriter {
+            // SAFETY: the offset is inside the ring.
+            first: shim::summed(unsafe { self.ring.add(start) }),
             ring: self.ring,
             byte_mask: self.byte_mask,
-            start: (block as usize * BLOCK) & self.byte_mask,
+            start,
         }
     }
 
@@ -70,26 +77,28 @@ impl SendLayout {
     ///
     /// # Safety
     /// The request at `cursor` was admitted, and `units` is within the ring's longest WQE.
+    /// `wqe` is the cursor's writer.
     #[inline(always)]
     pub(crate) unsafe fn seal(
         &self,
         cursor: &mut Cursor,
+        wqe: WqeWriter,
         control: Control,
         units: u32,
         lease: Lease,
     ) {
-        let opening = Opening::new(cursor.block, control.opcode);
         let segment = ControlSegment::new(
-            opening,
+            cursor.block,
+            control.opcode,
             self.queue_word,
             units,
             control.flags,
             control.immediate,
         );
         // SAFETY: the caller's promise.
-        unsafe { self.writer(cursor.block).put(0, segment) };
+        unsafe { wqe.put(0, segment) };
         let slot = self.slot(cursor.head);
-        slot.opening.store(opening.0, Ordering::Relaxed);
+        slot.opening.store(segment.opening().0, Ordering::Relaxed);
         slot.request.fill(control.id, lease);
         cursor.head += 1;
         cursor.block = cursor.block.wrapping_add(units.div_ceil(UNITS_PER_BLOCK));
@@ -117,7 +126,7 @@ impl SendLayout {
         // SAFETY: the caller's promise.
         unsafe {
             request.write_body(self.limits, wqe);
-            self.seal(cursor, control, units, request.payload.lease());
+            self.seal(cursor, wqe, control, units, request.payload.lease());
         }
         wqe
     }
@@ -128,8 +137,14 @@ impl SendLayout {
     /// The request at `cursor` was admitted.
     pub(crate) unsafe fn write_hidden_nop(&self, cursor: &mut Cursor) -> WqeWriter {
         let wqe = self.writer(cursor.block);
-        let opening = Opening::new(cursor.block, Opcode::Nop);
-        let segment = ControlSegment::new(opening, self.queue_word, 1, ControlFlags::SIGNALLED, 0);
+        let segment = ControlSegment::new(
+            cursor.block,
+            Opcode::Nop,
+            self.queue_word,
+            1,
+            ControlFlags::SIGNALLED,
+            0,
+        );
         // SAFETY: the caller's promise.
         unsafe { wqe.put(0, segment) };
         let slot = self.slot(cursor.head);
@@ -157,17 +172,27 @@ struct Unrung {
     lone_units: u32,
 }
 
+/// The first requests that need more than one comparison.
+#[derive(Clone, Copy, Default)]
+struct Limits {
+    unsignalled: u64,
+    /// The ring has no signal to force on a request that has one.
+    signalled: u64,
+}
+
 pub(crate) struct SendRing {
     pub(crate) cursor: Cursor,
     /// A request of each class may go while the head is below its entry. That one comparison stands
     /// for a full ring, a stale tail, a due signal, staged work, the QP's state and its type.
-    fast_until: [u64; Class::COUNT],
+    fast_until: [Limits; Class::COUNT],
     pub(crate) layout: SendLayout,
     pub(crate) doorbell: Doorbell,
     depth: u64,
     signal_due: u64,
     staged: Option<Unrung>,
     classes: &'static [Class],
+    /// A bit for each of them, unless there is no queue.
+    class_bits: u32,
     tail: NonNull<AtomicU64>,
     gate: NonNull<Gate>,
 }
@@ -185,7 +210,7 @@ impl SendRing {
         let depth = u64::from(geometry.depth);
         Self {
             cursor: parts.start,
-            fast_until: [0; Class::COUNT],
+            fast_until: Default::default(),
             layout: SendLayout {
                 ring: parts.ring,
                 byte_mask: geometry.bytes().saturating_sub(1),
@@ -207,6 +232,8 @@ impl SendRing {
             signal_due: parts.start.head + depth / 2,
             staged: None,
             classes: parts.classes,
+            class_bits: (parts.classes.iter().filter(|_| depth != 0))
+                .fold(0, |bits, &class| bits | 1 << class as u32),
             tail: parts.tail,
             gate: parts.gate,
         }
@@ -262,7 +289,7 @@ impl SendRing {
         Self {
             cursor,
             doorbell,
-            fast_until: [0; Class::COUNT],
+            fast_until: Default::default(),
             ..*self
         }
     }
@@ -271,10 +298,34 @@ impl SendRing {
         self.doorbell.register()
     }
 
+    #[inline(always)]
+    pub(crate) fn admits_at_once(&self, class: Class, head: u64, signalled: bool) -> bool {
+        let limits = &self.fast_until[class as usize];
+        head < if signalled {
+            limits.signalled
+        } else {
+            limits.unsignalled
+        }
+    }
+
+    /// Whether a request may skip admission and has data. Only such a post is inlined, so the size
+    /// and the flags of its WQE are constants.
+    #[inline(always)]
+    fn goes_straight<O: Operation, P: Payload, A: Addressing>(
+        &self,
+        request: &Request<O, P, A>,
+        head: u64,
+        signal_by_default: bool,
+    ) -> bool {
+        let signalled = request.control.signalled.unwrap_or(signal_by_default);
+        self.admits_at_once(Request::<O, P, A>::CLASS, head, signalled)
+            && !request.payload.is_empty()
+    }
+
     /// Finds room for the request numbered `head`.
     #[inline(always)]
     pub(crate) fn admit(&mut self, class: Class, head: u64) -> Result<Admission, Refusal> {
-        if head < self.fast_until[class as usize] {
+        if self.admits_at_once(class, head, false) {
             Ok(Admission::Free)
         } else {
             self.admit_and_ring_staged(class, head)
@@ -292,20 +343,22 @@ impl SendRing {
     /// Whether the QP's type and state let it take this class.
     #[inline]
     pub(crate) fn permits(&self, class: Class) -> Result<(), Refusal> {
-        if self.depth == 0 {
-            return Err(Refusal::NoQueue);
-        }
-        if !self.classes.contains(&class) {
-            return Err(Refusal::WrongQpType);
+        if self.class_bits & 1 << class as u32 == 0 {
+            return Err(unlikely(if self.depth == 0 {
+                Refusal::NoQueue
+            } else {
+                Refusal::WrongQpType
+            }));
         }
         // SAFETY: `new`'s promise.
         match unsafe { self.gate.as_ref() }.get() {
             Phase::Sending => Ok(()),
-            Phase::Stopped => Err(Refusal::Stopped),
-            Phase::Reset | Phase::Receiving => Err(Refusal::NotReady),
+            Phase::Stopped => Err(unlikely(Refusal::Stopped)),
+            Phase::Reset | Phase::Receiving => Err(unlikely(Refusal::NotReady)),
         }
     }
 
+    #[inline]
     fn admit_slowly(&mut self, class: Class, head: u64) -> Result<Admission, Refusal> {
         self.permits(class)?;
         let last_free = self.tail() + self.depth - 1;
@@ -320,7 +373,10 @@ impl SendRing {
             Admission::Free
         };
         for &class in self.classes {
-            self.fast_until[class as usize] = last_free.min(self.signal_due);
+            self.fast_until[class as usize] = Limits {
+                unsignalled: last_free.min(self.signal_due),
+                signalled: last_free + 1,
+            };
         }
         Ok(admission)
     }
@@ -345,10 +401,8 @@ impl SendRing {
         let signalled = request.control.signalled.unwrap_or(signal_by_default)
             || admission == Admission::MustSignal;
         // SAFETY: the request was measured and admitted just above.
-        Ok((
-            unsafe { self.layout.write(cursor, request, units, signalled) },
-            units,
-        ))
+        let wqe = unsafe { self.layout.write(cursor, request, units, signalled) };
+        Ok((wqe, units))
     }
 
     /// Writes one request and rings for it.
@@ -357,8 +411,30 @@ impl SendRing {
         &mut self,
         request: Request<O, P, A>,
     ) -> Result<(), Refused<P::Returned>> {
+        if self.goes_straight(&request, self.cursor.head, true) {
+            self.place_and_ring(request, |_, _, _| Ok(Admission::Free))
+        } else {
+            self.post_slowly(request.repacked())
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn post_slowly<O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        request: Request<O, P, A>,
+    ) -> Result<(), Refused<P::Returned>> {
+        self.place_and_ring(request, Self::admit)
+    }
+
+    #[inline(always)]
+    fn place_and_ring<O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        request: Request<O, P, A>,
+        admit: impl FnOnce(&mut Self, Class, u64) -> Result<Admission, Refusal>,
+    ) -> Result<(), Refused<P::Returned>> {
         let mut cursor = self.cursor;
-        let (wqe, units) = self.place(&mut cursor, request, true, Self::admit)?;
+        let (wqe, units) = self.place(&mut cursor, request, true, admit)?;
         self.cursor = cursor;
         // SAFETY: the WQE is complete, as is every earlier one.
         unsafe { self.doorbell.ring(cursor.block, wqe, units) };
@@ -379,7 +455,7 @@ impl SendRing {
             lone_units: if self.staged.is_none() { units } else { 0 },
         });
         // The next post takes the slow path, which rings for this one first.
-        self.fast_until = [0; Class::COUNT];
+        self.fast_until = Default::default();
         Ok(())
     }
 
@@ -418,18 +494,8 @@ impl SendRing {
     /// Starts again from block zero, as the card does after RESET. Every WQE has its CQE.
     pub(crate) fn rewind(&mut self) {
         self.cursor.block = 0;
-        self.fast_until = [0; Class::COUNT];
+        self.fast_until = Default::default();
         self.doorbell.clear_record();
-    }
-
-    #[inline(always)]
-    pub(crate) fn batch(&mut self) -> SendBatch<'_> {
-        SendBatch {
-            cursor: self.cursor,
-            last_block: 0,
-            last_units: 0,
-            ring: self,
-        }
     }
 }
 
@@ -441,56 +507,4 @@ unsafe fn flags_of(wqe: WqeWriter) -> ControlFlags {
     ControlFlags::from_bits_retain(unsafe {
         shim::ring_read(wqe.unit(0).add(ControlSegment::FLAGS_OFFSET))
     })
-}
-
-/// Requests that share one doorbell. The cursor stays in registers until then, so forgetting a
-/// batch leaks its buffers and sends nothing.
-pub(crate) struct SendBatch<'a> {
-    ring: &'a mut SendRing,
-    cursor: Cursor,
-    last_block: u32,
-    last_units: u32,
-}
-
-impl SendBatch<'_> {
-    #[inline(always)]
-    pub(crate) fn post<O: Operation, P: Payload, A: Addressing>(
-        &mut self,
-        request: Request<O, P, A>,
-    ) -> Result<(), Refused<P::Returned>> {
-        let block = self.cursor.block;
-        (_, self.last_units) =
-            self.ring
-                .place(&mut self.cursor, request, false, SendRing::admit)?;
-        self.last_block = block;
-        Ok(())
-    }
-
-    #[inline(always)]
-    pub(crate) fn len(&self) -> usize {
-        (self.cursor.head - self.ring.cursor.head) as usize
-    }
-
-    /// Rings for what has been posted since the last call.
-    #[inline(always)]
-    pub(crate) fn ring(&mut self, signal_last: bool) {
-        let count = self.len();
-        if count == 0 {
-            return;
-        }
-        let wqe = self.ring.layout.writer(self.last_block);
-        self.ring.cursor = self.cursor;
-        // SAFETY: the card does not know of these WQEs yet, and all of them are complete.
-        unsafe {
-            if signal_last {
-                let flags = flags_of(wqe) | ControlFlags::SIGNALLED;
-                shim::ring_write(wqe.unit(0).add(ControlSegment::FLAGS_OFFSET), flags.bits());
-            }
-            self.ring.doorbell.ring(
-                self.cursor.block,
-                wqe,
-                if count == 1 { self.last_units } else { 0 },
-            );
-        }
-    }
 }

@@ -7,8 +7,8 @@ use std::ptr::NonNull;
 
 use super::doorbell::Record;
 use super::payload::Target;
-use super::receive_ring::{check_target, write_segments};
-use super::refusal::{Refusal, Refused, unlikely};
+use super::receive_ring::{Receive, check_target, lone_segment, write_segments};
+use super::refusal::{Refusal, Refused};
 use super::route::ReceiveView;
 use super::shim::{self, AtomicU32, AtomicU64, LANES, Ordering};
 use super::slot::vacant_slots;
@@ -62,6 +62,8 @@ pub(crate) struct SharedReceiveRing {
     posted: u64,
     /// Posts may go while `posted` is below this.
     fast_until: u64,
+    /// No more than that, and reached before the entries wrap. It is zero if WQEs have lists.
+    straight_until: u64,
     /// The entry that the card expects next. It is vacant.
     spare: u32,
     max_segments: u32,
@@ -93,6 +95,7 @@ impl SharedReceiveRing {
         Self {
             posted: start,
             fast_until: 0,
+            straight_until: 0,
             spare: 0,
             max_segments,
             view,
@@ -116,43 +119,71 @@ impl SharedReceiveRing {
 
     #[inline(always)]
     pub(crate) fn post<T: Target>(&mut self, id: u64, target: T) -> Result<(), Refused<T>> {
-        if let Err(reason) = check_target(&target, self.max_segments) {
-            return Err(Refused {
-                reason,
-                buffer: target,
-            });
-        }
-        let entry = self.spare;
-        let mut next = (entry + 1) & self.view.slot_mask;
-        // SAFETY: `new`'s promise.
-        if self.posted >= self.fast_until || !unsafe { self.view.slot(next) }.is_vacant() {
-            match self.find_spare() {
-                Some(found) => next = found,
-                None => {
-                    return Err(unlikely(Refused {
-                        reason: Refusal::Full,
-                        buffer: target,
-                    }));
-                }
+        let (entry, posted) = (self.spare as usize, self.posted);
+        let next = self.spare + 1;
+        // SAFETY: `new`'s promise. Below that limit the next entry is inside the ring too. The spare
+        // one is vacant, so its WQE is ours.
+        unsafe {
+            let slots = self.view.slots.unwrap_unchecked();
+            if posted < self.straight_until
+                && slots.add(entry + 1).as_ref().is_vacant()
+                && let Some(&segment) = lone_segment(&target)
+            {
+                let wqe = self.view.ring.unwrap_unchecked().add(entry * 2 * UNIT);
+                shim::ring_write(wqe.add(UNIT), segment);
+                set_link(wqe, next);
+                (slots.add(entry).as_ref()).fill(id, target.into_landing_lease());
+                self.publish(posted + 1, next);
+                return Ok(());
             }
         }
-        // SAFETY: the spare entry is vacant, so its WQE is ours.
-        unsafe {
-            let wqe = wqe(&self.view, entry);
-            set_link(wqe, next);
-            write_segments(wqe.add(UNIT), target.landing(), self.max_segments);
-            self.view.slot(entry).fill(id, target.into_landing_lease());
-        }
-        self.spare = next;
-        self.posted += 1;
-        self.record.publish(self.posted as u32);
-        Ok(())
+        self.post_slowly(Receive { id, target })
     }
 
     #[cold]
     #[inline(never)]
+    fn post_slowly<T: Target>(
+        &mut self,
+        Receive { id, target }: Receive<T>,
+    ) -> Result<(), Refused<T>> {
+        let admitted = check_target(&target, self.max_segments)
+            .and_then(|()| self.find_spare().ok_or(Refusal::Full));
+        let next = match admitted {
+            Ok(next) => next,
+            Err(reason) => {
+                return Err(Refused {
+                    reason,
+                    buffer: target,
+                });
+            }
+        };
+        // SAFETY: the spare entry is vacant, so its WQE is ours.
+        unsafe {
+            let wqe = wqe(&self.view, self.spare);
+            set_link(wqe, next);
+            write_segments(wqe.add(UNIT), target.landing(), self.max_segments);
+            self.view
+                .slot(self.spare)
+                .fill(id, target.into_landing_lease());
+        }
+        self.publish(self.posted + 1, next);
+        if self.max_segments == 1 {
+            let before_wrap = u64::from(self.view.slot_mask - next);
+            self.straight_until = self.fast_until.min(self.posted + before_wrap);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, posted: u64, spare: u32) {
+        (self.posted, self.spare) = (posted, spare);
+        self.record.publish(posted as u32);
+    }
+
     fn find_spare(&mut self) -> Option<u32> {
-        self.fast_until = self.taken_back() + self.depth;
+        if self.posted >= self.fast_until {
+            self.fast_until = self.taken_back() + self.depth;
+        }
         if self.posted >= self.fast_until {
             return None;
         }

@@ -71,6 +71,10 @@ pub(crate) fn body_before_release() {
 /// A pause orders nothing.
 pub(crate) fn back_off() {}
 
+pub(crate) fn summed<T>(pointer: NonNull<T>) -> NonNull<T> {
+    pointer
+}
+
 pub(crate) struct Shared<T>(loom::cell::UnsafeCell<T>);
 
 impl<T: Default> Default for Shared<T> {

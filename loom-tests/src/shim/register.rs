@@ -82,7 +82,7 @@ pub(crate) unsafe fn register_write(register: NonNull<u8>, value: u64) {
     Uar::get().store(register, &value.to_ne_bytes());
 }
 
-pub(crate) unsafe fn register_write_block(register: NonNull<u8>, block: NonNull<u8>) {
+pub(crate) unsafe fn register_write_block(register: NonNull<u8>, block: NonNull<u8>, _units: u32) {
     // SAFETY: the caller's promise.
     Uar::get().store(register, &unsafe { ring_read::<[u8; 64]>(block) });
 }

@@ -5,10 +5,9 @@ use std::ptr;
 
 use super::CompletionRing;
 use crate::mlx5::completion::{Completion, Origin};
-use crate::mlx5::cqe::{Cqe, last_byte};
+use crate::mlx5::cqe::last_byte;
 use crate::mlx5::receive_ring::{ReceiveRing, Renewals};
 use crate::mlx5::route::Route;
-use crate::mlx5::shim;
 
 /// Publishes even if the caller's closure panics. The frame that it had is then shown again.
 struct Run<'a> {
@@ -20,7 +19,7 @@ impl Drop for Run<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         // In this order, so that no receive is with the card while its last CQE takes up room.
-        self.completions.layout.publish(self.completions.index);
+        self.completions.publish();
         self.receives.finish();
     }
 }
@@ -28,7 +27,7 @@ impl Drop for Run<'_> {
 impl CompletionRing {
     #[inline(always)]
     pub(crate) fn has_more(&self) -> bool {
-        self.ready().is_some()
+        self.cursor.peek().is_written()
     }
 
     /// Shows `each` up to `most` successful receives of `route`, and posts each again. It stops at
@@ -46,17 +45,20 @@ impl CompletionRing {
     ) -> usize {
         // SAFETY: the caller is the side's poller.
         let remark = unsafe { route.receive.view() }.remark;
-        let routes = self.routes;
+        let routes = self.reader.routes;
         let mut run = Run {
             completions: self,
             receives: receives.renewals(),
         };
         let mut left = most;
-        while left != 0 && run.completions.ready() == Some(last_byte::SEND) {
+        while left != 0
+            && let peeked = run.completions.cursor.peek()
+            && peeked.ends_in(last_byte::SEND, 0)
+        {
             // SAFETY: software owns the CQE, and the table outlives the ring. Only this poller empties
             // the route's slots, and the lent lease is never dropped.
             unsafe {
-                let cqe: Cqe = shim::ring_read(run.completions.cqe);
+                let cqe = peeked.open();
                 if !ptr::eq(routes.find(cqe.user_index_word), route) {
                     break;
                 }
@@ -65,7 +67,7 @@ impl CompletionRing {
                 };
                 let frame = Completion::new(request.lend(), Origin::Received, None, cqe);
                 each(&ManuallyDrop::new(frame.remarked(remark)));
-                run.completions.consume();
+                (run.completions.cursor).pass(peeked, &run.completions.reader.layout);
                 run.receives.renew(cqe.entry(), request);
             }
             left -= 1;

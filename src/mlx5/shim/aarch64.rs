@@ -1,8 +1,17 @@
 //! Barriers for aarch64. Rust's fences cover the inner-shareable domain, and the card is outside it.
 
 use std::arch::asm;
+use std::ptr::NonNull;
 
 pub(super) type Vector = std::arch::aarch64::uint64x2_t;
+
+/// # Safety
+/// The 16 aligned bytes from `OFFSET` on are ring memory that nobody is writing.
+#[inline(always)]
+pub(super) unsafe fn load<const OFFSET: usize>(block: NonNull<u8>) -> Vector {
+    // SAFETY: the caller's promise.
+    unsafe { block.add(OFFSET).cast().read() }
+}
 
 /// Keeps the card from seeing a record that counts a WQE before it can see that WQE.
 #[inline(always)]

@@ -1,5 +1,6 @@
 //! Every access that the rings make to shared memory, and the barriers between those accesses.
 
+use std::arch::asm;
 use std::marker::PhantomData;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU8;
@@ -63,6 +64,19 @@ pub(crate) fn back_off() {
     }
 }
 
+/// The same pointer, with its sum done once. Otherwise the compiler keeps both terms for the first
+/// access, and adds them up for the later ones all the same.
+#[inline(always)]
+#[allow(clippy::pointers_in_nomem_asm_block)]
+pub(crate) fn summed<T>(pointer: NonNull<T>) -> NonNull<T> {
+    let mut pointer = pointer.as_ptr();
+    // SAFETY: no instruction is emitted, so the pointer stays as it is.
+    unsafe {
+        asm!("/* {} */", inout(reg) pointer, options(pure, nomem, nostack, preserves_flags));
+        NonNull::new_unchecked(pointer)
+    }
+}
+
 /// [`ROUTES`] entries that take no memory until they are touched.
 pub(crate) struct SparseTable<T>(MmapRaw, PhantomData<T>);
 
@@ -94,8 +108,30 @@ pub(crate) unsafe fn ring_write<T: Copy>(at: NonNull<u8>, value: T) {
 /// `bytes.len()` bytes from `at` are ring memory that the card has given back.
 #[inline(always)]
 pub(crate) unsafe fn ring_write_bytes(at: NonNull<u8>, bytes: &[u8]) {
+    let (from, to, len) = (bytes.as_ptr(), at.as_ptr(), bytes.len());
+    // Two moves that may overlap cost less than a call, when the length is not a constant.
     // SAFETY: the caller's promise; no reference ever points into a ring, so they cannot overlap.
-    unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), at.as_ptr(), bytes.len()) }
+    unsafe {
+        match len {
+            8..=16 => copy_both_ends::<8>(from, to, len),
+            17..=32 => copy_both_ends::<16>(from, to, len),
+            33..=64 => copy_both_ends::<32>(from, to, len),
+            _ => ptr::copy_nonoverlapping(from, to, len),
+        }
+    }
+}
+
+/// # Safety
+/// As for `copy_nonoverlapping`, and `len` is from `WIDTH` to twice that.
+#[inline(always)]
+unsafe fn copy_both_ends<const WIDTH: usize>(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (front, back): ([u8; WIDTH], [u8; WIDTH]) =
+            (*from.cast(), *from.add(len - WIDTH).cast());
+        *to.cast() = front;
+        *to.add(len - WIDTH).cast() = back;
+    }
 }
 
 /// # Safety
@@ -136,21 +172,29 @@ pub(crate) unsafe fn register_write(register: NonNull<u8>, value: u64) {
     unsafe { register.cast::<WO<u64>>().as_ref().write(value) }
 }
 
-/// One 64-byte block of a BlueFlame burst: four 16-byte stores in ascending order.
+/// One 64-byte block of a BlueFlame burst: four 16-byte stores in ascending order. The card ignores
+/// what follows a WQE, so the third and fourth repeat the one before unless `units` reaches them.
 ///
 /// # Safety
 /// `register` is 64 aligned bytes of a BlueFlame register, and `block` a block of a send ring.
 #[inline(always)]
-pub(crate) unsafe fn register_write_block(register: NonNull<u8>, block: NonNull<u8>) {
-    for unit in 0..4 {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let value = block.cast::<arch::Vector>().add(unit).read();
-            register
-                .cast::<WO<arch::Vector>>()
-                .add(unit)
-                .as_ref()
-                .write(value);
+pub(crate) unsafe fn register_write_block(register: NonNull<u8>, block: NonNull<u8>, units: u32) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (first, second) = (arch::load::<0>(block), arch::load::<16>(block));
+        let third = if units > 2 {
+            arch::load::<32>(block)
+        } else {
+            second
+        };
+        let fourth = if units > 3 {
+            arch::load::<48>(block)
+        } else {
+            third
+        };
+        let register = register.cast::<[WO<arch::Vector>; 4]>().as_ref();
+        for (unit, value) in register.iter().zip([first, second, third, fourth]) {
+            unit.write(value);
         }
     }
 }

@@ -1,8 +1,31 @@
 //! Barriers for x86-64, where ordinary memory is already ordered for the card.
 
 use std::arch::asm;
+use std::ptr::NonNull;
 
 pub(super) type Vector = std::arch::x86_64::__m128i;
+
+/// Loads a unit of a new WQE in halves, as it was stored. One load that spans two pending stores
+/// has to wait for both to reach the cache, which would double the time of a post.
+///
+/// # Safety
+/// The 16 bytes from `OFFSET` on are ring memory that nobody is writing.
+#[inline(always)]
+pub(super) unsafe fn load<const OFFSET: usize>(block: NonNull<u8>) -> Vector {
+    let unit;
+    // SAFETY: the caller's promise.
+    unsafe {
+        asm!(
+            "movq {unit}, qword ptr [{block} + {offset}]",
+            "movhps {unit}, qword ptr [{block} + {offset} + 8]",
+            unit = out(xmm_reg) unit,
+            block = in(reg) block.as_ptr(),
+            offset = const OFFSET,
+            options(pure, readonly, nostack, preserves_flags),
+        );
+    }
+    unit
+}
 
 #[inline(always)]
 fn compiler_barrier() {

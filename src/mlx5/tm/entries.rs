@@ -1,11 +1,14 @@
 //! The poller's side of the tag list.
 
+use std::ptr::NonNull;
+
+use super::list::Tenancy;
 use crate::mlx5::completion::{Completion, Op, Origin};
 use crate::mlx5::cqe::{Cause, Cqe, TagCode, last_byte};
 use crate::mlx5::lease::Lease;
 use crate::mlx5::retire::{Oldest, Step};
 use crate::mlx5::route::{SendView, Side};
-use crate::mlx5::shim::{AtomicU32, Ordering, Shared};
+use crate::mlx5::shim::{AtomicU32, Ordering, Shared, summed};
 use crate::mlx5::slot::{Slot, vacant_slots};
 use crate::mlx5::wqe::{Opcode, Opening};
 
@@ -56,13 +59,22 @@ struct Announcement {
 
 #[derive(Default)]
 #[repr(C, align(32))]
-struct Entry {
-    slot: Slot,
+pub(super) struct Entry {
+    pub(super) slot: Slot,
     /// The bytes that the receive holds. The card may report a longer message as a success.
     capacity: AtomicU32,
+    /// Only the poster touches this.
+    pub(super) tenancy: Shared<Tenancy>,
 }
 
 impl Entry {
+    #[inline(always)]
+    pub(super) fn fill(&self, id: u64, lease: Lease, capacity: u32) {
+        // Filling the slot publishes this.
+        self.capacity.store(capacity, Ordering::Relaxed);
+        self.slot.fill(id, lease);
+    }
+
     #[inline(always)]
     fn holds(&self, cqe: Cqe) -> bool {
         cqe.byte_count() <= self.capacity.load(Ordering::Relaxed)
@@ -72,11 +84,12 @@ impl Entry {
 /// A tag list's receives. The index of each is the card's.
 pub(crate) struct TagEntries {
     slots: Box<[Entry]>,
+    mask: u32,
     /// Only the poller touches these.
     announced: Box<[Shared<Option<Announcement>>]>,
 }
 
-// SAFETY: slots are atomics, and announcements belong to the one poller.
+// SAFETY: slots are atomics, tenancies belong to the one poster, and announcements to the one poller.
 unsafe impl Sync for TagEntries {}
 
 impl TagEntries {
@@ -85,6 +98,7 @@ impl TagEntries {
         assert!(count.is_power_of_two());
         Self {
             slots: vacant_slots(count),
+            mask: count - 1,
             announced: vacant_slots(count),
         }
     }
@@ -96,13 +110,13 @@ impl TagEntries {
 
     #[inline(always)]
     pub(super) fn mask(&self) -> u32 {
-        self.slots.len() as u32 - 1
+        self.mask
     }
 
     #[inline(always)]
     fn entry(&self, entry: u32) -> &Entry {
         // SAFETY: the length is a power of two.
-        unsafe { self.slots.get_unchecked((entry & self.mask()) as usize) }
+        unsafe { summed(self.first().add((entry & self.mask) as usize)).as_ref() }
     }
 
     #[inline(always)]
@@ -111,11 +125,8 @@ impl TagEntries {
     }
 
     #[inline(always)]
-    pub(super) fn fill(&self, entry: u32, id: u64, lease: Lease, capacity: u32) {
-        let entry = self.entry(entry);
-        // Filling the slot publishes this.
-        entry.capacity.store(capacity, Ordering::Relaxed);
-        entry.slot.fill(id, lease);
+    pub(super) fn first(&self) -> NonNull<Entry> {
+        NonNull::from(&*self.slots).cast()
     }
 
     pub(crate) fn slots(&self) -> impl Iterator<Item = &Slot> {

@@ -3,21 +3,21 @@
 use std::ptr::NonNull;
 
 use super::UnexpectedCount;
-use super::entries::{Note, TagEntries};
+use super::entries::{Entry, Note, TagEntries};
 use crate::mlx5::lease::Lease;
 use crate::mlx5::payload::{Target, WqeWriter};
-use crate::mlx5::receive_ring::check_target;
+use crate::mlx5::receive_ring::{Receive, check_target, lone_segment};
 use crate::mlx5::refusal::{Refusal, Refused, unlikely};
 use crate::mlx5::request::{Class, Control};
-use crate::mlx5::send_ring::{Admission, SendRing};
-use crate::mlx5::shim::Ordering;
+use crate::mlx5::send_ring::{Admission, Cursor, SendRing};
+use crate::mlx5::shim::{Ordering, summed};
 use crate::mlx5::wqe::{ControlFlags, DataSegment, Opcode};
 
 /// Names one tagged receive, for removing it. It goes stale when that receive completes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TagHandle {
     entry: u32,
-    stamp: u64,
+    tenancy: Tenancy,
 }
 
 /// What may accompany an addition to the tag list.
@@ -36,7 +36,7 @@ enum ListOpcode {
     Remove = 0x20,
 }
 
-/// The first half of the tag segment.
+/// The first half of the tag segment. `entry` has 16 bits.
 #[inline(always)]
 fn operation_segment(
     opcode: ListOpcode,
@@ -44,37 +44,41 @@ fn operation_segment(
     entry: u32,
     handled: Option<UnexpectedCount>,
 ) -> [u64; 2] {
-    const WANT_CQE: u64 = 0x80;
-    const COUNT_VALID: u64 = 0x40;
+    const WANT_CQE: u8 = 0x80;
+    const COUNT_VALID: u8 = 0x40;
     let flags =
         if signalled { WANT_CQE } else { 0 } | if handled.is_some() { COUNT_VALID } else { 0 };
-    let count = handled.unwrap_or_default().get();
-    [
-        ((opcode as u64) << 56 | flags << 48 | u64::from(entry) << 32 | u64::from(count)).to_be(),
-        0,
-    ]
+    let count = u64::from(handled.unwrap_or_default().get());
+    let operation = u32::from_ne_bytes([opcode as u8, flags, 0, 0]) | entry.to_be();
+    [u64::from(operation) | count.to_be(), 0]
 }
 
 /// What only the poster knows of an entry.
-#[derive(Clone, Copy, Default)]
-struct Tenancy {
-    /// Matches the handle of the receive that the entry holds, until its removal is posted.
-    stamp: u64,
-    /// The entry must not be offered to the card again until this many operations have finished.
-    /// A removal that lost to a match still names it.
-    named_until: u64,
-}
+///
+/// A negative value is the stamp of the receive that it holds, until that one's removal is posted.
+/// Any other is the count of operations that must finish before the entry is offered to the card
+/// again, since a removal that lost to a match still names it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Tenancy(i64);
 
 pub(crate) struct TagListRing {
     pub(crate) commands: SendRing,
-    entries: NonNull<TagEntries>,
-    tenancies: Box<[Tenancy]>,
+    entries: NonNull<Entry>,
+    mask: u32,
     /// The entry that the card fills next, because the last addition announced it.
     spare: u32,
     /// A count of finished operations that may be stale.
     finished: u64,
-    /// Keeps this list's stamps apart from every other's.
-    first_stamp: u64,
+    /// Keeps this list's stamps negative, and apart from every other's.
+    stamp_bits: u64,
+}
+
+/// What the caller says of an addition, besides its receive.
+#[derive(Clone, Copy)]
+struct Addition {
+    tag: u64,
+    mask: u64,
+    options: ListOptions,
 }
 
 // SAFETY: the entries are shared through atomics.
@@ -91,44 +95,38 @@ impl TagListRing {
         serial: u32,
     ) -> Self {
         // SAFETY: the caller's promise.
-        let count = unsafe { entries.as_ref() }.mask() as usize + 1;
-        let tenancies = vec![Tenancy::default(); count].into();
+        let entries = unsafe { entries.as_ref() };
         Self {
             commands,
-            entries,
-            tenancies,
+            entries: entries.first(),
+            mask: entries.mask(),
             spare: 0,
             finished: 0,
-            first_stamp: u64::from(serial) << 44 | 1,
+            stamp_bits: 1 << 63 | u64::from(serial) << 43,
         }
     }
 
+    /// # Safety
+    /// `index` is no more than the mask, and the result does not outlive the ring.
     #[inline(always)]
-    fn entries(&self) -> &TagEntries {
-        // SAFETY: `new`'s promise.
-        unsafe { self.entries.as_ref() }
+    unsafe fn entry<'a>(&self, index: u32) -> &'a Entry {
+        // SAFETY: the caller's promise, and `new`'s.
+        unsafe { summed(self.entries.add(index as usize)).as_ref() }
     }
 
     #[inline(always)]
-    fn tenancy(&mut self, entry: u32) -> &mut Tenancy {
-        let index = (entry & self.entries().mask()) as usize;
-        // SAFETY: there is a tenancy for each entry.
-        unsafe { self.tenancies.get_unchecked_mut(index) }
+    fn is_free(&self, entry: &Entry) -> bool {
+        // SAFETY: this is the poster.
+        let Tenancy(named_until) = unsafe { entry.tenancy.get() };
+        named_until <= self.finished as i64 && entry.slot.is_vacant()
     }
 
-    #[inline(always)]
-    fn is_free(&mut self, entry: u32) -> bool {
-        self.entries().slot(entry).is_vacant() && self.tenancy(entry).named_until <= self.finished
-    }
-
-    #[cold]
-    #[inline(never)]
     fn find_spare(&mut self) -> Option<u32> {
         self.finished = self.commands.tail();
-        let (spare, mask) = (self.spare, self.entries().mask());
-        (1..=mask)
-            .map(|step| (spare + step) & mask)
-            .find(|&entry| self.is_free(entry))
+        (1..=self.mask)
+            .map(|step| (self.spare + step) & self.mask)
+            // SAFETY: the index is masked.
+            .find(|&index| self.is_free(unsafe { self.entry(index) }))
     }
 
     #[inline(always)]
@@ -140,61 +138,95 @@ impl TagListRing {
         target: T,
         options: ListOptions,
     ) -> Result<TagHandle, Refused<T>> {
-        let (next, admission) = match self.admit_addition(&target) {
+        let addition = Addition { tag, mask, options };
+        let (cursor, index) = (self.commands.cursor, self.spare);
+        let next = (index + 1) & self.mask;
+        // SAFETY: the index is masked. The operation was admitted, and the next entry is free.
+        unsafe {
+            if self
+                .commands
+                .admits_at_once(Class::TagList, cursor.head, options.signalled)
+                && self.is_free(self.entry(next))
+                && lone_segment(&target).is_some()
+            {
+                let receive = Receive { id, target };
+                return Ok(self.post_addition(
+                    cursor,
+                    [index, next],
+                    receive,
+                    addition,
+                    Admission::Free,
+                ));
+            }
+        }
+        self.add_slowly((Receive { id, target }, addition))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn add_slowly<T: Target>(
+        &mut self,
+        (receive, addition): (Receive<T>, Addition),
+    ) -> Result<TagHandle, Refused<T>> {
+        let (next, admission) = match self.admit_addition(&receive.target) {
             Ok(admitted) => admitted,
             Err(reason) => {
-                return Err(unlikely(Refused {
+                return Err(Refused {
                     reason,
-                    buffer: target,
-                }));
+                    buffer: receive.target,
+                });
             }
         };
-        let entry = std::mem::replace(&mut self.spare, next);
-        let stamp = self.first_stamp.wrapping_add(self.commands.cursor.head);
-        self.tenancy(entry).stamp = stamp;
-        let segment = target
-            .landing()
-            .first()
-            .copied()
-            .unwrap_or(DataSegment::END);
-        self.entries()
-            .fill(entry, id, target.into_landing_lease(), segment.len());
+        let (cursor, entries) = (self.commands.cursor, [self.spare, next]);
+        // SAFETY: the operation was admitted, and the next entry is free.
+        Ok(unsafe { self.post_addition(cursor, entries, receive, addition, admission) })
+    }
 
+    fn admit_addition(&mut self, target: &impl Target) -> Result<(u32, Admission), Refusal> {
+        check_target(target, 1)?;
+        let next = self.find_spare().ok_or(Refusal::TagListFull)?;
+        Ok((next, self.admit()?))
+    }
+
+    /// # Safety
+    /// The operation at `cursor` was admitted. `index` is the spare entry, and `next` is free.
+    #[inline(always)]
+    unsafe fn post_addition(
+        &mut self,
+        cursor: Cursor,
+        [index, next]: [u32; 2],
+        Receive { id, target }: Receive<impl Target>,
+        Addition { tag, mask, options }: Addition,
+        admission: Admission,
+    ) -> TagHandle {
+        let tenancy = Tenancy((self.stamp_bits | cursor.head) as i64);
+        let signalled = options.signalled || admission == Admission::MustSignal;
         let mut note = Note::ADD;
         note.set(Note::REPORTED, options.signalled);
-        note.set(
-            Note::SIGNALLED,
-            options.signalled || admission == Admission::MustSignal,
-        );
-        let wqe = self.wqe();
-        // SAFETY: the operation was admitted, and fills one block.
+        note.set(Note::SIGNALLED, signalled);
+        let wqe = self.commands.layout.writer(cursor.block);
+        // SAFETY: the caller's promise. This is the poster, and an addition fills one block.
         unsafe {
+            let segment = target.landing().first().unwrap_or(&DataSegment::END);
+            let capacity = segment.len();
+            wqe.put(3, *segment);
+            self.spare = next;
+            // The card masks only the message's tag before it compares.
+            wqe.put(2, [(tag & mask).to_be(), mask.to_be()]);
             // An addition names the entry after its own.
             wqe.put(
                 1,
-                operation_segment(
-                    ListOpcode::Add,
-                    note.contains(Note::SIGNALLED),
-                    next,
-                    options.handled,
-                ),
+                operation_segment(ListOpcode::Add, signalled, next, options.handled),
             );
-            // The card masks only the message's tag before it compares.
-            wqe.put(2, [(tag & mask).to_be(), mask.to_be()]);
-            wqe.put(3, segment);
-            self.ring(wqe, id, 4, note.bits());
+            let entry = self.entry(index);
+            entry.tenancy.set(tenancy);
+            entry.fill(id, target.into_landing_lease(), capacity);
+            self.ring(cursor, wqe, id, 4, note.bits());
         }
-        Ok(TagHandle { entry, stamp })
-    }
-
-    #[inline(always)]
-    fn admit_addition(&mut self, target: &impl Target) -> Result<(u32, Admission), Refusal> {
-        check_target(target, 1)?;
-        let mut next = (self.spare + 1) & self.entries().mask();
-        if !self.is_free(next) {
-            next = self.find_spare().ok_or(Refusal::TagListFull)?;
+        TagHandle {
+            entry: index,
+            tenancy,
         }
-        Ok((next, self.admit()?))
     }
 
     /// Always signalled: only the card knows whether a message has matched first.
@@ -205,19 +237,27 @@ impl TagListRing {
         handle: TagHandle,
         handled: Option<UnexpectedCount>,
     ) -> Result<(), Refusal> {
-        if self.tenancy(handle.entry).stamp != handle.stamp
-            || self.entries().slot(handle.entry).is_vacant()
-        {
+        let index = handle.entry & self.mask;
+        // SAFETY: the index is masked, and this is the poster.
+        let (entry, tenancy) = unsafe {
+            let entry = self.entry(index);
+            (entry, entry.tenancy.get())
+        };
+        if tenancy != handle.tenancy || entry.slot.is_vacant() {
             return Err(unlikely(Refusal::StaleTag));
         }
-        self.admit()?;
-        *self.tenancy(handle.entry) = Tenancy {
-            stamp: 0,
-            named_until: self.commands.cursor.head + 1,
-        };
-        let entry = handle.entry & self.entries().mask();
-        // SAFETY: the operation was admitted.
-        unsafe { self.signalled(id, ListOpcode::Remove, entry, Note::REMOVE, handled) };
+        let cursor = self.commands.cursor;
+        if !self
+            .commands
+            .admits_at_once(Class::TagList, cursor.head, true)
+        {
+            unlikely(&mut *self).admit()?;
+        }
+        // SAFETY: this is the poster, and the operation was admitted.
+        unsafe {
+            entry.tenancy.set(Tenancy((cursor.head + 1) as i64));
+            self.signalled(cursor, id, ListOpcode::Remove, index, handled);
+        }
         Ok(())
     }
 
@@ -225,7 +265,7 @@ impl TagListRing {
     pub(crate) fn sync(&mut self, id: u64, handled: UnexpectedCount) -> Result<(), Refusal> {
         self.admit()?;
         // SAFETY: the operation was admitted.
-        unsafe { self.signalled(id, ListOpcode::Sync, 0, Note::empty(), Some(handled)) };
+        unsafe { self.signalled(self.commands.cursor, id, ListOpcode::Sync, 0, Some(handled)) };
         Ok(())
     }
 
@@ -235,49 +275,33 @@ impl TagListRing {
             .admit(Class::TagList, self.commands.cursor.head)
     }
 
-    #[inline(always)]
-    fn wqe(&self) -> WqeWriter {
-        self.commands.layout.writer(self.commands.cursor.block)
-    }
-
     /// # Safety
-    /// The operation was admitted.
+    /// The operation at `cursor` was admitted.
     #[inline(always)]
     unsafe fn signalled(
         &mut self,
+        cursor: Cursor,
         id: u64,
         opcode: ListOpcode,
         entry: u32,
-        note: Note,
         handled: Option<UnexpectedCount>,
     ) {
-        let wqe = self.wqe();
+        let mut note = Note::SIGNALLED | Note::REPORTED;
+        note.set(Note::REMOVE, matches!(opcode, ListOpcode::Remove));
+        let wqe = self.commands.layout.writer(cursor.block);
         // SAFETY: the caller's promise. The tag and mask that end the segment are ignored.
         unsafe {
             wqe.put(1, operation_segment(opcode, true, entry, handled));
-            self.ring(
-                wqe,
-                id,
-                3,
-                (note | Note::SIGNALLED | Note::REPORTED).with_entry(entry),
-            );
+            self.ring(cursor, wqe, id, 3, note.with_entry(entry));
         }
     }
 
     /// # Safety
-    /// The operation was admitted, and all of it but the control segment is written.
+    /// The operation at `cursor` was admitted, and all of it but the control segment is written.
     #[inline(always)]
-    unsafe fn ring(&mut self, wqe: WqeWriter, id: u64, units: u32, note: u32) {
-        let SendRing {
-            layout,
-            cursor,
-            doorbell,
-            ..
-        } = &mut self.commands;
-        layout
-            .slot(cursor.head)
-            .list_note
-            .store(note, Ordering::Relaxed);
+    unsafe fn ring(&mut self, mut cursor: Cursor, wqe: WqeWriter, id: u64, units: u32, note: u32) {
+        let layout = self.commands.layout;
+        (layout.slot(cursor.head).list_note).store(note, Ordering::Relaxed);
         // The request for a CQE is in the tag segment, so the control flags stay clear.
         let control = Control {
             id,
@@ -288,8 +312,9 @@ impl TagListRing {
         };
         // SAFETY: the caller's promise.
         unsafe {
-            layout.seal(cursor, control, units, Lease::nothing());
-            doorbell.ring(cursor.block, wqe, units);
+            layout.seal(&mut cursor, wqe, control, units, Lease::nothing());
+            self.commands.cursor = cursor;
+            self.commands.doorbell.ring(cursor.block, wqe, units);
         }
     }
 }

@@ -38,11 +38,6 @@ impl Opening {
     const FAR: u32 = 0x8000;
     const HIDDEN: u32 = 0xff;
 
-    #[inline(always)]
-    pub(crate) fn new(block: u32, opcode: Opcode) -> Self {
-        Self(((block & 0xffff) << 8 | opcode as u32).to_be())
-    }
-
     /// The slot's mark for a no-op of the ring's own. No CQE's counter equals it, so the poll
     /// finds it without a test on its straight path.
     pub(crate) fn hidden(block: u32) -> Self {
@@ -62,8 +57,7 @@ impl Opening {
     /// The block index in the byte order of a CQE's counter.
     #[inline(always)]
     pub(crate) fn counter(self) -> u16 {
-        let [_, high, low, _] = self.0.to_ne_bytes();
-        u16::from_ne_bytes([high, low])
+        (self.0 >> 8) as u16
     }
 
     pub(crate) fn block(self) -> u16 {
@@ -79,42 +73,50 @@ impl Opening {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct ControlSegment {
-    opening: Opening,
-    queue_and_size: u32,
+    /// The opening, then the QP's number and the WQE's size.
+    first: u64,
     flags_and_immediate: u64,
 }
 
 impl ControlSegment {
     pub(crate) const FLAGS_OFFSET: usize = 11;
 
-    /// The second word of every control segment of a QP, less the WQE's size.
-    pub(crate) fn queue_word(number: QpNumber) -> u32 {
-        (number.get() << 8).to_be()
+    /// What the first eight bytes of a QP's control segments have in common.
+    pub(crate) fn queue_word(number: QpNumber) -> u64 {
+        u64::from(number.get() << 8).to_be()
     }
 
     #[inline(always)]
     pub(crate) fn new(
-        opening: Opening,
-        queue_word: u32,
+        block: u32,
+        opcode: Opcode,
+        queue_word: u64,
         units: u32,
         flags: ControlFlags,
         immediate: u32,
     ) -> Self {
+        // The opcode and the size are nearly always constants, and so make one.
+        let shape = ((opcode as u64) << 32 | u64::from(units as u8)).to_be();
         Self {
-            opening,
-            queue_and_size: queue_word | units.to_be(),
+            first: u64::from(block & 0xffff).to_be() >> 40 | queue_word | shape,
             flags_and_immediate: (u64::from(flags.bits()) << 32 | u64::from(immediate)).to_be(),
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn opening(self) -> Opening {
+        Opening(self.first as u32)
     }
 }
 
 impl fmt::Debug for ControlSegment {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let queue_and_size = u32::from_be(self.queue_and_size);
+        let queue_and_size = u64::from_be(self.first) as u32;
+        let opening = self.opening();
         let rest = u64::from_be(self.flags_and_immediate);
         f.debug_struct("Control")
-            .field("opcode", &format_args!("{:#04x}", self.opening.opcode()))
-            .field("block", &self.opening.block())
+            .field("opcode", &format_args!("{:#04x}", opening.opcode()))
+            .field("block", &opening.block())
             .field("qp", &(queue_and_size >> 8))
             .field("units", &(queue_and_size & 0x3f))
             .field("flags", &ControlFlags::from_bits_retain((rest >> 32) as u8))
@@ -127,36 +129,34 @@ impl fmt::Debug for ControlSegment {
 #[derive(Clone, Copy)]
 #[repr(C, align(16))]
 pub struct DataSegment {
-    len: u32,
-    key: u32,
+    /// One word, so that it takes one store.
+    len_and_key: u64,
     address: u64,
 }
 
 impl DataSegment {
     /// Ends a receive's list early. Under any other key, a length of zero means 2 GiB.
     pub(crate) const END: Self = Self {
-        len: 0,
-        key: 0x100_u32.to_be(),
+        len_and_key: 0x100_u64.to_be(),
         address: 0,
     };
 
     #[inline(always)]
     pub(crate) fn new(address: u64, len: u32, key: LocalKey) -> Self {
         Self {
-            len: len.to_be(),
-            key: key.get().to_be(),
+            len_and_key: u64::from(len.to_be()) | u64::from(key.get()).to_be(),
             address: address.to_be(),
         }
     }
 
     #[inline(always)]
     pub(crate) fn len(self) -> u32 {
-        u32::from_be(self.len)
+        u32::from_be(self.len_and_key as u32)
     }
 
     #[inline(always)]
     pub(crate) fn is_empty(self) -> bool {
-        self.len == 0
+        self.len_and_key as u32 == 0
     }
 
     #[inline(always)]
@@ -166,17 +166,15 @@ impl DataSegment {
 
     /// The same memory from `offset` on, for `len` bytes.
     #[inline(always)]
-    pub(crate) fn part(self, offset: u64, len: u32) -> Self {
-        Self {
-            len: len.to_be(),
-            key: self.key,
-            address: (self.address() + offset).to_be(),
-        }
+    pub(crate) fn part(mut self, offset: u64, len: u32) -> Self {
+        self.set_len(len);
+        self.address = (self.address() + offset).to_be();
+        self
     }
 
     #[inline(always)]
     pub(crate) fn set_len(&mut self, len: u32) {
-        self.len = len.to_be();
+        self.len_and_key = self.len_and_key >> 32 << 32 | u64::from(len.to_be());
     }
 }
 
@@ -187,7 +185,7 @@ impl fmt::Debug for DataSegment {
             "{} bytes at {:#x}, key {:#x}",
             self.len(),
             self.address(),
-            u32::from_be(self.key)
+            u64::from_be(self.len_and_key) as u32
         )
     }
 }

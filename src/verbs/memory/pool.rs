@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 
@@ -82,8 +83,15 @@ impl PoolOptions {
 }
 
 struct PoolMemory {
-    descriptors: Vec<Descriptor>,
+    /// The buffers' descriptors, then one that is never free, which saves `take` a test.
+    with_end: Vec<Descriptor>,
     _registration: Registration,
+}
+
+impl PoolMemory {
+    fn descriptors(&self) -> &[Descriptor] {
+        &self.with_end[..self.with_end.len() - 1]
+    }
 }
 
 /// Registered buffers of one size.
@@ -92,8 +100,14 @@ struct PoolMemory {
 /// locks or counts references. A pool that is dropped early lives on until its last buffer is gone.
 pub struct Pool {
     memory: ManuallyDrop<PoolMemory>,
-    cursor: usize,
+    /// Where the next search starts, in `with_end`.
+    cursor: *const Descriptor,
 }
+
+// SAFETY: the cursor points into the pool's own descriptors, which any thread may use.
+unsafe impl Send for Pool {}
+// SAFETY: a shared reference does not use the cursor.
+unsafe impl Sync for Pool {}
 
 impl ProtectionDomain {
     /// Allocates and registers `count` buffers of `buffer_size` bytes.
@@ -153,13 +167,14 @@ impl ProtectionDomain {
             let whole = registration.segment(index * stride, options.buffer_size);
             Descriptor::new(whole, registration.remote_key(), options.remote_read)
         };
-        let descriptors = (0..options.count).map(describe).collect();
+        let with_end: Vec<_> = (0..options.count).chain([0]).map(describe).collect();
+        with_end[options.count].header.take();
         Ok(Pool {
+            cursor: with_end.as_ptr(),
             memory: ManuallyDrop::new(PoolMemory {
-                descriptors,
+                with_end,
                 _registration: registration,
             }),
-            cursor: 0,
         })
     }
 }
@@ -169,35 +184,39 @@ impl Pool {
     ///
     /// The search starts after the last buffer taken. It is one step when buffers come back in
     /// about the order in which they left, and a step for each buffer when there is none.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self) -> Option<Buffer> {
-        let descriptors = &self.memory.descriptors;
-        let index = match descriptors.get(self.cursor) {
-            Some(descriptor) if descriptor.header.is_free() => self.cursor,
-            _ => self.search()?,
-        };
-        self.cursor = index + 1;
-        // SAFETY: `&mut self` is the one taker, and the descriptor was free.
-        Some(unsafe { Buffer::take(&descriptors[index]) })
+        let mut found = self.cursor;
+        // SAFETY: a free descriptor is not the last, so the cursor stays inside `with_end`.
+        // `&mut self` is the one taker.
+        unsafe {
+            if !(*found).header.is_free() {
+                found = self.search()?.as_ptr();
+            }
+            self.cursor = found.add(1);
+            Some(Buffer::take(&*found))
+        }
     }
 
     #[cold]
-    fn search(&self) -> Option<usize> {
-        let descriptors = &self.memory.descriptors;
-        (self.cursor..descriptors.len())
-            .chain(0..self.cursor)
-            .find(|&index| descriptors[index].header.is_free())
+    fn search(&self) -> Option<NonNull<Descriptor>> {
+        let (first, descriptors) = (self.memory.with_end.as_ptr(), self.memory.descriptors());
+        let start = (self.cursor.addr() - first.addr()) / size_of::<Descriptor>();
+        let index = (start..descriptors.len())
+            .chain(0..start)
+            .find(|&index| descriptors[index].header.is_free())?;
+        NonNull::new(first.wrapping_add(index).cast_mut())
     }
 
     /// How many buffers it has, free or not.
     pub fn count(&self) -> usize {
-        self.memory.descriptors.len()
+        self.memory.descriptors().len()
     }
 
     /// Counts the free buffers, one by one.
     pub fn available(&self) -> usize {
         self.memory
-            .descriptors
+            .descriptors()
             .iter()
             .filter(|descriptor| descriptor.header.is_free())
             .count()
@@ -221,12 +240,12 @@ struct Orphan {
 
 impl Orphan {
     fn is_complete(&mut self) -> bool {
-        let rest = &self.memory.descriptors[self.first_out..];
+        let rest = &self.memory.descriptors()[self.first_out..];
         self.first_out += rest
             .iter()
             .take_while(|descriptor| descriptor.header.is_free())
             .count();
-        self.first_out == self.memory.descriptors.len()
+        self.first_out == self.memory.descriptors().len()
     }
 }
 
@@ -252,7 +271,7 @@ impl Drop for Pool {
         if orphan.is_complete() {
             return;
         }
-        for descriptor in &orphan.memory.descriptors[orphan.first_out..] {
+        for descriptor in &orphan.memory.descriptors()[orphan.first_out..] {
             descriptor.orphaned.store(true, Ordering::Relaxed);
             descriptor.header.manage();
         }

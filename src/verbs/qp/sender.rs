@@ -1,6 +1,7 @@
 //! The half of a queue pair that posts sends, writes, reads and atomics.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
 
 use super::QpHandle;
@@ -162,20 +163,22 @@ impl Batch<'_> {
 
     /// Signals the last request and rings the doorbell.
     #[inline(always)]
-    pub fn ring(self) {}
+    pub fn ring(self) {
+        ManuallyDrop::new(self).0.ring(true);
+    }
 
     /// Rings without signalling the last request. The batch then completes with a later signalled
     /// one, or after [`Sender::flush`].
     #[inline(always)]
-    pub fn ring_unsignalled(mut self) {
-        self.0.ring(false);
+    pub fn ring_unsignalled(self) {
+        ManuallyDrop::new(self).0.ring(false);
     }
 }
 
 impl Drop for Batch<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.ring(true);
+        self.0.ring_out_of_line();
     }
 }
 
