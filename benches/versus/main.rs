@@ -20,6 +20,7 @@ mod workload;
 
 use std::fs;
 use std::path::PathBuf;
+use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
@@ -100,7 +101,17 @@ fn compare(options: &Options, mut rows: Vec<Row>) -> Result<()> {
     Ok(())
 }
 
-fn main() -> Result<()> {
+fn main() -> ExitCode {
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run() -> Result<()> {
     if !std::env::args_os().any(|argument| argument == "--bench") {
         eprintln!("Nothing to test: this runs under `cargo bench`.");
         return Ok(());
