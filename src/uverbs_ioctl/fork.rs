@@ -55,8 +55,8 @@ extern "C" fn cover_in_child() {
     for place in places() {
         let start = place.start.load(Ordering::SeqCst);
         let len = place.len.load(Ordering::SeqCst);
-        // SAFETY: a listed range is a live `DoorbellPages`, which is written to but never read.
         if !start.is_null()
+            // SAFETY: a listed range is a live `DoorbellPages`, which is written to but never read.
             && unsafe { libc::mmap(start.cast(), len, RIGHTS, FLAGS, -1, 0) } == libc::MAP_FAILED
         {
             process::abort();

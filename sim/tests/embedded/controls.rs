@@ -135,7 +135,7 @@ fn a_paused_fabric_waits_and_a_command_takes_in_doorbells() {
     context.card.fabric().pause();
     context.post_send(qp, 0, NOP, &[]);
     context.query(qp).unwrap();
-    assert_eq!(completions(cq), []);
+    assert!(completions(cq).is_empty());
     context.card.fabric().resume();
     context.post_send(qp, 1, NOP, &[]);
     context.destroy(27, qp).unwrap();

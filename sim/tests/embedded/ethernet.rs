@@ -67,17 +67,18 @@ fn receiver(context: &Context, buffers: u32) -> (Queue, Queue) {
 #[test]
 fn rules_match_by_priority_and_equal_ones_share_frames() {
     let context = Context::stepped(Profile::roce());
-    let [tap, first, twin, fallback] = [(); 4].map(|()| receiver(&context, 8));
+    let [first, twin, fallback] = [(); 3].map(|()| receiver(&context, 8));
     steer(&context, fallback.0, 2, 0, &udp(0, 0)).unwrap();
-    steer(&context, tap.0, 0, DONT_TRAP, &udp(0, 0)).unwrap();
+    let tap = steer(&context, first.0, 0, DONT_TRAP, &udp(0, 0));
+    assert_eq!(tap, Err(EOPNOTSUPP));
     let rules = [first, twin].map(|(qp, _)| steer(&context, qp, 1, 0, &udp(4000, 0xffff)).unwrap());
     let arrive = |port| {
         context.card.inject_frame(&frame(port));
         context.settle();
-        [tap, first, twin, fallback].map(|(_, cq)| completions(cq).len())
+        [first, twin, fallback].map(|(_, cq)| completions(cq).len())
     };
-    assert_eq!(arrive(4000), [1, 1, 1, 0]);
-    assert_eq!(arrive(4001), [2, 1, 1, 1]);
+    assert_eq!(arrive(4000), [1, 1, 0]);
+    assert_eq!(arrive(4001), [1, 1, 1]);
     assert_eq!(context.destroy(27, first.0), Err(EBUSY));
     let remove = |rule: u32| {
         context
@@ -85,9 +86,9 @@ fn rules_match_by_priority_and_equal_ones_share_frames() {
             .unwrap()
     };
     remove(rules[0]);
-    assert_eq!(arrive(4000), [3, 1, 2, 1]);
+    assert_eq!(arrive(4000), [1, 2, 1]);
     remove(rules[1]);
-    assert_eq!(arrive(4000), [4, 1, 2, 2]);
+    assert_eq!(arrive(4000), [1, 2, 2]);
 }
 
 #[test]

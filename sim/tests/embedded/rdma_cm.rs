@@ -61,7 +61,7 @@ fn a_handshake_on_each_link_and_family() {
         );
         assert_eq!(
             at::<u32>(&rts, 28),
-            at(&passive.qp_attributes(2).unwrap(), 24),
+            at::<u32>(&passive.qp_attributes(2).unwrap(), 24),
             "the sequence numbers meet"
         );
         assert_eq!((rtr[131], rts[130]), (1, 3));

@@ -157,7 +157,7 @@ impl Replay {
             ));
         }
         let (result, returned) = ioctl(&self.file, object, method, &sent);
-        assert_eq!(result.err().unwrap_or(0), errno.into(), "{line}");
+        assert_eq!(result.err().unwrap_or(0), i32::from(errno), "{line}");
         let command = self.last_command();
         for ((attr, buffer), (id, len, flags, data)) in attrs.iter().zip(buffers).zip(returned) {
             assert_eq!(
