@@ -1,12 +1,12 @@
 //! A child neither disturbs nor destroys what its parent has open.
 
 use std::fmt::Debug;
-use std::fs;
 use std::os::fd::AsFd;
 use std::process::Command;
+use std::{env, fs, thread};
 
 use anyhow::ensure;
-use mlx5_direct::cm::{Listener, Options};
+use mlx5_direct::cm::{self, Listener, Options};
 use mlx5_direct::{Error, QpOptions, QpState, Wake};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
@@ -148,5 +148,39 @@ fn a_spawned_program_inherits_no_descriptor() -> Outcome {
         let _listener = Listener::bind_with("0.0.0.0:0", &Options::on(&rig.a.pd))?;
         assert_eq!(inherited()?, before);
         exchange(&mut a, &mut b, b"after the program")
+    })
+}
+
+#[test]
+fn a_child_that_drops_a_connection_does_not_end_it() -> Outcome {
+    let _turn = alone();
+    if env::var_os("MLX5_VM_KERNEL").is_none() {
+        return skip("it needs the VM's kernel and address");
+    }
+    on_any_card(|rig| {
+        let options = Options::on(&rig.a.pd).timeout(PATIENCE);
+        let mut listener = Listener::bind_with("192.0.2.1:0", &options)?;
+        let address = listener.local_addr();
+        let (server, client) = thread::scope(|scope| {
+            let client = scope.spawn(|| cm::connect_with(address, &options));
+            let mut server = listener.request_timeout(PATIENCE)?.prepare(&options)?;
+            server.establish()?;
+            anyhow::Ok((server, client.join().expect("no panic")?))
+        })?;
+        let mut held = Some((listener, server, client));
+        in_child(|| {
+            drop(held.take());
+            Ok(())
+        })?;
+        let (_listener, mut server, mut client) = held.expect("the parent's copy");
+        let mut pool = rig.a.pd.create_pool(1, 64)?;
+        server.receiver().recv(1, pool.take().expect("a buffer"))?;
+        client.sender().send_inline(2, b"still connected")?;
+        assert_eq!(server.wait_timeout(PATIENCE)?.data(), b"still connected");
+        // The ids are alive too, or this could not reach the other end.
+        client.disconnect()?;
+        let end = server.wait_timeout(PATIENCE);
+        ensure!(matches!(end, Err(Error::Disconnected { .. })), "{end:?}");
+        Ok(())
     })
 }
