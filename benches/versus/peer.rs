@@ -61,12 +61,11 @@ impl Peer {
         // Deep binding sends libibverbs's system calls, and no others, to the null device.
         // SAFETY: the library is the one just built.
         let library = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_DEEPBIND) };
-        // SAFETY: a failure leaves a message.
-        ensure!(
-            !library.is_null(),
-            "cannot load libmlx5: {:?}; {ADVICE}",
-            unsafe { CStr::from_ptr(libc::dlerror()) }
-        );
+        if library.is_null() {
+            // SAFETY: a failure leaves a message.
+            let reason = unsafe { CStr::from_ptr(libc::dlerror()) };
+            anyhow::bail!("cannot load libmlx5: {reason:?}; {ADVICE}");
+        }
         let mut peer = Self {
             library: library.expose_provenance(),
             sysfs: c_path(&write_sysfs(directory.path())?)?,

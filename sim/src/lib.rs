@@ -5,5 +5,8 @@ pub mod embedded;
 #[cfg(feature = "pci")]
 pub mod pci;
 
-pub use card::{CardId, CqNumber, Defect, Fault, InlineHeaders, Limits, Link, Profile, QpNumber, Quirks, Rule, Violation};
+pub use card::{
+    CardId, CqNumber, Defect, Fault, InlineHeaders, Limits, Link, Profile, QpNumber, Quirks, Rule,
+    Violation,
+};
 pub use embedded::{Card, Command, Fabric, LiveObjects, QueueMemory, Ring, Via};

@@ -25,8 +25,11 @@ fn a_burst_copies_its_blocks_round_the_end_of_the_ring() {
         .flat_map(|at| (0..=4).map(move |n| (at, n)))
     {
         let (mut register, mut record) = (Aligned([0; 2 * HALF]), 0_u32);
+        let base = NonNull::from(&mut ring).cast();
         let wqe = WqeWriter {
-            ring: NonNull::from(&mut ring).cast(),
+            ring: base,
+            // SAFETY: the block is inside the ring.
+            first: unsafe { base.add(start) },
             byte_mask: 2 * HALF - 1,
             start,
         };

@@ -23,8 +23,9 @@ fn each_thread_keeps_its_order() -> Outcome {
                         let message = id.to_le_bytes().repeat(1 + id as usize % 25);
                         until(|| match sender.send_inline(id, &message) {
                             Err(refused) if refused.reason == Refusal::Full => None,
-                            posted => Some(posted.expect("only a full queue refuses")),
-                        });
+                            posted => Some(posted),
+                        })
+                        .expect("only a full queue refuses");
                     }
                 });
             }

@@ -167,7 +167,10 @@ impl Episode<'_> {
         let needed = history.messages[message].len;
         let right = match done.status() {
             Ok(()) => done.data() == pattern(Self::message_id(at, message), needed),
-            Err(TagError::PeerFailed(_) | TagError::Stopped) => return Ok(ensure!(self.faulty)),
+            Err(TagError::PeerFailed(_) | TagError::Stopped) => {
+                ensure!(self.faulty);
+                return Ok(());
+            }
             Err(error) => needed > capacity && error == TagError::Truncated { needed, capacity },
         };
         ensure!(
