@@ -52,6 +52,17 @@ fn distance(from: u64, to: u64) -> u64 {
     to.wrapping_sub(from) & (u64::MAX >> ClaimWord::HEAD_SHIFT)
 }
 
+/// How far the head is past the tail. It is behind once a health check has given back the requests
+/// of a forgotten batch, which it never counted.
+fn lead(tail: u64, head: u64) -> u64 {
+    let ahead = distance(tail, head);
+    if ahead <= distance(head, tail) {
+        ahead
+    } else {
+        0
+    }
+}
+
 #[inline(always)]
 fn after(cursor: Cursor, units: u32) -> Cursor {
     Cursor {
@@ -131,7 +142,7 @@ impl SharedSendRing {
     pub(crate) unsafe fn unshare(&mut self) -> SendRing {
         let (tail, doorbell) = (self.ring.tail(), self.doorbell());
         let Cursor { head, block } = self.claims().cursor();
-        let head = tail + distance(tail, head);
+        let head = tail + lead(tail, head);
         // SAFETY: the caller's promise.
         unsafe { self.ring.successor(Cursor { head, block }, doorbell) }
     }
@@ -153,7 +164,7 @@ impl SharedSendRing {
 
     pub(crate) fn outstanding(&self) -> u32 {
         let tail = self.ring.tail();
-        let claimed = distance(tail, self.claims().cursor().head).min(self.ring.depth()) as u32;
+        let claimed = lead(tail, self.claims().cursor().head).min(self.ring.depth()) as u32;
         // A place that is claimed but not written yet still has its last tenant's mark.
         if distance(
             self.contended.rung.load(Ordering::Relaxed),

@@ -176,13 +176,17 @@ impl World<'_> {
             if !self.are_polled(&qp.cqs) {
                 continue;
             }
+            let has_stopped = qp.cqs.iter().any(|&cq| self.is_dead(cq));
             let sends = qp.sender.as_ref().map(|it| (qp.sends, it.outstanding()));
             let receives = qp
                 .receiver
                 .as_ref()
                 .map(|it| (qp.receives, it.outstanding()));
             for (queue, outstanding) in sends.into_iter().chain(receives) {
-                self.expect_open(queue, 0, &format!("QP {at}"));
+                // What follows a forgotten batch onto a stopped queue waits for the QP's drop.
+                if !(has_stopped && self.ledger.queue(queue).was_disturbed) {
+                    self.expect_open(queue, 0, &format!("QP {at}"));
+                }
                 assert_eq!(
                     outstanding, 0,
                     "QP {at} counts requests that it has not got"

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use mlx5_direct::{Cause, Completion, Datagram, Op, TagHeader, TagOpcode};
+use mlx5_direct::{Cause, Completion, Datagram, Held, Op, TagHeader, TagOpcode};
 
 use crate::memory::{self, BufferId, CONSTANT, HEADER};
 
@@ -14,7 +14,9 @@ pub struct Queue {
     /// The requests that have not completed.
     pub open: BTreeSet<u64>,
     /// Its completions come in the order of its posts.
-    ordered: bool,
+    pub ordered: bool,
+    /// It had a batch that was forgotten.
+    pub was_disturbed: bool,
     /// Its owner has let go, so its buffers may come back with no completion.
     pub dropped: bool,
 }
@@ -57,6 +59,19 @@ pub struct Request {
     pub queue: QueueId,
     pub purpose: Purpose,
     pub buffers: Vec<BufferId>,
+}
+
+impl Request {
+    /// Checks that its completion gives its own memory back.
+    pub fn check_memory(&self, done: Completion) {
+        let has_read = self.purpose == Purpose::Read && done.is_ok();
+        let memory = done.into_memory();
+        if let (true, Some(Held::Buffer(read))) = (has_read, &memory) {
+            assert_eq!(**read, CONSTANT[..read.len()], "{self:?}");
+        }
+        let buffers = memory.map(BufferId::all_in).unwrap_or_default();
+        assert_eq!(buffers, self.buffers, "the memory of {self:?}");
+    }
 }
 
 pub struct Message {
@@ -128,6 +143,7 @@ impl Ledger {
 
     /// Notes that the posts to `queue` from `first` on were in a batch that was forgotten.
     pub fn forget_batch(&mut self, queue: QueueId, first: u64) {
+        self.queue(queue).was_disturbed = true;
         for id in self.queue(queue).open.split_off(&first) {
             if let Purpose::Send(number) = self.open[&id].purpose {
                 self.messages[number].posted -= 1;
@@ -140,21 +156,21 @@ impl Ledger {
         !self.forgotten.is_empty()
     }
 
-    /// Checks a completion against its request and drops it. It returns the request's queue.
-    pub fn completed(&mut self, done: Completion) -> Option<QueueId> {
+    /// Checks a completion against its request, which it returns unless it is only a notice.
+    pub fn completed(&mut self, done: &Completion) -> Option<Request> {
         let (id, op) = (done.id(), done.op());
         let cause = done.status().err().map(|failure| failure.cause);
         assert_ne!(cause, Some(Cause::Malformed), "{done:?}");
         // This notice may come after its receive has completed.
         if op == Op::TagAdd {
-            assert!(id <= self.last_id && done.into_memory().is_none());
+            assert!(id <= self.last_id, "made up: {done:?}");
             return None;
         }
         let request = self.open.get(&id);
         let request = request.unwrap_or_else(|| panic!("doubled or made up: {done:?}"));
         let (queue, purpose) = (request.queue, request.purpose);
         if op == Op::TagMatched {
-            assert!(purpose == Purpose::TagReceive && done.into_memory().is_none());
+            assert_eq!(purpose, Purpose::TagReceive);
             return None;
         }
         assert!(purpose.ends_as(op), "{done:?} ends {request:?}");
@@ -174,20 +190,12 @@ impl Ledger {
             match purpose {
                 Purpose::Send(number) => self.messages[number].acknowledged.push(queue),
                 Purpose::Receive | Purpose::TagReceive if op != Op::WriteReceived => {
-                    self.arrived(&done);
+                    self.arrived(done);
                 }
                 _ => {}
             }
         }
-        let memory = done.into_memory();
-        if let (Purpose::Read, None, Some(mlx5_direct::Held::Buffer(read))) =
-            (purpose, cause, &memory)
-        {
-            assert_eq!(**read, CONSTANT[..read.len()], "read {id}");
-        }
-        let buffers = memory.map(BufferId::all_in).unwrap_or_default();
-        assert_eq!(buffers, request.buffers, "the memory of request {id}");
-        Some(queue)
+        Some(request)
     }
 
     fn arrived(&mut self, done: &Completion) {

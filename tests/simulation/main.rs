@@ -32,7 +32,7 @@ const PATIENCE_SECONDS: u32 = 60;
 const COVERAGE: &str = "Rc Uc Ud XrcInitiator RawPacket \
     Send Write Read FetchAdd Receive WriteReceived Unexpected TagMatched TagReceive TagAdd TagRemove TagSync \
     Flushed LocalLength LocalProtection RemoteAccess RetriesExhausted ReceiverNotReady Removed Stopped \
-    removal cq-error refused-command refused-destroy forgotten-handle forgotten-batch discarded reset";
+    removal cq-error refused-command refused-destroy forgotten-handle forgotten-batch discarded reset lent-frame";
 
 #[test]
 fn nothing_is_lost_under_random_faults() -> Result<()> {

@@ -1,20 +1,28 @@
 //! Taking completions and buffers back.
 
-use mlx5_direct::{Completion, Error, Op};
+use mlx5_direct::{Completion, Error, Op, QpType};
 
-use crate::ledger::QueueId;
+use crate::ledger::{QueueId, Request};
 use crate::memory::{self, BufferId};
 use crate::world::{Qp, World};
 
 impl World<'_> {
     fn record(&mut self, cq: usize, done: Completion) {
+        match self.judge(cq, &done) {
+            Some(request) => request.check_memory(done),
+            None => assert!(done.into_memory().is_none(), "a notice holds memory"),
+        }
+    }
+
+    fn judge(&mut self, cq: usize, done: &Completion) -> Option<Request> {
         self.trace(format_args!("  {done:?}"));
         let (op, status) = (done.op(), done.status());
         match status {
             Ok(()) => self.tally.count(format_args!("{op:?}")),
             Err(failure) => self.tally.count(format_args!("{:?}", failure.cause)),
         }
-        let queue = self.ledger.completed(done);
+        let request = self.ledger.completed(done);
+        let queue = request.as_ref().map(|request| request.queue);
         assert!(
             queue.is_none_or(|queue| self.completes_on(queue, cq)),
             "a completion of {queue:?} came to CQ {cq}"
@@ -24,6 +32,7 @@ impl World<'_> {
         {
             srq.unexpected = srq.unexpected.next();
         }
+        request
     }
 
     fn completes_on(&self, queue: QueueId, cq: usize) -> bool {
@@ -47,6 +56,29 @@ impl World<'_> {
             .poll_each(most, |done| taken.push(done));
         assert!(count == taken.len() && count <= most);
         taken.into_iter().for_each(|done| self.record(cq, done));
+        Some(())
+    }
+
+    /// Polls a raw packet QP's frames in place, which posts their receives again.
+    pub fn poll_frames(&mut self) -> Option<()> {
+        let is_raw = |qp: &Qp| qp.qp_type == QpType::RawPacket && qp.receiver.is_some();
+        let qp = self.dice.find(&self.qps, is_raw)?;
+        let (cqs, queue) = (self.qps[qp].cqs, self.qps[qp].receives);
+        // Nothing tells the caller whether a failing QP's receive was posted again.
+        (!cqs.iter().any(|&cq| self.is_dead(cq))).then_some(())?;
+        let mut poller = self.cqs[cqs[1]].poller.take()?;
+        let mut receiver = self.qps[qp].receiver.take()?;
+        self.trace(format_args!("poll the frames of QP {qp}"));
+        self.ledger.queue(queue).ordered = false;
+        let polled = poller.poll_frames(&mut receiver, self.dice.roll(1..9), |done| {
+            let request = self.judge(cqs[1], done);
+            if let Some(lent) = request.filter(|it| it.queue == queue && done.is_ok()) {
+                self.tally.count("lent-frame");
+                (self.ledger).posted(done.id(), queue, lent.purpose, lent.buffers);
+            }
+        });
+        polled.expect("its own CQ");
+        (self.cqs[cqs[1]].poller, self.qps[qp].receiver) = (Some(poller), Some(receiver));
         Some(())
     }
 

@@ -1,5 +1,7 @@
 //! Mishaps that need more than the random workloads check, or that few seeds reach.
 
+use std::mem;
+
 use anyhow::Result;
 use mlx5_direct::sim::{Fabric, Profile};
 use mlx5_direct::{Cause, Device, QpOptions, Refusal, SrqOptions};
@@ -62,5 +64,30 @@ fn a_stopped_srq_gives_no_receive_to_a_cq_that_only_takes_sends() -> Result<()> 
     srq.recv(7, pool.take().expect("a buffer"))?;
     assert!(sends.wait().is_err());
     assert_eq!(receives.wait()?.id(), 7);
+    Ok(())
+}
+
+#[test]
+fn a_forgotten_batch_leaves_a_stopped_sender_with_nothing_outstanding() -> Result<()> {
+    let card = Fabric::stepped(0).add_card(Profile::infiniband());
+    let device = Device::open_sim(&card)?;
+    let mut cq = device.create_cq(256)?;
+    let qp = device
+        .create_pd()?
+        .create_qp(&QpOptions::default(), &cq, &cq)?;
+    qp.connect(&qp.endpoint()?)?;
+    let (mut sender, _receiver) = qp.split();
+    let mut batch = sender.batch();
+    batch.send_inline(0, b"never rung for")?;
+    mem::forget(batch);
+    let shared = sender.into_shared();
+    card.remove();
+    assert!(cq.check_health().is_err());
+    assert_eq!(shared.outstanding(), 0);
+    let sender = shared.into_sender().expect("the only clone");
+    assert_eq!(
+        (sender.outstanding(), sender.room()),
+        (0, sender.options().send_depth)
+    );
     Ok(())
 }

@@ -229,7 +229,8 @@ impl<'a> World<'a> {
                 28..42 => _ = self.post_receives(),
                 42..50 => _ = self.edit_tag_list(),
                 50..66 => self.step(),
-                66..84 => _ = self.poll(),
+                66..81 => _ = self.poll(),
+                81..84 => _ = self.poll_frames(),
                 84..88 => _ = self.check_health(),
                 88 => _ = self.add_link(),
                 _ if !self.dice.one_in(calm) => {}

@@ -135,6 +135,9 @@ impl fmt::Debug for Sender {
 /// Requests that go to the card with one doorbell. Dropping the batch rings it.
 ///
 /// Only the last is signalled, unless one asks otherwise; each still has its own completion.
+///
+/// Forgetting a batch sends nothing, and may leak its memory. If the device or a CQ then fails,
+/// requests that are posted after that may keep theirs until the queue pair is dropped.
 pub struct Batch<'a>(SendBatch<'a>);
 
 impl Batch<'_> {
