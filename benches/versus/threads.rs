@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use mlx5_direct::Buffer;
+use nix::sys::resource::{UsageWho, getrusage};
 
 use crate::meter::{self, Meter};
 use crate::ours;
@@ -15,6 +16,7 @@ use crate::workload::{Column, Fixture, ROUND, Shape};
 /// What the two threads post in one race, together.
 const POSTS: u32 = 8192;
 const RACES_IN_A_PASS: u32 = 20;
+const ATTEMPTS: u32 = 5;
 /// Threads that start further apart than this did not both have a CPU.
 const FALSE_START: Duration = Duration::from_micros(5);
 
@@ -40,19 +42,24 @@ pub struct Contention {
     pub races: usize,
 }
 
-/// `None` after a false start.
+fn involuntary_switches() -> i64 {
+    let usage = getrusage(UsageWho::RUSAGE_THREAD).expect("a thread's own usage");
+    usage.involuntary_context_switches()
+}
+
+/// `None` unless both threads had a CPU throughout.
 fn race(fixture: &mut dyn Fixture, cpus: [usize; 2]) -> Result<Option<f64>> {
     let (ready, posters) = (&AtomicU32::new(0), fixture.posters()?);
-    let [first, second] = thread::scope(|threads| {
+    let [(first, first_ran), (second, second_ran)] = thread::scope(|threads| {
         let [first, second] = posters;
         let runners = [(first, cpus[0]), (second, cpus[1])].map(|(mut post, cpu)| {
             threads.spawn(move || {
                 meter::pin_this_thread(cpu);
                 ready.fetch_add(1, Ordering::Relaxed);
                 meter::spin_until(|| ready.load(Ordering::Relaxed) == 2);
-                let start = Instant::now();
+                let (switches, start) = (involuntary_switches(), Instant::now());
                 (0..u64::from(POSTS) / 2 / ROUND).for_each(|_| post());
-                start..Instant::now()
+                (start..Instant::now(), involuntary_switches() == switches)
             })
         });
         runners.map(|runner| runner.join().expect("every post is taken"))
@@ -64,8 +71,12 @@ fn race(fixture: &mut dyn Fixture, cpus: [usize; 2]) -> Result<Option<f64>> {
     fixture.check_results()?;
     let start = first.start.min(second.start);
     let took = first.end.max(second.end) - start;
-    let was_fair = first.start.max(second.start) - start < FALSE_START;
+    let was_fair = first_ran && second_ran && first.start.max(second.start) - start < FALSE_START;
     Ok(was_fair.then(|| took.as_nanos() as f64 / f64::from(POSTS)))
+}
+
+fn fair_race(fixture: &mut dyn Fixture, cpus: [usize; 2]) -> Result<Option<f64>> {
+    ((0..ATTEMPTS).find_map(|_| race(fixture, cpus).transpose())).transpose()
 }
 
 /// `None` if two CPUs were never free at once.
@@ -91,7 +102,7 @@ pub fn measure(peer: &mut Peer, passes: u32) -> Result<Option<Contention>> {
             ours::fixture::<Buffer>(&apart)?,
         ];
         for round in 0..=RACES_IN_A_PASS {
-            let [ours, theirs, apart] = fixtures.each_mut().map(|it| race(&mut **it, cpus));
+            let [ours, theirs, apart] = fixtures.each_mut().map(|it| fair_race(&mut **it, cpus));
             // The first round takes the page faults.
             if let (1.., Some(ours), Some(theirs), Some(apart)) = (round, ours?, theirs?, apart?) {
                 samples.push([ours, theirs, apart, theirs / ours]);

@@ -4,7 +4,9 @@
 use std::ptr;
 
 use super::lease::Lease;
-use super::payload::{Inline, InlineParts, Memory, Payload, PayloadLimits, Source, WqeWriter};
+use super::payload::{
+    Inline, InlineParts, Memory, Payload, PayloadLimits, Source, WqeWriter, for_each_segment,
+};
 use super::refusal::{Refusal, unlikely};
 use super::request::{Class, Operation, Request};
 use super::shim;
@@ -57,19 +59,19 @@ fn header_share(taken: usize, len: usize) -> usize {
 impl<M: HeaderMemory> Split for M {
     #[inline(always)]
     fn units_past_header(&self) -> u32 {
-        let mut end = 0;
-        let reaches_past = self.segments().iter().filter(|segment| {
+        let (mut end, mut units) = (0, 0);
+        for_each_segment(self.segments(), |_, segment| {
             end += segment.len() as usize;
-            end > LINK_HEADER
+            units += u32::from(end > LINK_HEADER);
         });
-        reaches_past.count() as u32
+        units
     }
 
     #[inline(always)]
     unsafe fn write_past_header(&self, wqe: WqeWriter, mut unit: u32) -> LinkHeader {
         let (mut header, mut taken) = ([0; LINK_HEADER], 0);
         let is_whole = self.segments().len() == 1;
-        for segment in self.segments() {
+        for_each_segment(self.segments(), |_, segment| {
             let len = segment.len() as usize;
             // A constant length makes the copy two moves.
             let share = if is_whole {
@@ -94,7 +96,7 @@ impl<M: HeaderMemory> Split for M {
                 }
             }
             taken += share;
-        }
+        });
         header
     }
 }
@@ -169,6 +171,16 @@ impl<S: FrameSource> Payload for Framed<S> {
     }
 
     #[inline(always)]
+    fn is_runt(&self) -> bool {
+        if self.byte_len() <= LINK_HEADER as u64 {
+            return true;
+        }
+        // SAFETY: a source is a runt only if it has no bytes. The compiler would test that again.
+        unsafe { std::hint::assert_unchecked(!self.source.is_runt()) };
+        false
+    }
+
+    #[inline(always)]
     fn units(&self, limits: PayloadLimits) -> Result<u32, Refusal> {
         // The limits are the same in both modes, so that a program runs alike on every card.
         let len = self.byte_len() as usize;
@@ -191,8 +203,8 @@ impl<S: FrameSource> Payload for Framed<S> {
     unsafe fn write(&self, wqe: WqeWriter, first: u32) {
         // SAFETY: the caller's promise.
         unsafe {
-            wqe.put(first, [self.offloads(), 0]);
             self.source.write(wqe, first + 1);
+            wqe.put(first, [self.offloads(), 0]);
         }
     }
 
@@ -204,7 +216,7 @@ impl<S: FrameSource> Payload for Framed<S> {
                 let [a, b, rest @ ..] = self.source.write_past_header(wqe, first + 2);
                 let size_and_start = u64::from_ne_bytes([0, 0, 0, 0, 0, LINK_HEADER as u8, a, b]);
                 wqe.put(first, [self.offloads(), size_and_start]);
-                wqe.put(first + 1, rest);
+                wqe.put(first + 1, u128::from_ne_bytes(rest));
             } else {
                 self.write(wqe, first);
             }

@@ -77,6 +77,16 @@ pub trait Memory: Sized {
     /// The segments that a send, write or read uses. None is empty.
     fn segments(&self) -> &[DataSegment];
 
+    /// The bytes of `segments`. A lone segment has this without a test for emptiness.
+    #[inline(always)]
+    fn total_len(&self) -> u64 {
+        let mut len = 0;
+        for_each_segment(self.segments(), |_, segment| {
+            len += u64::from(segment.len())
+        });
+        len
+    }
+
     /// The segments that a receive fills. None is empty.
     #[inline(always)]
     fn landing(&self) -> &[DataSegment] {
@@ -121,8 +131,9 @@ pub trait Payload: Sized {
 
     fn byte_len(&self) -> u64;
 
+    /// Whether it is so short that its WQE lacks a segment. Such a post is not inlined.
     #[inline(always)]
-    fn is_empty(&self) -> bool {
+    fn is_runt(&self) -> bool {
         self.byte_len() == 0
     }
 
@@ -157,17 +168,13 @@ impl<M: Memory> Payload for M {
     type Returned = M;
 
     #[inline(always)]
-    fn is_empty(&self) -> bool {
+    fn is_runt(&self) -> bool {
         self.segments().is_empty()
     }
 
     #[inline(always)]
     fn byte_len(&self) -> u64 {
-        let mut len = 0;
-        for_each_segment(self.segments(), |_, segment| {
-            len += u64::from(segment.len())
-        });
-        len
+        self.total_len()
     }
 
     #[inline(always)]

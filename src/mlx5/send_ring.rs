@@ -319,7 +319,7 @@ impl SendRing {
     ) -> bool {
         let signalled = request.control.signalled.unwrap_or(signal_by_default);
         self.admits_at_once(Request::<O, P, A>::CLASS, head, signalled)
-            && !request.payload.is_empty()
+            && !request.payload.is_runt()
     }
 
     /// Finds room for the request numbered `head`.

@@ -1,5 +1,7 @@
 //! Requests that go to the card together.
 
+use std::mem::ManuallyDrop;
+
 use super::{Cursor, SendLayout, SendRing, flags_of};
 use crate::mlx5::payload::Payload;
 use crate::mlx5::refusal::Refused;
@@ -24,20 +26,63 @@ impl SendBatch<'_> {
         request: Request<O, P, A>,
     ) -> Result<(), Refused<P::Returned>> {
         if !self.ring.goes_straight(&request, self.cursor.head, false) {
-            let mut cursor = self.cursor;
-            self.last_units = self.ring.place_slowly(&mut cursor, request.repacked())?;
-            self.cursor = cursor;
-            return Ok(());
+            return self.post_slowly(request);
         }
+        // SAFETY: the request was admitted just above.
+        unsafe { self.post_admitted(request) }
+    }
+
+    #[inline(always)]
+    fn post_slowly<O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        request: Request<O, P, A>,
+    ) -> Result<(), Refused<P::Returned>> {
+        let mut cursor = self.cursor;
+        self.last_units = self.ring.place_slowly(&mut cursor, request.repacked())?;
+        self.cursor = cursor;
+        Ok(())
+    }
+
+    /// # Safety
+    /// The ring takes the request's class and has room, and nothing is staged.
+    #[inline(always)]
+    unsafe fn post_admitted<O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        request: Request<O, P, A>,
+    ) -> Result<(), Refused<P::Returned>> {
         let units = match request.measure(self.layout.limits) {
             Ok(units) => units,
             Err(reason) => return Err(request.refuse(reason)),
         };
         let signalled = request.control.signalled == Some(true);
-        // SAFETY: the request was admitted and measured just above.
+        // SAFETY: the caller's promise, and the request was measured just above.
         unsafe { (self.layout).write(&mut self.cursor, request, units, signalled) };
         self.last_units = units;
         Ok(())
+    }
+
+    /// # Safety
+    /// As for `post_admitted`, for every request before number `end`. `inline_header` is the
+    /// layout's, as a constant.
+    #[inline(always)]
+    unsafe fn fill<O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        end: u64,
+        inline_header: bool,
+        requests: &mut impl Iterator<Item = Request<O, P, A>>,
+    ) -> Result<usize, Refused<P::Returned>> {
+        self.layout.limits.frames.inline_header = inline_header;
+        while self.cursor.head < end
+            && let Some(request) = requests.next()
+        {
+            if request.payload.is_runt() {
+                self.post_slowly(request)?;
+            } else {
+                // SAFETY: the caller's promise.
+                unsafe { self.post_admitted(request) }?;
+            }
+        }
+        Ok(self.len())
     }
 
     #[inline(always)]
@@ -73,6 +118,42 @@ impl SendRing {
             last_units: 0,
             ring: self,
         }
+    }
+
+    /// Posts as many of `requests` as there is room for, with one doorbell, and says how many. It
+    /// always ends in a signal, so one admission serves all of them.
+    #[inline(always)]
+    pub(crate) fn post_burst<O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        requests: &mut impl Iterator<Item = Request<O, P, A>>,
+    ) -> Result<usize, Refused<P::Returned>> {
+        /// Rings for the earlier requests after a refusal or a panic.
+        struct Unrung<'a>(SendBatch<'a>);
+        impl Drop for Unrung<'_> {
+            #[inline(always)]
+            fn drop(&mut self) {
+                self.0.ring_out_of_line();
+            }
+        }
+
+        if let Err(reason) = self.permits(Request::<O, P, A>::CLASS) {
+            return requests.next().map_or(Ok(0), |it| Err(it.refuse(reason)));
+        }
+        self.ring_staged();
+        let end = self.tail() + self.depth;
+        let mut unrung = Unrung(self.batch());
+        let batch = &mut unrung.0;
+        // The same loop twice, so that neither tests the card's rule for each frame.
+        // SAFETY: the class is permitted, nothing is staged, and the ring has room up to `end`.
+        let count = unsafe {
+            if batch.layout.limits.frames.inline_header {
+                batch.fill(end, true, requests)
+            } else {
+                batch.fill(end, false, requests)
+            }
+        }?;
+        ManuallyDrop::new(unrung).0.ring(true);
+        Ok(count)
     }
 
     /// Adds any request to a batch, and gives the size of its WQE.

@@ -45,17 +45,7 @@ impl Sender {
         &mut self,
         frames: &mut impl Iterator<Item = Request<SendFrame, Framed<S>>>,
     ) -> Result<usize, Refused<S::Returned>> {
-        // A QP with no send queue has no room either, and has to say why.
-        let room = if self.options().send_depth == 0 {
-            1
-        } else {
-            self.room() as usize
-        };
-        let mut batch = self.batch();
-        for frame in frames.take(room) {
-            batch.post(frame)?;
-        }
-        Ok(batch.len())
+        self.ring.post_burst(frames)
     }
 }
 

@@ -255,6 +255,11 @@ impl Memory for Buffer {
     }
 
     #[inline(always)]
+    fn total_len(&self) -> u64 {
+        self.descriptor().window().len().into()
+    }
+
+    #[inline(always)]
     fn landing(&self) -> &[DataSegment] {
         slice::from_ref(&self.descriptor().whole)
     }
@@ -339,6 +344,11 @@ impl Memory for Frozen {
     #[inline(always)]
     fn segments(&self) -> &[DataSegment] {
         unless_empty(self.descriptor().window())
+    }
+
+    #[inline(always)]
+    fn total_len(&self) -> u64 {
+        self.descriptor().window().len().into()
     }
 
     #[inline(always)]

@@ -41,6 +41,11 @@ impl Memory for Segment {
     }
 
     #[inline(always)]
+    fn total_len(&self) -> u64 {
+        self.0.len().into()
+    }
+
+    #[inline(always)]
     fn into_lease(self) -> Lease {
         Lease::nothing()
     }

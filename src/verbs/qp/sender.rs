@@ -52,7 +52,7 @@ pub(super) use shorthands;
 /// post hands it back at once. Posting is wait-free, uses no locked instruction, and never
 /// allocates or enters the kernel.
 pub struct Sender {
-    pub(super) ring: SendRing,
+    pub(in crate::verbs) ring: SendRing,
     pub(super) handle: QpHandle,
 }
 
