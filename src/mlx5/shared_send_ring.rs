@@ -223,10 +223,15 @@ impl SharedSendRing {
     fn claim(&self, class: Class, units: u32) -> Result<Claim, Refusal> {
         self.ring.permits(class)?;
         let mut seen = self.claims();
-        let mut has_backed_off = false;
+        let mut has_given_way = false;
         loop {
+            // Without the baton, another post is under way. One pause in each call bounds the cost.
+            if !seen.has_baton() && !has_given_way {
+                has_given_way = true;
+                seen = self.give_way(seen);
+            }
             let at = seen.cursor();
-            let now = if let Some(admission) = self.admit(at.head) {
+            seen = if let Some(admission) = self.admit(at.head) {
                 let claimed = ClaimWord::new(after(at, units));
                 // If the baton comes with the claim, so does the doorbell as its last holder left it.
                 match self.contended.claims.compare_exchange(
@@ -252,13 +257,20 @@ impl SharedSendRing {
                 }
                 now
             };
-            seen = now;
-            // The winner then posts a run of requests from its own cache. One pause bounds the cost.
-            if !has_backed_off {
-                has_backed_off = true;
-                shim::back_off();
-            }
         }
+    }
+
+    /// Producers that take turns pass several cache lines for each request, so this lets the other
+    /// post a run from its own cache. With no backlog, latency matters more than rate.
+    #[cold]
+    #[inline(never)]
+    fn give_way(&self, seen: ClaimWord) -> ClaimWord {
+        const BACKLOG: u64 = 16;
+        if self.ring.depth() < BACKLOG || distance(self.ring.tail(), seen.cursor().head) < BACKLOG {
+            return seen;
+        }
+        shim::back_off();
+        self.claims()
     }
 
     /// Finds room for the request numbered `head`.

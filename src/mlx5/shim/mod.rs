@@ -56,10 +56,10 @@ impl<T: Copy> Shared<T> {
     }
 }
 
-/// Leaves a contended cache line to another core for about a microsecond.
+/// Leaves a contended cache line to another core for about two microseconds on a recent x86-64.
 #[cold]
 pub(crate) fn back_off() {
-    for _ in 0..32 {
+    for _ in 0..80 {
         std::hint::spin_loop();
     }
 }

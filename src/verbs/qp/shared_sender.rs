@@ -34,9 +34,10 @@ impl Drop for Shared {
 ///
 /// # Progress
 /// Posting is **lock-free, but not wait-free**. No call waits for another thread, allocates or
-/// enters the kernel. A call that loses its place to another pauses once, for about a microsecond,
-/// and tries again. One caller at a time rings the doorbell for all, for as long as the others
-/// finish requests faster than it rings.
+/// enters the kernel. A call that meets another while 16 or more requests are outstanding pauses
+/// once, for about two microseconds, so that the other can post a run from its own cache. One caller
+/// at a time rings the doorbell for all, for as long as the others finish requests faster than it
+/// rings.
 ///
 /// **Delivery is not lock-free.** A thread that is descheduled inside a post holds back the requests
 /// behind its own until it runs again. The others' calls still return, with
