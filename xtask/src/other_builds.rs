@@ -17,6 +17,14 @@ const SUITE: [&str; 6] = [
     "suite",
 ];
 
+const NOT_UNDER_QEMU: [&str; 3] = [
+    // The shortcut that it tests declines under qemu-user, which leaves the full check.
+    "ordinary_memory_needs_no_look_at_the_list_of_mappings",
+    // These take minutes to emulate.
+    "a_hundred_thousand_receives_pass_through_a_list_of_127",
+    "the_card_still_matches_past_16_384_and_65_536_unexpected_messages",
+];
+
 #[derive(clap::Args)]
 pub struct Aarch64Args {
     /// Run only the tests whose names contain one of these
@@ -30,7 +38,9 @@ pub fn aarch64(args: Aarch64Args) -> Result<ExitCode> {
         .envs([toolchain.aarch64_unwinder()?])
         .args(SUITE)
         .args(["--lib", "--no-fail-fast", "--target", AARCH64, "--"])
+        .args(NOT_UNDER_QEMU.iter().flat_map(|test| ["--skip", test]))
         .args(args.filters)
+        .env("MLX5_TEST_OPERATIONS", "1500")
         .run()?;
     Ok(ExitCode::SUCCESS)
 }

@@ -151,6 +151,12 @@ pub fn ends_with_record(
             (Record::Stored | Record::Fenced { has_stored: true }, Effect::Leave) => {
                 Err("the last store was not a record behind its barrier")?;
             }
+            // An unsignalled request empties its slot, and leaves its CQE and the 32-bit index alone.
+            (Record::Untouched | Record::Fenced { has_stored: false }, Effect::Store(store))
+                if barrier == Barrier::Loads && store.bytes == 8 =>
+            {
+                return Ok(Record::Untouched);
+            }
             _ => {}
         }
         Ok(record.after(effect, architecture, Some(barrier)))
@@ -180,6 +186,12 @@ pub fn owner_before_body(function: &Function, architecture: Architecture) -> Res
         Fenced,
     }
 
+    // The poller's own fields come through the first argument, which is saved across calls.
+    let copies = function.instructions.iter().filter_map(|it| {
+        let to = it.text.strip_prefix("mov")?.strip_suffix(", x0")?;
+        Some(to.trim())
+    });
+    let own: Vec<_> = copies.chain(["rdi", "x0"]).collect();
     let mut reads_body = false;
     walk(function, State::Start, |state, effect| {
         Ok(match (state, effect, architecture) {
@@ -192,8 +204,7 @@ pub fn owner_before_body(function: &Function, architecture: Architecture) -> Res
                 reads_body = true;
                 state
             }
-            // The poller's own fields come through the first argument.
-            (_, Effect::Load(load), _) if load.bytes > 1 && !matches!(load.base, "rdi" | "x0") => {
+            (_, Effect::Load(load), _) if load.bytes > 1 && !own.contains(&load.base) => {
                 Err("a load comes before the owner bit's barrier")?
             }
             _ => state,
