@@ -162,14 +162,15 @@ pub(crate) unsafe fn owner_byte<'a>(at: NonNull<u8>) -> &'a AtomicU8 {
     unsafe { AtomicU8::from_ptr(at.as_ptr()) }
 }
 
-/// One 64-bit store to a UAR register.
+/// One 64-bit store to a UAR register. It is atomic because queues on different threads share the
+/// plain registers. The barriers on both sides keep the compiler from merging or moving it.
 ///
 /// # Safety
 /// `register` is an aligned register of a mapped UAR.
 #[inline(always)]
 pub(crate) unsafe fn register_write(register: NonNull<u8>, value: u64) {
     // SAFETY: the caller's promise.
-    unsafe { register.cast::<WO<u64>>().as_ref().write(value) }
+    unsafe { AtomicU64::from_ptr(register.as_ptr().cast()) }.store(value, Ordering::Relaxed)
 }
 
 /// One 64-byte block of a BlueFlame burst: four 16-byte stores in ascending order. The card ignores
