@@ -77,14 +77,14 @@ fn gid(place: &str, table: &[GidEntry], interface: &str) -> Finding {
     };
     let detail = format!("{place}: the default is GID {entry}");
     match entry.gid_type {
+        GidType::RoceV1 | GidType::RoceV2 if entry.gid.is_link_local() => {
+            Finding::warn("gids", format!("{detail}, which no router forwards"), fix)
+        }
         GidType::RoceV1 => Finding::warn(
             "gids",
             format!("{detail}, and there is no RoCE v2 one"),
             "update the card's firmware",
         ),
-        GidType::RoceV2 if entry.gid.is_link_local() => {
-            Finding::warn("gids", format!("{detail}, which no router forwards"), fix)
-        }
         _ => Finding::ok("gids", detail),
     }
 }

@@ -328,6 +328,11 @@ impl Network {
         })
     }
 
+    /// The state that a transition must start from, whatever a broken query reports.
+    pub fn true_qp_state(&self, qp: QpNumber) -> Result<QpState> {
+        Ok(self.qps.get(qp)?.state)
+    }
+
     /// Destroys a queue pair or an Ethernet queue, and detaches it from its multicast groups.
     pub fn destroy_qp(&mut self, qp: QpNumber) -> Result<()> {
         self.qps.get(qp)?;

@@ -19,8 +19,8 @@ fn chosen_by_the_card(command: &str, len: usize, offset: usize) -> bool {
         ("QUERY_DEVICE", 304 | 416) => {
             matches!(offset, 8..24 | 52..56 | 60..64 | 72..76 | 80..88 | 96..100 | 108..112 | 132..144 | 156..160 | 170 | 224..232)
         }
-        // The GID table's length, and the LIDs.
-        ("QUERY_PORT", _) => matches!(offset, 16..20 | 22..26),
+        // The port's capability mask, the GID table's length, and the LIDs.
+        ("QUERY_PORT", _) => matches!(offset, 0..4 | 16..20 | 22..26),
         ("QUERY_GID_ENTRY", _) => matches!(offset, 8..16),
         // Keys, object numbers and descriptors.
         ("REG_MR", _) | ("ALLOC_PD", 8) => offset >= 4,

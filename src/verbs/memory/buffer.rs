@@ -108,11 +108,12 @@ unsafe fn release(header: NonNull<Header>) {
         }
         fence(Ordering::Acquire);
     }
-    let orphaned = descriptor.orphaned.load(Ordering::Relaxed);
     // SAFETY: this was the last hold.
-    unsafe { Header::set_free(header) };
-    if orphaned {
-        super::free_orphaned_pools();
+    let give_back = || unsafe { Header::set_free(header) };
+    if descriptor.orphaned.load(Ordering::Relaxed) {
+        super::pool::free_orphans_after(|_| give_back());
+    } else {
+        give_back();
     }
 }
 

@@ -233,7 +233,7 @@ impl fmt::Debug for Pool {
 }
 
 /// A dropped pool. Its buffers before `first_out` are back for good.
-struct Orphan {
+pub(super) struct Orphan {
     memory: PoolMemory,
     first_out: usize,
 }
@@ -255,7 +255,16 @@ static ORPHANS: Mutex<Vec<Orphan>> = Mutex::new(Vec::new());
 /// Frees the dropped pools whose buffers are all back. The last buffer's drop calls this, unless it
 /// raced with its pool's; then a later control-path call does.
 pub(crate) fn free_orphaned_pools() {
-    let complete: Vec<_> = lock(&ORPHANS).extract_if(.., Orphan::is_complete).collect();
+    free_orphans_after(|_| {});
+}
+
+/// `change` runs under the same lock as the search, so the thread that completes a pool is the one
+/// that frees it, and has done so when its drop returns.
+pub(super) fn free_orphans_after(change: impl FnOnce(&mut Vec<Orphan>)) {
+    let mut orphans = lock(&ORPHANS);
+    change(&mut orphans);
+    let complete: Vec<_> = orphans.extract_if(.., Orphan::is_complete).collect();
+    drop(orphans);
     // A caller's memory may hold buffers of its own, so it is dropped outside the lock.
     drop(complete);
 }
@@ -275,7 +284,6 @@ impl Drop for Pool {
             descriptor.orphaned.store(true, Ordering::Relaxed);
             descriptor.header.manage();
         }
-        lock(&ORPHANS).push(orphan);
-        free_orphaned_pools();
+        free_orphans_after(|orphans| orphans.push(orphan));
     }
 }

@@ -161,7 +161,7 @@ fn modify(session: &mut Session<'_>, extended: &ModifyQpEx, driver: &Buffers) ->
         // The firmware has a command for each transition, and refuses one that does not start from the QP's true state.
         require(
             matches!(to, QpState::Reset | QpState::Error)
-                || session.network.query_qp(number)?.state == from,
+                || session.network.true_qp_state(number)? == from,
             EINVAL,
         )?;
         let counters = (from == QpState::Reset).then_some(Some(session.device.counters));
