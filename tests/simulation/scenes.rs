@@ -4,7 +4,7 @@ use std::mem;
 
 use anyhow::Result;
 use mlx5_direct::sim::{Fabric, Profile};
-use mlx5_direct::{Cause, Device, QpOptions, Refusal, SrqOptions};
+use mlx5_direct::{Cause, Device, QpOptions, Refusal, Request, SrqOptions};
 
 #[test]
 fn a_stopped_srq_counts_no_receives_and_ends_a_loop_that_posts_them_again() -> Result<()> {
@@ -89,5 +89,26 @@ fn a_forgotten_batch_leaves_a_stopped_sender_with_nothing_outstanding() -> Resul
         (sender.outstanding(), sender.room()),
         (0, sender.options().send_depth)
     );
+    Ok(())
+}
+
+#[test]
+fn a_dropped_qps_unpolled_cqes_do_not_hold_a_stopped_srqs_buffers_back() -> Result<()> {
+    let card = Fabric::stepped(0).add_card(Profile::infiniband());
+    let device = Device::open_sim(&card)?;
+    let (mut old, mut current) = (device.create_cq(8)?, device.create_cq(8)?);
+    let pd = device.create_pd()?;
+    let (mut srq, mut pool) = (pd.create_srq(&SrqOptions::new(4))?, pd.create_pool(1, 64)?);
+    let options = QpOptions::default().send_depth(1).srq(&srq);
+    let mut dropped = pd.create_qp(&options, &old, &old)?;
+    dropped.connect(&dropped.endpoint()?)?;
+    dropped.sender().post(Request::nop(0))?;
+    card.fabric().run_until_idle();
+    drop(dropped);
+    let _qp = pd.create_qp(&options, &current, &current)?;
+    srq.recv(7, pool.take().expect("a buffer"))?;
+    card.remove();
+    assert!(old.check_health().is_err());
+    assert_eq!(current.wait()?.id(), 7);
     Ok(())
 }

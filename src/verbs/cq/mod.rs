@@ -119,7 +119,8 @@ impl CompletionQueue {
             .and_then(|()| self.known_failure());
         let failed = self.known_failure().is_err();
         let (stopped, still) = self.handle.stopped_members(failed);
-        if !stopped.is_empty() {
+        // A dropped QP's last CQEs keep its SRQ tied to this queue, and so from giving buffers back.
+        if failed || !stopped.is_empty() {
             let key = self.handle.key();
             self.ring.salvage(|out| {
                 for member in &stopped {
