@@ -17,6 +17,10 @@ const SUITE: [&str; 6] = [
     "suite",
 ];
 
+const SHORT_PROPERTY_TESTS: &str = "1500";
+
+const LEAKS_ON_PURPOSE: &str = "a_forgotten_batch_or_a_qp_that_will_not_die_keeps_its_buffers";
+
 const NOT_UNDER_QEMU: [&str; 3] = [
     // The shortcut that it tests declines under qemu-user, which leaves the full check.
     "ordinary_memory_needs_no_look_at_the_list_of_mappings",
@@ -40,7 +44,7 @@ pub fn aarch64(args: Aarch64Args) -> Result<ExitCode> {
         .args(["--lib", "--no-fail-fast", "--target", AARCH64, "--"])
         .args(NOT_UNDER_QEMU.iter().flat_map(|test| ["--skip", test]))
         .args(args.filters)
-        .env("MLX5_TEST_OPERATIONS", "1500")
+        .env("MLX5_TEST_OPERATIONS", SHORT_PROPERTY_TESTS)
         .run()?;
     Ok(ExitCode::SUCCESS)
 }
@@ -91,7 +95,8 @@ pub fn sanitize(args: SanitizeArgs) -> Result<ExitCode> {
     // The sanitizers are unstable options.
     cargo
         .env("RUSTC_BOOTSTRAP", "1")
-        .arg("--")
+        .env("MLX5_TEST_OPERATIONS", SHORT_PROPERTY_TESTS)
+        .args(["--", "--skip", LEAKS_ON_PURPOSE])
         .args(args.filters)
         .run()?;
     Ok(ExitCode::SUCCESS)
