@@ -21,8 +21,9 @@ const SHORT_PROPERTY_TESTS: &str = "1500";
 
 const LEAKS_ON_PURPOSE: &str = "a_forgotten_batch_or_a_qp_that_will_not_die_keeps_its_buffers";
 
-const NOT_UNDER_QEMU: [&str; 3] = [
-    // The shortcut that it tests declines under qemu-user, which leaves the full check.
+const NOT_UNDER_QEMU: [&str; 4] = [
+    // These read /proc/self/pagemap, where qemu-user does not show what they populated.
+    "pools_and_regions_are_faulted_in",
     "ordinary_memory_needs_no_look_at_the_list_of_mappings",
     // These take minutes to emulate.
     "a_hundred_thousand_receives_pass_through_a_list_of_127",

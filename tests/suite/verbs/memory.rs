@@ -103,7 +103,7 @@ fn a_peer_may_read_a_pool_that_asks_for_it_and_never_write_it() -> Outcome {
             .remote_read(true)
             .relaxed_ordering(true);
         let published = filled(
-            &mut rig.b.pd.create_pool_in(vec![0; 300], &options)?,
+            &mut rig.b.pd.create_pool_in(vec![0; 400], &options)?,
             b"published",
         )
         .freeze();
