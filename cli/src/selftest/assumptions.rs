@@ -96,14 +96,11 @@ pub fn arm(rig: &Rig) -> Result<String> {
     near.qp.sender().post(Request::nop(6))?;
     thread::sleep(SETTLE);
     near.done.cq.arm(Wake::Any)?;
-    let late = if wakes(&near, SETTLE)? {
-        "raises one at once"
-    } else {
-        "raises none, which the poll after it covers"
-    };
-    Ok(format!(
-        "each arm gives an event; one that comes after its completion {late}"
-    ))
+    ensure!(
+        wakes(&near, rig.patience)?,
+        "an arm that came after its completion raised no event"
+    );
+    Ok("each arm gives an event, at once if a completion is unread".into())
 }
 
 pub fn full_cq(rig: &Rig) -> Result<String> {
