@@ -1,6 +1,6 @@
 //! Loom models of the rings that ship. `docs/ordering.md` says what each one shows.
 //!
-//! The library's own `src/mlx5` is compiled here, with [`shim`] in the place of its shim.
+//! The library's own `src/mlx5` is compiled here, on this crate's `shim`.
 
 #![allow(unsafe_code)]
 
