@@ -224,7 +224,7 @@ fn on_raw_ethernet() -> Outcome {
         without_the_allocator(80, |id| {
             b.qp.receiver().fill(id, &mut b.pool)?;
             let frames = &mut (0..3).map(|_| Request::frame(id, filled(&mut a.pool, &[2; 60])));
-            a.qp.sender().send_frames(frames)?;
+            a.qp.sender().post_many(frames)?;
             a.qp.sender().send_frame(id, Inline(&[2; 60]))?;
             assert!(a.qp.sender().send_frame(id, Inline(&[])).is_err());
             (0..4).for_each(|_| drop(polled(&mut a.cq, Op::Send)));

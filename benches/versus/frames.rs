@@ -20,7 +20,7 @@ fn send<M: Memory + FrameSource>(verbs: &mut Verbs, arguments: &Arguments) {
     let (sender, pool) = (&mut verbs.senders[0], &mut verbs.pool);
     for first in (0..ROUND).step_by(BURST as usize) {
         let frame = |id| Request::frame(id, M::next(pool, arguments, id));
-        let sent = sender.send_frames(&mut (first..first + BURST).map(frame));
+        let sent = sender.post_many(&mut (first..first + BURST).map(frame));
         assert!(matches!(sent, Ok(count) if count == BURST as usize));
     }
 }

@@ -5,8 +5,8 @@ use std::ptr;
 use mlx5_direct::raw::Segment;
 use mlx5_direct::tagged::Event;
 use mlx5_direct::{
-    Buffer, Cause, Completion, LocalKey, Pool, RemoteKey, RemoteSlice, Sender, SharedSender,
-    Source, Target, UnexpectedCount,
+    Buffer, Cause, Completion, LocalKey, Pool, RemoteKey, RemoteSlice, Request, Sender,
+    SharedSender, Source, Target, UnexpectedCount,
 };
 
 use crate::meter::cpu;
@@ -56,6 +56,7 @@ pub fn find<M: Memory>(name: &str) -> Option<Loop<Verbs>> {
         "write_one" => write_one::<M>,
         "write_spread" => write_spread::<M>,
         "write_batch" => write_batch::<M>,
+        "write_batch_by_calls" => write_batch_by_calls::<M>,
         "recv" => recv::<M>,
         "srq_recv" => srq_recv::<M>,
         "tag_add" => tag_add::<M>,
@@ -130,6 +131,20 @@ fn write_spread<M: Memory>(verbs: &mut Verbs, arguments: &Arguments) {
 }
 
 fn write_batch<M: Memory>(verbs: &mut Verbs, arguments: &Arguments) {
+    let (sender, pool) = (&mut verbs.senders[0], &mut verbs.pool);
+    for first in (0..ROUND).step_by(BATCH as usize) {
+        // The floor too loads its arguments once for each batch.
+        let arguments = &Arguments {
+            sum: 0.into(),
+            ..*arguments
+        };
+        let write = |id| Request::write(id, M::next(pool, arguments, id), remote(arguments, id));
+        let sent = sender.post_many(&mut (first..first + BATCH).map(write));
+        assert!(matches!(sent, Ok(count) if count == BATCH as usize));
+    }
+}
+
+fn write_batch_by_calls<M: Memory>(verbs: &mut Verbs, arguments: &Arguments) {
     let (sender, pool) = (&mut verbs.senders[0], &mut verbs.pool);
     for first in (0..ROUND).step_by(BATCH as usize) {
         // The floor too loads its arguments once for each batch.

@@ -104,6 +104,7 @@ pub const EXTRA: &[Row] = &[
     Row::new("send_inline_any8", ROUND, Shape::inline(8), &[Measure("send_inline_any"), EXECUTE, Run("poll_send")]).only(&[Safe, Libmlx5]),
     Row::new("send_inline_any64", ROUND, Shape::inline(64), &[Measure("send_inline_any"), EXECUTE, Run("poll_send")]).only(&[Safe, Libmlx5]),
     Row::new("send_shared", ROUND, SHARED_SENDER, &[Measure("send_shared"), EXECUTE, Run("poll_send")]).only(&[Safe, Libmlx5]),
+    Row::new("write_x16_by_calls", BATCHES, PLAIN, &[Measure("write_batch_by_calls"), EXECUTE, Run("retire_batch")]).only(&[Safe, Raw]),
     Row::new("retire_x16", BATCHES, PLAIN, &[Run("write_batch"), EXECUTE, Measure("retire_batch")]),
     Row::new("poll_recv_in_cqe", ROUND, PLAIN, &[Run("recv"), DELIVER_SMALL, Measure("poll_recv"), CHECK_COPIES]).only(NO_FLOOR),
     Row::new("poll_send_1000_qps", ROUND, CROWD, &[Run("write_spread"), EXECUTE, Measure("poll_send")]).only(NO_FLOOR),

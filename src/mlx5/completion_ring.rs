@@ -1,5 +1,6 @@
 //! The polling half of a completion queue.
 
+mod batch;
 mod frames;
 mod straight;
 
@@ -12,7 +13,7 @@ use super::completion::Completion;
 use super::cqe::{CQE, Cqe, OWNER_OFFSET, UNWRITTEN, last_byte};
 use super::retire;
 use super::route::{PollerKey, RouteFinder};
-use super::shim::{self, Ordering, POLL_BATCH};
+use super::shim::{self, Ordering};
 use crate::uverbs_ioctl::ids::{CqNumber, QpNumber};
 
 /// The card sees 24 bits of the consumer index.
@@ -26,6 +27,7 @@ const ARM_REGISTER_OFFSET: usize = 0x20;
 pub(crate) struct CompletionLayout {
     first: NonNull<u8>,
     stride: usize,
+    stride_shift: u32,
     /// One stride past the last CQE.
     end: usize,
     entries: u32,
@@ -59,6 +61,7 @@ impl CompletionLayout {
         let layout = Self {
             first,
             stride,
+            stride_shift: stride.ilog2(),
             end: first.addr().get() + entries as usize * stride,
             entries,
             record,
@@ -157,6 +160,8 @@ static DETOUR: Detour = Detour([const { AtomicU8::new(UNWRITTEN) }; CQE]);
 pub(crate) struct CompletionRing {
     cursor: Cursor,
     reader: Reader,
+    /// What a batch may take after its current run. Here it takes no register in the caller's loop.
+    after_run: usize,
     salvaged: VecDeque<Completion>,
     /// Counts events, since the card ignores an arm that carries an old number.
     arm_sequence: u32,
@@ -178,6 +183,7 @@ impl CompletionRing {
         Self {
             cursor: layout.cursor(layout.published()),
             reader: Reader::new(key, routes, layout),
+            after_run: 0,
             salvaged: VecDeque::new(),
             arm_sequence: 0,
         }
@@ -190,48 +196,10 @@ impl CompletionRing {
             return None;
         }
         // SAFETY: this is the poller, and that is its next CQE.
-        match unsafe {
-            reader.take(&mut self.cursor, peeked, |index| {
-                reader.layout.publish(index)
-            })
-        } {
+        match unsafe { reader.take(peeked, &mut self.cursor) } {
             None => Some(self.poll_slowly()?.unpacked()),
             done => done,
         }
-    }
-
-    /// Takes up to `most` completions, and no more than the CQ's budget keeps in reserve.
-    #[inline(always)]
-    pub(crate) fn poll_each(&mut self, most: usize, mut each: impl FnMut(Completion)) -> usize {
-        /// Publishes even if `each` panics, or the reserve would not cover the next batch.
-        struct Publish<'a>(&'a mut CompletionRing);
-        impl Drop for Publish<'_> {
-            #[inline(always)]
-            fn drop(&mut self) {
-                self.0.publish();
-            }
-        }
-
-        if !self.cursor.peek().is_written() {
-            return 0;
-        }
-        let Publish(ring) = &mut Publish(self);
-        let most = most.min(POLL_BATCH as usize);
-        for taken in 0..most {
-            let peeked = ring.cursor.peek();
-            // SAFETY: this is the poller, and that is its next CQE.
-            each(
-                match unsafe { ring.reader.take(&mut ring.cursor, peeked, |_| {}) } {
-                    Some(done) => done,
-                    None if !peeked.is_written() => return taken,
-                    None => match ring.next_slowly() {
-                        Some(done) => done.unpacked(),
-                        None => return taken,
-                    },
-                },
-            );
-        }
-        most
     }
 
     #[inline(always)]

@@ -59,11 +59,19 @@ impl SendView {
     /// The view came from an open route, whose queue outlives `'a`.
     #[inline(always)]
     pub(crate) unsafe fn slot<'a>(self, request: u64) -> &'a SendSlot {
+        // SAFETY: the caller's promise.
+        unsafe { self.slot_pointer(request).as_ref() }
+    }
+
+    /// As `slot`, but it may be stepped to the slots that follow.
+    ///
+    /// # Safety
+    /// The view came from an open route.
+    #[inline(always)]
+    pub(crate) unsafe fn slot_pointer(self, request: u64) -> NonNull<SendSlot> {
+        let index = (request & self.slot_mask) as usize;
         // SAFETY: the caller's promise; the mask keeps the index in bounds.
-        unsafe {
-            let index = (request & self.slot_mask) as usize;
-            summed(self.slots.unwrap_unchecked().add(index)).as_ref()
-        }
+        summed(unsafe { self.slots.unwrap_unchecked().add(index) })
     }
 }
 

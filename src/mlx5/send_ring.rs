@@ -1,32 +1,22 @@
 //! The posting half of a send queue.
 
 mod batch;
+mod burst;
+mod layout;
 
 use std::ptr::NonNull;
 
 pub(crate) use batch::SendBatch;
+pub(crate) use layout::{Cursor, SendLayout};
 
 use super::doorbell::{Doorbell, Gate, Phase, Register};
-use super::lease::Lease;
 use super::payload::{Payload, PayloadLimits, WqeWriter};
 use super::refusal::{Refusal, Refused, unlikely};
-use super::request::{Addressing, Class, Control, Operation, Request};
+use super::request::{Addressing, Class, Operation, Request};
 use super::route::SendView;
 use super::shim::{self, AtomicU64, Ordering};
-use super::slot::SendSlot;
-use super::wqe::{
-    BLOCK, ControlFlags, ControlSegment, Opcode, Opening, SendGeometry, UNITS_PER_BLOCK,
-};
+use super::wqe::{ControlFlags, ControlSegment, Opening, SendGeometry};
 use crate::uverbs_ioctl::ids::QpNumber;
-
-/// Where the next request goes.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Cursor {
-    /// The requests posted so far.
-    pub(crate) head: u64,
-    /// The blocks written so far. The card sees the low 16 bits.
-    pub(crate) block: u32,
-}
 
 /// What a send ring is made from.
 pub(crate) struct SendParts {
@@ -40,121 +30,6 @@ pub(crate) struct SendParts {
     pub(crate) classes: &'static [Class],
     pub(crate) signal_all: bool,
     pub(crate) start: Cursor,
-}
-
-/// The unchanging facts that a post needs.
-#[derive(Clone, Copy)]
-pub(crate) struct SendLayout {
-    ring: NonNull<u8>,
-    byte_mask: usize,
-    view: SendView,
-    queue_word: u64,
-    pub(crate) limits: PayloadLimits,
-    /// What an unsignalled request gets all the same.
-    least_flags: ControlFlags,
-}
-
-impl SendLayout {
-    #[inline(always)]
-    pub(crate) fn writer(&self, block: u32) -> WqeWriter {
-        let start = (block as usize * BLOCK) & self.byte_mask;
-        WqeWriter {
-            // SAFETY: the offset is inside the ring.
-            first: shim::summed(unsafe { self.ring.add(start) }),
-            ring: self.ring,
-            byte_mask: self.byte_mask,
-            start,
-        }
-    }
-
-    #[inline(always)]
-    pub(crate) fn slot(&self, request: u64) -> &SendSlot {
-        // SAFETY: the slots live as long as the ring.
-        unsafe { self.view.slot(request) }
-    }
-
-    /// Writes the control segment and the slot of the WQE at `cursor`, and moves past it.
-    ///
-    /// # Safety
-    /// The request at `cursor` was admitted, and `units` is within the ring's longest WQE.
-    /// `wqe` is the cursor's writer.
-    #[inline(always)]
-    pub(crate) unsafe fn seal(
-        &self,
-        cursor: &mut Cursor,
-        wqe: WqeWriter,
-        control: Control,
-        units: u32,
-        lease: Lease,
-    ) {
-        let segment = ControlSegment::new(
-            cursor.block,
-            control.opcode,
-            self.queue_word,
-            units,
-            control.flags,
-            control.immediate,
-        );
-        // SAFETY: the caller's promise.
-        unsafe { wqe.put(0, segment) };
-        let slot = self.slot(cursor.head);
-        slot.opening.store(segment.opening().0, Ordering::Relaxed);
-        slot.request.fill(control.id, lease);
-        cursor.head += 1;
-        cursor.block = cursor.block.wrapping_add(units.div_ceil(UNITS_PER_BLOCK));
-    }
-
-    /// Writes a whole request at `cursor`, and moves past it.
-    ///
-    /// # Safety
-    /// The request at `cursor` was admitted in its class, and `units` is what `measure` returned.
-    #[inline(always)]
-    pub(crate) unsafe fn write<O: Operation, P: Payload, A: Addressing>(
-        &self,
-        cursor: &mut Cursor,
-        request: Request<O, P, A>,
-        units: u32,
-        signalled: bool,
-    ) -> WqeWriter {
-        let wqe = self.writer(cursor.block);
-        let mut control = request.control;
-        control.flags |= if signalled {
-            ControlFlags::SIGNALLED
-        } else {
-            self.least_flags
-        };
-        // SAFETY: the caller's promise.
-        unsafe {
-            request.write_body(self.limits, wqe);
-            self.seal(cursor, wqe, control, units, request.payload.lease());
-        }
-        wqe
-    }
-
-    /// Writes a signalled no-op that has no completion at `cursor`, and moves past it.
-    ///
-    /// # Safety
-    /// The request at `cursor` was admitted.
-    pub(crate) unsafe fn write_hidden_nop(&self, cursor: &mut Cursor) -> WqeWriter {
-        let wqe = self.writer(cursor.block);
-        let segment = ControlSegment::new(
-            cursor.block,
-            Opcode::Nop,
-            self.queue_word,
-            1,
-            ControlFlags::SIGNALLED,
-            0,
-        );
-        // SAFETY: the caller's promise.
-        unsafe { wqe.put(0, segment) };
-        let slot = self.slot(cursor.head);
-        slot.opening
-            .store(Opening::hidden(cursor.block).0, Ordering::Relaxed);
-        slot.request.fill(0, Lease::nothing());
-        cursor.head += 1;
-        cursor.block = cursor.block.wrapping_add(1);
-        wqe
-    }
 }
 
 /// Whether an admitted request has to be signalled, whatever the caller asked.
@@ -272,6 +147,7 @@ impl SendRing {
         (self.occupied() != 0).then(|| self.opening(self.cursor.head - 1).block())
     }
 
+    #[inline(always)]
     fn opening(&self, slot: u64) -> Opening {
         Opening(self.layout.slot(slot).opening.load(Ordering::Relaxed))
     }

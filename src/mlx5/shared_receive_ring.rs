@@ -11,7 +11,7 @@ use super::receive_ring::{Receive, check_target, lone_segment, write_segments};
 use super::refusal::{Refusal, Refused};
 use super::route::ReceiveView;
 use super::shim::{self, AtomicU32, AtomicU64, LANES, Ordering};
-use super::slot::vacant_slots;
+use super::slot::{Slot, vacant_slots};
 use super::wqe::UNIT;
 
 /// Where a WQE holds the index of the next.
@@ -58,6 +58,24 @@ pub(crate) fn count_returned(lane: &AtomicU64) {
     lane.store(lane.load(Ordering::Relaxed) + 1, Ordering::Release);
 }
 
+/// An entry, as the distance of its slot from the first, which saves a post two multiplications.
+#[derive(Clone, Copy)]
+struct SlotOffset(u32);
+
+impl SlotOffset {
+    const STEP: u32 = size_of::<Slot>() as u32;
+
+    #[inline(always)]
+    fn of(entry: u32) -> Self {
+        Self(entry * Self::STEP)
+    }
+
+    #[inline(always)]
+    fn entry(self) -> u32 {
+        self.0 / Self::STEP
+    }
+}
+
 pub(crate) struct SharedReceiveRing {
     posted: u64,
     /// Posts may go while `posted` is below this.
@@ -65,7 +83,7 @@ pub(crate) struct SharedReceiveRing {
     /// No more than that, and reached before the entries wrap. It is zero if WQEs have lists.
     straight_until: u64,
     /// The entry that the card expects next. It is vacant.
-    spare: u32,
+    spare: SlotOffset,
     max_segments: u32,
     view: ReceiveView,
     record: Record,
@@ -96,7 +114,7 @@ impl SharedReceiveRing {
             posted: start,
             fast_until: 0,
             straight_until: 0,
-            spare: 0,
+            spare: SlotOffset::of(0),
             max_segments,
             view,
             record,
@@ -117,27 +135,37 @@ impl SharedReceiveRing {
         }
     }
 
+    /// `explain` may replace the reason for a refusal.
     #[inline(always)]
-    pub(crate) fn post<T: Target>(&mut self, id: u64, target: T) -> Result<(), Refused<T>> {
-        let (entry, posted) = (self.spare as usize, self.posted);
-        let next = self.spare + 1;
+    pub(crate) fn post<T: Target>(
+        &mut self,
+        id: u64,
+        target: T,
+        explain: impl FnOnce(Refusal) -> Refusal,
+    ) -> Result<(), Refused<T>> {
+        let (offset, posted) = (self.spare.0 as usize, self.posted);
+        let next = SlotOffset(self.spare.0 + SlotOffset::STEP);
         // SAFETY: `new`'s promise. Below that limit the next entry is inside the ring too. The spare
         // one is vacant, so its WQE is ours.
         unsafe {
-            let slots = self.view.slots.unwrap_unchecked();
+            let slot = shim::summed(self.view.slots.unwrap_unchecked().byte_add(offset));
             if posted < self.straight_until
-                && slots.add(entry + 1).as_ref().is_vacant()
+                && slot.add(1).as_ref().is_vacant()
                 && let Some(&segment) = lone_segment(&target)
             {
-                let wqe = self.view.ring.unwrap_unchecked().add(entry * 2 * UNIT);
+                let wqe = self
+                    .view
+                    .ring
+                    .unwrap_unchecked()
+                    .add(offset * (2 * UNIT / size_of::<Slot>()));
                 shim::ring_write(wqe.add(UNIT), segment);
-                set_link(wqe, next);
-                (slots.add(entry).as_ref()).fill(id, target.into_landing_lease());
+                set_link(wqe, next.entry());
+                slot.as_ref().fill(id, target.into_landing_lease());
                 self.publish(posted + 1, next);
                 return Ok(());
             }
         }
-        self.post_slowly(Receive { id, target })
+        self.post_slowly(Receive { id, target }, explain)
     }
 
     #[cold]
@@ -145,6 +173,7 @@ impl SharedReceiveRing {
     fn post_slowly<T: Target>(
         &mut self,
         Receive { id, target }: Receive<T>,
+        explain: impl FnOnce(Refusal) -> Refusal,
     ) -> Result<(), Refused<T>> {
         let admitted = check_target(&target, self.max_segments)
             .and_then(|()| self.find_spare().ok_or(Refusal::Full));
@@ -152,21 +181,21 @@ impl SharedReceiveRing {
             Ok(next) => next,
             Err(reason) => {
                 return Err(Refused {
-                    reason,
+                    reason: explain(reason),
                     buffer: target,
                 });
             }
         };
         // SAFETY: the spare entry is vacant, so its WQE is ours.
         unsafe {
-            let wqe = wqe(&self.view, self.spare);
+            let wqe = wqe(&self.view, self.spare.entry());
             set_link(wqe, next);
             write_segments(wqe.add(UNIT), target.landing(), self.max_segments);
             self.view
-                .slot(self.spare)
+                .slot(self.spare.entry())
                 .fill(id, target.into_landing_lease());
         }
-        self.publish(self.posted + 1, next);
+        self.publish(self.posted + 1, SlotOffset::of(next));
         if self.max_segments == 1 {
             let before_wrap = u64::from(self.view.slot_mask - next);
             self.straight_until = self.fast_until.min(self.posted + before_wrap);
@@ -175,7 +204,7 @@ impl SharedReceiveRing {
     }
 
     #[inline(always)]
-    fn publish(&mut self, posted: u64, spare: u32) {
+    fn publish(&mut self, posted: u64, spare: SlotOffset) {
         (self.posted, self.spare) = (posted, spare);
         self.record.publish(posted as u32);
     }
@@ -188,7 +217,7 @@ impl SharedReceiveRing {
             return None;
         }
         (1..self.view.geometry.entries)
-            .map(|step| (self.spare + step) & self.view.slot_mask)
+            .map(|step| (self.spare.entry() + step) & self.view.slot_mask)
             // SAFETY: `new`'s promise.
             .find(|&entry| unsafe { self.view.slot(entry) }.is_vacant())
     }

@@ -28,7 +28,7 @@ fn post<S: FrameSource>(sender: &mut Sender, case: &Value, source: impl Fn() -> 
     match case.number("copies") {
         1 => sender.post(request()),
         copies => sender
-            .send_frames(&mut (0..copies).map(|_| request()))
+            .post_many(&mut (0..copies).map(|_| request()))
             .map(drop),
     }
     .map_err(|refused| refused.reason.into())

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use anyhow::{Context, ensure};
-use mlx5_direct::{Cause, Error, QpOptions, RemoteSlice, SrqOptions};
+use mlx5_direct::{Cause, Error, Op, QpOptions, RemoteSlice, SrqOptions};
 
 use crate::alone;
 use crate::harness::{
@@ -15,6 +15,8 @@ use crate::harness::{
 /// Keeps the send queue full until a health check fails, then takes back what is out.
 fn write_until_removed(end: &mut End, remote: RemoteSlice, progress: &AtomicU64) -> Outcome {
     let (start, mut posted, mut stopped) = (Instant::now(), 0, 0);
+    // The card may finish every write before it goes, but never this receive.
+    end.post_receive(u64::MAX);
     let verdict = loop {
         while end.qp.sender().room() != 0 {
             let buffer = end.buffer();
@@ -23,8 +25,11 @@ fn write_until_removed(end: &mut End, remote: RemoteSlice, progress: &AtomicU64)
         }
         let health = end.cq.check_health();
         while let Some(done) = end.cq.poll() {
-            ensure!(done.id() == progress.fetch_add(1, Ordering::Relaxed));
-            stopped += u32::from(done.status().is_err_and(|it| it.cause == Cause::Stopped));
+            if done.op() == Op::Receive {
+                stopped += u32::from(done.status().is_err_and(|it| it.cause == Cause::Stopped));
+            } else {
+                ensure!(done.id() == progress.fetch_add(1, Ordering::Relaxed));
+            }
             ensure!(done.into_buffer().is_some());
         }
         if let Err(error) = health {
@@ -34,7 +39,8 @@ fn write_until_removed(end: &mut End, remote: RemoteSlice, progress: &AtomicU64)
         thread::sleep(Duration::from_millis(5));
     };
     ensure!(matches!(verdict, Error::DeviceRemoved { .. }), "{verdict}");
-    ensure!(progress.load(Ordering::Relaxed) == posted && stopped != 0);
+    ensure!(progress.load(Ordering::Relaxed) == posted);
+    ensure!(stopped == 1);
     Ok(())
 }
 

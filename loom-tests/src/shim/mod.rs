@@ -110,3 +110,7 @@ impl<T: Default> SparseTable<T> {
         NonNull::from(&*self.0).cast()
     }
 }
+
+pub(crate) fn swap_index(word: u64) -> u64 {
+    word & !0xffff | u64::from((word as u16).swap_bytes())
+}

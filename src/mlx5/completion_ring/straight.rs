@@ -49,6 +49,13 @@ impl Peeked {
         unsafe { shim::ring_read(self.at) }
     }
 
+    /// The following CQE, or one stride past the last.
+    #[inline(always)]
+    pub(super) fn next(self, layout: &CompletionLayout) -> NonNull<u8> {
+        // SAFETY: a ring does not end at the top of the address space.
+        unsafe { NonNull::new_unchecked(self.at.as_ptr().wrapping_add(layout.stride)) }
+    }
+
     /// Whether it is written, and its last byte is `wanted` but for the bits of `ignored`.
     #[inline(always)]
     pub(super) fn ends_in(self, wanted: u8, ignored: u8) -> bool {
@@ -68,8 +75,22 @@ impl Cursor {
 
     #[inline(always)]
     pub(super) fn peek(&self) -> Peeked {
-        let (at, plain_receive) = (self.cqe, self.plain_receive);
-        // SAFETY: the cursor points at a CQE. Acquiring puts the card's writes before our reads.
+        // SAFETY: the cursor points at a CQE.
+        unsafe { self.peek_at(self.cqe) }
+    }
+
+    /// The CQEs from the cursor's to the end of the ring.
+    #[inline(always)]
+    pub(super) fn left_in_lap(&self) -> usize {
+        (self.next_lap.wrapping_sub(self.index) & INDEX_MASK) as usize
+    }
+
+    /// # Safety
+    /// `at` is the cursor's CQE, or a later one of the same lap.
+    #[inline(always)]
+    pub(super) unsafe fn peek_at(&self, at: NonNull<u8>) -> Peeked {
+        let plain_receive = self.plain_receive;
+        // SAFETY: the caller's promise. Acquiring puts the card's writes before our reads.
         let byte = unsafe { shim::owner_byte(at.add(OWNER_OFFSET)) }.load(Ordering::Acquire);
         Peeked {
             at,
@@ -80,17 +101,49 @@ impl Cursor {
     /// Moves past `peeked`, which is the CQE at the cursor.
     #[inline(always)]
     pub(super) fn pass(&mut self, peeked: Peeked, layout: &CompletionLayout) {
-        let next = peeked.at.as_ptr().wrapping_add(layout.stride);
-        // SAFETY: that is a CQE, or one stride past the last.
-        self.cqe = unsafe { NonNull::new_unchecked(next) };
-        self.index += 1;
-        if next.addr() == layout.end {
+        self.move_to(peeked.next(layout), 1, layout);
+    }
+
+    /// Moves past the CQEs before `next`, which is on this lap or one stride past its end.
+    #[inline(always)]
+    pub(super) fn pass_up_to(&mut self, next: NonNull<u8>, layout: &CompletionLayout) {
+        let bytes = next.addr().get() - self.cqe.addr().get();
+        self.move_to(next, (bytes >> layout.stride_shift) as u32, layout);
+    }
+
+    #[inline(always)]
+    fn move_to(&mut self, next: NonNull<u8>, passed: u32, layout: &CompletionLayout) {
+        self.cqe = next;
+        self.index += passed;
+        if next.addr().get() == layout.end {
             self.cqe = unlikely(layout.first);
             // A ring's size divides 2^24, so only here can the index outgrow the card's.
             self.index = self.next_lap;
             self.next_lap = (self.next_lap + layout.entries) & INDEX_MASK;
             self.plain_receive ^= last_byte::OWNER;
         }
+    }
+}
+
+/// Where a poll is in the ring.
+pub(super) trait Position {
+    fn cqe(&self) -> NonNull<u8>;
+
+    /// Moves past `peeked`, which is that CQE.
+    fn use_up(&mut self, peeked: Peeked, layout: &CompletionLayout);
+}
+
+/// A poll of one completion tells the card at once.
+impl Position for Cursor {
+    #[inline(always)]
+    fn cqe(&self) -> NonNull<u8> {
+        self.cqe
+    }
+
+    #[inline(always)]
+    fn use_up(&mut self, peeked: Peeked, layout: &CompletionLayout) {
+        self.pass(peeked, layout);
+        layout.publish(self.index);
     }
 }
 
@@ -119,31 +172,30 @@ impl Reader {
 
     /// The completion of `peeked`, or `None` if it is unwritten, or not a common success.
     ///
-    /// `passed` gets the new index once the CQE is used up. Each kind has its own call, so that the
-    /// caller's tests of the completion fold into the branch that made it.
+    /// Each kind moves `position` by itself, so that the caller's tests of the completion fold into
+    /// the branch that made it.
     ///
     /// # Safety
-    /// `peeked` is the CQE at `cursor`, and the caller is this ring's poller.
+    /// The caller is this ring's poller, and `peeked` is its next CQE, which is at `position`.
     #[inline(always)]
     pub(super) unsafe fn take(
         &self,
-        cursor: &mut Cursor,
         mut peeked: Peeked,
-        passed: impl FnOnce(u32),
+        position: &mut impl Position,
     ) -> Option<Completion> {
         // SAFETY: the caller's promise.
         unsafe {
             if !peeked.ends_in(last_byte::SEND, EITHER_SEND) {
                 if peeked.ends_in(last_byte::REQUEST, 0) {
-                    return self.sent(cursor, peeked, passed);
+                    return self.sent(peeked, position);
                 }
                 if !peeked.is_written() || !self.copy_small(peeked) {
                     return None;
                 }
                 // The same address, but no register has to keep it across the call.
-                peeked.at = cursor.cqe;
+                peeked.at = position.cqe();
             }
-            self.received(cursor, peeked, passed)
+            self.received(peeked, position)
         }
     }
 
@@ -161,12 +213,7 @@ impl Reader {
     /// # Safety
     /// As for `take`.
     #[inline(always)]
-    unsafe fn sent(
-        &self,
-        cursor: &mut Cursor,
-        peeked: Peeked,
-        passed: impl FnOnce(u32),
-    ) -> Option<Completion> {
+    unsafe fn sent(&self, peeked: Peeked, position: &mut impl Position) -> Option<Completion> {
         // SAFETY: software owns the CQE, and the side is used only after it has shown this poller's key.
         let (oldest, cqe) = unsafe {
             let side = &self.route(peeked).send;
@@ -179,8 +226,7 @@ impl Reader {
         let origin = Origin::Sent(opening.opcode());
         if opening.counter() == cqe.counter {
             let done = Completion::new(oldest.take(), origin, None, cqe);
-            cursor.pass(peeked, &self.layout);
-            passed(cursor.index);
+            position.use_up(peeked, &self.layout);
             return Some(done);
         }
         if opening.is_hidden() {
@@ -193,13 +239,7 @@ impl Reader {
     /// # Safety
     /// As for `take`, and the message is in its buffer.
     #[inline(always)]
-    unsafe fn received(
-        &self,
-        cursor: &mut Cursor,
-        peeked: Peeked,
-        passed: impl FnOnce(u32),
-    ) -> Option<Completion> {
-        let layout = &self.layout;
+    unsafe fn received(&self, peeked: Peeked, position: &mut impl Position) -> Option<Completion> {
         // SAFETY: as in `sent`. A shared side has a lane, and a tagged one has entries.
         unsafe {
             let side = &self.route(peeked).receive;
@@ -207,23 +247,20 @@ impl Reader {
             if owner == self.private {
                 let (view, cqe) = (side.view(), shim::ring_read::<Cqe>(peeked.at));
                 let request = view.slot(cqe.entry()).occupied()?.take();
-                cursor.pass(peeked, layout);
-                passed(cursor.index);
+                position.use_up(peeked, &self.layout);
                 Some(Completion::new(request, Origin::Received, None, cqe).remarked(view.remark))
             } else if owner == self.shared {
                 let (view, cqe) = (side.view(), shim::ring_read::<Cqe>(peeked.at));
                 let request = view.slot(cqe.entry()).occupied()?.take();
                 count_returned(view.returned.unwrap_unchecked().as_ref());
-                cursor.pass(peeked, layout);
-                passed(cursor.index);
+                position.use_up(peeked, &self.layout);
                 Some(Completion::new(request, Origin::Received, None, cqe))
             } else if owner == self.tagged
                 && let cqe = shim::ring_read::<Cqe>(peeked.at)
                 && cqe.is_whole_match()
             {
                 let done = (side.view().tags.unwrap_unchecked().as_ref()).whole_match(cqe)?;
-                cursor.pass(peeked, layout);
-                passed(cursor.index);
+                position.use_up(peeked, &self.layout);
                 Some(done)
             } else {
                 None

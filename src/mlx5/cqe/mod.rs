@@ -10,6 +10,7 @@ pub(crate) use frame::Remark;
 pub use frame::{Checksum, FrameInfo, VlanTag};
 use zerocopy::{FromBytes, FromZeros};
 
+use super::shim::swap_index;
 use crate::uverbs_ioctl::ids::QpNumber;
 
 /// The bytes of a CQE. In a 128-byte entry it is the second half.
@@ -113,7 +114,7 @@ impl Cqe {
 
     #[inline(always)]
     pub(crate) fn entry(&self) -> u32 {
-        u16::from_be(self.counter).into()
+        swap_index(self.counter.into()) as u32
     }
 
     /// An error CQE keeps its two codes where others have the end of the timestamp.
@@ -158,7 +159,7 @@ impl Cqe {
 
     #[inline(always)]
     pub(crate) fn tag_entry(&self) -> u32 {
-        u16::from_be(self.tag_entry).into()
+        swap_index(self.tag_entry.into()) as u32
     }
 
     pub(crate) fn removal_succeeded(&self) -> bool {

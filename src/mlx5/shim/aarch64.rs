@@ -79,3 +79,9 @@ pub(crate) unsafe fn racy_copy(to: *mut u8, from: *const u8, len: usize) {
         );
     }
 }
+
+/// Turns the 16-bit index in the low bytes to or from big-endian, and keeps the other bytes.
+#[inline(always)]
+pub(crate) fn swap_index(word: u64) -> u64 {
+    word & !0xffff | u64::from((word as u16).swap_bytes())
+}

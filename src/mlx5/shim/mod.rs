@@ -17,7 +17,7 @@ mod arch;
 
 pub(crate) use arch::{
     body_before_release, flush_doorbell, owner_before_body, racy_copy, record_before_doorbell,
-    ring_before_record,
+    ring_before_record, swap_index,
 };
 
 /// Entries in a device's route table.

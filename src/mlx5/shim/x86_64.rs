@@ -27,6 +27,15 @@ pub(super) unsafe fn load<const OFFSET: usize>(block: NonNull<u8>) -> Vector {
     unit
 }
 
+/// Turns the 16-bit index in the low bytes to or from big-endian, and keeps the other bytes. The
+/// compiler would take the word apart for that.
+#[inline(always)]
+pub(crate) fn swap_index(mut word: u64) -> u64 {
+    // SAFETY: it only swaps the low two bytes of a register.
+    unsafe { asm!("rol {:x}, 8", inout(reg) word, options(pure, nomem, nostack)) };
+    word
+}
+
 #[inline(always)]
 fn compiler_barrier() {
     // SAFETY: no instruction is emitted.

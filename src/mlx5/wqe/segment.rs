@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::mlx5::shim::swap_index;
 use crate::uverbs_ioctl::ids::{LocalKey, QpNumber, RemoteKey, SrqNumber};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,45 +29,41 @@ bitflags::bitflags! {
     }
 }
 
-/// The first word of a WQE as it lies in memory: its block index and opcode.
+/// A WQE's block index and opcode as they lie in memory, from its second byte on.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
 pub(crate) struct Opening(pub(crate) u32);
 
 impl Opening {
     /// Half the index space, which is further than any two WQEs of a ring are apart.
-    const FAR: u32 = 0x8000;
-    const HIDDEN: u32 = 0xff;
+    const FAR: u16 = 0x8000;
+    /// A bit that no opcode has.
+    const HIDDEN: u8 = 0x80;
 
     /// The slot's mark for a no-op of the ring's own. No CQE's counter equals it, so the poll
     /// finds it without a test on its straight path.
     pub(crate) fn hidden(block: u32) -> Self {
-        Self((((block ^ Self::FAR) & 0xffff) << 8 | Self::HIDDEN).to_be())
+        Self(u32::from((block as u16 ^ Self::FAR).to_be()) | u32::from(Self::HIDDEN) << 16)
     }
 
     #[inline(always)]
     pub(crate) fn is_hidden(self) -> bool {
-        u32::from(self.opcode()) == Self::HIDDEN
+        self.opcode() & Self::HIDDEN != 0
     }
 
     #[inline(always)]
     pub(crate) fn opcode(self) -> u8 {
-        u32::from_be(self.0) as u8
+        (self.0 >> 16) as u8
     }
 
     /// The block index in the byte order of a CQE's counter.
     #[inline(always)]
     pub(crate) fn counter(self) -> u16 {
-        (self.0 >> 8) as u16
+        self.0 as u16
     }
 
     pub(crate) fn block(self) -> u16 {
-        u16::from_be(self.counter())
-            ^ if self.is_hidden() {
-                Self::FAR as u16
-            } else {
-                0
-            }
+        u16::from_be(self.counter()) ^ if self.is_hidden() { Self::FAR } else { 0 }
     }
 }
 
@@ -79,11 +76,12 @@ pub(crate) struct ControlSegment {
 }
 
 impl ControlSegment {
+    pub(crate) const UNITS_OFFSET: usize = 7;
     pub(crate) const FLAGS_OFFSET: usize = 11;
 
-    /// What the first eight bytes of a QP's control segments have in common.
+    /// What bytes one to seven of a QP's control segments have in common.
     pub(crate) fn queue_word(number: QpNumber) -> u64 {
-        u64::from(number.get() << 8).to_be()
+        u64::from(number.get() << 8).to_be() >> 8
     }
 
     #[inline(always)]
@@ -96,16 +94,16 @@ impl ControlSegment {
         immediate: u32,
     ) -> Self {
         // The opcode and the size are nearly always constants, and so make one.
-        let shape = ((opcode as u64) << 32 | u64::from(units as u8)).to_be();
+        let shape = ((opcode as u64) << 32 | u64::from(units as u8)).to_be() >> 8;
         Self {
-            first: u64::from(block & 0xffff).to_be() >> 40 | queue_word | shape,
+            first: swap_index(u64::from(block as u16) | (queue_word | shape)) << 8,
             flags_and_immediate: (u64::from(flags.bits()) << 32 | u64::from(immediate)).to_be(),
         }
     }
 
     #[inline(always)]
     pub(crate) fn opening(self) -> Opening {
-        Opening(self.first as u32)
+        Opening((self.first >> 8) as u32)
     }
 }
 

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use crate::mlx5::frame::{Framed, HeaderMemory, SendFrame};
+use crate::mlx5::frame::HeaderMemory;
 use crate::mlx5::refusal::unlikely;
 use crate::{
     Batch, Buffer, BufferList, Completion, CompletionQueue, FrameSource, Frozen, Part, Pool,
@@ -34,20 +34,6 @@ macro_rules! send_frame {
 }
 
 send_frame!(Sender: &mut Self, Batch<'_>: &mut Self, SharedSender: &Self);
-
-impl Sender {
-    /// Sends frames with one doorbell and one CQE, and returns how many. It draws no more from
-    /// `frames` than the queue has room for, so the rest stay there for the next call.
-    ///
-    /// A refused frame comes back in the error, and those before it have been sent.
-    #[inline(always)]
-    pub fn send_frames<S: FrameSource>(
-        &mut self,
-        frames: &mut impl Iterator<Item = Request<SendFrame, Framed<S>>>,
-    ) -> Result<usize, Refused<S::Returned>> {
-        self.ring.post_burst(frames)
-    }
-}
 
 impl Receiver {
     /// Posts receives, each with its id, tells the card once, and returns how many. It draws no more

@@ -74,6 +74,19 @@ impl Sender {
         Batch(self.ring.batch())
     }
 
+    /// Posts requests of one shape with one doorbell, signals the last, and returns how many. It costs
+    /// less than a [`batch`](Self::batch). It draws no more from `requests` than the queue has room
+    /// for, so the rest stay there for the next call.
+    ///
+    /// A refused request's memory comes back in the error, and those before it have been sent.
+    #[inline(always)]
+    pub fn post_many<O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        requests: &mut impl Iterator<Item = Request<O, P, A>>,
+    ) -> Result<usize, Refused<P::Returned>> {
+        self.ring.post_burst(requests)
+    }
+
     /// Does all of a post but the doorbell, so that [`ring`](Self::ring) has nothing else to do.
     /// The queue is in order, so a later post rings for what is staged too.
     #[inline]

@@ -90,10 +90,8 @@ impl Srq {
     /// Offers `target` for a message to any of the queue's QPs.
     #[inline(always)]
     pub fn recv<T: Target>(&mut self, id: u64, target: T) -> Result<(), Refused<T>> {
-        self.ring.post(id, target).map_err(|refused| Refused {
-            reason: self.handle.explain(refused.reason),
-            buffer: refused.buffer,
-        })
+        self.ring
+            .post(id, target, |reason| self.handle.explain(reason))
     }
 
     /// The receives that have been posted and not yet polled.

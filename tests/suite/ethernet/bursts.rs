@@ -34,8 +34,8 @@ fn a_burst_takes_what_fits_and_leaves_the_rest() -> Outcome {
         let frame = |id| packet.frame(id, 30 + id as usize);
         let mut frames = (0..80).map(|id| Request::frame(id, filled(&mut pool, &frame(id))));
         for ids in [0..32, 32..64, 64..80] {
-            assert_eq!(qp.sender().send_frames(&mut frames)?, ids.clone().count());
-            assert_eq!(qp.sender().send_frames(&mut frames)?, 0);
+            assert_eq!(qp.sender().post_many(&mut frames)?, ids.clone().count());
+            assert_eq!(qp.sender().post_many(&mut frames)?, 0);
             for id in ids {
                 assert_eq!(
                     expect(&mut cq, id).into_buffer().as_deref(),
@@ -60,7 +60,7 @@ fn a_refused_frame_ends_its_burst_and_those_before_it_are_sent() -> Outcome {
         let frame = packet.frame(1, 30);
         let frames = [&frame[..], &frame[..5], &frame].map(|it| filled(&mut from.pool, it));
         let mut frames = frames.into_iter().map(|it| Request::frame(0, it));
-        let refused = from.qp.sender().send_frames(&mut frames).unwrap_err();
+        let refused = from.qp.sender().post_many(&mut frames).unwrap_err();
         assert_eq!(
             (refused.reason, refused.buffer.len()),
             (Refusal::FrameTooShort { len: 5 }, 5)
@@ -97,7 +97,7 @@ fn the_card_hears_of_a_burst_only_at_its_end() -> Outcome {
             assert_eq!(counts(), [16, 0]);
             Request::frame(id, filled(&mut pool, &[0; 60]))
         });
-        assert_eq!(qp.sender().send_frames(&mut frames)?, 32);
+        assert_eq!(qp.sender().post_many(&mut frames)?, 32);
         assert_eq!(counts(), [16, 32]);
         Ok(())
     })

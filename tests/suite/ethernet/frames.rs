@@ -364,7 +364,7 @@ fn one_way_qps_and_a_shared_sender_carry_frames() -> Outcome {
         );
         let frame = wire.packet.frame(1, 30);
         let frames = &mut [Request::frame(0, Inline(&frame))].into_iter();
-        let refused = wire.to.qp.sender().send_frames(frames).unwrap_err();
+        let refused = wire.to.qp.sender().post_many(frames).unwrap_err();
         assert_eq!(refused.reason, Refusal::NoQueue);
         let shared = from.qp.split().0.into_shared();
         shared.send_frame(4, Inline(&frame))?;
