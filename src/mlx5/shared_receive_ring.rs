@@ -153,11 +153,8 @@ impl SharedReceiveRing {
                 && slot.add(1).as_ref().is_vacant()
                 && let Some(&segment) = lone_segment(&target)
             {
-                let wqe = self
-                    .view
-                    .ring
-                    .unwrap_unchecked()
-                    .add(offset * (2 * UNIT / size_of::<Slot>()));
+                let ring = self.view.ring.unwrap_unchecked();
+                let wqe = ring.add(offset * 2 * UNIT / size_of::<Slot>());
                 shim::ring_write(wqe.add(UNIT), segment);
                 set_link(wqe, next.entry());
                 slot.as_ref().fill(id, target.into_landing_lease());

@@ -6,7 +6,6 @@ use std::process;
 use std::sync::Arc;
 
 use nix::errno::Errno;
-use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use zerocopy::IntoBytes;
 
 use super::abi::ioctl::{attribute, method, object};
@@ -235,39 +234,6 @@ fn get_context(
 pub(crate) fn page_size() -> usize {
     // SAFETY: sysconf has no preconditions.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
-
-/// Blames the locked-memory limit for the failure of a command that pins `asked` bytes, if the
-/// figures bear that out.
-pub(super) fn blame_memlock(error: Error, asked: u64) -> Error {
-    let Error::Kernel { operation, errno } = error else {
-        return error;
-    };
-    let Ok((limit, _)) = getrlimit(Resource::RLIMIT_MEMLOCK) else {
-        return error;
-    };
-    let pinned = pinned_bytes().unwrap_or(0);
-    // The kernel counts whole pages at each end, and a doorbell record's page.
-    let slack = 3 * page_size() as u64;
-    let over = limit != RLIM_INFINITY && pinned.saturating_add(asked).saturating_add(slack) > limit;
-    if (errno == libc::ENOMEM && over) || (errno == libc::EPERM && limit == 0) {
-        return Error::Memlock {
-            operation,
-            asked,
-            pinned,
-            limit,
-            errno,
-        };
-    }
-    error
-}
-
-fn pinned_bytes() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let line = status
-        .lines()
-        .find_map(|line| line.strip_prefix("VmPin:"))?;
-    Some(line.trim().strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
 }
 
 /// Blames a missing `CAP_NET_RAW` for the EPERM of a command that needs it.

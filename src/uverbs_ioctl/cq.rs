@@ -11,7 +11,7 @@ use super::abi::ioctl::{create_cq, method, object};
 use super::abi::mlx5;
 use super::abi::verbs::{self, command};
 use super::command::{Command, Ioctl, address};
-use super::context::{Context, blame_memlock};
+use super::context::Context;
 use super::events::{UserHandle, read_event};
 use super::ids::CqNumber;
 use super::object::{Object, kind};
@@ -142,7 +142,7 @@ impl Context {
             self.run(OPERATION, command).map(|()| core.cq_handle)
         };
         let ring_bytes = u64::from(request.entries) * u64::from(request.cqe_size);
-        let handle = handle.map_err(|error| blame_memlock(error, ring_bytes))?;
+        let handle = handle.map_err(|error| self.blame_memlock(error, ring_bytes))?;
         let number = CqNumber::new(driver.cqn);
         tracing::debug!(handle, %number, request.entries, request.cqe_size, "created a CQ");
         let object = Object::new(self, handle).with_events(request.user_handle, driver.cqn);

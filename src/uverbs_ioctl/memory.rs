@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 use super::abi::mlx5::{self, alloc_uar, uar, uar_type};
 use super::abi::verbs::{self, command};
 use super::command::{Command, Ioctl, address};
-use super::context::{Context, blame_memlock, page_size};
+use super::context::{Context, page_size};
 use super::fork::DoorbellPages;
 use super::ids::{LocalKey, RemoteKey};
 use super::object::{Handle, Object, kind};
@@ -108,7 +108,7 @@ impl Context {
             OPERATION,
             Command::plain(command::REG_MR, &request).response(&mut response),
         )
-        .map_err(|error| blame_memlock(error, request.length))?;
+        .map_err(|error| self.blame_memlock(error, request.length))?;
         tracing::debug!(
             handle = response.mr_handle,
             len,

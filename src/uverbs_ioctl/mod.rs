@@ -16,6 +16,7 @@ mod flow;
 mod fork;
 pub(crate) mod ids;
 mod interface;
+mod memlock;
 mod memory;
 mod object;
 mod qp;

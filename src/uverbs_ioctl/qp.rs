@@ -11,7 +11,7 @@ use super::abi::mlx5::{self, qp_flag};
 use super::abi::qp as abi;
 use super::abi::verbs::{command, extended};
 use super::command::{Command, Ioctl, address};
-use super::context::{Context, blame_memlock, blame_net_raw};
+use super::context::{Context, blame_net_raw};
 use super::events::UserHandle;
 use super::ids::QpNumber;
 use super::object::{Handle, Object, kind};
@@ -223,7 +223,7 @@ impl Context {
             },
         };
         self.submit(&creation).map_err(|error| {
-            let error = blame_memlock(error, receive_bytes + send_bytes);
+            let error = self.blame_memlock(error, receive_bytes + send_bytes);
             let blocks_loopback = flags.contains(QpFlags::BLOCK_MULTICAST_LOOPBACK);
             match error.errno() {
                 Some(libc::EPERM) if privileged => blame_net_raw(error),

@@ -10,7 +10,7 @@ use super::abi::ioctl::{create_srq, method, object};
 use super::abi::mlx5;
 use super::abi::verbs::{self, command, srq_type};
 use super::command::{Command, Ioctl, address};
-use super::context::{Context, blame_memlock};
+use super::context::Context;
 use super::cq::ring_capacity;
 use super::events::UserHandle;
 use super::ids::SrqNumber;
@@ -161,7 +161,7 @@ impl Context {
         };
         let stride = (16 + 16 * u64::from(max_sge)).next_power_of_two().max(32);
         let ring_bytes = u64::from(request.entries) * stride;
-        let handle = handle.map_err(|error| blame_memlock(error, ring_bytes))?;
+        let handle = handle.map_err(|error| self.blame_memlock(error, ring_bytes))?;
         let number = SrqNumber::new(driver.srqn);
         tracing::debug!(handle, %number, ?request.kind, request.entries, "created an SRQ");
         let object = Object::new(self, handle).with_events(user_handle, driver.srqn);

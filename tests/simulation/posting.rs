@@ -1,6 +1,6 @@
 //! Every kind of request, by every way of posting it.
 
-use std::mem;
+use std::{iter, mem};
 
 use mlx5_direct::{
     Batch, Buffer, BufferList, Inline, ListOptions, QpType, Refusal, RendezvousHeader, Request,
@@ -19,6 +19,8 @@ const TAGS: usize = 3;
 enum Poster<'a, 'b> {
     Direct(&'a mut Sender),
     Staged(&'a mut Sender),
+    /// Each request is a burst of its own.
+    Burst(&'a mut Sender),
     Batched(&'a mut Batch<'b>),
     Shared(&'a SharedSender),
 }
@@ -35,6 +37,10 @@ macro_rules! post {
         apart(|| match $poster {
             Poster::Direct(sender) => sender.post(request),
             Poster::Staged(sender) => sender.stage(request),
+            Poster::Burst(sender) if sender.room() == 0 => sender.post(request),
+            Poster::Burst(sender) => {
+                (sender.post_many(&mut iter::once(request))).map(|count| assert_eq!(count, 1))
+            }
             Poster::Batched(batch) => batch.post(request),
             Poster::Shared(sender) => sender.post(request),
         })
@@ -80,10 +86,10 @@ impl World<'_> {
     pub fn post_sends(&mut self) -> Option<()> {
         let qp = self.dice.find(&self.qps, |qp| qp.sender.is_some())?;
         let mut sender = self.qps[qp].sender.take()?;
-        let way = self.dice.roll(0..8);
-        let names = ["post", "stage", "share", "batch"];
-        self.trace(format_args!("{} on QP {qp}", names[way / 2]));
-        match way / 2 {
+        let way = self.dice.roll(0..5);
+        let names = ["post", "stage", "share", "burst", "batch"];
+        self.trace(format_args!("{} on QP {qp}", names[way]));
+        match way {
             0 => self.post_some(qp, &mut Poster::Direct(&mut sender)),
             1 => self.post_some(qp, &mut Poster::Staged(&mut sender)),
             2 => {
@@ -91,6 +97,7 @@ impl World<'_> {
                 self.post_some(qp, &mut Poster::Shared(&shared));
                 sender = shared.into_sender().expect("the only clone");
             }
+            3 => self.post_some(qp, &mut Poster::Burst(&mut sender)),
             _ => {
                 let (first, mut batch) = (self.ledger.next_id(), sender.batch());
                 self.post_some(qp, &mut Poster::Batched(&mut batch));

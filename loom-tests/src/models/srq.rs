@@ -1,5 +1,7 @@
 //! A shared receive queue's free list, with its poster, its pollers and the card on their own threads.
 
+use std::convert::identity;
+
 use crate::explore::{reached, spawn, until};
 use crate::mlx5::route::{Mode, ReceiveView};
 use crate::rig::{Buffer, Rig, next_success, post_when_room, user_index};
@@ -19,7 +21,9 @@ fn srq_entry_reuse() {
         ..srq.view
     };
     rig.open_receives(cq.key, 0, Mode::Shared, view);
-    srq.receiver.post(0, rig.buffers[0].take()).unwrap();
+    srq.receiver
+        .post(0, rig.buffers[0].take(), identity)
+        .unwrap();
     let card = spawn(move || {
         for id in 0..3 {
             cq.card
@@ -35,7 +39,9 @@ fn srq_entry_reuse() {
 
     for id in 1..3 {
         let buffer = rig.buffers[id].take();
-        post_when_room(buffer, |buffer| srq.receiver.post(id as u64, buffer));
+        post_when_room(buffer, |buffer| {
+            srq.receiver.post(id as u64, buffer, identity)
+        });
     }
     card.join();
     poller.join();
@@ -47,7 +53,7 @@ fn srq_with_two_pollers() {
     let (mut srq, lanes) = rig.srq(3);
     for id in 0..3 {
         srq.receiver
-            .post(id, rig.buffers[id as usize].take())
+            .post(id, rig.buffers[id as usize].take(), identity)
             .unwrap();
     }
     let cqs = [0, 1].map(|lane| {
@@ -71,7 +77,7 @@ fn srq_with_two_pollers() {
     for id in 3..5 {
         until(|| (srq.receiver.outstanding() < 3).then_some(()));
         srq.receiver
-            .post(id, rig.buffers[id as usize].take())
+            .post(id, rig.buffers[id as usize].take(), identity)
             .unwrap();
     }
     let [mut cq, _] = pollers.map(|poller| poller.join());

@@ -1,5 +1,7 @@
 //! A tag list, edited on one thread and polled on another while a message arrives.
 
+use std::convert::identity;
+
 use crate::card::CardTagList;
 use crate::explore::{keep, reached, spawn, until};
 use crate::mlx5::completion::Op;
@@ -39,7 +41,9 @@ fn tag_list(rig: &Rig<3>) -> (TagListRing, CardTagList, CompletionRing) {
         ..srq.view
     };
     rig.open_receives(cq.key, 0, Mode::Tagged, view);
-    srq.receiver.post(UNTAGGED, rig.buffers[2].take()).unwrap();
+    srq.receiver
+        .post(UNTAGGED, rig.buffers[2].take(), identity)
+        .unwrap();
     // SAFETY: the entries are kept until the execution ends.
     let list = unsafe { TagListRing::new(commands.sender, entries.into(), 0) };
     let card = CardTagList::new(commands.card, srq.card, cq.card);

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use crate::mlx5::frame::HeaderMemory;
+use crate::mlx5::receive_ring::ReceiveRing;
 use crate::mlx5::refusal::unlikely;
 use crate::{
     Batch, Buffer, BufferList, Completion, CompletionQueue, FrameSource, Frozen, Part, Pool,
@@ -45,15 +46,24 @@ impl Receiver {
         &mut self,
         targets: &mut impl Iterator<Item = (u64, T)>,
     ) -> Result<usize, Refused<T>> {
-        let mut posted = Ok(0);
-        while let Ok(count) = posted
-            && self.ring.has_room()
+        /// Tells the card of the earlier receives after a refusal or a panic too.
+        struct Unpublished<'a>(&'a mut ReceiveRing);
+        impl Drop for Unpublished<'_> {
+            #[inline(always)]
+            fn drop(&mut self) {
+                self.0.publish();
+            }
+        }
+
+        let Unpublished(ring) = &mut Unpublished(&mut self.ring);
+        let mut count = 0;
+        while ring.has_room()
             && let Some((id, target)) = targets.next()
         {
-            posted = self.ring.write(id, target).map(|()| count + 1);
+            ring.write(id, target)?;
+            count += 1;
         }
-        self.ring.publish();
-        posted
+        Ok(count)
     }
 
     /// Posts buffers of `pool`, all with that id, until the queue is full or the pool is empty. It

@@ -142,6 +142,11 @@ fn a_card_that_runs_out_says_so_and_recovers() -> Outcome {
             "ulimit -l",
         );
         assert_eq!(not_registered.memory, [7; 8192]);
+        let limit = rig.a.card().pinned_bytes();
+        assert!(matches!(
+            not_registered.error,
+            Error::Memlock { asked: 8192, limit: told, pinned, .. } if [told, pinned] == [limit; 2]
+        ));
         Ok(())
     })
 }

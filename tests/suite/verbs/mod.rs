@@ -1,5 +1,6 @@
 //! Queue pairs, completion queues, shared queues and memory, through the public API.
 
+mod bursts;
 mod command_qp;
 mod completions;
 mod datagram;

@@ -6,7 +6,8 @@
 use std::mem::forget;
 
 use mlx5_direct::{
-    Buffer, CompletionQueue, Receiver, RemoteSlice, Sender, SharedSender, Srq, TagList, Wake,
+    Buffer, CompletionQueue, Inline, Receiver, RemoteSlice, Request, Sender, SharedSender, Srq,
+    TagList, Wake,
 };
 
 #[unsafe(no_mangle)]
@@ -25,6 +26,11 @@ pub fn probe_batch(sender: &mut Sender, bytes: &[u8; 8]) {
     forget(batch.send_inline(1, bytes));
     forget(batch.send_inline(2, bytes));
     batch.ring();
+}
+
+#[unsafe(no_mangle)]
+pub fn probe_burst(sender: &mut Sender, bytes: &[u8; 8], count: u64) {
+    forget(sender.post_many(&mut (0..count).map(|id| Request::send(id, Inline(bytes)))));
 }
 
 #[unsafe(no_mangle)]

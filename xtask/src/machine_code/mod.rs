@@ -61,7 +61,9 @@ fn check(functions: &[Function], architecture: Architecture) -> Result<usize> {
     for (name, wanted) in [
         ("probe_send", &both[..]),
         ("probe_write", &both),
-        ("batch", &both[..1]),
+        ("probe_batch", &both[..1]),
+        ("probe_burst", &both),
+        ("burst", &both),
         ("probe_shared_send", &both),
         ("ring_for_others", &both),
         ("probe_tag_add", &both),
@@ -76,7 +78,7 @@ fn check(functions: &[Function], architecture: Architecture) -> Result<usize> {
         );
     }
 
-    for name in ["send", "write", "batch", "tag_add"] {
+    for name in ["send", "write", "batch", "burst", "tag_add"] {
         rules::ends_with_doorbell(probe(name)?)?;
         rules::has_no_locked_instruction(probe(name)?)?;
     }

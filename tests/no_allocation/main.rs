@@ -3,8 +3,9 @@
 #![allow(unsafe_code)]
 
 #[allow(dead_code)]
-#[path = "suite/harness.rs"]
+#[path = "../suite/harness.rs"]
 mod harness;
+mod tagged;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;

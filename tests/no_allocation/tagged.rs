@@ -1,37 +1,10 @@
 //! The tag endpoint's data path neither allocates nor sends the kernel a command.
 
-#![allow(unsafe_code)]
-
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use mlx5_direct::sim::{Fabric, Profile};
 use mlx5_direct::tagged::{EXACT, TagError, TagOptions};
 use mlx5_direct::{Device, PoolOptions};
 
-thread_local! {
-    static CALLS: Cell<u64> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-// SAFETY: it passes every call on.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        CALLS.set(CALLS.get() + 1);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        CALLS.set(CALLS.get() + 1);
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(memory, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
+use crate::CALLS;
 
 /// Does the card's work, which is on this thread but is not the endpoint's.
 fn run_card(fabric: &Fabric) {
