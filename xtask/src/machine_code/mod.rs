@@ -63,7 +63,6 @@ fn check(functions: &[Function], architecture: Architecture) -> Result<usize> {
         ("probe_write", &both),
         ("probe_batch", &both[..1]),
         ("probe_burst", &both),
-        ("burst", &both),
         ("probe_shared_send", &both),
         ("ring_for_others", &both),
         ("probe_tag_add", &both),
