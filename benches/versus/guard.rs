@@ -48,6 +48,10 @@ pub fn check(table: &[Measured]) -> Result<()> {
     for (cell, now) in counts(table) {
         let before = (baseline["instructions"][&cell].as_f64())
             .with_context(|| format!("{cell} has no baseline: run `{HOW_TO_RECORD}`"))?;
+        ensure!(
+            now >= 1.0,
+            "no instruction of {cell} was counted: the trap flag has no effect here"
+        );
         println!("{cell:<28} {now:>8.1} instructions, baseline {before:>8.1}");
         ratios.push(now / before);
         if now > before * SLACK {

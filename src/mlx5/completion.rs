@@ -72,8 +72,9 @@ pub struct Completion {
     pub(crate) cause: Option<Cause>,
     pub(crate) lease: Lease,
     /// This and the next follow from the rest. Where the completion is made they cost nothing.
-    byte_len: usize,
     has_tag_header: bool,
+    /// It comes last, since padding just before the CQE would be copied with it, out of alignment.
+    byte_len: usize,
     /// After a time-out, the reserved first half holds the connection's GIDs.
     pub(crate) cqe: Cqe,
     pub(crate) origin: Origin,

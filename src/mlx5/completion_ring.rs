@@ -44,11 +44,14 @@ unsafe impl Sync for CompletionLayout {}
 pub(crate) struct Mark(u32);
 
 impl CompletionLayout {
+    /// Two laps must differ in the consumer index.
+    pub(crate) const MAX_ENTRIES: u32 = INDEX_MASK.div_ceil(2);
+
     /// Readies a ring whose first CQE will be number `start`.
     ///
     /// # Safety
-    /// The ring has `entries`, a power of two, of `stride` bytes, and the card does not know of it
-    /// yet. It and the record stay mapped while the layout or a copy is used.
+    /// The ring has `entries`, at most `MAX_ENTRIES`, of `stride` bytes; both are powers of two. The
+    /// card does not know of it yet. It and the record stay mapped while the layout or a copy is used.
     pub(crate) unsafe fn new(
         ring: NonNull<u8>,
         entries: u32,

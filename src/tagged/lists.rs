@@ -56,15 +56,19 @@ impl<T> Slab<T> {
         Slot::all(self.values.len())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn insert(&mut self, value: T) -> Slot {
         self.insert_with(|_| value)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn insert_with(&mut self, make: impl FnOnce(Slot) -> T) -> Slot {
         let slot = self.free.pop().expect("the caller keeps to the capacity");
-        self.values[slot.index()] = Some(make(slot));
+        // With nothing to drop first, the value is built in its place.
+        let place @ None = &mut self.values[slot.index()] else {
+            unreachable!("a free slot is empty");
+        };
+        *place = Some(make(slot));
         slot
     }
 
@@ -73,6 +77,13 @@ impl<T> Slab<T> {
         let value = self.values[slot.index()].take().expect("a slot in use");
         self.free.push(slot);
         value
+    }
+
+    /// As `remove`, without copying the value out.
+    #[inline(always)]
+    pub(super) fn discard(&mut self, slot: Slot) {
+        self.values[slot.index()] = None;
+        self.free.push(slot);
     }
 
     #[inline]

@@ -1,5 +1,7 @@
 //! Sends and receives, from their post to the poll that returns them.
 
+use std::mem;
+
 use super::event::{Envelope, Event, TagCompletion, TagError};
 use super::lists::{Links, List, Slab, Slot};
 use super::memory::Window;
@@ -91,7 +93,7 @@ impl Operations {
         self.next_serial
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn begin(
         &mut self,
         id: u64,
@@ -120,7 +122,7 @@ impl Operations {
         self.order.push(&mut self.done, slot);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn end_send(&mut self, slot: Slot, status: Result<(), TagError>) {
         let send = &mut self.slab[slot];
         send.stage = Stage::Sending;
@@ -131,19 +133,29 @@ impl Operations {
     #[inline]
     pub(super) fn next_event(&mut self) -> Option<Event> {
         let slot = self.order.pop(&mut self.done)?;
-        let operation = self.slab.remove(slot);
-        Some(match (operation.stage, &operation.completion.status) {
-            (Stage::Notice(peer), &Err(TagError::PeerFailed(fault))) => {
-                Event::PeerFailed(peer, fault)
+        let Operation {
+            stage, completion, ..
+        } = &mut self.slab[slot];
+        let is_send = match (stage, &completion.status) {
+            (&mut Stage::Notice(peer), &Err(TagError::PeerFailed(fault))) => {
+                self.slab.discard(slot);
+                return Some(Event::PeerFailed(peer, fault));
             }
-            (Stage::Sending, _) => {
-                self.sends -= 1;
-                Event::Sent(operation.completion)
-            }
-            _ => {
-                self.receives -= 1;
-                Event::Received(operation.completion)
-            }
+            (Stage::Sending, _) => true,
+            _ => false,
+        };
+        let window = mem::take(&mut completion.window);
+        let completion = TagCompletion {
+            window,
+            ..*completion
+        };
+        self.slab.discard(slot);
+        Some(if is_send {
+            self.sends -= 1;
+            Event::Sent(completion)
+        } else {
+            self.receives -= 1;
+            Event::Received(completion)
         })
     }
 }

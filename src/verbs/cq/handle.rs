@@ -86,12 +86,8 @@ impl CqHandle {
     pub(super) fn create(device: &Device, options: &CqOptions) -> Result<(Self, CompletionRing)> {
         const OPERATION: &str = "create a CQ";
         let context = device.context();
-        let largest = 1
-            << device
-                .capabilities()
-                .max_cq_entries
-                .saturating_add(1)
-                .ilog2();
+        let of_card = device.capabilities().max_cq_entries.saturating_add(1);
+        let largest = 1 << of_card.min(CompletionLayout::MAX_ENTRIES).ilog2();
         Error::check_limit(
             OPERATION,
             "capacity",
