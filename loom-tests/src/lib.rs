@@ -1,16 +1,17 @@
 //! Loom models of the rings that ship. `docs/ordering.md` says what each one shows.
 //!
-//! The library's own `src/mlx5` is compiled here, on this crate's `shim`.
+//! The library's own `src/mlx5` is compiled here, on this crate's `shim`. It is reached through
+//! the link `driver`, which `cargo package` follows.
 
 #![allow(unsafe_code)]
 
 // The library lints these sources, as the public items that they are there.
 #[allow(unused, clippy::all, clippy::undocumented_unsafe_blocks)]
-#[path = "../../src/mlx5/mod.rs"]
+#[path = "../driver/mlx5/mod.rs"]
 mod mlx5;
 
 #[allow(dead_code)]
-#[path = "../../src/uverbs_ioctl"]
+#[path = "../driver/uverbs_ioctl"]
 mod uverbs_ioctl {
     pub(crate) mod ids;
 }

@@ -14,7 +14,7 @@ use crate::harness::{
 
 /// Keeps the send queue full until a health check fails, then takes back what is out.
 fn write_until_removed(end: &mut End, remote: RemoteSlice, progress: &AtomicU64) -> Outcome {
-    let (start, mut posted, mut stopped) = (Instant::now(), 0, 0);
+    let (start, mut posted, mut receives) = (Instant::now(), 0, 0);
     // The card may finish every write before it goes, but never this receive.
     end.post_receive(u64::MAX);
     let verdict = loop {
@@ -26,7 +26,13 @@ fn write_until_removed(end: &mut End, remote: RemoteSlice, progress: &AtomicU64)
         let health = end.cq.check_health();
         while let Some(done) = end.cq.poll() {
             if done.op() == Op::Receive {
-                stopped += u32::from(done.status().is_err_and(|it| it.cause == Cause::Stopped));
+                // On RoCE the address goes first, which may fail the QP while the card still works.
+                let cause = done.status().err().map(|it| it.cause);
+                ensure!(
+                    matches!(cause, Some(Cause::Stopped | Cause::Flushed)),
+                    "{done:?}"
+                );
+                receives += 1;
             } else {
                 ensure!(done.id() == progress.fetch_add(1, Ordering::Relaxed));
             }
@@ -40,7 +46,7 @@ fn write_until_removed(end: &mut End, remote: RemoteSlice, progress: &AtomicU64)
     };
     ensure!(matches!(verdict, Error::DeviceRemoved { .. }), "{verdict}");
     ensure!(progress.load(Ordering::Relaxed) == posted);
-    ensure!(stopped == 1);
+    ensure!(receives == 1);
     Ok(())
 }
 

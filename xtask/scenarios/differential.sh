@@ -1,7 +1,7 @@
 # The embedded face answers good and bad commands as the real kernel does.
 #: needs test:differential
 #: quick --link {ib,eth} --timeout 900 --env MLX5_TEST_STRIDE=7
-#: full --link {ib,eth} --timeout 1800 --env MLX5_TEST_STRIDE=3
+#: full --link {ib,eth} --timeout 1800
 
 # The kernel complains about many of them, and the console is slow.
 dmesg --console-level crit

@@ -128,6 +128,8 @@ fn make_copy(scratch: &Path) -> Result<Vec<String>> {
             let source = fs::read_to_string(entry.path())?;
             let mutated = mutator.mutate(&file.to_string_lossy(), &source);
             fs::write(scratch.join(file), mutated)?;
+        } else if entry.file_type().is_symlink() {
+            std::os::unix::fs::symlink(fs::read_link(entry.path())?, scratch.join(file))?;
         } else if entry.file_type().is_file() {
             fs::copy(entry.path(), scratch.join(file))?;
         }

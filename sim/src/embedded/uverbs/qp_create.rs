@@ -427,15 +427,19 @@ impl Session<'_> {
             send_len,
         } = rings;
         let (card, pd) = (self.device.card, request.pd.ok_or(EINVAL)?);
-        let domain = self.context()?.transport_domain.ok_or(EINVAL)?;
-        require(self.device.identity.ethernet, EINVAL)?;
         if receive_len > 0 {
             self.pin_ring(caller, data.buffer, receive_len, false)?;
         }
         self.pin_record(caller, data.record)?;
-        let mut queues = EthernetQueues::default();
-        if let (Some(log_size), Some(cq)) = (data.sq_blocks.checked_ilog2(), request.send_cq) {
+        let send = data.sq_blocks.checked_ilog2().zip(request.send_cq);
+        if send.is_some() {
             self.pin_ring(caller, data.sq_buffer, send_len, false)?;
+        }
+        // The kernel does not look at the link type. It is the card that refuses the queues.
+        let domain = self.context()?.transport_domain.ok_or(EINVAL)?;
+        require(self.device.identity.ethernet, EINVAL)?;
+        let mut queues = EthernetQueues::default();
+        if let Some((log_size, cq)) = send {
             let tis = self.network.create_tis(card, domain)?;
             self.acquired.push(Resource::Tis(tis));
             let ring = Region::Range {
