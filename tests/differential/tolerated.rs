@@ -23,6 +23,8 @@ const TOLERATED: &[&[&str]] = &[
     &["query-device", ".rss_caps is"],
     &["query-device", ".max_wq_type_rq is"],
     &["query-device", ".tso_caps is"],
+    // The connection manager draws each connection's first sequence number at random.
+    &["cm-qp-attributes", ".rq_psn is"],
     // By `write` the two responses share a buffer, so numbers that name objects move to other fields.
     &["Write", " response omitted: driver_response"],
     &["Write", " response shortened: driver_response"],

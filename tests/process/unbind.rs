@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use anyhow::{Context, ensure};
-use mlx5_direct::{Cause, Error, Op, QpOptions, RemoteSlice, SrqOptions};
+use mlx5_direct::{Cause, Error, Op, QpOptions, Refusal, RemoteSlice, SrqOptions};
 
 use crate::alone;
 use crate::harness::{
@@ -20,8 +20,12 @@ fn write_until_removed(end: &mut End, remote: RemoteSlice, progress: &AtomicU64)
     let verdict = loop {
         while end.qp.sender().room() != 0 {
             let buffer = end.buffer();
-            end.qp.sender().write(posted, buffer, remote)?;
-            posted += 1;
+            match end.qp.sender().write(posted, buffer, remote) {
+                Ok(()) => posted += 1,
+                // A waiter on another thread may learn of the removal first.
+                Err(refused) if refused.reason == Refusal::Stopped => break,
+                Err(refused) => return Err(refused.into()),
+            }
         }
         let health = end.cq.check_health();
         while let Some(done) = end.cq.poll() {
