@@ -28,19 +28,20 @@ compile_error!(
 );
 
 pub mod cm;
-mod error;
+pub mod ethernet;
 mod mlx5;
+mod os;
 pub mod tagged;
+pub mod types;
 mod uverbs_ioctl;
-mod verbs;
+pub mod verbs;
 
-pub use error::{Error, Missing, Result};
-pub use mlx5::completion::{Completion, Failure, Op};
-pub use mlx5::cqe::{Cause, Checksum, FrameInfo, VlanTag};
+// The names that most programs use. Every other name is in its topic's module alone.
+pub use ethernet::{Flow, Subscription};
+pub use mlx5::completion::Completion;
+pub use mlx5::cqe::{Checksum, FrameInfo, VlanTag};
 pub use mlx5::frame::FrameSource;
 pub use mlx5::payload::{Inline, InlineParts, Source, Target};
-pub use mlx5::refusal::{Refusal, Refused};
-pub use mlx5::remote::{BadRemoteSlice, OutOfBounds, RemoteSlice};
 pub use mlx5::request::{Request, shape};
 pub use mlx5::tm::{
     BadTagHeader, ListOptions, RendezvousHeader, TagHandle, TagHeader, TagOpcode, UnexpectedCount,
@@ -49,8 +50,28 @@ pub use mlx5::wqe::Destination;
 /// The software card, for testing a program without hardware.
 #[cfg(feature = "sim")]
 pub use mlx5_sim as sim;
-pub use uverbs_ioctl::values::*;
-pub use verbs::*;
+pub use types::{
+    Access, AckTimeout, AddressAttributes, AsyncEvent, BadRemoteSlice, Capabilities, Cause,
+    CqNumber, DeviceInfo, Error, EthernetCapabilities, Failure, FlowRule, Gid, GidEntry, GidIndex,
+    GidType, GlobalRoute, Guid, IpMatch, Lid, LinkLayer, LocalKey, MacAddress, Masked, Missing,
+    Mtu, Op, OutOfBounds, PortInfo, PortMatch, PortNumber, PortState, Psn, QpAttributes, QpFlags,
+    QpNumber, QpState, QpType, QueueKey, Refusal, Refused, RemoteKey, RemoteSlice, Result,
+    RnrRetry, RnrTimer, SrqNumber, TagCapabilities, Transport,
+};
+pub use verbs::cq::{CompletionQueue, CqHandle, CqOptions, CqeSize, Wake};
+pub use verbs::memory::{
+    Buffer, BufferList, Frozen, Held, NotRegistered, NumaNode, Pages, Part, Placement, Pool,
+    PoolOptions, Region, raw,
+};
+pub use verbs::qp::{
+    Batch, QpHandle, QpInfo, QpOptions, QueuePair, Receiver, Sender, SharedSender,
+};
+pub use verbs::srq::{Srq, SrqHandle, SrqInfo, SrqOptions, TagList, TagSrq, TagSrqOptions};
+pub use verbs::{
+    AddressHandle, Clock, ConnectOptions, Datagram, DatagramSource, Device, DeviceOptions,
+    Endpoint, GidChoice, ProtectionDomain, PtpTime, ReceivedRoute, Recipient, Timestamp, XrcDomain,
+    XrcOpen,
+};
 
 /// Runs the manual's examples.
 #[cfg(doctest)]

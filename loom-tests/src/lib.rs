@@ -10,11 +10,9 @@
 #[path = "../driver/mlx5/mod.rs"]
 mod mlx5;
 
-#[allow(dead_code)]
-#[path = "../driver/uverbs_ioctl"]
-mod uverbs_ioctl {
-    pub(crate) mod ids;
-}
+#[allow(unused, clippy::all)]
+#[path = "../driver/types/mod.rs"]
+mod types;
 
 mod card;
 mod explore;

@@ -8,10 +8,12 @@ use std::time::Duration;
 use super::devices::Ends;
 use super::link::Side;
 use super::{Event, Link, Options, State};
-use crate::error::{Error, Result};
+use crate::mlx5::completion::Completion;
+use crate::types::{Error, Result};
 use crate::uverbs_ioctl::cm::CmId;
+use crate::verbs::cq::{CompletionQueue, CqHandle};
+use crate::verbs::qp::{QpHandle, QueuePair, Receiver, Sender};
 use crate::verbs::waiting::{Deadline, Descriptors, Waitable, block};
-use crate::{Completion, CompletionQueue, CqHandle, QpHandle, QueuePair, Receiver, Sender};
 
 /// A CQ that the connection made, if it did.
 #[derive(Debug)]

@@ -8,12 +8,12 @@ use std::time::Duration;
 use super::listener::Port;
 use super::options::private_data;
 use super::{Options, Request, Resolver, Route, failure};
-use crate::error::{Error, Result};
+use crate::mlx5::wqe::Destination;
+use crate::types::{Error, QpNumber, QpType, QueueKey, Result};
 use crate::uverbs_ioctl::cm::{CmEvent, DatagramPeer, Parameters, PrivateData, Service};
+use crate::verbs::qp::{QpHandle, QpOptions};
 use crate::verbs::waiting::{Deadline, Descriptors, Waitable, block};
-use crate::{
-    AddressHandle, Destination, ProtectionDomain, QpHandle, QpNumber, QpOptions, QpType, QueueKey,
-};
+use crate::verbs::{AddressHandle, ProtectionDomain};
 
 /// The queue key of every datagram service and multicast group (Linux's `RDMA_UDP_QKEY`).
 pub const QUEUE_KEY: QueueKey = QueueKey::new(0x0123_4567);

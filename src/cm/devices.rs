@@ -3,9 +3,10 @@
 use std::net::SocketAddr;
 
 use super::Options;
-use crate::error::{Error, Result};
+use crate::types::{Error, PortNumber, Result};
 use crate::uverbs_ioctl::cm::{CmId, RouteDevice};
-use crate::{Device, PortNumber, ProtectionDomain, QpHandle};
+use crate::verbs::qp::QpHandle;
+use crate::verbs::{Device, ProtectionDomain};
 
 /// The two ends of a route, and the domain on the device that it leaves by.
 #[derive(Clone, Debug)]

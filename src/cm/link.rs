@@ -8,10 +8,11 @@ use std::time::Duration;
 use super::devices::{Ends, check_same_device};
 use super::options::{MAX_ACCEPT_DATA, MAX_REQUEST_DATA, check_left_to_route, private_data};
 use super::{Options, failure};
-use crate::error::{Error, Result};
+use crate::types::{Error, QpAttributes, QpNumber, QpState, QpType, Result};
 use crate::uverbs_ioctl::cm::{CmEvent, CmId, Parameters};
+use crate::verbs::ProtectionDomain;
+use crate::verbs::qp::QpHandle;
 use crate::verbs::waiting::{Deadline, Descriptors, Waitable, block};
-use crate::{ProtectionDomain, QpAttributes, QpHandle, QpNumber, QpState, QpType};
 
 /// How far a connection has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -9,10 +9,11 @@ use super::devices::{Domains, Ends};
 use super::link::Side;
 use super::options::{MAX_ACCEPT_DATA, MAX_REJECT_DATA, private_data};
 use super::{Connection, Link, Options, failure};
-use crate::error::{Error, Result};
+use crate::types::{Error, PortNumber, Result};
 use crate::uverbs_ioctl::cm::{CmEvent, CmId, Parameters, Service};
+use crate::verbs::ProtectionDomain;
+use crate::verbs::qp::QpHandle;
 use crate::verbs::waiting::{Deadline, Descriptors, Waitable, block};
-use crate::{PortNumber, ProtectionDomain, QpHandle};
 
 /// A bound port, and the requests that arrive on it.
 #[derive(Debug)]

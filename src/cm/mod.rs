@@ -59,12 +59,12 @@ mod tagged;
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 
+pub use crate::types::RejectReason;
 pub use connection::{Connection, Parts};
 pub use datagram::{
     DatagramListener, DatagramRequest, DatagramTarget, Lookup, MAX_ANSWER_DATA, MAX_LOOKUP_DATA,
     QUEUE_KEY, datagram_qp_options, lookup,
 };
-pub use failure::RejectReason;
 pub use link::{Event, Link, State};
 pub use listener::{Listener, Request};
 pub use multicast::Membership;
@@ -76,7 +76,7 @@ pub use tagged::{TAG_DATA, TagLink, connect_tagged};
 #[doc = include_str!("../../docs/connections.md")]
 struct Manual;
 
-use crate::error::{Error, Result};
+use crate::types::{Error, Result};
 use crate::verbs::waiting::{Deadline, block};
 
 /// Connects to a listener, on the device that the route leaves by, with a new protection domain

@@ -6,10 +6,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use super::datagram::check_datagram_qp;
 use super::devices::{Domains, Ends};
 use super::{DatagramTarget, Options, failure};
-use crate::error::{Error, Result};
+use crate::types::{Error, Gid, Lid, Result};
 use crate::uverbs_ioctl::cm::{CmEvent, CmId, Service};
+use crate::verbs::qp::QpHandle;
 use crate::verbs::waiting::{Deadline, Descriptors, Waitable, block};
-use crate::{Gid, Lid, QpHandle};
 
 /// A queue pair's place in a multicast group, which it leaves when this is dropped.
 ///

@@ -3,10 +3,11 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use crate::error::{Error, Result};
+use crate::types::{Access, Error, Result, setters};
 use crate::uverbs_ioctl::cm::{CmId, CmOption, Manager, PrivateData, Service};
-use crate::verbs::setters;
-use crate::{Access, ConnectOptions, CqHandle, Device, ProtectionDomain, QpOptions};
+use crate::verbs::cq::CqHandle;
+use crate::verbs::qp::QpOptions;
+use crate::verbs::{ConnectOptions, Device, ProtectionDomain};
 
 /// The most private data in a connection request.
 pub const MAX_REQUEST_DATA: usize = 56;

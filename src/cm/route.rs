@@ -8,10 +8,11 @@ use std::time::Duration;
 use super::devices::{Domains, Ends};
 use super::link::Side;
 use super::{Connection, Link, Options, failure};
-use crate::error::{Error, Result};
+use crate::types::{Error, PortNumber, Result};
 use crate::uverbs_ioctl::cm::{CmEvent, CmId, Service};
+use crate::verbs::ProtectionDomain;
+use crate::verbs::qp::QpHandle;
 use crate::verbs::waiting::{Deadline, Descriptors, Waitable, block};
-use crate::{PortNumber, ProtectionDomain, QpHandle};
 
 /// The kernel asks for a silent neighbour until the time is up, so this is how soon that shows.
 const LONGEST_RESOLUTION: Duration = Duration::from_secs(5);

@@ -8,10 +8,10 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use super::{Event, Link, Options, Request, Resolver, Route, State};
-use crate::error::{Error, Result};
 use crate::tagged::{PeerId, PeerTerms, TagEndpoint};
+use crate::types::{Error, QpNumber, Result};
+use crate::verbs::qp::QpHandle;
 use crate::verbs::waiting::{Deadline, block};
-use crate::{QpHandle, QpNumber};
 
 /// The bytes at the start of the private data that a tag endpoint uses: its [`PeerTerms`], with the
 /// eager limit, and its second QP's number, big-endian. The caller's data follows.

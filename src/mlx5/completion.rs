@@ -1,54 +1,12 @@
 //! A finished request, by value.
 
 use std::fmt;
-use std::net::Ipv6Addr;
 
-use super::cqe::{Cause, Cqe, FrameInfo, Remark, last_byte};
+use super::cqe::{Cqe, FrameInfo, Remark, last_byte};
 use super::lease::Lease;
 use super::tm::UnexpectedCount;
 use super::wqe::Opcode;
-use crate::uverbs_ioctl::ids::{QpNumber, RemoteKey};
-
-/// What a completion reports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Op {
-    /// A send of any kind.
-    Send,
-    /// An RDMA write.
-    Write,
-    /// An RDMA read.
-    Read,
-    /// A compare-and-swap.
-    CompareSwap,
-    /// A fetch-and-add.
-    FetchAdd,
-    /// A no-op.
-    Nop,
-    /// A receive. On a tag-matching queue: a message with no tag, or a FIN, header included.
-    Receive,
-    /// A receive that a peer's write with immediate data used up. Its buffer is untouched.
-    WriteReceived,
-    /// A tagged message that matched nothing, header included. It counts as unexpected.
-    Unexpected,
-    /// A tagged receive has matched. **This is a notice:** its buffer follows in a
-    /// [`TagReceive`](Self::TagReceive) or a [`TagRendezvous`](Self::TagRendezvous).
-    TagMatched,
-    /// A tagged receive, whose buffer holds the payload without the header.
-    TagReceive,
-    /// A tagged receive that matched a rendezvous which software has to finish. Its buffer holds
-    /// the headers.
-    TagRendezvous,
-    /// The card has taken a signalled addition to the tag list. **This is a notice**, with the
-    /// receive's id.
-    TagAdd,
-    /// A removal from the tag list.
-    TagRemove,
-    /// A report of the unexpected count.
-    TagSync,
-    /// No request: see [`Cause::Malformed`].
-    Unknown,
-}
+use crate::types::{Cause, Failure, Op, QpNumber, RemoteKey};
 
 /// What the poll knows of a request before anyone asks. The rest is decoded on demand.
 #[derive(Clone, Copy)]
@@ -295,39 +253,3 @@ impl fmt::Debug for Completion {
             .finish_non_exhaustive()
     }
 }
-
-/// A failed request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Failure {
-    /// The id that it was posted with.
-    pub id: u64,
-    /// Its kind.
-    pub op: Op,
-    /// The queue pair that it was posted to.
-    pub queue_pair: QpNumber,
-    /// Why it failed.
-    pub cause: Cause,
-    /// The card's own detail code, which NVIDIA's support can decode, or zero.
-    pub vendor_syndrome: u8,
-    gids: [[u8; 16]; 2],
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{:?} request {} on QP {} failed: {}",
-            self.op, self.id, self.queue_pair, self.cause
-        )?;
-        let [local, remote] = self.gids.map(Ipv6Addr::from);
-        if !remote.is_unspecified() {
-            write!(f, " (local GID {local}, remote GID {remote})")?;
-        }
-        if self.vendor_syndrome != 0 {
-            write!(f, " (vendor syndrome {:#04x})", self.vendor_syndrome)?;
-        }
-        Ok(())
-    }
-}
-
-impl std::error::Error for Failure {}

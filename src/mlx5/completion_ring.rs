@@ -14,7 +14,7 @@ use super::cqe::{CQE, Cqe, OWNER_OFFSET, UNWRITTEN, last_byte};
 use super::retire;
 use super::route::{PollerKey, RouteFinder};
 use super::shim::{self, Ordering};
-use crate::uverbs_ioctl::ids::{CqNumber, QpNumber};
+use crate::types::{CqNumber, QpNumber};
 
 /// The card sees 24 bits of the consumer index.
 const INDEX_MASK: u32 = 0xff_ffff;

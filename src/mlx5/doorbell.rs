@@ -3,9 +3,9 @@
 use std::ptr::NonNull;
 
 use super::payload::WqeWriter;
-use super::refusal::unlikely;
 use super::shim::{self, AtomicU32, Ordering};
 use super::wqe::{BLOCK, UNIT, UNITS_PER_BLOCK};
+use crate::types::refusal::unlikely;
 
 /// The word of a doorbell record that counts a ring's posts.
 #[derive(Clone, Copy)]

@@ -7,10 +7,11 @@ use super::lease::Lease;
 use super::payload::{
     Inline, InlineParts, Memory, Payload, PayloadLimits, Source, WqeWriter, for_each_segment,
 };
-use super::refusal::{Refusal, unlikely};
 use super::request::{Class, Operation, Request};
 use super::shim;
 use super::wqe::{INLINE_HEADER, Opcode, UNIT, inline_header};
+use crate::types::Refusal;
+use crate::types::refusal::unlikely;
 
 /// Two MAC addresses, a VLAN tag and an EtherType.
 pub(crate) const LINK_HEADER: usize = 18;

@@ -15,8 +15,6 @@ pub(crate) mod frame;
 pub(crate) mod lease;
 pub(crate) mod payload;
 pub(crate) mod receive_ring;
-pub(crate) mod refusal;
-pub(crate) mod remote;
 pub(crate) mod request;
 pub(crate) mod retire;
 pub(crate) mod route;

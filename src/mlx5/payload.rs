@@ -4,9 +4,10 @@ use std::ptr::NonNull;
 
 use super::frame::FrameRules;
 use super::lease::Lease;
-use super::refusal::{Refusal, unlikely};
 use super::shim::{ring_write, ring_write_bytes};
 use super::wqe::{BLOCK, DataSegment, INLINE_HEADER, UNIT, UNITS_PER_BLOCK, inline_header};
+use crate::types::Refusal;
+use crate::types::refusal::unlikely;
 
 const WORD: usize = size_of::<u64>();
 

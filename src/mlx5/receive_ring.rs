@@ -10,11 +10,12 @@ pub(crate) use renew::Renewals;
 use super::doorbell::{Gate, Phase, Record};
 use super::lease::Lease;
 use super::payload::{Target, for_each_segment};
-use super::refusal::{Refusal, Refused, unlikely};
 use super::route::ReceiveView;
 use super::shim;
 use super::slot::Slot;
 use super::wqe::{DataSegment, UNIT};
+use crate::types::refusal::unlikely;
+use crate::types::{Refusal, Refused};
 
 /// What a post hands to a call that is not inlined. Given the target itself, that call would keep it
 /// in memory on the inlined path too.

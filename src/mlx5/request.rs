@@ -1,10 +1,9 @@
 //! Send-side requests. Their shape is in their type, so a post compiles to straight-line stores.
 
 use super::payload::{Inline, Payload, PayloadLimits, Source, Target, WqeWriter};
-use super::refusal::{Refusal, Refused, unlikely};
-use super::remote::RemoteSlice;
 use super::wqe::{AtomicSegment, ControlFlags, Destination, Opcode, RemoteSegment, XrcSegment};
-use crate::uverbs_ioctl::ids::{RemoteKey, SrqNumber};
+use crate::types::refusal::unlikely;
+use crate::types::{Refusal, Refused, RemoteKey, RemoteSlice, SrqNumber};
 
 /// A group of requests that a QP type either takes or refuses. The card would read the wrong
 /// group's bytes as addresses and keys, so this check guards memory.

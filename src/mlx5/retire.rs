@@ -2,8 +2,8 @@
 
 use std::ptr::{self, NonNull};
 
-use super::completion::{Completion, Op, Origin};
-use super::cqe::{CQE, Cause, Cqe, Remark, TagCode, last_byte};
+use super::completion::{Completion, Origin};
+use super::cqe::{CQE, Cqe, Remark, TagCode, last_byte};
 use super::lease::Lease;
 use super::route::{Mode, PollerKey, ReceiveView, Route, SendView, Side};
 use super::shared_receive_ring::count_returned;
@@ -11,7 +11,7 @@ use super::shim::{self, Ordering};
 use super::slot::{Occupied, Slot};
 use super::tm;
 use super::wqe::{DataSegment, Opening, UNIT};
-use crate::uverbs_ioctl::ids::QpNumber;
+use crate::types::{Cause, Op, QpNumber};
 
 /// What a look at a CQE gave.
 pub(crate) struct Step {

@@ -11,12 +11,12 @@ pub(crate) use layout::{Cursor, SendLayout};
 
 use super::doorbell::{Doorbell, Gate, Phase, Register};
 use super::payload::{Payload, PayloadLimits, WqeWriter};
-use super::refusal::{Refusal, Refused, unlikely};
 use super::request::{Addressing, Class, Operation, Request};
 use super::route::SendView;
 use super::shim::{self, AtomicU64, Ordering};
 use super::wqe::{ControlFlags, ControlSegment, Opening, SendGeometry};
-use crate::uverbs_ioctl::ids::QpNumber;
+use crate::types::refusal::unlikely;
+use crate::types::{QpNumber, Refusal, Refused};
 
 /// What a send ring is made from.
 pub(crate) struct SendParts {

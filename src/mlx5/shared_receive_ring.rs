@@ -8,11 +8,11 @@ use std::ptr::NonNull;
 use super::doorbell::Record;
 use super::payload::Target;
 use super::receive_ring::{Receive, check_target, lone_segment, write_segments};
-use super::refusal::{Refusal, Refused};
 use super::route::ReceiveView;
 use super::shim::{self, AtomicU32, AtomicU64, LANES, Ordering};
 use super::slot::{Slot, vacant_slots};
 use super::wqe::UNIT;
+use crate::types::{Refusal, Refused};
 
 /// Where a WQE holds the index of the next.
 const LINK_OFFSET: usize = 2;

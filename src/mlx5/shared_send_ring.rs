@@ -7,12 +7,13 @@
 
 use super::doorbell::Doorbell;
 use super::payload::Payload;
-use super::refusal::{Refusal, Refused, unlikely};
 use super::request::{Addressing, Class, Operation, Request};
 use super::send_ring::{Admission, Cursor, SendRing};
 use super::shim::{self, AtomicU32, AtomicU64, Ordering, Shared};
 use super::slot::vacant_slots;
 use super::wqe::UNITS_PER_BLOCK;
+use crate::types::refusal::unlikely;
+use crate::types::{Refusal, Refused};
 
 /// The next free place, and whether the baton lies there: 47 bits of head, 16 of block, and a flag.
 #[derive(Clone, Copy, PartialEq, Eq)]

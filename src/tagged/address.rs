@@ -5,7 +5,8 @@ use std::num::NonZeroU32;
 use zerocopy::big_endian::U32;
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::{Endpoint, Error, Result};
+use crate::types::{Error, Result};
+use crate::verbs::Endpoint;
 
 const OPERATION: &str = "read a tag peer's description";
 const MAGIC: [u8; 3] = *b"m5t";

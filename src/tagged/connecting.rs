@@ -10,7 +10,8 @@ use super::memory::Window;
 use super::operation::Stage;
 use super::peer::{Credits, Ending, Peer, PeerId, State};
 use super::sending::MAX_INLINE;
-use crate::{Access, Error, QpAttributes, QpHandle, QpOptions, QpState, Result};
+use crate::types::{Access, Error, QpAttributes, QpState, Result};
+use crate::verbs::qp::{QpHandle, QpOptions};
 
 const CONNECT: &str = "connect a tag peer";
 

@@ -13,10 +13,11 @@ use super::operation::{Body, Operations, Stage};
 use super::options::{TagMode, TagOptions};
 use super::peer::Peers;
 use super::sending::Gathering;
-use crate::{
-    Cause, Completion, CompletionQueue, Error, Op, ProtectionDomain, Result, Srq, SrqOptions,
-    TagSrq, TagSrqOptions, Wake,
-};
+use crate::mlx5::completion::Completion;
+use crate::types::{Cause, Error, Op, Result};
+use crate::verbs::ProtectionDomain;
+use crate::verbs::cq::{CompletionQueue, Wake};
+use crate::verbs::srq::{Srq, SrqOptions, TagSrq, TagSrqOptions};
 
 /// The longest sleep between two health checks.
 const HEALTH_INTERVAL: Duration = Duration::from_millis(200);

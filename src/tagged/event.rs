@@ -4,7 +4,9 @@ use std::fmt;
 
 use super::memory::Window;
 use super::peer::PeerId;
-use crate::{BadTagHeader, Buffer, Failure, Held, Refusal};
+use crate::mlx5::tm::BadTagHeader;
+use crate::types::{Failure, Refusal};
+use crate::verbs::memory::{Buffer, Held};
 
 /// What [`TagEndpoint::poll`](super::TagEndpoint::poll) gives.
 #[derive(Debug)]

@@ -2,7 +2,10 @@
 
 use super::lists::Slot;
 use super::options::TagOptions;
-use crate::{Buffer, Pool, ProtectionDomain, Result, Srq};
+use crate::types::Result;
+use crate::verbs::ProtectionDomain;
+use crate::verbs::memory::{Buffer, Pool};
+use crate::verbs::srq::Srq;
 
 pub(super) struct Inbox {
     pub(super) srq: Srq,

@@ -1,11 +1,11 @@
 //! The memory of a send or receive, which passes between the endpoint and the card.
 
 use crate::mlx5::lease::Lease;
-use crate::mlx5::payload::Memory;
+use crate::mlx5::payload::{Memory, Source, Target};
+use crate::mlx5::tm::RendezvousHeader;
 use crate::mlx5::wqe::DataSegment;
-use crate::{
-    Access, Buffer, Frozen, Held, Part, Region, RemoteSlice, RendezvousHeader, Source, Target,
-};
+use crate::types::{Access, RemoteSlice};
+use crate::verbs::memory::{Buffer, Frozen, Held, Part, Region};
 
 /// What a tagged send takes: a [`Buffer`], a [`Frozen`] one, or a [`Part`] of either or of a [`Region`].
 pub trait TagSource: Lent {}

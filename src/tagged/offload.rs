@@ -8,7 +8,9 @@
 use super::lists::{List, Slot};
 use super::matcher::Receives;
 use super::operation::Operations;
-use crate::{ListOptions, Refusal, TagList, UnexpectedCount};
+use crate::mlx5::tm::{ListOptions, UnexpectedCount};
+use crate::types::Refusal;
+use crate::verbs::srq::TagList;
 
 /// A count is reported at least this often, even while the list is empty.
 const SYNC_INTERVAL: u64 = 1024;

@@ -6,7 +6,8 @@ use super::event::{Envelope, Event, TagCompletion, TagError};
 use super::lists::{Links, List, Slab, Slot};
 use super::memory::Window;
 use super::peer::PeerId;
-use crate::{Buffer, RendezvousHeader, TagHandle};
+use crate::mlx5::tm::{RendezvousHeader, TagHandle};
+use crate::verbs::memory::Buffer;
 
 /// What a rendezvous request says besides its tag. The FIN repeats it.
 #[derive(Clone, Copy)]

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use crate::mlx5::tm::TagHeader;
 use crate::mlx5::wqe::MAX_MESSAGE;
-use crate::verbs::setters;
-use crate::{ConnectOptions, Error, Result, TagHeader};
+use crate::types::{Error, Result, setters};
+use crate::verbs::ConnectOptions;
 
 pub(super) const CREATE: &str = "create a tag endpoint";
 

@@ -5,7 +5,8 @@ use std::fmt;
 use super::address::PeerTerms;
 use super::event::PeerFault;
 use super::lists::{List, Slab, Slot};
-use crate::{QpHandle, QpNumber, Sender};
+use crate::types::QpNumber;
+use crate::verbs::qp::{QpHandle, Sender};
 
 /// Names one peer of one endpoint. It goes stale when the peer is removed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -9,9 +9,9 @@ use super::lists::Slot;
 use super::memory::{TagTarget, Window};
 use super::operation::{Body, Rendezvous, Stage};
 use super::sending::CREDIT_TAG;
-use crate::{
-    BadTagHeader, Cause, Completion, Error, Failure, Op, RendezvousHeader, TagHeader, TagOpcode,
-};
+use crate::mlx5::completion::Completion;
+use crate::mlx5::tm::{BadTagHeader, RendezvousHeader, TagHeader, TagOpcode};
+use crate::types::{Cause, Error, Failure, Op};
 
 /// Names one receive, for cancelling it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -7,10 +7,13 @@ use super::memory::{TagSource, Window};
 use super::operation::{Rendezvous, Stage};
 use super::options::TagOptions;
 use super::peer::{PeerId, State};
-use crate::{
-    BufferList, Completion, Held, InlineParts, Op, Pool, ProtectionDomain, Refusal, RemoteKey,
-    RemoteSlice, Result, Sender, TagHeader, TagOpcode,
-};
+use crate::mlx5::completion::Completion;
+use crate::mlx5::payload::InlineParts;
+use crate::mlx5::tm::{TagHeader, TagOpcode};
+use crate::types::{Op, Refusal, RemoteKey, RemoteSlice, Result};
+use crate::verbs::ProtectionDomain;
+use crate::verbs::memory::{BufferList, Held, Pool};
+use crate::verbs::qp::Sender;
 
 /// What a WQE of two blocks holds.
 pub(super) const MAX_INLINE: usize = 92;

@@ -10,10 +10,10 @@ use super::command::Command;
 use super::context::Context;
 use super::object::{Handle, Object, kind};
 use super::qp::KernelQp;
-use super::values::{
-    AddressAttributes, Gid, GidIndex, GidType, GlobalRoute, Lid, MacAddress, PortNumber, QpType,
+use crate::types::{
+    AddressAttributes, Error, Gid, GidIndex, GidType, GlobalRoute, Lid, MacAddress, PortNumber,
+    QpType, Result,
 };
-use crate::error::{Error, Result};
 
 /// An address handle. With its attributes, this is all that a UD WQE's address vector needs.
 #[derive(Debug)]

@@ -12,7 +12,7 @@ use super::abi::ioctl::{Attribute, Header, attribute, method, object, rdma};
 use super::abi::verbs::{CommandHeader, ExtendedHeader, command::FLAG_EXTENDED};
 use super::object::Handle;
 use super::seam::DeviceFile;
-use super::values::Transport;
+use crate::types::Transport;
 
 const MAX_ATTRIBUTES: usize = 16;
 /// Room for the longest request or response of any `write` command.

@@ -16,8 +16,8 @@ use super::device::query_capabilities;
 use super::discovery;
 use super::events::Events;
 use super::seam::{DeviceFile, Sysfs, set_nonblocking};
-use super::values::{Capabilities, DeviceInfo, Transport};
-use crate::error::{Error, Result};
+use crate::os::memlock::Memlock;
+use crate::types::{Capabilities, DeviceInfo, Error, Result, Transport};
 
 /// What the kernel says about the card's rings and registers.
 #[derive(Clone, Copy, Debug)]
@@ -231,9 +231,26 @@ fn get_context(
     Ok((async_fd, core.num_comp_vectors, driver))
 }
 
-pub(crate) fn page_size() -> usize {
-    // SAFETY: sysconf has no preconditions.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+impl Context {
+    /// Blames the locked-memory limit for the failure of a command that pins `asked` bytes.
+    pub(super) fn blame_memlock(&self, error: Error, asked: u64) -> Error {
+        match self.memlock() {
+            Some(memlock) => memlock.blame(error, asked),
+            None => error,
+        }
+    }
+
+    /// `None` if there is no limit.
+    fn memlock(&self) -> Option<Memlock> {
+        #[cfg(feature = "sim")]
+        if let Some(card) = self.sim_card() {
+            return Some(Memlock {
+                limit: card.memlock_limit()?,
+                pinned: card.pinned_bytes(),
+            });
+        }
+        Memlock::of_process()
+    }
 }
 
 /// Blames a missing `CAP_NET_RAW` for the EPERM of a command that needs it.

@@ -13,11 +13,9 @@ use super::abi::verbs::{self, command};
 use super::command::{Command, Ioctl, address};
 use super::context::Context;
 use super::events::{UserHandle, read_event};
-use super::ids::CqNumber;
 use super::object::{Object, kind};
 use super::seam::set_nonblocking;
-use super::values::Transport;
-use crate::error::{Error, Result};
+use crate::types::{CqNumber, Error, Result, Transport};
 
 /// A non-blocking descriptor that becomes readable when an armed CQ gets a completion.
 #[derive(Debug)]

@@ -9,11 +9,10 @@ use super::abi::verbs::{self, command, device, extended, raw_packet};
 use super::command::{Command, Ioctl};
 use super::context::Context;
 use super::seam::DeviceFile;
-use super::values::{
-    Capabilities, EthernetCapabilities, Gid, GidEntry, GidIndex, GidType, Guid, Lid, LinkLayer,
-    Mtu, PortInfo, PortNumber, PortState, TagCapabilities, Transport,
+use crate::types::{
+    Capabilities, Error, EthernetCapabilities, Gid, GidEntry, GidIndex, GidType, Guid, Lid,
+    LinkLayer, Mtu, PortInfo, PortNumber, PortState, Result, TagCapabilities, Transport,
 };
-use crate::error::{Error, Result};
 
 /// The Ethernet header, with a VLAN tag, that some cards must find inside the WQE.
 const INLINE_HEADER_BYTES: u8 = 18;

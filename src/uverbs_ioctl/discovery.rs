@@ -3,9 +3,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::context::Context;
 use super::seam::Sysfs;
-use super::values::{DeviceInfo, Guid};
-use crate::error::{Error, Missing, Result};
+use crate::os::entries;
+use crate::os::interface::Interface;
+use crate::types::{DeviceInfo, Error, Guid, Missing, Result};
 
 const SYSFS: &str = "/sys";
 const MELLANOX: &str = "0x15b3";
@@ -107,14 +109,14 @@ fn link_name(path: &Path) -> Option<String> {
     Some(fs::read_link(path).ok()?.file_name()?.to_str()?.to_owned())
 }
 
-/// The sorted names in a directory. One that is absent is empty.
-pub(super) fn entries(directory: &Path) -> Vec<String> {
-    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    let mut names: Vec<_> = entries
-        .filter_map(|e| e.file_name().into_string().ok())
-        .collect();
-    names.sort();
-    names
+impl Context {
+    pub(crate) fn find_interface(&self, asked: &str) -> Result<Interface> {
+        match self.info().node {
+            // An interface may have been renamed since the device was opened.
+            Some(_) => Interface::find(&find_device(&self.info().name)?, asked),
+            None => Interface::find(self.info(), asked),
+        }
+    }
 }
 
 #[cfg(test)]

@@ -15,9 +15,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::abi::verbs;
 use super::context::Context;
-use super::ids::{CqNumber, QpNumber, SrqNumber};
-use super::values::{AsyncEvent, PortNumber};
-use crate::error::{Error, Result};
+use crate::types::{AsyncEvent, CqNumber, Error, PortNumber, QpNumber, Result, SrqNumber};
 
 /// How long the kernel may take to destroy a removed device's objects.
 const TEARDOWN_TIMEOUT: Duration = Duration::from_secs(30);

@@ -10,8 +10,9 @@ use super::command::Command;
 use super::context::blame_net_raw;
 use super::object::{Object, kind};
 use super::qp::KernelQp;
-use super::values::{FlowRule, IpMatch, MacAddress, Masked, PortMatch, PortNumber, QpType};
-use crate::error::{Error, Result};
+use crate::types::{
+    Error, FlowRule, IpMatch, MacAddress, Masked, PortMatch, PortNumber, QpType, Result,
+};
 
 const OPERATION: &str = "install a flow rule";
 const VLAN_ID_MASK: u16 = 0x0FFF;

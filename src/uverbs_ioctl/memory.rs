@@ -9,12 +9,11 @@ use zerocopy::IntoBytes;
 use super::abi::mlx5::{self, alloc_uar, uar, uar_type};
 use super::abi::verbs::{self, command};
 use super::command::{Command, Ioctl, address};
-use super::context::{Context, page_size};
-use super::fork::DoorbellPages;
-use super::ids::{LocalKey, RemoteKey};
+use super::context::Context;
 use super::object::{Handle, Object, kind};
-use super::values::Access;
-use crate::error::{Error, Result};
+use crate::os::fork::DoorbellPages;
+use crate::os::page_size;
+use crate::types::{Access, Error, LocalKey, RemoteKey, Result};
 
 #[derive(Debug)]
 pub(crate) struct CreatedMr {

@@ -13,10 +13,6 @@ mod device;
 mod discovery;
 mod events;
 mod flow;
-mod fork;
-pub(crate) mod ids;
-mod interface;
-mod memlock;
 mod memory;
 mod object;
 mod qp;
@@ -25,14 +21,12 @@ mod seam;
 mod srq;
 #[cfg(test)]
 mod tests;
-pub(crate) mod values;
 
 pub(crate) use address::CreatedAh;
-pub(crate) use context::{Context, page_size};
+pub(crate) use context::Context;
 pub(crate) use cq::{Channel, CqRequest, CreatedCq};
 pub(crate) use discovery::list_devices;
 pub(crate) use events::UserHandle;
-pub(crate) use interface::{GroupMembership, Interface};
 pub(crate) use memory::{CreatedMr, Uar, UarKind};
 pub(crate) use object::{Handle, Object, kind};
 pub(crate) use qp::{KernelQp, QpCapacity, QpRequest, QpRings, ScatterToCqe};

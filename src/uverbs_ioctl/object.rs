@@ -15,8 +15,7 @@ use super::command::{Command, Ioctl};
 use super::context::Context;
 use super::events::UserHandle;
 use super::seam::DeviceFile;
-use super::values::Transport;
-use crate::error::{Error, Result};
+use crate::types::{Error, Result, Transport};
 
 /// The kinds of [`Object`].
 pub(crate) mod kind {

@@ -13,13 +13,26 @@ use super::abi::verbs::{command, extended};
 use super::command::{Command, Ioctl, address};
 use super::context::{Context, blame_net_raw};
 use super::events::UserHandle;
-use super::ids::QpNumber;
 use super::object::{Handle, Object, kind};
-use super::values::{Gid, Lid, LinkLayer, PortNumber, QpFlags, QpType, Transport};
-use crate::error::{Error, Result};
+use crate::types::{
+    Error, Gid, Lid, LinkLayer, PortNumber, QpFlags, QpNumber, QpType, Result, Transport,
+};
 
 const CREATE: &str = "create a QP";
 const SEND_BLOCK_BYTES: u64 = 64;
+
+impl QpType {
+    pub(super) const fn code(self) -> u8 {
+        match self {
+            Self::Rc => abi::qp_type::RC,
+            Self::Uc => abi::qp_type::UC,
+            Self::Ud => abi::qp_type::UD,
+            Self::XrcInitiator => abi::qp_type::XRC_INI,
+            Self::XrcTarget => abi::qp_type::XRC_TGT,
+            Self::RawPacket => abi::qp_type::RAW_PACKET,
+        }
+    }
+}
 
 /// The sizes that the caller asked for. The kernel only checks and records them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

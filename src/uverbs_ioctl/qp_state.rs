@@ -7,13 +7,11 @@ use bitflags::bitflags;
 use super::abi::qp as abi;
 use super::abi::verbs::command;
 use super::command::Command;
-use super::ids::QpNumber;
 use super::qp::KernelQp;
-use super::values::{
-    Access, AckTimeout, AddressAttributes, Mtu, PortNumber, Psn, QpAttributes, QpState, QpType,
-    QueueKey, RnrRetry, RnrTimer,
+use crate::types::{
+    Access, AckTimeout, AddressAttributes, Error, Mtu, PortNumber, Psn, QpAttributes, QpNumber,
+    QpState, QpType, QueueKey, Result, RnrRetry, RnrTimer,
 };
-use crate::error::{Error, Result};
 
 const MODIFY: &str = "modify a QP";
 

@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use memmap2::{MmapOptions, MmapRaw};
 use nix::errno::Errno;
 
-use crate::error::{Error, Missing, Result, errno_of};
+use crate::types::error::errno_of;
+use crate::types::{Error, Missing, Result};
 
 /// An open `uverbsN` or `rdma_cm` node.
 #[derive(Debug)]

@@ -13,10 +13,8 @@ use super::command::{Command, Ioctl, address};
 use super::context::Context;
 use super::cq::ring_capacity;
 use super::events::UserHandle;
-use super::ids::SrqNumber;
 use super::object::{Handle, Object, kind};
-use super::values::Transport;
-use crate::error::{Error, Result};
+use crate::types::{Error, Result, SrqNumber, Transport};
 
 /// `IB_SRQ_LIMIT` of the kernel's `ib_verbs.h`.
 const MODIFY_LIMIT: u32 = 2;

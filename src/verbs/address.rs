@@ -4,14 +4,14 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::connect::LocalPath;
-use crate::error::{Error, Result};
-use crate::mlx5::wqe::{AddressVector, GlobalPath, LinkPath};
-use crate::uverbs_ioctl::CreatedAh;
-use crate::{
-    AddressAttributes, Datagram, Destination, Endpoint, Gid, GidChoice, GidEntry, GidIndex,
-    GidType, GlobalRoute, Lid, LinkLayer, ProtectionDomain, QpHandle, QpNumber, QpType, QueueKey,
-    ReceivedRoute,
+use crate::mlx5::wqe::{AddressVector, Destination, GlobalPath, LinkPath};
+use crate::types::{
+    AddressAttributes, Error, Gid, GidEntry, GidIndex, GidType, GlobalRoute, Lid, LinkLayer,
+    QpNumber, QpType, QueueKey, Result,
 };
+use crate::uverbs_ioctl::CreatedAh;
+use crate::verbs::qp::QpHandle;
+use crate::verbs::{Datagram, Endpoint, GidChoice, ProtectionDomain, ReceivedRoute};
 
 /// The queue pair that every multicast datagram names.
 const MULTICAST_QP: QpNumber = QpNumber::new(0xff_ffff);

@@ -9,9 +9,10 @@ use std::time::Duration;
 
 use memmap2::MmapRaw;
 
-use crate::error::Result;
+use crate::mlx5::completion::Completion;
 use crate::mlx5::cqe::Remark;
-use crate::{Completion, Device};
+use crate::types::Result;
+use crate::verbs::Device;
 
 /// A reading of one card's free-running counter. That card's [`Clock`] converts it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -2,13 +2,12 @@
 
 use super::endpoint::Endpoint;
 use super::gid::GidChoice;
-use crate::error::{Error, Result};
-use crate::uverbs_ioctl::Context;
-use crate::{
-    Access, AckTimeout, AddressAttributes, GidEntry, GlobalRoute, LinkLayer, Mtu, PortInfo,
-    PortNumber, PortState, Psn, QpAttributes, QpNumber, QpState, QpType, QueueKey, RnrRetry,
-    RnrTimer,
+use crate::types::{
+    Access, AckTimeout, AddressAttributes, Error, GidEntry, GlobalRoute, LinkLayer, Mtu, PortInfo,
+    PortNumber, PortState, Psn, QpAttributes, QpNumber, QpState, QpType, QueueKey, Result,
+    RnrRetry, RnrTimer,
 };
+use crate::uverbs_ioctl::Context;
 
 const OPERATION: &str = "connect a QP";
 

@@ -5,7 +5,8 @@ use std::net::Ipv4Addr;
 use zerocopy::FromBytes;
 use zerocopy::big_endian::{U16, U32};
 
-use crate::{Completion, Gid, GidType, Lid, LinkLayer, Op, QpNumber};
+use crate::mlx5::completion::Completion;
+use crate::types::{Gid, GidType, Lid, LinkLayer, Op, QpNumber};
 
 /// The first half of a CQE, which describes the packet.
 #[derive(Clone, Copy, Debug, FromBytes)]

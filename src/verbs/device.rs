@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use super::registers::Registers;
 use super::routes::Routes;
-use super::setters;
-use crate::error::Result;
+use crate::types::{
+    AsyncEvent, Capabilities, DeviceInfo, GidEntry, PortInfo, PortNumber, Result, Transport,
+    setters,
+};
 use crate::uverbs_ioctl::{self, Context, Handle, Object, kind};
-use crate::{AsyncEvent, Capabilities, DeviceInfo, GidEntry, PortInfo, PortNumber, Transport};
 
 /// How to open a [`Device`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

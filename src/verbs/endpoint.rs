@@ -6,8 +6,7 @@ use std::str::FromStr;
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::error::{Error, Result};
-use crate::{Gid, Lid, Mtu, Psn, QpNumber};
+use crate::types::{Error, Gid, Lid, Mtu, Psn, QpNumber, Result};
 
 const OPERATION: &str = "read an endpoint";
 const MAGIC: [u8; 3] = *b"m5e";

@@ -5,9 +5,8 @@ use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 
-use crate::error::{Error, Result};
+use crate::types::{Error, Gid, GidEntry, GidIndex, GidType, PortNumber, Result};
 use crate::uverbs_ioctl::Context;
-use crate::{Gid, GidEntry, GidIndex, GidType, PortNumber};
 
 /// Which of a port's GIDs to use.
 ///

@@ -6,10 +6,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::cq::Reservation;
-use super::memory::RingMemory;
 use super::routes::RouteLease;
 use super::srq::Feed;
-use crate::error::Result;
 use crate::mlx5::cqe::Remark;
 use crate::mlx5::doorbell::{Doorbell, Gate, Record, Register};
 use crate::mlx5::receive_ring::ReceiveRing;
@@ -18,8 +16,10 @@ use crate::mlx5::route::{Mode, ReceiveView, Route, RouteIndex, SendView};
 use crate::mlx5::send_ring::{Cursor, SendParts, SendRing};
 use crate::mlx5::slot::{SendSlot, Slot, vacant_slots};
 use crate::mlx5::wqe::{ReceiveGeometry, SendGeometry};
+use crate::os::mapping::RingMemory;
+use crate::types::{QpNumber, Result};
 use crate::uverbs_ioctl::QpRings;
-use crate::{CqHandle, QpNumber};
+use crate::verbs::cq::CqHandle;
 
 /// Where a queue's receives come from.
 pub(super) enum Receives {

@@ -4,9 +4,9 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex};
 
-use super::lock;
-use crate::error::Result;
 use crate::mlx5::doorbell::Register;
+use crate::os::lock;
+use crate::types::Result;
 use crate::uverbs_ioctl::{Context, Uar, UarKind};
 
 /// The other two registers of a UAR are kept for the card's fast-path doorbells.

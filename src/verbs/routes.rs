@@ -3,10 +3,10 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
-use super::lock;
-use crate::error::{Error, Result};
 use crate::mlx5::route::{PollerKey, Route, RouteFinder, RouteIndex, RouteTable};
 use crate::mlx5::shim::ROUTES;
+use crate::os::lock;
+use crate::types::{Error, Result};
 
 #[derive(Default)]
 struct Vacancies {

@@ -7,8 +7,9 @@ use arrayvec::ArrayVec;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 
-use crate::error::{Error, Result};
-use crate::{Completion, CompletionQueue};
+use crate::mlx5::completion::Completion;
+use crate::types::{Error, Result};
+use crate::verbs::cq::CompletionQueue;
 
 /// A device can fail without waking any of our descriptors, so no sleep is longer.
 const HEALTH_INTERVAL: Duration = Duration::from_millis(200);

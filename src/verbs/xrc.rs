@@ -3,9 +3,10 @@
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use crate::error::{Error, Result};
+use crate::types::{Error, QpNumber, QpType, Result};
 use crate::uverbs_ioctl::{Handle, KernelQp, Object, XrcdSource, kind};
-use crate::{ConnectOptions, Device, QpHandle, QpNumber, QpOptions, QpType};
+use crate::verbs::qp::{QpHandle, QpOptions};
+use crate::verbs::{ConnectOptions, Device};
 
 /// Whether a shared [`XrcDomain`] must be new, must exist, or may be either.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,7 +5,7 @@ use crate::mlx5::completion::Completion;
 use crate::mlx5::completion_ring::CompletionRing;
 use crate::rig::{Buffer, Rig, next_success, post_when_room, user_index};
 use crate::shim::{AtomicU32, Ordering, Uar};
-use crate::uverbs_ioctl::ids::CqNumber;
+use crate::types::CqNumber;
 
 list! {
     owner_body_release: BOTH, 4;

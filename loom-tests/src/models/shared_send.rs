@@ -3,11 +3,11 @@
 use crate::card::CardSendQueue;
 use crate::explore::{Thread, keep, reached, spawn};
 use crate::mlx5::payload::Inline;
-use crate::mlx5::refusal::{Refusal, Refused};
 use crate::mlx5::request::Request;
 use crate::mlx5::route::Mode;
 use crate::mlx5::shared_send_ring::SharedSendRing;
 use crate::rig::{Cq, Rig, next_success, post_when_room};
+use crate::types::{Refusal, Refused};
 
 list! {
     two_producers: BOTH, 2, "a doorbell each", "a shared doorbell";

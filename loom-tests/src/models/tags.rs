@@ -4,13 +4,11 @@ use std::convert::identity;
 
 use crate::card::CardTagList;
 use crate::explore::{keep, reached, spawn, until};
-use crate::mlx5::completion::Op;
 use crate::mlx5::completion_ring::CompletionRing;
-use crate::mlx5::cqe::Cause;
-use crate::mlx5::refusal::Refusal;
 use crate::mlx5::route::{Mode, ReceiveView};
 use crate::mlx5::tm::{ListOptions, TagEntries, TagHandle, TagListRing, UnexpectedCount};
 use crate::rig::{Buffer, Home, Rig, post_when_room};
+use crate::types::{Cause, Op, Refusal};
 
 list! {
     tag_removal_races_a_match: BOTH, 2, "removed", "matched first", "stale";

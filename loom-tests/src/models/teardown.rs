@@ -2,13 +2,13 @@
 
 use crate::card::CqeImage;
 use crate::explore::{reached, spawn, until};
-use crate::mlx5::cqe::Cause;
 use crate::mlx5::doorbell::Phase;
 use crate::mlx5::payload::Inline;
 use crate::mlx5::request::Request;
 use crate::mlx5::retire::abandon_sends;
 use crate::mlx5::route::Mode;
 use crate::rig::{Buffer, QP, Rig, next_success, user_index};
+use crate::types::Cause;
 
 list! {
     dropping_a_polled_qp: SOFTWARE, 2, "delivered", "skipped";

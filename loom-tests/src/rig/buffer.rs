@@ -8,7 +8,7 @@ use crate::mlx5::lease::{Header, Lease, OwnerKind};
 use crate::mlx5::payload::{self, Source, Target};
 use crate::mlx5::wqe::DataSegment;
 use crate::shim::{self, Memory};
-use crate::uverbs_ioctl::ids::LocalKey;
+use crate::types::LocalKey;
 
 /// A pool of one buffer.
 #[repr(C)]

@@ -14,7 +14,6 @@ use crate::mlx5::completion::Completion;
 use crate::mlx5::completion_ring::{CompletionLayout, CompletionRing};
 use crate::mlx5::doorbell::{Doorbell, Gate, Phase, Record, Register};
 use crate::mlx5::receive_ring::ReceiveRing;
-use crate::mlx5::refusal::{Refusal, Refused};
 use crate::mlx5::request::Class;
 use crate::mlx5::route::{Mode, PollerKey, ReceiveView, Route, RouteIndex, RouteTable, SendView};
 use crate::mlx5::send_ring::{Cursor, SendParts, SendRing};
@@ -22,7 +21,7 @@ use crate::mlx5::shared_receive_ring::{Lanes, SharedReceiveRing};
 use crate::mlx5::slot::{SendSlot, Slot, vacant_slots};
 use crate::mlx5::wqe::{ReceiveGeometry, SendGeometry};
 use crate::shim::{self, Memory, Ordering, Uar};
-use crate::uverbs_ioctl::ids::QpNumber;
+use crate::types::{QpNumber, Refusal, Refused};
 
 pub(crate) const QP: QpNumber = QpNumber::new(0x123);
 /// The shared sender's count of requests has 47 bits.

@@ -5,11 +5,11 @@ use std::ptr::NonNull;
 use super::{CompletionLayout, INDEX_MASK};
 use crate::mlx5::completion::{Completion, Origin};
 use crate::mlx5::cqe::{Cqe, OWNER_OFFSET, Remark, last_byte};
-use crate::mlx5::refusal::unlikely;
 use crate::mlx5::retire::{self, Oldest};
 use crate::mlx5::route::{Mode, PollerKey, Route, RouteFinder};
 use crate::mlx5::shared_receive_ring::count_returned;
 use crate::mlx5::shim::{self, Ordering};
+use crate::types::refusal::unlikely;
 
 /// The bits of the last byte that tell one kind of received send from another.
 const EITHER_SEND: u8 = last_byte::SEND ^ last_byte::SEND_IMMEDIATE | last_byte::SOLICITED;

@@ -1,7 +1,7 @@
 //! What a CQE says of a received Ethernet frame.
 
 use super::Cqe;
-use crate::uverbs_ioctl::ids::QpNumber;
+use crate::types::QpNumber;
 
 /// What the poll knows of a completion that its CQE does not say.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

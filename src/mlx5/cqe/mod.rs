@@ -1,17 +1,16 @@
 //! The layout of a completion queue entry. Decoding cannot fail or panic.
 
-mod cause;
 mod frame;
 
 use std::fmt;
 
-pub use cause::Cause;
 pub(crate) use frame::Remark;
 pub use frame::{Checksum, FrameInfo, VlanTag};
 use zerocopy::{FromBytes, FromZeros};
 
 use super::shim::swap_index;
-use crate::uverbs_ioctl::ids::QpNumber;
+use crate::types::Cause;
+use crate::types::QpNumber;
 
 /// The bytes of a CQE. In a 128-byte entry it is the second half.
 pub(crate) const CQE: usize = 64;

@@ -2,10 +2,10 @@
 
 use super::{Cursor, SendLayout, SendRing, flags_of};
 use crate::mlx5::payload::{Payload, WqeWriter};
-use crate::mlx5::refusal::Refused;
 use crate::mlx5::request::{Addressing, Operation, Request};
 use crate::mlx5::shim;
 use crate::mlx5::wqe::{ControlFlags, ControlSegment};
+use crate::types::Refused;
 
 /// Requests that share one doorbell. The cursor stays in registers until then, so forgetting a
 /// batch leaks its buffers and sends nothing.

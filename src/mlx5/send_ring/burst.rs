@@ -7,10 +7,10 @@ use std::ptr::NonNull;
 use super::layout::Place;
 use super::{Cursor, SendLayout, SendRing};
 use crate::mlx5::payload::Payload;
-use crate::mlx5::refusal::Refused;
 use crate::mlx5::request::{Addressing, Class, Operation, Request};
 use crate::mlx5::shim::summed;
 use crate::mlx5::slot::SendSlot;
+use crate::types::Refused;
 
 /// Its drop rings for the earlier requests after a refusal or a panic.
 struct Burst<'a> {

@@ -3,14 +3,15 @@
 use std::ptr::NonNull;
 
 use super::list::Tenancy;
-use crate::mlx5::completion::{Completion, Op, Origin};
-use crate::mlx5::cqe::{Cause, Cqe, TagCode, last_byte};
+use crate::mlx5::completion::{Completion, Origin};
+use crate::mlx5::cqe::{Cqe, TagCode, last_byte};
 use crate::mlx5::lease::Lease;
 use crate::mlx5::retire::{Oldest, Step};
 use crate::mlx5::route::{SendView, Side};
 use crate::mlx5::shim::{AtomicU32, Ordering, Shared, summed};
 use crate::mlx5::slot::{Slot, vacant_slots};
 use crate::mlx5::wqe::{Opcode, Opening};
+use crate::types::{Cause, Op};
 
 bitflags::bitflags! {
     /// What the poster tells the poller of a list operation. The entry's index is in the high half.

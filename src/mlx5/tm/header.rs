@@ -3,8 +3,7 @@
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::mlx5::remote::RemoteSlice;
-use crate::uverbs_ioctl::ids::RemoteKey;
+use crate::types::{RemoteKey, RemoteSlice};
 
 /// What kind of message a [`TagHeader`] begins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

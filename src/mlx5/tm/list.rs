@@ -7,11 +7,12 @@ use super::entries::{Entry, Note, TagEntries};
 use crate::mlx5::lease::Lease;
 use crate::mlx5::payload::{Target, WqeWriter};
 use crate::mlx5::receive_ring::{Receive, check_target, lone_segment};
-use crate::mlx5::refusal::{Refusal, Refused, unlikely};
 use crate::mlx5::request::{Class, Control};
 use crate::mlx5::send_ring::{Admission, Cursor, SendRing};
 use crate::mlx5::shim::{Ordering, summed};
 use crate::mlx5::wqe::{ControlFlags, DataSegment, Opcode};
+use crate::types::refusal::unlikely;
+use crate::types::{Refusal, Refused};
 
 /// Names one tagged receive, for removing it. It goes stale when that receive completes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -3,7 +3,7 @@
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
-use crate::uverbs_ioctl::ids::QpNumber;
+use crate::types::QpNumber;
 
 /// The link-level part of a path.
 #[derive(Clone, Copy, Debug)]

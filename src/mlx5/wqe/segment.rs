@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::mlx5::shim::swap_index;
-use crate::uverbs_ioctl::ids::{LocalKey, QpNumber, RemoteKey, SrqNumber};
+use crate::types::{LocalKey, QpNumber, RemoteKey, SrqNumber};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]

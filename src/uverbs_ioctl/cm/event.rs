@@ -5,8 +5,8 @@ use nix::errno::Errno;
 use zerocopy::FromBytes;
 
 use super::Service;
+use crate::types::{AddressAttributes, QpNumber, QueueKey, RnrRetry};
 use crate::uverbs_ioctl::abi::cm as abi;
-use crate::uverbs_ioctl::values::{AddressAttributes, QpNumber, QueueKey, RnrRetry};
 
 /// The application's bytes in a handshake message. Their length on the wire has eight bits.
 pub(crate) type PrivateData = ArrayVec<u8, 255>;

@@ -21,8 +21,9 @@ use super::abi::qp::ModifyQp;
 use super::command::address;
 use super::qp_state::{self, Mask};
 use super::seam::{DeviceFile, set_nonblocking};
-use super::values::{AckTimeout, Gid, Guid, PortNumber, QpAttributes, QpState, QpType};
-use crate::error::{Error, Missing, Result};
+use crate::types::{
+    AckTimeout, Error, Gid, Guid, Missing, PortNumber, QpAttributes, QpState, QpType, Result,
+};
 
 const NODE: &str = "/dev/infiniband/rdma_cm";
 /// The kernel drops the events of an id whose user id is zero. Ours need no telling apart.

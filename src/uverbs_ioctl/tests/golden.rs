@@ -8,11 +8,11 @@ use mlx5_sim::{Fabric, Profile};
 use serde_json::Value;
 
 use super::{Call, calls_of};
-use crate::uverbs_ioctl::*;
-use crate::{
+use crate::types::{
     Access, AckTimeout, AddressAttributes, Lid, Mtu, PortNumber, Psn, QpAttributes, QpFlags,
     QpState, QpType, RnrRetry, RnrTimer, Transport,
 };
+use crate::uverbs_ioctl::*;
 
 /// Commands of libmlx5 that we never make.
 const NOT_MADE: [(&str, &str); 2] = [

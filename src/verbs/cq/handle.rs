@@ -7,15 +7,16 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::CqOptions;
-use crate::error::{Error, Result};
+use crate::mlx5::completion::Completion;
 use crate::mlx5::completion_ring::{CompletionLayout, CompletionRing, Mark};
 use crate::mlx5::route::{PollerKey, RouteIndex};
 use crate::mlx5::shim::POLL_BATCH;
+use crate::os::lock;
+use crate::os::mapping::RingMemory;
+use crate::types::{CqNumber, Error, QpNumber, Result};
 use crate::uverbs_ioctl::{Channel, CqRequest, CreatedCq, Handle, UserHandle, kind};
-use crate::verbs::lock;
-use crate::verbs::memory::RingMemory;
+use crate::verbs::Device;
 use crate::verbs::queue_memory::QueueMemory;
-use crate::{Completion, CqNumber, Device, QpNumber};
 
 /// A slot comes free before its CQE is published, and the kernel keeps one entry back.
 const RESERVE: u32 = POLL_BATCH + 1;

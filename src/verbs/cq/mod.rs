@@ -9,14 +9,14 @@ use std::fmt;
 use std::ops::Deref;
 
 pub use handle::CqHandle;
-pub(super) use handle::{Member, Reservation};
+pub(crate) use handle::{Member, Reservation};
 pub use wait::Wake;
 
-use super::setters;
-use crate::error::Result;
+use crate::mlx5::completion::Completion;
 use crate::mlx5::completion_ring::CompletionRing;
 use crate::mlx5::shim::POLL_BATCH;
-use crate::{Completion, Device};
+use crate::types::{Result, setters};
+use crate::verbs::Device;
 
 /// The size of a CQ's entries.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -65,7 +65,7 @@ impl CqOptions {
 ///
 /// Its descriptor becomes readable when a completion arrives after [`arm`](Self::arm).
 pub struct CompletionQueue {
-    pub(super) ring: CompletionRing,
+    pub(crate) ring: CompletionRing,
     handle: CqHandle,
 }
 

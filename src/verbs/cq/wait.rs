@@ -7,8 +7,8 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 
 use super::CompletionQueue;
-use crate::Completion;
-use crate::error::{Error, Result};
+use crate::mlx5::completion::Completion;
+use crate::types::{Error, Result};
 
 /// Another thread may take a fatal event off the device's descriptor, so no sleep is longer.
 const HEALTH_INTERVAL: Duration = Duration::from_millis(200);

@@ -8,9 +8,9 @@ use std::{fmt, slice};
 
 use crate::mlx5::lease::{Header, Lease, OwnerKind};
 use crate::mlx5::payload::{Memory, Source, Target, unless_empty};
-use crate::mlx5::remote::bounded;
 use crate::mlx5::wqe::DataSegment;
-use crate::{OutOfBounds, RemoteKey, RemoteSlice};
+use crate::types::remote::bounded;
+use crate::types::{OutOfBounds, RemoteKey, RemoteSlice};
 
 /// All that is known of one buffer, in one cache line. Its segments are ready to be copied into a
 /// WQE. The cells belong to the buffer's exclusive holder.

@@ -2,7 +2,7 @@
 
 use super::buffer::Descriptor;
 use super::{Buffer, BufferList, Frozen, Region};
-use crate::Completion;
+use crate::mlx5::completion::Completion;
 use crate::mlx5::lease::{Lease, OwnerKind};
 
 /// The memory that a request held.

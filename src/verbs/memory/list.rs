@@ -7,7 +7,7 @@ use super::Held;
 use crate::mlx5::lease::{Header, Lease, OwnerKind};
 use crate::mlx5::payload::{Memory, Source, Target};
 use crate::mlx5::wqe::DataSegment;
-use crate::{Refusal, Refused};
+use crate::types::{Refusal, Refused};
 
 #[repr(C)]
 struct Contents {

@@ -5,9 +5,9 @@ use std::ops::{Range, RangeBounds};
 use super::{Buffer, Frozen, Region};
 use crate::mlx5::lease::Lease;
 use crate::mlx5::payload::{Memory, Source, Target, unless_empty};
-use crate::mlx5::remote::bounded;
 use crate::mlx5::wqe::{DataSegment, MAX_MESSAGE};
-use crate::{OutOfBounds, Refusal, Refused};
+use crate::types::remote::bounded;
+use crate::types::{OutOfBounds, Refusal, Refused};
 
 /// A range of a [`Buffer`], a [`Frozen`] buffer or a [`Region`]. The request holds all of that
 /// memory, and its completion gives all of it back.

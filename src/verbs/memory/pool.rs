@@ -8,10 +8,11 @@ use std::sync::atomic::Ordering;
 
 use super::buffer::{Buffer, Descriptor};
 use super::registration::{Mapper, NotRegistered, Registration};
-use crate::error::{Error, Result};
 use crate::mlx5::wqe::MAX_MESSAGE;
-use crate::verbs::{lock, setters};
-use crate::{Access, Placement, ProtectionDomain};
+use crate::os::lock;
+use crate::types::{Access, Error, Result, setters};
+use crate::verbs::ProtectionDomain;
+use crate::verbs::memory::Placement;
 
 const CREATE: &str = "create a pool";
 
@@ -119,9 +120,11 @@ impl ProtectionDomain {
     pub fn create_pool_with(&self, options: &PoolOptions) -> Result<Pool> {
         let (alignment, _, bytes) = options.layout()?;
         let slack = alignment.saturating_sub(options.placement.alignment());
-        let (memory, untouched) = options
-            .placement
-            .map(CREATE, self.device(), bytes + slack)?;
+        let (memory, untouched) = options.placement.map(
+            CREATE,
+            (self.device().info(), self.device().capabilities()),
+            bytes + slack,
+        )?;
         let pool = self.pool_in(memory, options, Mapper::Library)?;
         untouched.settle()?;
         Ok(pool)

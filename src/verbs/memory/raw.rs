@@ -6,11 +6,11 @@ use std::fmt;
 use std::ptr::NonNull;
 
 use super::registration::{self, Mapper};
-use crate::error::Result;
 use crate::mlx5::lease::Lease;
 use crate::mlx5::payload::{Memory, Source, Target, unless_empty};
 use crate::mlx5::wqe::DataSegment;
-use crate::{Access, LocalKey, ProtectionDomain, RemoteKey, RemoteSlice};
+use crate::types::{Access, LocalKey, RemoteKey, RemoteSlice, Result};
+use crate::verbs::ProtectionDomain;
 
 /// Registered memory that the caller keeps alive for one request.
 #[derive(Debug)]

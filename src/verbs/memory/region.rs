@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use super::registration::{Mapper, NotRegistered, Registration};
-use crate::error::{Error, Result};
 use crate::mlx5::lease::{Header, Lease, OwnerKind};
-use crate::mlx5::remote::bounded;
 use crate::mlx5::shim;
 use crate::mlx5::wqe::DataSegment;
-use crate::{Access, OutOfBounds, Placement, ProtectionDomain, RemoteSlice};
+use crate::types::remote::bounded;
+use crate::types::{Access, Error, OutOfBounds, RemoteSlice, Result};
+use crate::verbs::ProtectionDomain;
+use crate::verbs::memory::Placement;
 
 #[repr(C)]
 struct Shared {
@@ -44,7 +45,11 @@ impl ProtectionDomain {
         if len == 0 {
             return Err(Error::invalid(OPERATION, "len", "is zero"));
         }
-        let (memory, untouched) = placement.map(OPERATION, self.device(), len)?;
+        let (memory, untouched) = placement.map(
+            OPERATION,
+            (self.device().info(), self.device().capabilities()),
+            len,
+        )?;
         let registration = Registration::owned(self, memory, access, Mapper::Library, |memory| {
             Ok(&mut memory[..len])
         })?;

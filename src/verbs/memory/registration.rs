@@ -3,11 +3,11 @@
 use std::any::{Any, TypeId};
 use std::ptr::NonNull;
 
-use super::backing::refuse_disk_file;
-use crate::error::Result;
 use crate::mlx5::wqe::DataSegment;
+use crate::os::backing::refuse_disk_file;
+use crate::types::{Access, LocalKey, RemoteKey, Result};
 use crate::uverbs_ioctl::CreatedMr;
-use crate::{Access, LocalKey, ProtectionDomain, RemoteKey};
+use crate::verbs::ProtectionDomain;
 
 /// The owner of some bytes. Nothing touches it again until the card has let go of them.
 struct Owner(NonNull<dyn Any + Send>, TypeId);

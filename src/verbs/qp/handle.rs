@@ -6,17 +6,16 @@ use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex, Weak};
 
 use super::queues::Queues;
-use crate::error::{Error, Result};
+use crate::mlx5::completion::Completion;
 use crate::mlx5::doorbell::Phase;
 use crate::mlx5::route::{PollerKey, Route};
+use crate::os::lock;
+use crate::types::{Error, Gid, Lid, Psn, QpAttributes, QpNumber, QpState, QpType, Result};
 use crate::uverbs_ioctl::KernelQp;
 use crate::verbs::connect::{LocalPath, unconnected_transitions};
-use crate::verbs::cq::Member;
-use crate::verbs::lock;
-use crate::{
-    Completion, CqHandle, Device, Endpoint, Gid, Lid, ProtectionDomain, Psn, QpAttributes,
-    QpNumber, QpOptions, QpState, QpType, XrcDomain,
-};
+use crate::verbs::cq::{CqHandle, Member};
+use crate::verbs::qp::QpOptions;
+use crate::verbs::{Device, Endpoint, ProtectionDomain, XrcDomain};
 
 /// All that can be known of a queue pair.
 #[derive(Clone, Debug)]
@@ -105,18 +104,18 @@ impl QpHandle {
         self.0.queues()
     }
 
-    pub(in crate::verbs) fn with_kernel<T>(&self, call: impl FnOnce(&KernelQp) -> T) -> T {
+    pub(crate) fn with_kernel<T>(&self, call: impl FnOnce(&KernelQp) -> T) -> T {
         call(&lock(&self.0.control).kernel)
     }
 
     /// The route of a raw packet QP that receives on `cq`.
     #[inline(always)]
-    pub(in crate::verbs) fn frame_route(&self, cq: &CqHandle) -> Option<&Route> {
+    pub(crate) fn frame_route(&self, cq: &CqHandle) -> Option<&Route> {
         let queues = self.0.queues()?;
         (self.is_raw() && queues.receive_cq == *cq).then(|| queues.memory.route())
     }
 
-    pub(in crate::verbs) fn is_stopped(&self) -> bool {
+    pub(crate) fn is_stopped(&self) -> bool {
         self.0.is_stopped()
     }
 

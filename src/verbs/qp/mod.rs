@@ -23,12 +23,13 @@ pub use shared_sender::SharedSender;
 use self::options::CREATE;
 use self::queues::Queues;
 use super::queue_memory::{QueueMemory, QueuePlan, Receives};
-use crate::error::{Error, Result};
 use crate::mlx5::cqe::Remark;
 use crate::mlx5::frame::FrameRules;
 use crate::mlx5::route::Mode;
+use crate::types::{Error, QpAttributes, QpFlags, QpState, QpType, Result};
 use crate::uverbs_ioctl::{QpCapacity, QpRequest, ScatterToCqe};
-use crate::{CqHandle, ProtectionDomain, QpAttributes, QpFlags, QpState, QpType};
+use crate::verbs::ProtectionDomain;
+use crate::verbs::cq::CqHandle;
 
 /// A queue pair with both of its posting halves.
 ///

@@ -1,10 +1,10 @@
 //! What a queue pair is asked to be, and what it is granted.
 
-use crate::error::{Error, Result};
 use crate::mlx5::request::Class;
 use crate::mlx5::wqe::{INLINE_HEADER, ReceiveGeometry, SendGeometry, UNIT};
-use crate::verbs::setters;
-use crate::{Access, ConnectOptions, Device, QpFlags, QpNumber, QpType, SrqHandle};
+use crate::types::{Access, Error, QpFlags, QpNumber, QpType, Result, setters};
+use crate::verbs::srq::SrqHandle;
+use crate::verbs::{ConnectOptions, Device};
 
 pub(super) const CREATE: &str = "create a QP";
 

@@ -3,14 +3,16 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use crate::error::Error;
+use crate::mlx5::completion::Completion;
 use crate::mlx5::doorbell::Phase;
 use crate::mlx5::retire::{abandon_receives, abandon_sends};
 use crate::mlx5::route::PollerKey;
+use crate::types::{Error, QpAttributes, QpNumber, QpState};
 use crate::uverbs_ioctl::KernelQp;
+use crate::verbs::ProtectionDomain;
+use crate::verbs::cq::CqHandle;
 use crate::verbs::queue_memory::QueueMemory;
 use crate::verbs::registers::RegisterLease;
-use crate::{Completion, CqHandle, ProtectionDomain, QpAttributes, QpNumber, QpState};
 
 /// What every queue pair but an XRC target has.
 pub(super) struct Queues {

@@ -4,15 +4,16 @@ use std::fmt;
 use std::ops::Deref;
 
 use super::QpHandle;
+use crate::mlx5::payload::Target;
 use crate::mlx5::receive_ring::ReceiveRing;
-use crate::{Refused, Target};
+use crate::types::Refused;
 
 /// The one producer of a queue pair's own receive queue. It derefs to its [`QpHandle`].
 ///
 /// Posting is wait-free, uses no locked instruction, and never allocates or enters the kernel.
 pub struct Receiver {
-    pub(in crate::verbs) ring: ReceiveRing,
-    pub(in crate::verbs) handle: QpHandle,
+    pub(crate) ring: ReceiveRing,
+    pub(crate) handle: QpHandle,
 }
 
 impl Receiver {

@@ -5,10 +5,10 @@ use std::mem::ManuallyDrop;
 use std::ops::Deref;
 
 use super::QpHandle;
-use crate::mlx5::payload::Payload;
-use crate::mlx5::request::{Addressing, Operation};
+use crate::mlx5::payload::{Inline, Payload, Source, Target};
+use crate::mlx5::request::{Addressing, Operation, Request};
 use crate::mlx5::send_ring::{SendBatch, SendRing};
-use crate::{Inline, Refused, RemoteSlice, Request, Source, Target};
+use crate::types::{Refused, RemoteSlice};
 
 /// The shorthands for the commonest requests, on anything that has `post`.
 macro_rules! shorthands {

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use super::sender::shorthands;
 use super::{QpHandle, Sender};
-use crate::mlx5::payload::Payload;
-use crate::mlx5::request::{Addressing, Operation};
+use crate::mlx5::payload::{Inline, Payload, Source, Target};
+use crate::mlx5::request::{Addressing, Operation, Request};
 use crate::mlx5::shared_send_ring::SharedSendRing;
-use crate::{Inline, Refused, RemoteSlice, Request, Source, Target};
+use crate::types::{Refused, RemoteSlice};
 
 struct Shared {
     ring: SharedSendRing,

@@ -8,19 +8,20 @@ use std::sync::{Arc, Mutex, Weak};
 
 use super::memory::{Feed, SrqMemory};
 use super::{Srq, SrqOptions};
-use crate::error::{Error, Result};
+use crate::mlx5::completion::Completion;
 use crate::mlx5::doorbell::Phase;
 use crate::mlx5::retire::{abandon_receives, abandon_sends};
 use crate::mlx5::route::{Mode, PollerKey};
 use crate::mlx5::tm::TagEntries;
 use crate::mlx5::wqe::{ReceiveGeometry, SendGeometry};
+use crate::os::lock;
+use crate::types::{Error, Op, QpNumber, Refusal, Result, SrqNumber};
 use crate::uverbs_ioctl::{Handle, KernelQp, Object, SrqKind, SrqRequest, kind};
-use crate::verbs::cq::Member;
-use crate::verbs::lock;
+use crate::verbs::cq::{CqHandle, Member};
 use crate::verbs::qp::stop_qp;
 use crate::verbs::queue_memory::{QueueMemory, QueuePlan, Receives};
 use crate::verbs::registers::RegisterLease;
-use crate::{Completion, CqHandle, Op, ProtectionDomain, QpNumber, Refusal, SrqNumber, XrcDomain};
+use crate::verbs::{ProtectionDomain, XrcDomain};
 
 pub(super) const CREATE: &str = "create an SRQ";
 

@@ -4,7 +4,6 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use crate::error::{Error, Result};
 use crate::mlx5::doorbell::Record;
 use crate::mlx5::route::{Mode, PollerKey, ReceiveView};
 use crate::mlx5::shared_receive_ring::{Lanes, SharedReceiveRing};
@@ -12,10 +11,11 @@ use crate::mlx5::shim::LANES;
 use crate::mlx5::slot::{Slot, vacant_slots};
 use crate::mlx5::tm::TagEntries;
 use crate::mlx5::wqe::ReceiveGeometry;
-use crate::verbs::cq::Reservation;
-use crate::verbs::lock;
-use crate::verbs::memory::RingMemory;
-use crate::{CqHandle, Device};
+use crate::os::lock;
+use crate::os::mapping::RingMemory;
+use crate::types::{Error, Result};
+use crate::verbs::Device;
+use crate::verbs::cq::{CqHandle, Reservation};
 
 pub(super) struct SrqMemory {
     pub(super) ring: RingMemory,

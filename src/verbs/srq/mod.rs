@@ -14,12 +14,13 @@ pub(super) use memory::Feed;
 pub use tags::{TagList, TagSrq, TagSrqOptions};
 
 use self::handle::{Home, SrqPlan};
-use super::setters;
-use crate::error::Result;
+use crate::mlx5::payload::Target;
 use crate::mlx5::shared_receive_ring::SharedReceiveRing;
 use crate::mlx5::wqe::SendGeometry;
+use crate::types::{Refused, Result, setters};
 use crate::uverbs_ioctl::SrqKind;
-use crate::{CqHandle, ProtectionDomain, Refused, Target, XrcDomain};
+use crate::verbs::cq::CqHandle;
+use crate::verbs::{ProtectionDomain, XrcDomain};
 
 /// How to make an [`Srq`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,20 +8,18 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::handle::{CREATE, CommandQp, Home, SrqPlan};
 use super::{Srq, SrqHandle, SrqOptions};
-use crate::error::{Error, Result};
 use crate::mlx5::doorbell::Phase;
+use crate::mlx5::payload::Target;
 use crate::mlx5::request::Class;
 use crate::mlx5::send_ring::SendRing;
-use crate::mlx5::tm::{TagEntries, TagListRing};
+use crate::mlx5::tm::{ListOptions, TagEntries, TagHandle, TagListRing, UnexpectedCount};
 use crate::mlx5::wqe::{SendGeometry, UNITS_PER_BLOCK};
+use crate::types::{Error, PortNumber, QpFlags, QpType, Refusal, Refused, Result, setters};
 use crate::uverbs_ioctl::{QpCapacity, QpRequest, ScatterToCqe, SrqKind};
 use crate::verbs::connect::LocalPath;
+use crate::verbs::cq::CqHandle;
 use crate::verbs::queue_memory::QueueMemory;
-use crate::verbs::setters;
-use crate::{
-    ConnectOptions, CqHandle, GidChoice, ListOptions, PortNumber, ProtectionDomain, QpFlags,
-    QpType, Refusal, Refused, TagHandle, Target, UnexpectedCount,
-};
+use crate::verbs::{ConnectOptions, GidChoice, ProtectionDomain};
 
 /// How to make a [`TagSrq`].
 #[derive(Clone, Debug, PartialEq, Eq)]

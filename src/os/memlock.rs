@@ -2,25 +2,32 @@
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
-use super::context::{Context, page_size};
-use crate::error::Error;
+use super::page_size;
+use crate::types::Error;
 
 /// In bytes.
-struct Memlock {
-    limit: u64,
-    pinned: u64,
+pub(crate) struct Memlock {
+    pub(crate) limit: u64,
+    pub(crate) pinned: u64,
 }
 
-impl Context {
+impl Memlock {
+    /// `None` if there is no limit.
+    pub(crate) fn of_process() -> Option<Self> {
+        let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
+        (limit != RLIM_INFINITY).then(|| Self {
+            limit,
+            pinned: pinned_bytes().unwrap_or(0),
+        })
+    }
+
     /// Blames the locked-memory limit for the failure of a command that pins `asked` bytes, if the
     /// figures bear that out.
-    pub(super) fn blame_memlock(&self, error: Error, asked: u64) -> Error {
+    pub(crate) fn blame(self, error: Error, asked: u64) -> Error {
         let Error::Kernel { operation, errno } = error else {
             return error;
         };
-        let Some(Memlock { limit, pinned }) = self.memlock() else {
-            return error;
-        };
+        let Self { limit, pinned } = self;
         // The kernel counts whole pages at each end, and a doorbell record's page.
         let slack = 3 * page_size() as u64;
         let over = pinned.saturating_add(asked).saturating_add(slack) > limit;
@@ -34,22 +41,6 @@ impl Context {
             };
         }
         error
-    }
-
-    /// `None` if there is no limit.
-    fn memlock(&self) -> Option<Memlock> {
-        #[cfg(feature = "sim")]
-        if let Some(card) = self.sim_card() {
-            return Some(Memlock {
-                limit: card.memlock_limit()?,
-                pinned: card.pinned_bytes(),
-            });
-        }
-        let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
-        (limit != RLIM_INFINITY).then(|| Memlock {
-            limit,
-            pinned: pinned_bytes().unwrap_or(0),
-        })
     }
 }
 

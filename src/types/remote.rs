@@ -2,7 +2,7 @@
 
 use std::ops::{Bound, Range, RangeBounds};
 
-use crate::uverbs_ioctl::ids::RemoteKey;
+use crate::types::RemoteKey;
 
 /// A range that does not lie inside the memory that it was applied to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -5,8 +5,8 @@ mod flow;
 
 pub use flow::{Flow, Subscription};
 
-use crate::error::{Error, Result};
-use crate::{Device, PortNumber};
+use crate::types::{Error, PortNumber, Result};
+use crate::verbs::Device;
 
 impl Device {
     /// How many packets the port has dropped because a receive queue was empty.

@@ -1,4 +1,4 @@
-//! The plain values that commands take and return. All of them are public.
+//! Plain values: addresses, attributes, events and errors. None of them holds a resource.
 
 /// Declares newtypes over an integer, shown in decimal.
 macro_rules! numbers {
@@ -29,24 +29,47 @@ macro_rules! numbers {
     )*};
 }
 
+/// Declares a chainable setter for each of the given fields of an options struct.
+macro_rules! setters {
+    ($($field:ident: $type:ty),*) => {$(
+        #[doc = concat!("Sets [`", stringify!($field), "`](field@Self::", stringify!($field), ").")]
+        #[must_use]
+        pub fn $field(mut self, $field: $type) -> Self {
+            self.$field = $field;
+            self
+        }
+    )*};
+}
+pub(crate) use setters;
+
 mod address;
+mod completion;
 mod device;
+pub(crate) mod error;
 mod event;
 mod flow;
+mod ids;
 mod port;
 mod qp;
+pub(crate) mod refusal;
+mod reject;
+pub(crate) mod remote;
 mod timers;
 
 pub use address::{
     AddressAttributes, Gid, GidEntry, GidIndex, GidType, GlobalRoute, Lid, MacAddress,
 };
+pub use completion::{Cause, Failure, Op};
 pub use device::{
     Capabilities, DeviceInfo, EthernetCapabilities, Guid, TagCapabilities, Transport,
 };
+pub use error::{Error, Missing, Result};
 pub use event::AsyncEvent;
 pub use flow::{FlowRule, IpMatch, Masked, PortMatch};
+pub use ids::{CqNumber, LocalKey, QpNumber, RemoteKey, SrqNumber};
 pub use port::{LinkLayer, Mtu, PortInfo, PortNumber, PortState};
 pub use qp::{Access, Psn, QpAttributes, QpFlags, QpState, QpType, QueueKey};
+pub use refusal::{Refusal, Refused};
+pub use reject::RejectReason;
+pub use remote::{BadRemoteSlice, OutOfBounds, RemoteSlice};
 pub use timers::{AckTimeout, RnrRetry, RnrTimer};
-
-pub use super::ids::{CqNumber, LocalKey, QpNumber, RemoteKey, SrqNumber};

@@ -1,5 +1,7 @@
 //! Which pages new memory is made of, and on which NUMA node they lie.
 
+#![allow(unsafe_code)]
+
 use std::fs;
 use std::ptr::NonNull;
 
@@ -7,9 +9,7 @@ use memmap2::{MmapMut, MmapOptions};
 use nix::errno::Errno;
 use nix::sys::mman::{MmapAdvise, madvise};
 
-use crate::Device;
-use crate::error::{Error, Result};
-use crate::verbs::setters;
+use crate::types::{Capabilities, DeviceInfo, Error, Result, setters};
 
 /// The size of the pages behind a pool or a region.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -60,7 +60,7 @@ impl Placement {
     setters!(pages: Pages, node: NumaNode);
 
     /// What the start of the memory is sure to be a multiple of.
-    pub(super) fn alignment(&self) -> usize {
+    pub(crate) fn alignment(&self) -> usize {
         match self.pages {
             Pages::Ordinary => 4 << 10,
             Pages::Huge2MiB => 2 << 20,
@@ -69,15 +69,15 @@ impl Placement {
     }
 
     /// Maps at least `len` bytes but touches none, so that a registration past a limit fails at once.
-    pub(super) fn map(
+    pub(crate) fn map(
         &self,
         operation: &'static str,
-        device: &Device,
+        (info, capabilities): (&DeviceInfo, &Capabilities),
         len: usize,
     ) -> Result<(MmapMut, Untouched)> {
-        let largest = device.capabilities().max_region_bytes;
+        let largest = capabilities.max_region_bytes;
         Error::check_limit(operation, "length", len, largest.min(1 << 56))?;
-        let (node, page) = (self.node_number(device)?, self.alignment());
+        let (node, page) = (self.node_number(info)?, self.alignment());
         let mut options = MmapOptions::new();
         if self.pages == Pages::Ordinary {
             options.len(len);
@@ -100,8 +100,8 @@ impl Placement {
         Ok((memory, untouched))
     }
 
-    fn node_number(&self, device: &Device) -> Result<Option<u32>> {
-        match (self.node, device.info().numa_node) {
+    fn node_number(&self, info: &DeviceInfo) -> Result<Option<u32>> {
+        match (self.node, info.numa_node) {
             (NumaNode::Any, _) => Ok(None),
             (NumaNode::Number(node), _) | (NumaNode::OfCard, Some(node)) => Ok(Some(node)),
             (NumaNode::OfCard, None) => {
@@ -139,7 +139,7 @@ impl Placement {
 }
 
 /// A new mapping whose pages have yet to be faulted in.
-pub(super) struct Untouched {
+pub(crate) struct Untouched {
     operation: &'static str,
     placement: Placement,
     node: Option<u32>,
@@ -148,7 +148,7 @@ pub(super) struct Untouched {
 
 impl Untouched {
     /// Faults in what registration has not, and checks the node. The mapping is still alive.
-    pub(super) fn settle(self) -> Result<()> {
+    pub(crate) fn settle(self) -> Result<()> {
         const MPOL_MF_STRICT: libc::c_uint = 1;
         let len = self.bytes.len();
         // SAFETY: populating changes no contents.

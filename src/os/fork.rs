@@ -72,7 +72,7 @@ pub(crate) struct DoorbellPages {
 }
 
 impl DoorbellPages {
-    pub(super) fn new(mapping: MmapRaw) -> Result<Self, Errno> {
+    pub(crate) fn new(mapping: MmapRaw) -> Result<Self, Errno> {
         static INSTALLED: OnceLock<i32> = OnceLock::new();
         // SAFETY: the handler takes no lock and does not allocate.
         let install = || unsafe { libc::pthread_atfork(None, None, Some(cover_in_child)) };

@@ -10,9 +10,9 @@ use nix::errno::Errno;
 use nix::net::if_::if_nametoindex;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 
-use super::context::Context;
-use super::discovery::{entries, find_device};
-use crate::error::{Error, Result, errno_of};
+use super::entries;
+use crate::types::error::errno_of;
+use crate::types::{DeviceInfo, Error, Result};
 
 const INTERFACES: &str = "/sys/class/net";
 
@@ -29,13 +29,12 @@ pub(crate) struct GroupMembership {
     _socket: Option<UdpSocket>,
 }
 
-impl Context {
-    pub(crate) fn find_interface(&self, asked: &str) -> Result<Interface> {
-        let info = self.info();
+impl Interface {
+    /// Finds `asked` among the interfaces of the device that `info` describes, and those above them.
+    pub(crate) fn find(info: &DeviceInfo, asked: &str) -> Result<Interface> {
         let is_real = info.node.is_some();
         let names = if is_real {
-            // An interface may have been renamed since the device was opened.
-            with_uppers(Path::new(INTERFACES), find_device(&info.name)?.interfaces)
+            with_uppers(Path::new(INTERFACES), info.interfaces.clone())
         } else {
             info.interfaces.clone()
         };

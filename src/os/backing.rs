@@ -4,6 +4,8 @@
 //! refuses to pin such pages since 6.5, with a bare `EFAULT`; before that, writeback can lose the
 //! data or crash.
 
+#![allow(unsafe_code)]
+
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
@@ -14,11 +16,11 @@ use nix::sys::mman::{MmapAdvise, madvise};
 use nix::sys::statfs::{HUGETLBFS_MAGIC, TMPFS_MAGIC, statfs};
 use zerocopy::IntoBytes;
 
-use crate::error::{Error, Result};
-use crate::uverbs_ioctl::page_size;
+use super::page_size;
+use crate::types::{Error, Result};
 
 /// Fails, naming the file, if the card must not be allowed to write to `bytes`.
-pub(super) fn refuse_disk_file(bytes: NonNull<[u8]>) -> Result<()> {
+pub(crate) fn refuse_disk_file(bytes: NonNull<[u8]>) -> Result<()> {
     if bytes.is_empty() || is_private(bytes) {
         return Ok(());
     }

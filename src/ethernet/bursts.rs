@@ -2,13 +2,16 @@
 
 #![allow(unsafe_code)]
 
-use crate::mlx5::frame::HeaderMemory;
+use crate::mlx5::completion::Completion;
+use crate::mlx5::frame::{FrameSource, HeaderMemory};
+use crate::mlx5::payload::Target;
 use crate::mlx5::receive_ring::ReceiveRing;
-use crate::mlx5::refusal::unlikely;
-use crate::{
-    Batch, Buffer, BufferList, Completion, CompletionQueue, FrameSource, Frozen, Part, Pool,
-    Receiver, Refusal, Refused, Region, Request, Sender, SharedSender, Target, raw,
-};
+use crate::mlx5::request::Request;
+use crate::types::refusal::unlikely;
+use crate::types::{Refusal, Refused};
+use crate::verbs::cq::CompletionQueue;
+use crate::verbs::memory::{Buffer, BufferList, Frozen, Part, Pool, Region, raw};
+use crate::verbs::qp::{Batch, Receiver, Sender, SharedSender};
 
 macro_rules! header_memory {
     ($($type:ty = $is_still:literal),*) => {$(

@@ -7,8 +7,9 @@ use std::path::PathBuf;
 
 use nix::errno::Errno;
 
-use crate::cm::RejectReason;
-use crate::{CqNumber, Failure, QpState, Refusal};
+use super::{
+    BadRemoteSlice, CqNumber, Failure, OutOfBounds, QpState, Refusal, Refused, RejectReason,
+};
 
 /// The result of a control-path call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -367,5 +368,40 @@ impl From<Error> for io::Error {
             _ => io::ErrorKind::Other,
         };
         Self::new(kind, error)
+    }
+}
+
+/// The buffer goes back to its pool.
+impl<T> From<Refused<T>> for Error {
+    fn from(refused: Refused<T>) -> Self {
+        Self::Refused(refused.reason)
+    }
+}
+
+impl From<OutOfBounds> for Error {
+    fn from(range: OutOfBounds) -> Self {
+        Self::Refused(Refusal::OutOfBounds(range))
+    }
+}
+
+impl From<BadRemoteSlice> for Error {
+    fn from(fault: BadRemoteSlice) -> Self {
+        Self::invalid(
+            "read a remote slice",
+            "the bytes",
+            format!("are wrong: {fault}"),
+        )
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(reason: Refusal) -> Self {
+        Self::Refused(reason)
     }
 }

@@ -3,9 +3,10 @@
 use std::fmt;
 use std::net::SocketAddr;
 
-use crate::error::{Error, Result};
-use crate::uverbs_ioctl::{GroupMembership, Interface, Object, kind};
-use crate::{FlowRule, QpHandle};
+use crate::os::interface::{GroupMembership, Interface};
+use crate::types::{Error, FlowRule, Result};
+use crate::uverbs_ioctl::{Object, kind};
+use crate::verbs::qp::QpHandle;
 
 /// A rule that the card applies. Dropping it gives the rule's traffic back to the kernel.
 ///

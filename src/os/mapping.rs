@@ -1,10 +1,12 @@
 //! Fresh memory for rings, faulted in before the data path meets it.
 
+#![allow(unsafe_code)]
+
 use std::ptr::NonNull;
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use crate::error::{Error, Result};
+use crate::types::{Error, Result};
 
 /// A queue's rings, followed by its doorbell record.
 ///

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 
 use super::PortNumber;
-use crate::error::Error;
+use crate::types::Error;
 
 numbers! {
     /// A port's address within an InfiniBand subnet.

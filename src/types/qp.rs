@@ -5,8 +5,6 @@ use std::fmt;
 use bitflags::bitflags;
 
 use super::{AckTimeout, AddressAttributes, Mtu, PortNumber, QpNumber, RnrRetry, RnrTimer};
-use crate::uverbs_ioctl::abi::qp::{create, qp_type};
-use crate::uverbs_ioctl::abi::verbs::access;
 
 /// A queue pair's transport.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -32,17 +30,6 @@ impl QpType {
     #[must_use]
     pub const fn is_connected(self) -> bool {
         !matches!(self, Self::Ud | Self::RawPacket)
-    }
-
-    pub(crate) const fn code(self) -> u8 {
-        match self {
-            Self::Rc => qp_type::RC,
-            Self::Uc => qp_type::UC,
-            Self::Ud => qp_type::UD,
-            Self::XrcInitiator => qp_type::XRC_INI,
-            Self::XrcTarget => qp_type::XRC_TGT,
-            Self::RawPacket => qp_type::RAW_PACKET,
-        }
     }
 }
 
@@ -116,15 +103,15 @@ bitflags! {
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct QpFlags: u32 {
         /// The QP does not receive its own multicast.
-        const BLOCK_MULTICAST_LOOPBACK = create::BLOCK_MULTICAST_LOOPBACK;
+        const BLOCK_MULTICAST_LOOPBACK = 1 << 1;
         /// Received frames keep their frame check sequence. Raw packet QPs only.
-        const SCATTER_FCS = create::SCATTER_FCS;
+        const SCATTER_FCS = 1 << 8;
         /// Received frames lose their VLAN tag. Raw packet QPs only.
-        const STRIP_VLAN = create::CVLAN_STRIPPING;
+        const STRIP_VLAN = 1 << 9;
         /// The card may pad a received message to the end of its cache line.
-        const PCI_END_PADDING = create::PCI_WRITE_END_PADDING;
+        const PCI_END_PADDING = 1 << 11;
         /// Every send request gives a completion.
-        const SIGNAL_ALL = create::SQ_SIG_ALL;
+        const SIGNAL_ALL = 1 << 12;
     }
 
     /// What the card may do with a region, or let a peer do through a QP.
@@ -133,16 +120,16 @@ bitflags! {
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct Access: u32 {
         /// Receives and reads may land in it.
-        const LOCAL_WRITE = access::LOCAL_WRITE;
+        const LOCAL_WRITE = 1 << 0;
         /// A peer may write it.
-        const REMOTE_WRITE = access::REMOTE_WRITE;
+        const REMOTE_WRITE = 1 << 1;
         /// A peer may read it.
-        const REMOTE_READ = access::REMOTE_READ;
+        const REMOTE_READ = 1 << 2;
         /// A peer may run atomics on it.
-        const REMOTE_ATOMIC = access::REMOTE_ATOMIC;
+        const REMOTE_ATOMIC = 1 << 3;
         /// The card's PCIe accesses to a region may pass each other, so only a completion shows
         /// that data has arrived.
-        const RELAXED_ORDERING = access::RELAXED_ORDERING;
+        const RELAXED_ORDERING = 1 << 20;
     }
 }
 
