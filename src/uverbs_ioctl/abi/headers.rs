@@ -135,31 +135,3 @@ fn no_declaration_escapes_the_comparison() {
         );
     }
 }
-
-#[test]
-fn public_flags_have_the_values_of_the_abi() {
-    use super::qp::create;
-    use super::verbs::access;
-    use crate::types::{Access, QpFlags};
-    for (flag, value) in [
-        (
-            QpFlags::BLOCK_MULTICAST_LOOPBACK,
-            create::BLOCK_MULTICAST_LOOPBACK,
-        ),
-        (QpFlags::SCATTER_FCS, create::SCATTER_FCS),
-        (QpFlags::STRIP_VLAN, create::CVLAN_STRIPPING),
-        (QpFlags::PCI_END_PADDING, create::PCI_WRITE_END_PADDING),
-        (QpFlags::SIGNAL_ALL, create::SQ_SIG_ALL),
-    ] {
-        assert_eq!(flag.bits(), value, "{flag:?}");
-    }
-    for (flag, value) in [
-        (Access::LOCAL_WRITE, access::LOCAL_WRITE),
-        (Access::REMOTE_WRITE, access::REMOTE_WRITE),
-        (Access::REMOTE_READ, access::REMOTE_READ),
-        (Access::REMOTE_ATOMIC, access::REMOTE_ATOMIC),
-        (Access::RELAXED_ORDERING, access::RELAXED_ORDERING),
-    ] {
-        assert_eq!(flag.bits(), value, "{flag:?}");
-    }
-}

@@ -61,3 +61,19 @@ struct Struct {
     /// Each field's name, offset and size.
     fields: &'static [(&'static str, usize, usize)],
 }
+
+// The public flags go to the kernel as they are.
+const _: () = {
+    use crate::types::{Access, QpFlags};
+    use {qp::create, verbs::access};
+    assert!(QpFlags::BLOCK_MULTICAST_LOOPBACK.bits() == create::BLOCK_MULTICAST_LOOPBACK);
+    assert!(QpFlags::SCATTER_FCS.bits() == create::SCATTER_FCS);
+    assert!(QpFlags::STRIP_VLAN.bits() == create::CVLAN_STRIPPING);
+    assert!(QpFlags::PCI_END_PADDING.bits() == create::PCI_WRITE_END_PADDING);
+    assert!(QpFlags::SIGNAL_ALL.bits() == create::SQ_SIG_ALL);
+    assert!(Access::LOCAL_WRITE.bits() == access::LOCAL_WRITE);
+    assert!(Access::REMOTE_WRITE.bits() == access::REMOTE_WRITE);
+    assert!(Access::REMOTE_READ.bits() == access::REMOTE_READ);
+    assert!(Access::REMOTE_ATOMIC.bits() == access::REMOTE_ATOMIC);
+    assert!(Access::RELAXED_ORDERING.bits() == access::RELAXED_ORDERING);
+};
