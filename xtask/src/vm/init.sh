@@ -42,6 +42,8 @@ done
 
 /load mlx5_core mlx5_ib rdma_ucm ib_umad
 if [ "$MLX5_VM_LINK" = ib ]; then /load ib_ipoib; fi
+cp /boot/modules/* /modules
+/load $(cat /modules/wanted)
 
 # Waits up to half a minute for a command to succeed.
 await() {

@@ -46,7 +46,43 @@ impl fmt::Display for Link {
     }
 }
 
-/// The guest's kernel and hardware.
+/// Debian packages beyond those that every guest has.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, clap::Args)]
+pub struct Packages {
+    /// Add packages of Debian 13 to the guest, with all that they depend on
+    #[arg(long = "package", value_name = "NAME,...", value_delimiter = ',', value_parser = package)]
+    pub whole: Vec<String>,
+    /// Add packages without their dependencies
+    #[arg(long = "bare-package", value_name = "NAME,...", value_delimiter = ',', value_parser = package)]
+    pub bare: Vec<String>,
+}
+
+/// Refuses what apt would read as an option, a pattern, a file or a removal.
+fn package(text: &str) -> Result<String, &'static str> {
+    let name = text.trim().to_ascii_lowercase();
+    let valid = name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && !name.ends_with('-')
+        && name
+            .chars()
+            .all(|letter| letter.is_ascii_alphanumeric() || "+-./".contains(letter));
+    valid
+        .then_some(name)
+        .ok_or("expected a Debian package, such as nvme-cli or fio/trixie-backports")
+}
+
+/// The kernel takes `-` and `_` in a module's name for the same.
+fn module(text: &str) -> Result<String, &'static str> {
+    let name = text.trim().trim_end_matches(".ko").replace('-', "_");
+    let valid = !name.is_empty()
+        && name
+            .chars()
+            .all(|letter| letter.is_ascii_alphanumeric() || letter == '_');
+    valid
+        .then_some(name)
+        .ok_or("expected a kernel module, such as nvmet-rdma")
+}
+
+/// The guest's kernel, programs and hardware.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, clap::Args)]
 pub struct Machine {
     /// The kernel to boot
@@ -70,6 +106,11 @@ pub struct Machine {
     /// The guest's memory
     #[arg(long, value_name = "GIB", value_parser = clap::value_parser!(u8).range(1..=64), default_value_t = Machine::default().memory)]
     pub memory: u8,
+    #[command(flatten)]
+    pub packages: Packages,
+    /// Load more of the kernel's modules, with all that they depend on
+    #[arg(long = "module", value_name = "NAME,...", value_delimiter = ',', value_parser = module)]
+    pub modules: Vec<String>,
     /// A further host directory to show in the guest, under the same path
     #[arg(long = "share", value_name = "DIR")]
     pub shares: Vec<PathBuf>,
@@ -88,6 +129,8 @@ impl Default for Machine {
             late_doorbells: false,
             cpus: 1,
             memory: 1,
+            packages: Packages::default(),
+            modules: Vec::new(),
             shares: Vec::new(),
             console: false,
         }
@@ -102,5 +145,19 @@ impl Machine {
             Link::Eth => Profile::roce(),
         };
         vec![profile.blueflame(!self.no_blueflame); self.cards.into()]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_names_reach_apt_and_the_guests_shell() {
+        assert_eq!(package(" G++ ").as_deref(), Ok("g++"));
+        assert_eq!(module("nvmet-rdma.ko").as_deref(), Ok("nvmet_rdma"));
+        for text in ["", "-o=x", "./x.deb", "a b", "?essential", "../x", "a*"] {
+            assert!(package(text).is_err() && module(text).is_err(), "{text}");
+        }
     }
 }

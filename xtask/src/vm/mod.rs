@@ -13,5 +13,5 @@ mod qemu;
 
 pub use cache::Root;
 pub use guest::Guest;
-pub use machine::{Kernel, Link, Machine};
+pub use machine::{Kernel, Link, Machine, Packages};
 pub use protocol::{Exit, Job, Stream};

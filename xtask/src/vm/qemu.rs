@@ -27,8 +27,10 @@ const KERNEL_ARGUMENTS: &str = "console=ttyS0 panic=-1 panic_on_warn=1 oops=pani
 /// prints the console. `boot` is an empty directory that lasts as long as the guest.
 pub fn command(machine: &Machine, boot: &Path, agent: &Path, cards: &[PathBuf]) -> Result<Command> {
     let shares = shares(machine)?;
-    let root = Root::get()?;
+    let root = Root::with(&machine.packages)?;
     let kernel = KernelFiles::get(machine.kernel, &root)?;
+    kernel.add_modules(&root, &machine.modules, &boot.join("modules"))?;
+    fs::write(boot.join("modules/wanted"), machine.modules.join(" "))?;
     fs::write(boot.join("init.sh"), include_str!("init.sh"))?;
     // Not `current_exe`, whose file is gone once Cargo has built a new one.
     fs::copy("/proc/self/exe", boot.join("agent"))?;

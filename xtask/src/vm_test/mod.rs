@@ -1,6 +1,6 @@
 //! `cargo xtask vm-test`: the scenarios of `xtask/scenarios`, in as few boots as they allow.
 
-mod programs;
+pub mod programs;
 mod scenario;
 
 use std::ffi::OsString;
@@ -98,10 +98,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
         .permissions(Permissions::from_mode(0o755))
         .tempdir()?;
     let programs = &directory.path().canonicalize()?;
-    programs::build(
-        &runs.iter().flat_map(|run| &run.scenario.needs).collect(),
-        programs,
-    )?;
+    let needs = runs.iter().flat_map(|run| {
+        let packages = &run.setting.machine.packages;
+        run.scenario.needs.iter().map(move |need| (need, packages))
+    });
+    programs::build(&needs.collect(), programs)?;
     for Run { setting, .. } in &mut runs {
         setting.machine.shares.push(programs.clone());
         setting.machine.console = args.console;

@@ -1,6 +1,6 @@
 //! Building the host programs that scenarios run in the guest.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 use std::process::Command;
@@ -10,14 +10,15 @@ use anyhow::{Context, Error, Result, bail};
 use serde_json::Value;
 
 use crate::process::{Checked, cargo, workspace};
-use crate::vm::Root;
+use crate::vm::{Packages, Root};
 
 /// A program that a scenario finds on its `PATH`, under its name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Program {
     /// A target of the workspace. `kind` is Cargo's word for it.
     Cargo { kind: String, name: String },
-    /// `tests/peers/NAME.c`, linked with the guest's libibverbs, libmlx5 and librdmacm.
+    /// `tests/peers/NAME.c`, linked with the guest's libibverbs, libmlx5 and librdmacm. Lines
+    /// of it that start with `//: cc` give the compiler more arguments.
     C { name: String },
 }
 
@@ -36,13 +37,16 @@ impl FromStr for Program {
     }
 }
 
-/// Builds `programs` and puts them in `directory`.
-pub fn build(programs: &BTreeSet<&Program>, directory: &Path) -> Result<()> {
+/// Builds `programs`, each for a guest with those packages, and puts them in `directory`.
+pub fn build(programs: &BTreeMap<&Program, &Packages>, directory: &Path) -> Result<()> {
     let mut targets = Vec::new();
-    for program in programs {
+    for (program, packages) in programs {
         match program {
             Program::Cargo { kind, name } => targets.push((kind.as_str(), name.as_str())),
-            Program::C { name } => compile(name, directory)?,
+            Program::C { name } => {
+                let source = workspace().join(format!("tests/peers/{name}.c"));
+                compiler(&source, packages, directory)?.run()?;
+            }
         }
     }
     if targets.is_empty() {
@@ -78,16 +82,21 @@ pub fn build(programs: &BTreeSet<&Program>, directory: &Path) -> Result<()> {
     Ok(())
 }
 
-fn compile(name: &str, directory: &Path) -> Result<()> {
-    let tree = Root::get()?.tree();
-    Command::new("cc")
-        .args(["-O2", "-g", "-Wall", "-Wextra", "-Werror", "--sysroot"])
+/// The command that compiles `source` for a guest with `packages`, into `directory`.
+pub fn compiler(source: &Path, packages: &Packages, directory: &Path) -> Result<Command> {
+    let text =
+        fs::read_to_string(source).with_context(|| format!("cannot read {}", source.display()))?;
+    let arguments = text.lines().filter_map(|line| line.strip_prefix("//: cc "));
+    let tree = Root::with(packages)?.tree();
+    let mut cc = Command::new("cc");
+    cc.args(["-O2", "-g", "-Wall", "-Wextra", "-Werror", "--sysroot"])
         .arg(&tree)
         // Debian's gcc would otherwise still find the host's C library first.
         .arg("-B")
         .arg(tree.join("usr/lib/x86_64-linux-gnu"))
-        .arg(workspace().join(format!("tests/peers/{name}.c")))
+        .arg(source)
+        .args(arguments.flat_map(str::split_whitespace))
         .args(["-libverbs", "-lmlx5", "-lrdmacm", "-o"])
-        .arg(directory.join(name))
-        .run()
+        .arg(directory.join(source.file_stem().unwrap_or_default()));
+    Ok(cc)
 }

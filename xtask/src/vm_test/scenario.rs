@@ -61,16 +61,24 @@ pub fn load(directory: &Path) -> Result<Vec<Scenario>> {
 
 fn parse(script: &str) -> Result<Scenario> {
     let mut scenario = Scenario::default();
-    for line in script.lines().filter_map(|line| line.strip_prefix("#:")) {
+    let header = script.lines().filter_map(|line| line.strip_prefix("#:"));
+    let common = header
+        .clone()
+        .filter_map(|line| line.trim_start().strip_prefix("with "))
+        .flat_map(str::split_whitespace);
+    for line in header {
         let mut words = line.split_whitespace();
         match words.next().unwrap_or_default() {
-            "quick" => scenario.quick.extend(settings(words)?),
-            "full" => scenario.full.extend(settings(words)?),
+            "quick" => scenario
+                .quick
+                .extend(settings(common.clone().chain(words))?),
+            "full" => scenario.full.extend(settings(common.clone().chain(words))?),
+            "with" => {}
             "needs" => scenario
                 .needs
                 .extend(words.map(str::parse).collect::<Result<Vec<_>>>()?),
             "spoils-guest" => scenario.spoils_guest = true,
-            other => bail!("`#: {other}` is none of quick, full, needs and spoils-guest"),
+            other => bail!("`#: {other}` is none of quick, full, with, needs and spoils-guest"),
         }
     }
     ensure!(
@@ -138,6 +146,14 @@ mod tests {
         );
         assert_eq!(scenario.full[1].env, [("A".into(), "yz".into())]);
         assert_eq!(scenario.full[1].machine.cards, 1);
+        Ok(())
+    }
+
+    #[test]
+    fn common_options_reach_every_run() -> Result<()> {
+        let scenario = parse("#: quick --package c\n#: with --package a,b\n#: full\n")?;
+        assert_eq!(scenario.quick[0].machine.packages.whole, ["a", "b", "c"]);
+        assert_eq!(scenario.full[0].machine.packages.whole, ["a", "b"]);
         Ok(())
     }
 

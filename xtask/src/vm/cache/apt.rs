@@ -1,6 +1,7 @@
 //! Fetching Debian packages with the host's apt, which checks their signatures, without touching
 //! the host's own lists or packages and without root.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
@@ -92,6 +93,20 @@ impl Apt {
             .lines()
             .filter_map(|line| line.trim().strip_prefix("Depends: "));
         Ok(names.map(String::from).collect())
+    }
+
+    /// The name and version of each package that installing `packages` takes.
+    pub fn resolve(&self, packages: &[&str]) -> Result<BTreeMap<String, String>> {
+        let plan = self
+            .command("apt-get")
+            .args(["install", "--simulate", "--yes"])
+            .args(packages)
+            .read_text()?;
+        let installs = plan.lines().filter_map(|line| {
+            let (name, rest) = line.strip_prefix("Inst ")?.split_once(" (")?;
+            Some((name.to_owned(), rest.split_once(' ')?.0.to_owned()))
+        });
+        Ok(installs.collect())
     }
 
     /// Downloads `packages` and all that they depend on.

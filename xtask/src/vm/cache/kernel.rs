@@ -1,14 +1,14 @@
 //! One of Debian's kernels, with an initramfs that holds the modules that the guest loads.
 //!
-//! Everything is decompressed here, once, since that takes seconds under emulation.
+//! Everything is decompressed on the host, since that takes seconds under emulation.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use walkdir::WalkDir;
 
 use super::Root;
@@ -17,7 +17,7 @@ use crate::process::Checked;
 use crate::vm::machine::Kernel;
 
 /// Change it with the steps of [`build`], so that existing caches are not reused.
-const REVISION: &str = "1";
+const REVISION: &str = "2";
 
 /// A kernel that has no such module has the code built in.
 #[rustfmt::skip]
@@ -62,6 +62,10 @@ pub struct KernelFiles {
     /// The kernel as an ELF file.
     pub vmlinux: PathBuf,
     pub initramfs: PathBuf,
+    /// Every module as it is packaged, compressed or not, in a file of its bare name.
+    modules: PathBuf,
+    /// The kernel's `modules.builtin`.
+    built_in: PathBuf,
 }
 
 impl KernelFiles {
@@ -83,7 +87,51 @@ impl KernelFiles {
         Self {
             vmlinux: directory.join("vmlinux"),
             initramfs: directory.join("initramfs"),
+            modules: directory.join("modules"),
+            built_in: directory.join("modules.builtin"),
         }
+    }
+
+    /// Writes further modules to `output`, in the form that the guest's `/load` takes.
+    pub fn add_modules(&self, root: &Root, names: &[String], output: &Path) -> Result<()> {
+        let built_in = fs::read_to_string(&self.built_in)?.replace('-', "_");
+        for name in names {
+            ensure!(
+                self.modules.join(name).exists() || built_in.contains(&format!("/{name}.ko")),
+                "this kernel has no module called {name}"
+            );
+        }
+        self.copy_modules(root, names.to_vec(), MODULES, output)
+    }
+
+    /// Writes `NAME.ko` and `NAME.depends` for `wanted` and all that they depend on, but for those
+    /// that the guest has already.
+    fn copy_modules(
+        &self,
+        root: &Root,
+        mut wanted: Vec<String>,
+        present: &[&str],
+        output: &Path,
+    ) -> Result<()> {
+        fs::create_dir_all(output)?;
+        let mut copied: BTreeSet<_> = present.iter().map(ToString::to_string).collect();
+        while let Some(name) = wanted.pop() {
+            let source = self.modules.join(&name);
+            let module = output.join(format!("{name}.ko"));
+            if !source.exists() || !copied.insert(name) {
+                continue;
+            }
+            fs::write(&module, decompress(root, &source)?)?;
+            let depends = root
+                .command("sbin/modinfo")
+                .args(["--field", "depends"])
+                .arg(&module)
+                .read_text()?;
+            let depends = depends.trim().replace('-', "_").replace(',', " ");
+            fs::write(module.with_extension("depends"), format!("{depends}\n"))?;
+            wanted.extend(depends.split_whitespace().map(String::from));
+        }
+        Ok(())
     }
 }
 
@@ -95,14 +143,16 @@ fn build(suite: &str, root: &Root, output: &KernelFiles, scratch: &Path) -> Resu
 
     eprintln!("vm: decompressing the kernel and its modules");
     let mut image = None;
-    let mut modules = BTreeMap::new();
+    fs::create_dir(&output.modules)?;
     for file in WalkDir::new(&tree) {
         let file = file?;
         let name = file.file_name().to_string_lossy();
         if name.starts_with("vmlinuz") && file.file_type().is_file() {
             image = Some(fs::read(file.path())?);
+        } else if name == "modules.builtin" {
+            fs::copy(file.path(), &output.built_in)?;
         } else if let Some((module, _)) = name.split_once(".ko") {
-            modules.insert(module.replace('-', "_"), file.into_path());
+            fs::rename(file.path(), output.modules.join(module.replace('-', "_")))?;
         }
     }
     let image = image.context("the packages hold no vmlinuz")?;
@@ -114,7 +164,8 @@ fn build(suite: &str, root: &Root, output: &KernelFiles, scratch: &Path) -> Resu
     fs::write(&output.vmlinux, decompress(root, &compressed)?)?;
 
     let initramfs = scratch.join("initramfs");
-    copy_modules(root, &modules, &initramfs.join("modules"))?;
+    let wanted = MODULES.iter().map(ToString::to_string).collect();
+    output.copy_modules(root, wanted, &[], &initramfs.join("modules"))?;
     fs::copy(
         root.tree().join("usr/bin/busybox"),
         initramfs.join("busybox"),
@@ -142,7 +193,8 @@ fn packages(apt: &Apt) -> Result<Vec<String>> {
         .find(|name| name.starts_with("linux-image-"))
         .context("linux-image-amd64 depends on no kernel")?;
     let mut packages = apt.depends(&image)?;
-    packages.retain(|name| name.starts_with("linux-binary-") || name.starts_with("linux-modules-"));
+    let parts = ["linux-base-", "linux-binary-", "linux-modules-"];
+    packages.retain(|name| parts.iter().any(|part| name.starts_with(part)));
     packages.push(image);
     Ok(packages)
 }
@@ -166,27 +218,4 @@ fn decompress(root: &Root, file: &Path) -> Result<Vec<u8>> {
         .args(["--decompress", "--stdout", "--force"])
         .stdin(File::open(file)?)
         .read()
-}
-
-/// Writes `NAME.ko` and `NAME.depends` for [`MODULES`] and all that they depend on.
-fn copy_modules(root: &Root, available: &BTreeMap<String, PathBuf>, output: &Path) -> Result<()> {
-    fs::create_dir_all(output)?;
-    let mut wanted: Vec<String> = MODULES.iter().map(ToString::to_string).collect();
-    let mut copied = BTreeSet::new();
-    while let Some(name) = wanted.pop() {
-        let Some(source) = available.get(&name).filter(|_| copied.insert(name.clone())) else {
-            continue;
-        };
-        let module = output.join(format!("{name}.ko"));
-        fs::write(&module, decompress(root, source)?)?;
-        let depends = root
-            .command("sbin/modinfo")
-            .args(["--field", "depends"])
-            .arg(&module)
-            .read_text()?;
-        let depends = depends.trim().replace('-', "_").replace(',', " ");
-        fs::write(module.with_extension("depends"), format!("{depends}\n"))?;
-        wanted.extend(depends.split_whitespace().map(String::from));
-    }
-    Ok(())
 }

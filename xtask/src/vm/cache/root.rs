@@ -6,12 +6,18 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
+use walkdir::WalkDir;
 
 use super::apt::Apt;
 use crate::process::Checked;
+use crate::vm::machine::Packages;
 
 /// Change it with the steps of [`Root::build`], so that existing caches are not reused.
 const REVISION: &str = "1";
+
+const SUITES: &[&str] = &["trixie", "trixie-backports"];
+
+const GIB: u64 = 1 << 30;
 
 #[rustfmt::skip]
 const PACKAGES: &[&str] = &[
@@ -45,6 +51,23 @@ impl Root {
         Ok(Self { directory })
     }
 
+    /// The same with `extra` packages. Each choice of them is an entry of its own.
+    pub fn with(extra: &Packages) -> Result<Self> {
+        let base = Self::get()?;
+        if *extra == Packages::default() {
+            return Ok(base);
+        }
+        let (whole, bare) = (extra.whole.join(" "), extra.bare.join(" "));
+        let recipe = [&[REVISION, &whole, &bare], PACKAGES].concat();
+        let directory = super::entry("packages", &recipe, |output, scratch| {
+            Self {
+                directory: output.to_owned(),
+            }
+            .extend(&base, extra, scratch)
+        })?;
+        Ok(Self { directory })
+    }
+
     /// The tree itself, which also serves a C compiler as `--sysroot`.
     pub fn tree(&self) -> PathBuf {
         self.directory.join("tree")
@@ -73,7 +96,7 @@ impl Root {
 
     fn build(&self, scratch: &Path) -> Result<()> {
         let tree = self.tree();
-        let apt = Apt::new(scratch, &["trixie", "trixie-backports"])?;
+        let apt = Apt::new(scratch, SUITES)?;
         apt.download_with_dependencies(PACKAGES)?;
         apt.unpack(&tree)?;
         symlink("mawk", tree.join("usr/bin/awk"))?;
@@ -97,9 +120,42 @@ impl Root {
             .env("PYTHONHOME", tree.join("usr"))
             .run()?;
 
+        self.make_images()
+    }
+
+    fn extend(&self, base: &Root, extra: &Packages, scratch: &Path) -> Result<()> {
+        let apt = Apt::new(scratch, SUITES)?;
+        let mut wanted = PACKAGES.to_vec();
+        wanted.extend(extra.whole.iter().map(String::as_str));
+        let present = apt.resolve(PACKAGES)?;
+        let missing: Vec<_> = apt
+            .resolve(&wanted)?
+            .into_iter()
+            .filter(|(name, version)| present.get(name) != Some(version))
+            .map(|(name, version)| format!("{name}={version}"))
+            .chain(extra.bare.iter().cloned())
+            .collect();
+        if !missing.is_empty() {
+            apt.download(&missing)?;
+        }
+        // Unpacking replaces a file instead of writing to it, so the trees can share theirs.
+        Command::new("cp")
+            .args(["--archive", "--link"])
+            .args([base.tree(), self.tree()])
+            .run()?;
+        apt.unpack(&self.tree())?;
+        self.make_images()
+    }
+
+    fn make_images(&self) -> Result<()> {
         eprintln!("vm: making disk images");
-        let mke2fs = |image: &Path| -> Result<Command> {
-            fs::File::create(image)?.set_len(1 << 30)?;
+        let tree = self.tree();
+        let mut used = 0;
+        for file in WalkDir::new(&tree) {
+            used += file?.metadata()?.len().next_multiple_of(4096);
+        }
+        let mke2fs = |image: &Path, size: u64| -> Result<Command> {
+            fs::File::create(image)?.set_len(size)?;
             let mut command = self.command("sbin/mke2fs");
             command
                 .env("MKE2FS_CONFIG", tree.join("etc/mke2fs.conf"))
@@ -113,10 +169,10 @@ impl Root {
                 .arg(image);
             Ok(command)
         };
-        mke2fs(&self.image())?
+        mke2fs(&self.image(), (2 * used).next_multiple_of(GIB))?
             .args(["-O", "^has_journal", "-d"])
             .arg(&tree)
             .run()?;
-        mke2fs(&self.empty_disk())?.run()
+        mke2fs(&self.empty_disk(), GIB)?.run()
     }
 }
