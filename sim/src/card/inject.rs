@@ -1,7 +1,9 @@
 //! Injecting faults.
 
+use std::collections::BTreeSet;
+
 use super::error::{CommandError, Result};
-use super::{CardId, CqFailure, EventKind, Fault, Network, QpEvent, QpState};
+use super::{CardId, CqFailure, EventKind, Fault, Network, QpEvent, QpNumber, QpState};
 
 /// How many more times a fault strikes.
 #[derive(Default)]
@@ -30,6 +32,8 @@ pub(super) struct Faults {
     pub retries_exhausted: Pending,
     pub remote_access: Pending,
     pub local_protection: Pending,
+    /// While last-WQE-reached events are held back, the queue pairs that are owed one.
+    pub held_last_wqe: Option<BTreeSet<QpNumber>>,
 }
 
 impl Network {
@@ -78,6 +82,25 @@ impl Network {
             Fault::Break(defect) => self.cards[card].profile.defects.push(defect),
         }
         Ok(())
+    }
+
+    /// Holds back the card's last-WQE-reached events, or raises those that were held.
+    pub fn hold_last_wqe_events(&mut self, card: CardId, hold: bool) {
+        let held = &mut self.cards[card].faults.held_last_wqe;
+        if hold {
+            held.get_or_insert_default();
+        } else {
+            for qp in held.take().unwrap_or_default() {
+                self.report_last_wqe(card, qp);
+            }
+        }
+    }
+
+    pub(super) fn report_last_wqe(&mut self, card: CardId, qp: QpNumber) {
+        match &mut self.cards[card].faults.held_last_wqe {
+            Some(held) => drop(held.insert(qp)),
+            None => self.raise(card, EventKind::Qp(qp, QpEvent::LastWqeReached)),
+        }
     }
 
     fn set_link(&mut self, card: CardId, up: bool) {

@@ -351,6 +351,9 @@ impl Network {
             uar.forget(qp);
         }
         let card = &mut self.cards[card];
+        if let Some(held) = &mut card.faults.held_last_wqe {
+            held.remove(&qp);
+        }
         card.gsi.take_if(|gsi| *gsi == qp);
         if config.transport == Transport::Ud {
             card.multicast.retain(|&(_, member)| member != qp);
@@ -390,9 +393,7 @@ impl Network {
         self.cancel_wait(number);
         self.abandon_matches(number, true);
         match receive {
-            Receive::Shared(_) | Receive::Xrc(_) => {
-                self.raise(card, EventKind::Qp(number, QpEvent::LastWqeReached))
-            }
+            Receive::Shared(_) | Receive::Xrc(_) => self.report_last_wqe(card, number),
             Receive::Own { .. } if flushes && !self.is_removed(card) => {
                 self.flushing.insert(number);
             }

@@ -10,6 +10,7 @@ use super::qp::Qp;
 use super::wqe::{DataSegment, SEGMENT};
 use super::{
     CqNumber, CqeSize, Defect, Network, QpEvent, QpNumber, Receive, Rule, Scatter, SrqNumber,
+    Transport,
 };
 
 /// A receive entry that the card has taken.
@@ -182,7 +183,7 @@ impl Network {
         fits
     }
 
-    /// Delivers a message to a buffer. If it cannot, the receive and its queue fail.
+    /// Delivers a message to a buffer. If it cannot, the receive fails, and as a rule its queue too.
     pub(super) fn land(
         &mut self,
         posted: &Posted,
@@ -194,7 +195,11 @@ impl Network {
             Ok(sink) => sink,
             Err(syndrome) => {
                 self.fail_receive(posted, syndrome);
-                self.fail_qp(qp, None);
+                // A frame that is too long only uses up its WQE: DPDK counts the error and goes on.
+                let is_frame = self.qps[qp].config.transport == Transport::Ethernet;
+                if !(is_frame && syndrome == Syndrome::LocalLength) {
+                    self.fail_qp(qp, None);
+                }
                 return Err(syndrome);
             }
         };

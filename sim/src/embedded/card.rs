@@ -113,6 +113,16 @@ impl Card {
         let _ = self.inject(Fault::Removal);
     }
 
+    /// With `true`, holds back every last-WQE-reached event. With `false`, delivers those that were held.
+    ///
+    /// The event says that a failed QP will take no more from its SRQ. Linux waits a minute for it. A QP that is
+    /// destroyed first never gets it.
+    pub fn hold_last_wqe_events(&self, hold: bool) {
+        let mut kernel = self.fabric.lock();
+        kernel.host.network.hold_last_wqe_events(self.id(), hold);
+        kernel.deliver_events();
+    }
+
     /// Whether the card has been removed.
     pub fn is_removed(&self) -> bool {
         self.with(|_, device| device.removed)

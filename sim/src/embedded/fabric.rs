@@ -134,6 +134,14 @@ impl Fabric {
         }
     }
 
+    /// Says whether a stepped fabric does the work that has been rung for before it runs each command.
+    ///
+    /// A real card sends a request long before the next system call arrives. At first a stepped one does not, so a
+    /// command that stops a queue always wins that race. Timers are not waited out.
+    pub fn set_work_before_commands(&self, works: bool) {
+        self.lock().works_before_commands = works;
+    }
+
     /// Stops the fabric's thread. Once this returns, no card works until [`resume`](Self::resume) or a step.
     pub fn pause(&self) {
         self.lock().paused = true;

@@ -40,6 +40,7 @@ pub(super) struct Kernel {
     pub host: Host,
     pub script: Script,
     pub paused: bool,
+    pub works_before_commands: bool,
     mode: Mode,
     epoch: Duration,
     violations: Vec<Violation>,
@@ -108,6 +109,7 @@ impl Kernel {
             host,
             script: Script::default(),
             paused: false,
+            works_before_commands: false,
             mode,
             epoch,
             violations: Vec::new(),
@@ -210,10 +212,13 @@ impl Kernel {
     /// Brings the cards up to date with the doorbells that were rung before a command.
     ///
     /// A real card is done with a few requests long before a system call arrives, so a running fabric catches up too.
-    /// A stepped or paused one does no work, which leaves the order of things to the test.
+    /// A stepped or paused one does no work unless asked, which leaves the order of things to the test.
     pub fn catch_up(&mut self) {
         const BUDGET: usize = 256;
-        let running = matches!(self.mode, Mode::Threaded(_)) && !self.paused;
-        self.work(if running { BUDGET } else { 0 });
+        self.work(match self.mode {
+            Mode::Threaded(_) if !self.paused => BUDGET,
+            Mode::Stepped if self.works_before_commands => usize::MAX,
+            _ => 0,
+        });
     }
 }

@@ -299,24 +299,27 @@ fn strip_vlan_moves_the_tag_into_the_completion() -> Outcome {
 }
 
 #[test]
-fn a_frame_too_long_for_its_buffer_fails_under_the_qps_own_number() -> Outcome {
+fn a_frame_too_long_for_its_buffer_fails_alone_under_the_qps_own_number() -> Outcome {
     on_ethernet(|rig| {
         let mut wire = Wire::ending_in(rig, active(&rig.a, &raw())?)?;
         let mut small = rig.a.pd.create_pool(2, 64)?;
         wire.to.qp.receiver().fill(9, &mut small)?;
         send(&mut wire.from, &wire.packet.frame(1, 100));
-        for cause in [Cause::LocalLength, Cause::Flushed] {
-            let done = next(&mut wire.to.cq);
-            let failure = done.status().unwrap_err();
-            assert_eq!(
-                (failure.cause, failure.queue_pair),
-                (cause, wire.to.qp.number())
-            );
-            assert_eq!(
-                (done.frame(), done.timestamp(), done.data()),
-                (None, None, &[][..])
-            );
-        }
+        let done = next(&mut wire.to.cq);
+        let failure = done.status().unwrap_err();
+        assert_eq!(
+            (failure.cause, failure.queue_pair),
+            (Cause::LocalLength, wire.to.qp.number())
+        );
+        assert_eq!(
+            (done.frame(), done.timestamp(), done.data()),
+            (None, None, &[][..])
+        );
+        drop(done);
+
+        let fitting = wire.packet.frame(2, 20);
+        send(&mut wire.from, &fitting);
+        assert_eq!(next(&mut wire.to.cq).data(), fitting);
         assert_eq!(small.available(), 2);
         Ok(())
     })

@@ -471,3 +471,26 @@ fn counters_wrap_with_wqes_that_straddle_the_rings_end() {
         );
     }
 }
+
+#[test]
+fn a_held_last_wqe_event_comes_on_release_and_never_to_a_successor() {
+    let mut rig = Rig::new();
+    let srq = rig.srq(rig.b, SrqKind::Basic).number;
+    let attached = |rig: &mut Rig| {
+        rig.qp(rig.b, Transport::Rc, |config| {
+            config.receive = Receive::Shared(srq)
+        })
+    };
+    let (kept, destroyed) = (attached(&mut rig), attached(&mut rig));
+    rig.net.hold_last_wqe_events(rig.b.card, true);
+    rig.set_state(&kept, QpState::Error);
+    rig.set_state(&destroyed, QpState::Error);
+    rig.net.destroy_qp(destroyed.number).unwrap();
+    assert_eq!(attached(&mut rig).number, destroyed.number);
+    assert_eq!(rig.events(), []);
+    rig.net.hold_last_wqe_events(rig.b.card, false);
+    assert_eq!(
+        rig.events(),
+        [EventKind::Qp(kept.number, QpEvent::LastWqeReached)]
+    );
+}
