@@ -50,7 +50,7 @@ impl DeviceArg {
             .to_lowercase()
             .replace('_', "-");
         match name.as_str() {
-            "sim" | "sim-roce" | "sim-eth" => Some(Profile::roce()),
+            "sim" | "sim-roce" | "sim-eth" => Some(Profile::roce().tag_matching(true)),
             "sim-ib" | "sim-infiniband" => Some(Profile::infiniband()),
             _ => None,
         }

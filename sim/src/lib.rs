@@ -7,6 +7,6 @@ pub mod pci;
 
 pub use card::{
     CardId, CqNumber, Defect, Fault, InlineHeaders, Limits, Link, Profile, QpNumber, Quirks, Rule,
-    Violation,
+    UnknownProfile, Violation,
 };
 pub use embedded::{Card, Command, Fabric, LiveObjects, QueueMemory, Ring, Via};

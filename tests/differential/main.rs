@@ -48,7 +48,7 @@ impl Bench {
             .next()
             .expect("a uverbs node")?;
         let profile = if ethernet {
-            Profile::roce()
+            Profile::roce().tag_matching(true)
         } else {
             Profile::infiniband()
         };

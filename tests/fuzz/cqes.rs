@@ -158,7 +158,7 @@ fn inspect(done: &Completion, noise: &[u8]) {
 
 fn feed(entries: &[Garbage], size: CqeSize, as_frames: bool, dropped: Option<usize>) -> Result<()> {
     let fabric = Fabric::null();
-    let card = fabric.add_card(Profile::roce());
+    let card = fabric.add_card(Profile::roce().tag_matching(true));
     let device = Device::open_sim(&card)?;
     let pd = device.create_pd()?;
     let mut cq = device.create_cq_with(&CqOptions::new(200).entry_size(size))?;

@@ -18,7 +18,8 @@ fn sending_receiving_cancelling_and_probing_allocate_nothing() -> anyhow::Result
     const BURST: u64 = 40;
     for list_size in [7, 0] {
         let fabric = Fabric::stepped(1);
-        let pd = Device::open_sim(&fabric.add_card(Profile::roce()))?.create_pd()?;
+        let pd =
+            Device::open_sim(&fabric.add_card(Profile::roce().tag_matching(true)))?.create_pd()?;
         let options = TagOptions::default().eager_limit(256).list_size(list_size);
         let options = options.credits(8).send_depth(4);
         let mut sender = pd.create_tag_endpoint(&options)?;

@@ -127,7 +127,7 @@ impl<'a> World<'a> {
         let (mut dice, fabric) = (Dice(seed), Fabric::stepped(seed));
         let is_ethernet = dice.one_in(2);
         let profile = if is_ethernet {
-            Profile::roce()
+            Profile::roce().tag_matching(true)
         } else {
             Profile::infiniband()
         };

@@ -86,7 +86,7 @@ pub fn on_embedded_card(test: impl Fn(&Rig) -> Outcome) -> Outcome {
     if named_device().is_some() {
         return skip("it needs the embedded card's fault injection");
     }
-    [Profile::infiniband(), Profile::roce()]
+    [Profile::infiniband(), Profile::roce().tag_matching(true)]
         .into_iter()
         .try_for_each(|profile| on_fabric(Fabric::new(), profile, &test))
 }

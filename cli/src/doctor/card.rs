@@ -138,7 +138,7 @@ mod tests {
     #[test]
     fn each_port_fault_has_its_own_fix() {
         let fix = |finding: Finding| finding.fix.unwrap();
-        let device = open(Profile::roce());
+        let device = open(Profile::roce().tag_matching(true));
         let mut port = device.port(PortNumber::FIRST).unwrap();
         (port.state, port.active_mtu) = (PortState::Down, Mtu::Bytes1024);
         assert!(fix(state("", &port, "eth7")).contains("ip link set eth7 up"));

@@ -301,7 +301,11 @@ mod tests {
             } else {
                 TIMEOUT
             };
-            let outcome = on(Profile::roce().defect(defect), name, timeout);
+            let outcome = on(
+                Profile::roce().tag_matching(true).defect(defect),
+                name,
+                timeout,
+            );
             assert!(
                 outcome.result == Verdict::Fail && outcome.detail.contains(symptom),
                 "{outcome:?}"
@@ -335,7 +339,7 @@ mod tests {
     fn a_missing_feature_is_a_skip_that_says_why() {
         for (profile, name, reason) in [
             (Profile::infiniband(), "raw-flow", "InfiniBand"),
-            (Profile::roce().tag_matching(false), "tag-list", "tag"),
+            (Profile::roce(), "tag-list", "tag"),
         ] {
             let outcome = on(profile, name, TIMEOUT);
             assert!(

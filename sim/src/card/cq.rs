@@ -41,6 +41,8 @@ pub(super) struct Cq {
     pub card: CardId,
     pub config: CqConfig,
     pub failed: bool,
+    /// Its completions are stamped from the real-time clock.
+    pub real_time: bool,
     produced: u32,
     /// The consumer index as last read.
     consumed: u32,
@@ -99,6 +101,7 @@ impl Network {
             card,
             config,
             failed: false,
+            real_time: false,
             produced: 0,
             consumed: 0,
             solicited: None,
@@ -172,15 +175,17 @@ impl Network {
         if cq.unread() >= 1 << cq.config.log_size && !cq.config.ignore_overrun {
             self.make_room(number);
         }
-        let ticks = self.clock_ticks();
+        let stamp = self.stamp(number);
         let cq = &mut self.cqs[number];
         if cq.failed || self.cards[card].faults.removed {
             return false;
         }
         completion.cqe.timestamp = U64::new(match completion.syndrome {
-            // The vendor code is the card's secret. libmlx5 gives one value, 0x93, a meaning.
-            Some(syndrome) => completion.cqe.timestamp.get() & !0xffff | 0xf900 | syndrome as u64,
-            None => ticks,
+            Some(syndrome) => {
+                let codes = u16::from_be_bytes([syndrome.vendor_code(), syndrome as u8]);
+                completion.cqe.timestamp.get() & !0xffff | u64::from(codes)
+            }
+            None => stamp,
         });
         let CqConfig {
             ref ring,

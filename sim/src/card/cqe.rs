@@ -67,6 +67,23 @@ pub(super) enum Syndrome {
     RnrRetriesExhausted = 0x16,
 }
 
+impl Syndrome {
+    /// The code that silicon puts beside it, from published error CQEs. Zero where none was found.
+    pub fn vendor_code(self) -> u8 {
+        match self {
+            // Real cards also give 0x32 and 0x52 to 0x56, by causes that are not published.
+            Self::LocalProtection => 0x51,
+            Self::Flushed => 0xf9,
+            Self::RemoteInvalidRequest => 0x8a,
+            Self::RemoteAccess => 0x88,
+            Self::RemoteOperation => 0x89,
+            Self::RetriesExhausted => 0x81,
+            Self::RnrRetriesExhausted => 0x87,
+            _ => 0,
+        }
+    }
+}
+
 /// A completion on its way to a ring.
 #[derive(Clone)]
 pub(super) struct Completion {
@@ -78,6 +95,8 @@ pub(super) struct Completion {
 }
 
 impl Completion {
+    /// Silicon sets it in most failures.
+    const SOLICITED: u8 = 0x2;
     const PAYLOAD_IN_CQE: u8 = 0x4;
     const PAYLOAD_IN_FRONT: u8 = 0x8;
 
@@ -147,7 +166,7 @@ impl Network {
         cqe.user_index = U32::new(user_index);
         cqe.opcode_and_qp = U32::new(qp.0);
         cqe.wqe_counter = U16::new(counter);
-        cqe.kind_and_owner = (kind as u8) << 4;
+        cqe.kind_and_owner = (kind as u8) << 4 | Completion::SOLICITED;
         // A failure wakes a queue that is armed for solicited completions only.
         Completion {
             cqe,

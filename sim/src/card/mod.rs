@@ -13,6 +13,7 @@
 // Part of this interface serves the PCI face alone.
 #![cfg_attr(not(feature = "pci"), allow(dead_code))]
 
+mod clock;
 mod config;
 mod connected;
 mod cq;
@@ -29,6 +30,7 @@ mod ids;
 mod inject;
 mod memory;
 mod mkey;
+mod models;
 mod network;
 mod port;
 mod profile;
@@ -53,6 +55,7 @@ pub use fault::{Defect, Fault};
 pub use flow_config::*;
 pub use ids::*;
 pub use memory::{Memory, Region};
+pub use models::UnknownProfile;
 pub use network::Network;
 pub use profile::*;
 pub use qp_config::*;

@@ -35,6 +35,8 @@ pub(super) struct Card {
     pub dma: Dma,
     pub doorbells: Doorbells,
     pub port: Port,
+    /// How far the real-time clock is ahead of the network's time, in nanoseconds.
+    pub real_time_offset: i64,
     pub gids: Vec<Option<GidEntry>>,
     pub uars: BTreeMap<UarPage, Uar>,
     pub gsi: Option<QpNumber>,
@@ -161,6 +163,7 @@ impl Network {
             dma: Dma(memory),
             doorbells,
             port,
+            real_time_offset: 0,
             uars: BTreeMap::new(),
             gsi: None,
             multicast: BTreeSet::new(),
@@ -273,16 +276,6 @@ impl Network {
     /// The time last set.
     pub fn time(&self) -> Duration {
         self.now
-    }
-
-    /// The clock that stamps completions, which runs at [`Profile::CLOCK_KHZ`].
-    pub fn clock_ticks(&self) -> u64 {
-        let khz = Profile::CLOCK_KHZ as u64;
-        let fraction = self.now.subsec_nanos() as u64 * khz / 1_000_000;
-        self.now
-            .as_secs()
-            .wrapping_mul(khz * 1000)
-            .wrapping_add(fraction)
     }
 
     /// When there will be work even without a doorbell.

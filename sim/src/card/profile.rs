@@ -1,6 +1,7 @@
 //! What kind of card to imitate.
 
 use super::Defect;
+use super::models::Model;
 
 /// The kind of link that a card's one port has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,7 +51,7 @@ pub struct Limits {
     pub protection_domains: u32,
     /// The most UAR pages.
     pub uar_pages: u32,
-    /// The entries of the port's GID table.
+    /// The entries of an Ethernet port's GID table. A port with RoCE off, or in switchdev mode, has none.
     pub gids: u16,
 }
 
@@ -106,13 +107,17 @@ bitflags::bitflags! {
 
 /// The description of a card to imitate.
 ///
-/// Start from [`Profile::infiniband`] or [`Profile::roce`], which have every feature, and take
-/// features away to see how a program copes.
+/// Start from a real card, such as [`Profile::connectx6_dx`], or from the plain
+/// [`Profile::infiniband`] or [`Profile::roce`], and change it to see how a program copes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Profile {
     pub(crate) name: Option<String>,
     pub(crate) node_guid: Option<u64>,
+    pub(crate) model: Model,
     pub(crate) link: Link,
+    pub(crate) real_time_clock: bool,
+    /// The start of an InfiniBand port's P_Key table.
+    pub(crate) partition_keys: Vec<u16>,
     pub(crate) blueflame: bool,
     /// The logarithm of the tag list's size, when the card matches tags.
     pub(crate) log_tag_list_size: Option<u8>,
@@ -124,7 +129,7 @@ pub struct Profile {
 }
 
 impl Profile {
-    /// The rate of the clock that stamps completions, in kHz.
+    /// The rate of the clock that stamps completions, in kHz, on the two plain profiles.
     pub const CLOCK_KHZ: u32 = 156_250;
 
     /// A ConnectX-5 with an InfiniBand port.
@@ -132,7 +137,10 @@ impl Profile {
         Self {
             name: None,
             node_guid: None,
+            model: Model::GENERIC,
             link: Link::InfiniBand,
+            real_time_clock: false,
+            partition_keys: vec![0xffff],
             blueflame: true,
             log_tag_list_size: Some(7),
             rendezvous_offload: true,
@@ -143,12 +151,19 @@ impl Profile {
         }
     }
 
-    /// A ConnectX-5 with an Ethernet port and RoCE.
+    /// A ConnectX-5 with an Ethernet port and RoCE. Like every real Ethernet port that has been
+    /// reported, it matches no tags, unless [`tag_matching`](Self::tag_matching) asks for that.
     pub fn roce() -> Self {
         Self {
             link: Link::Ethernet,
+            log_tag_list_size: None,
             ..Self::infiniband()
         }
+    }
+
+    /// The kind of link that its port has.
+    pub fn link(&self) -> Link {
+        self.link
     }
 
     /// Names the device.
@@ -158,10 +173,26 @@ impl Profile {
         self
     }
 
-    /// Sets the node GUID that the embedded face reports. A virtual function that was given none has zero.
+    /// Sets the node GUID. A virtual function that was given none has zero.
     #[must_use]
     pub fn node_guid(mut self, guid: u64) -> Self {
         self.node_guid = Some(guid);
+        self
+    }
+
+    /// Says whether the card is in real-time mode, where it keeps the PTP time itself and can stamp
+    /// completions with it. Only the embedded face offers this.
+    #[must_use]
+    pub fn real_time_clock(mut self, enabled: bool) -> Self {
+        self.real_time_clock = enabled;
+        self
+    }
+
+    /// Sets the first entries of the P_Key table that the embedded face shows for an InfiniBand
+    /// port. A key with its top bit clear makes the port a limited member.
+    #[must_use]
+    pub fn partition_keys(mut self, keys: &[u16]) -> Self {
+        self.partition_keys = keys.to_vec();
         self
     }
 

@@ -15,7 +15,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::pins::page_size;
 use super::uverbs::abi::ClockInfo;
-use crate::card::{Profile, UarPage};
+use crate::card::UarPage;
 
 /// The CQ doorbell, and both halves of the two send registers.
 const DOORBELLS: [usize; 5] = [0x20, 0x800, 0x900, 0xa00, 0xb00];
@@ -38,11 +38,12 @@ pub(super) struct Bar {
     page_size: usize,
     /// The card's time when its tick counter was zero.
     epoch: Duration,
+    clock_khz: u64,
     published_ticks: u64,
 }
 
 impl Bar {
-    pub fn new(uar_pages: u32, epoch: Duration) -> io::Result<Self> {
+    pub fn new(uar_pages: u32, clock_khz: u32, epoch: Duration) -> io::Result<Self> {
         let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
         let file = File::from(memfd_create(c"mlx5-sim", flags)?);
         file.set_len((FIRST_UAR + u64::from(uar_pages)) * page_size())?;
@@ -54,6 +55,7 @@ impl Bar {
             map,
             page_size: page_size() as usize,
             epoch,
+            clock_khz: clock_khz.into(),
             published_ticks: 0,
         };
         bar.publish_clock_info(0);
@@ -102,10 +104,13 @@ impl Bar {
         rung
     }
 
-    pub fn set_clock(&mut self, ticks: u64) {
-        const TICKS_PER_SECOND: u64 = Profile::CLOCK_KHZ as u64 * 1000;
+    pub fn set_clock(&mut self, ticks: u64, real_time: u64) {
+        /// How far `real_time_h` lies past `internal_timer_h` in the initialisation segment.
+        const REAL_TIME: usize = 0x40;
         self.word(Page::RawClock, 0).store(ticks.to_be(), Relaxed);
-        if ticks.wrapping_sub(self.published_ticks) >= TICKS_PER_SECOND {
+        self.word(Page::RawClock, REAL_TIME)
+            .store(real_time.to_be(), Relaxed);
+        if ticks.wrapping_sub(self.published_ticks) >= self.clock_khz * 1000 {
             self.publish_clock_info(ticks);
         }
     }
@@ -113,9 +118,9 @@ impl Bar {
     /// Moves the point from which readers convert ticks, before their 64-bit product can overflow.
     fn publish_clock_info(&mut self, ticks: u64) {
         const SHIFT: u32 = 23;
-        const MULTIPLIER: u64 = (1_000_000u64 << SHIFT) / Profile::CLOCK_KHZ as u64;
         const COUNTER_MASK: u64 = (1 << 41) - 1;
-        let scaled = u128::from(ticks) * u128::from(MULTIPLIER);
+        let multiplier = (1_000_000 << SHIFT) / self.clock_khz;
+        let scaled = u128::from(ticks) * u128::from(multiplier);
         let fields = [
             (
                 offset_of!(ClockInfo, nanos),
@@ -128,7 +133,7 @@ impl Bar {
             ),
             (
                 offset_of!(ClockInfo, mult),
-                zerocopy::transmute!([MULTIPLIER as u32, SHIFT]),
+                zerocopy::transmute!([multiplier as u32, SHIFT]),
             ),
             (offset_of!(ClockInfo, mask), COUNTER_MASK),
         ];
@@ -152,7 +157,7 @@ mod tests {
 
     #[test]
     fn a_shared_page_cannot_be_cut_off() -> io::Result<()> {
-        let (descriptor, _) = Bar::new(1, Duration::ZERO)?.share(Page::ClockInfo)?;
+        let (descriptor, _) = Bar::new(1, 1000, Duration::ZERO)?.share(Page::ClockInfo)?;
         let refusal = File::from(descriptor)
             .set_len(0)
             .expect_err("a sealed file");

@@ -128,6 +128,15 @@ impl Card {
         self.with(|_, device| device.removed)
     }
 
+    /// Steps the real-time clock, as a PTP daemon's `ADJ_OFFSET` does. Linux leaves the page that converts the
+    /// free-running counter as it was, and so does this.
+    pub fn adjust_clock_phase(&self, nanos: i64) {
+        let mut kernel = self.fabric.lock();
+        kernel.host.network.step_real_time(self.id(), nanos);
+        let now = kernel.host.network.time();
+        kernel.set_time(now);
+    }
+
     /// Grants or withholds `CAP_NET_RAW`, which raw packet QPs and flow rules need. It starts out granted.
     pub fn set_net_raw(&self, granted: bool) {
         self.with(|_, device| device.net_raw = granted);

@@ -68,7 +68,7 @@ impl Identity {
             )]
         };
         let gid_table_len = if ethernet {
-            profile.limits.gids.max(1)
+            profile.limits.gids
         } else {
             INFINIBAND_GIDS
         };

@@ -123,15 +123,23 @@ impl Kernel {
         } else {
             Doorbells::Polled
         };
-        let bar = super::bar::Bar::new(profile.limits.uar_pages, self.epoch)?;
+        let bar = super::bar::Bar::new(
+            profile.limits.uar_pages,
+            profile.model.clock_khz,
+            self.epoch,
+        )?;
         let pins = Arc::new(Pins::default());
         let card = self
             .host
             .network
             .add_card(profile.clone(), pins.clone(), doorbells);
+        self.host
+            .network
+            .step_real_time(card, self.epoch.as_nanos() as i64);
         let device = Device::new(&mut self.host.network, card, profile, pins, bar)?;
         let identity = device.identity.clone();
         self.host.devices.push(device);
+        self.set_time(self.host.network.time());
         self.host.cm.interfaces.push(Interface {
             identity: identity.clone(),
             up: true,
@@ -148,11 +156,12 @@ impl Kernel {
 
     pub fn set_time(&mut self, now: Duration) {
         self.host.network.set_time(now);
-        let ticks = self.host.network.clock_ticks();
-        self.host
-            .devices
-            .iter_mut()
-            .for_each(|device| device.bar.set_clock(ticks));
+        let Host {
+            network, devices, ..
+        } = &mut self.host;
+        for Device { card, bar, .. } in devices {
+            bar.set_clock(network.clock_ticks(*card), network.real_time(*card));
+        }
     }
 
     fn take_doorbells(&mut self) -> bool {

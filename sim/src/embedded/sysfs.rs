@@ -4,7 +4,7 @@ use std::io;
 
 use super::Card;
 use super::errno::{EINVAL, ENOENT, Result, require};
-use super::uverbs::{Device, FIRMWARE_VERSION, PART_ID};
+use super::uverbs::Device;
 use crate::card::{GidKind, Network};
 
 /// Reads a file of the card's sysfs directory, such as `fw_ver` or `ports/1/hw_counters/out_of_buffer`.
@@ -29,18 +29,19 @@ fn grouped(bytes: &[u8]) -> String {
 
 fn read(network: &Network, device: &Device, path: &[&str]) -> Result<String> {
     require(!device.removed, ENOENT)?;
-    let [major, minor, patch] = FIRMWARE_VERSION;
+    let [major, minor, patch] = device.profile.model.firmware;
+    let part_id = device.profile.model.part_id;
     Ok(match path {
         ["fw_ver"] => format!("{major}.{minor}.{patch:04}"),
         ["node_guid" | "sys_image_guid"] => grouped(&device.identity.guid.to_be_bytes()),
         ["node_type"] => "1: CA".into(),
-        ["node_desc"] => format!("MT{PART_ID} software card"),
+        ["node_desc"] => format!("MT{part_id} software card"),
         ["board_id"] => "MLX5_SIM".into(),
-        ["hca_type"] => format!("MT{PART_ID}"),
+        ["hca_type"] => format!("MT{part_id}"),
         ["hw_rev"] => "0x0".into(),
         ["device", "numa_node"] => "-1".into(),
         ["device", "vendor"] => "0x15b3".into(),
-        ["device", "device"] => format!("{PART_ID:#x}"),
+        ["device", "device"] => format!("{part_id:#x}"),
         ["ports", "1", rest @ ..] => read_port(network, device, rest)?,
         _ => return Err(ENOENT),
     })
@@ -68,7 +69,17 @@ fn read_port(network: &Network, device: &Device, path: &[&str]) -> Result<String
         .into(),
         ["rate"] => "100 Gb/sec (4X EDR)".into(),
         ["lid"] => format!("{:#x}", identity.lid),
-        ["pkeys", "0"] => "0xffff".into(),
+        ["pkeys", index] => {
+            let index = index
+                .parse::<u16>()
+                .ok()
+                .filter(|&index| index < identity.pkey_table_len());
+            let key = device
+                .profile
+                .partition_keys
+                .get(usize::from(index.ok_or(ENOENT)?));
+            format!("{:#06x}", key.unwrap_or(&0))
+        }
         ["gids", index] => {
             gid(index).map(|entry| grouped(&entry.map_or([0; 16], |entry| entry.gid)))?
         }

@@ -22,7 +22,6 @@ const MSIX_TABLE: usize = MSIX + 4;
 const MSIX_PENDING: usize = MSIX + 8;
 
 const MELLANOX: u16 = 0x15b3;
-const CONNECTX_5: u16 = 0x1017;
 const HAS_CAPABILITIES: u16 = 0x10;
 const MEMORY_MASTER_AND_NO_INTX: u16 = 0x0406;
 const PREFETCHABLE_64_BIT: u8 = 0x0c;
@@ -45,7 +44,7 @@ pub struct ConfigSpace {
 }
 
 impl ConfigSpace {
-    pub fn new(class: Class) -> Self {
+    pub fn new(part_id: u16, class: Class) -> Self {
         fn fill(fields: &[(usize, &[u8])]) -> [u8; SIZE] {
             let mut space = [0; SIZE];
             for (at, value) in fields {
@@ -56,7 +55,7 @@ impl ConfigSpace {
         Self {
             bytes: fill(&[
                 (VENDOR, &MELLANOX.to_le_bytes()),
-                (DEVICE, &CONNECTX_5.to_le_bytes()),
+                (DEVICE, &part_id.to_le_bytes()),
                 (STATUS, &HAS_CAPABILITIES.to_le_bytes()),
                 (CLASS, &class.0),
                 (BAR0, &[PREFETCHABLE_64_BIT]),
@@ -97,7 +96,7 @@ mod tests {
 
     #[test]
     fn sizing_the_bar_reveals_its_size_and_keeps_its_type() {
-        let mut space = ConfigSpace::new(Class::ETHERNET);
+        let mut space = ConfigSpace::new(0x1017, Class::ETHERNET);
         space.write(BAR0, &[0xff; 8]);
         let mut bar = [0; 8];
         space.read(BAR0, &mut bar);

@@ -16,8 +16,6 @@ const PAGE_SIZE: u64 = 4096;
 const EQ_DOORBELLS: [usize; 2] = [0x40, 0x48];
 /// The only revision of the command interface that Linux accepts.
 const COMMAND_INTERFACE: u16 = 5;
-/// A ConnectX-5's firmware is 16.x. The rest marks this one as no release of NVIDIA's.
-const FIRMWARE_VERSION: [u16; 3] = [16, 35, 1000];
 
 pub struct Function {
     pub config: ConfigSpace,
@@ -30,12 +28,15 @@ impl Function {
     pub fn new(network: &mut Network, profile: Profile) -> Result<Self, CommandError> {
         let memory = Arc::new(GuestMemory::default());
         let card = network.add_card(profile.clone(), memory.clone(), Doorbells::Trapped);
-        let [major, minor, subminor] = FIRMWARE_VERSION;
+        let [major, minor, subminor] = profile.model.firmware;
         Ok(Self {
-            config: ConfigSpace::new(match profile.link {
-                Link::InfiniBand => Class::INFINIBAND,
-                Link::Ethernet => Class::ETHERNET,
-            }),
+            config: ConfigSpace::new(
+                profile.model.part_id,
+                match profile.link {
+                    Link::InfiniBand => Class::INFINIBAND,
+                    Link::Ethernet => Class::ETHERNET,
+                },
+            ),
             firmware: Firmware::new(network, card, profile, memory.clone())?,
             memory,
             registers: InitSegment::zeroed()
@@ -53,7 +54,7 @@ impl Function {
         if offset == InitSegment::HEALTH_COUNTER.byte() as u64 & !3 {
             registers.set(InitSegment::HEALTH_COUNTER, health % 0xff_fffe + 1);
         }
-        registers.set(InitSegment::CLOCK, network.clock_ticks());
+        registers.set(InitSegment::CLOCK, network.clock_ticks(self.firmware.card));
         registers.set(InitSegment::LOG_QUEUE_SIZE, LOG_SLOTS);
         registers.set(InitSegment::LOG_QUEUE_STRIDE, LOG_SLOT_SIZE);
         match registers

@@ -18,7 +18,7 @@ fn the_mode_follows_the_card_and_the_options() -> Outcome {
         list_size,
         rendezvous,
     };
-    let card = Profile::roce;
+    let card = || Profile::roce().tag_matching(true);
     for (profile, list_size, mode) in [
         (card(), 127, offloaded(127, true)),
         (card(), 5, offloaded(7, true)),
@@ -28,7 +28,7 @@ fn the_mode_follows_the_card_and_the_options() -> Outcome {
             offloaded(15, false),
         ),
         (card(), 0, TagMode::Software),
-        (card().tag_matching(false), 127, TagMode::Software),
+        (Profile::roce(), 127, TagMode::Software),
     ] {
         stepped(0, profile, options().list_size(list_size), 1, |star, _| {
             assert_eq!(star[HUB].endpoint.mode(), mode);
@@ -41,17 +41,23 @@ fn the_mode_follows_the_card_and_the_options() -> Outcome {
 
 #[test]
 fn a_port_that_refuses_a_tag_list_matches_in_software() -> Outcome {
-    stepped(0, Profile::roce(), options(), 0, |_, rig| {
-        rig.a
-            .card()
-            .fabric()
-            .fail_next("CREATE_SRQ", libc::EOPNOTSUPP);
-        assert_eq!(
-            rig.a.pd.create_tag_endpoint(&options())?.mode(),
-            TagMode::Software
-        );
-        Ok(())
-    })
+    stepped(
+        0,
+        Profile::roce().tag_matching(true),
+        options(),
+        0,
+        |_, rig| {
+            rig.a
+                .card()
+                .fabric()
+                .fail_next("CREATE_SRQ", libc::EOPNOTSUPP);
+            assert_eq!(
+                rig.a.pd.create_tag_endpoint(&options())?.mode(),
+                TagMode::Software
+            );
+            Ok(())
+        },
+    )
 }
 
 #[test]

@@ -88,7 +88,7 @@ fn it_is_sized_from_the_operations_and_goes_with_the_srq() -> Outcome {
 
 #[test]
 fn a_failure_at_any_step_undoes_the_earlier_ones() -> Outcome {
-    [Profile::infiniband(), Profile::roce()]
+    [Profile::infiniband(), Profile::roce().tag_matching(true)]
         .into_iter()
         .try_for_each(|profile| {
             on_fabric(Fabric::new(), profile, |rig| {

@@ -174,6 +174,10 @@ fn create(session: &mut Session<'_>, request: &CqRequest, driver: &Buffers) -> R
     };
     let number = session.network.create_cq(session.device.card, config)?;
     session.acquired.push(Resource::Cq(number));
+    // Without the clock the kernel takes the flag all the same, and refuses the first QP.
+    if command.flags & REAL_TIME != 0 && session.device.profile.real_time_clock {
+        session.network.stamp_in_real_time(number)?;
+    }
     session.subscribe(Source::Cq(number), request.events);
     let memory = QueueMemory {
         number: number.0,

@@ -22,7 +22,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub(super) use self::ioctl::{Ioctl, VERBS_IOCTL};
-pub(super) use self::query::{FIRMWARE_VERSION, PART_ID};
 pub(super) use self::write::{write, write_name};
 
 use self::object::{Body, Object, Resource};
@@ -50,7 +49,7 @@ pub(super) struct Device {
     pub net_raw: bool,
     pub invalidatable_regions: bool,
     pub removed: bool,
-    profile: Profile,
+    pub profile: Profile,
     /// The protection domain of XRC targets, which have none of the user's.
     kernel_pd: PdNumber,
     /// How many objects use each UAR. One outlives its handle while a queue rings through it.

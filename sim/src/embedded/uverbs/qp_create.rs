@@ -281,12 +281,12 @@ impl Session<'_> {
                 (1 << (data.rq_shift - 4)) - u32::from(flags.contains(DriverFlags::SIGNATURES)),
             )
         };
-        // The card's clock only runs free.
+        // Both ends must be stamped alike, and an end with no CQ counts as free-running.
+        let real_time =
+            [request.send_cq, request.recv_cq].map(|cq| cq.is_some_and(|cq| cq.real_time));
         require(
-            ![request.send_cq, request.recv_cq]
-                .iter()
-                .flatten()
-                .any(|cq| cq.real_time),
+            real_time == [false; 2]
+                || real_time == [true; 2] && self.device.profile.real_time_clock,
             EOPNOTSUPP,
         )?;
         Ok(receive)

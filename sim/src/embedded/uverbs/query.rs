@@ -9,14 +9,11 @@ use super::abi::*;
 use super::ioctl::Attributes;
 use super::methods::{gid_entry, gid_table, query_port};
 use super::write::Call;
-use crate::card::{self, GidKind, Profile, SUBNET_MANAGER_LID};
+use crate::card::{self, GidKind, SUBNET_MANAGER_LID};
 use crate::embedded::caller::cleared_from;
 use crate::embedded::errno::*;
 use crate::embedded::identity::{ACK_DELAY, PKEYS};
 
-/// A ConnectX-5's PCI device id, and a firmware version of that family.
-pub(in crate::embedded) const PART_ID: u32 = 0x1017;
-pub(in crate::embedded) const FIRMWARE_VERSION: [u64; 3] = [16, 35, 1000];
 const MELLANOX_OUI: u32 = 0x02c9;
 const SEGMENT: u32 = 16;
 const EDR: u8 = 32;
@@ -60,7 +57,7 @@ pub(super) fn device_extended(session: &mut Session<'_>, call: &Call) -> Result 
         base: session.device_attributes(),
         response_length: call.core.out_len.min(size_of::<DeviceResponseEx>()) as u32,
         timestamp_mask: u64::MAX >> 1,
-        core_clock_khz: Profile::CLOCK_KHZ.into(),
+        core_clock_khz: session.device.profile.model.clock_khz.into(),
         cap_flags: session.capabilities().bits(),
         raw_packet_caps: if session.device.identity.ethernet {
             VLAN_STRIPPING_FCS_AND_CHECKSUM
@@ -207,7 +204,8 @@ impl Session<'_> {
         const QPS_PER_GROUP: u32 = 240;
         const ATOMIC_WITHIN_CARD: u32 = 1;
         let (identity, limits) = (&self.device.identity, self.device.profile.limits);
-        let [major, minor, patch] = FIRMWARE_VERSION;
+        let model = self.device.profile.model;
+        let [major, minor, patch] = model.firmware.map(u64::from);
         let receive_sge = u32::from(limits.receive_wqe_size) / SEGMENT;
         let send_sge = (u32::from(limits.send_wqe_size.min(512)) / SEGMENT).saturating_sub(2);
         let read_depth = 1u32 << limits.log_read_depth;
@@ -218,7 +216,7 @@ impl Session<'_> {
             max_mr_size: u64::MAX,
             page_size_cap: !0xfff,
             vendor_id: MELLANOX_OUI,
-            vendor_part_id: PART_ID,
+            vendor_part_id: model.part_id.into(),
             max_qp: limits.queue_pairs,
             // The kernel reckons with its own largest request, which takes four blocks.
             max_qp_wr: (1 << limits.log_queue_size) / 4,

@@ -125,8 +125,8 @@ fn general(profile: &Profile) -> GeneralCaps {
         .with(C::BF, profile.blueflame)
         // Also the spacing of plain doorbells, so the kernel needs it without BlueFlame too.
         .with(C::LOG_BF_REG_SIZE, BLUEFLAME_REGISTER_SIZE.ilog2() as u8)
-        .with(C::DEVICE_FREQUENCY_MHZ, Profile::CLOCK_KHZ / 1000)
-        .with(C::DEVICE_FREQUENCY_KHZ, Profile::CLOCK_KHZ)
+        .with(C::DEVICE_FREQUENCY_MHZ, profile.model.clock_khz / 1000)
+        .with(C::DEVICE_FREQUENCY_KHZ, profile.model.clock_khz)
         .with(C::TAG_MATCHING, profile.log_tag_list_size.is_some())
         .with(
             C::LOG_TAG_MATCHING_LIST_SZ,

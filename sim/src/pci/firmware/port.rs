@@ -140,7 +140,10 @@ impl Firmware {
             .with(HcaVport::PORT_STATE, state)
             .with(HcaVport::VPORT_STATE, state)
             .with(HcaVport::SYSTEM_IMAGE_GUID, port.guid)
-            .with(HcaVport::NODE_GUID, port.guid)
+            .with(
+                HcaVport::NODE_GUID,
+                self.profile.node_guid.unwrap_or(port.guid),
+            )
             .with(HcaVport::PORT_GUID, port.guid)
             .with(HcaVport::CAPABILITIES, self.port.capabilities)
             .with(HcaVport::CAPABILITIES_SELECT, u32::MAX)
@@ -178,7 +181,10 @@ impl Firmware {
             .ethernet
             .clone()
             .with(NicVport::SYSTEM_IMAGE_GUID, port.guid)
-            .with(NicVport::NODE_GUID, port.guid)
+            .with(
+                NicVport::NODE_GUID,
+                self.profile.node_guid.unwrap_or(port.guid),
+            )
             .with(NicVport::PORT_GUID, port.guid)
             .with(NicVport::MAC, port.mac);
         Answer::after_header(&context)
