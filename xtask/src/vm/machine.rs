@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use clap::ValueEnum;
-use mlx5_sim::Profile;
+use mlx5_sim::{Profile, UnknownProfile};
 
 /// One of Debian's kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
@@ -57,6 +57,10 @@ pub struct Packages {
     pub bare: Vec<String>,
 }
 
+fn profile(text: &str) -> Result<String, UnknownProfile> {
+    text.parse::<Profile>().map(|_| text.trim().to_owned())
+}
+
 /// Refuses what apt would read as an option, a pattern, a file or a removal.
 fn package(text: &str) -> Result<String, &'static str> {
     let name = text.trim().to_ascii_lowercase();
@@ -91,6 +95,9 @@ pub struct Machine {
     /// The link type of the cards
     #[arg(long, ignore_case = true, default_value_t = Machine::default().link)]
     pub link: Link,
+    /// Imitate a real card, such as cx4lx, cx5, cx6dx, cx6-ib or vf. It decides the link type
+    #[arg(long, value_name = "NAME", conflicts_with = "link", value_parser = profile)]
+    pub profile: Option<String>,
     /// One card, two on one link, or none
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(0..=2), default_value_t = Machine::default().cards)]
     pub cards: u8,
@@ -124,6 +131,7 @@ impl Default for Machine {
         Self {
             kernel: Kernel::V6_12,
             link: Link::Ib,
+            profile: None,
             cards: 1,
             no_blueflame: false,
             late_doorbells: false,
@@ -138,13 +146,27 @@ impl Default for Machine {
 }
 
 impl Machine {
+    fn card(&self) -> Profile {
+        let profile = match (&self.profile, self.link) {
+            (Some(name), _) => name.parse().expect("the option's parser has checked it"),
+            (None, Link::Ib) => Profile::infiniband(),
+            // Unlike a real Ethernet port, so that the tag list is tested on both link types.
+            (None, Link::Eth) => Profile::roce().tag_matching(true),
+        };
+        profile.blueflame(!self.no_blueflame)
+    }
+
+    /// The link type, whether it was chosen by name or by a profile.
+    pub fn link(&self) -> Link {
+        match self.card().link() {
+            mlx5_sim::Link::InfiniBand => Link::Ib,
+            mlx5_sim::Link::Ethernet => Link::Eth,
+        }
+    }
+
     /// One profile for each card.
     pub(super) fn profiles(&self) -> Vec<Profile> {
-        let profile = match self.link {
-            Link::Ib => Profile::infiniband(),
-            Link::Eth => Profile::roce(),
-        };
-        vec![profile.blueflame(!self.no_blueflame); self.cards.into()]
+        vec![self.card(); self.cards.into()]
     }
 }
 

@@ -54,7 +54,7 @@ pub fn command(machine: &Machine, boot: &Path, agent: &Path, cards: &[PathBuf]) 
         .arg("-append")
         .arg(format!(
             "{KERNEL_ARGUMENTS} loglevel={log_level} MLX5_VM_KERNEL={} MLX5_VM_LINK={} MLX5_VM_CARDS={}",
-            machine.kernel, machine.link, machine.cards
+            machine.kernel, machine.link(), machine.cards
         ))
         .args(["-chardev", "file,id=console,path=/dev/stdout,append=on", "-serial", "chardev:console"])
         .args(["-chardev", &format!("socket,id=agent,path={}", escape(agent)?)])

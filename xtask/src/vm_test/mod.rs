@@ -67,8 +67,13 @@ impl fmt::Display for Run<'_> {
         write!(
             f,
             "{} [{} {}",
-            self.scenario.name, machine.kernel, machine.link
+            self.scenario.name,
+            machine.kernel,
+            machine.link()
         )?;
+        if let Some(profile) = &machine.profile {
+            write!(f, " {profile}")?;
+        }
         for (applies, word) in [
             (machine.no_blueflame, " no-blueflame"),
             (machine.late_doorbells, " late-doorbells"),
@@ -161,7 +166,7 @@ fn select<'a>(scenarios: &'a [Scenario], args: &Args) -> Result<Vec<Run<'a>>> {
             let repeated = runs
                 .iter()
                 .any(|run| run.scenario.name == scenario.name && run.setting == setting);
-            if !repeated && args.link.is_none_or(|link| link == setting.machine.link) {
+            if !repeated && args.link.is_none_or(|link| link == setting.machine.link()) {
                 runs.push(Run { scenario, setting });
             }
         }
