@@ -13,7 +13,7 @@ use crate::types::{Error, Result};
 use crate::uverbs_ioctl::cm::CmId;
 use crate::verbs::cq::{CompletionQueue, CqHandle};
 use crate::verbs::qp::{QpHandle, QueuePair, Receiver, Sender};
-use crate::verbs::waiting::{Deadline, Descriptors, Waitable, block};
+use crate::verbs::waiting::{FOREVER, Sources, Waitable, block};
 
 /// A CQ that the connection made, if it did.
 #[derive(Debug)]
@@ -175,12 +175,12 @@ impl Connection {
     /// When the connection ends, every outstanding request comes back once, flushed unless it
     /// had finished. After the last, this fails with [`Error::Disconnected`] or the failure.
     pub fn wait(&mut self) -> Result<Completion> {
-        block(self, Deadline::NEVER)
+        block(self, FOREVER)
     }
 
     /// As [`wait`](Self::wait), but fails with [`Error::TimedOut`] once `timeout` has passed.
     pub fn wait_timeout(&mut self, timeout: Duration) -> Result<Completion> {
-        block(self, Deadline::after(timeout))
+        block(self, timeout)
     }
 
     /// As [`wait`](Self::wait), for a tokio runtime with I/O and time enabled.
@@ -188,7 +188,7 @@ impl Connection {
     /// It is cancel safe: a completion stays in its queue until the future returns it.
     #[cfg(feature = "tokio")]
     pub async fn wait_async(&mut self) -> Result<Completion> {
-        crate::verbs::waiting::suspend(self, Deadline::NEVER).await
+        crate::verbs::waiting::suspend(self, FOREVER).await
     }
 
     /// See [`Link::start`].
@@ -219,7 +219,7 @@ impl Connection {
     /// Fails once the connection has ended, or the device or one of its own CQs has failed. The
     /// next polls then give back every outstanding request. It makes system calls.
     pub fn check_health(&mut self) -> Result<()> {
-        let link = self.check_link();
+        let link = self.check_link(Link::check_health);
         let cqs = self.own_cqs().map(CompletionQueue::check_health);
         // Every CQ must be checked, since that is what gives its buffers back.
         cqs.reduce(Result::and).unwrap_or(Ok(())).and(link)
@@ -230,12 +230,12 @@ impl Connection {
         self.with_link(Link::disconnect)
     }
 
-    fn check_link(&mut self) -> Result<()> {
+    fn check_link(&mut self, check: fn(&mut Link) -> Result<()>) -> Result<()> {
         if self.broken {
             // The peer may not know. If it cannot be told, the connection is closed all the same.
             let _ = self.link.disconnect();
         }
-        self.with_link(Link::check_health)
+        self.with_link(check)
     }
 
     fn with_link<T>(&mut self, action: impl FnOnce(&mut Link) -> T) -> T {
@@ -282,7 +282,7 @@ impl Waitable for Connection {
                 "has no CQ of its own: wait on yours",
             ));
         }
-        let link = self.check_link();
+        let link = self.check_link(Link::check_known_health);
         let mut health = Ok(());
         for cq in [&mut self.send_cq.0, &mut self.receive_cq.0]
             .into_iter()
@@ -305,9 +305,9 @@ impl Waitable for Connection {
         Ok(None)
     }
 
-    fn descriptors(&self) -> Descriptors<'_> {
+    fn sources(&self) -> Sources<'_> {
         let cqs = self.send_cq.0.iter().chain(&self.receive_cq.0);
-        cqs.map(AsFd::as_fd).chain([self.as_fd()]).collect()
+        (self.link.sources()).watching(cqs.filter_map(CompletionQueue::watch))
     }
 }
 

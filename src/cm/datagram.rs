@@ -12,7 +12,7 @@ use crate::mlx5::wqe::Destination;
 use crate::types::{Error, QpNumber, QpType, QueueKey, Result};
 use crate::uverbs_ioctl::cm::{CmEvent, DatagramPeer, Parameters, PrivateData, Service};
 use crate::verbs::qp::{QpHandle, QpOptions};
-use crate::verbs::waiting::{Deadline, Descriptors, Waitable, block};
+use crate::verbs::waiting::{FOREVER, Sources, Waitable, block};
 use crate::verbs::{AddressHandle, ProtectionDomain};
 
 /// The queue key of every datagram service and multicast group (Linux's `RDMA_UDP_QKEY`).
@@ -102,10 +102,7 @@ impl Deref for DatagramTarget {
 /// Asks an address for the UD queue pair that serves it, and waits for the answer.
 pub fn lookup(address: impl ToSocketAddrs, options: &Options) -> Result<DatagramTarget> {
     super::first_success(Lookup::OPERATION, address.to_socket_addrs(), |peer| {
-        block(
-            &mut Lookup::start(peer, options)?,
-            Deadline::after(options.timeout),
-        )
+        block(&mut Lookup::start(peer, options)?, options.timeout)
     })
 }
 
@@ -161,8 +158,8 @@ impl Waitable for Lookup {
         self.try_finish()
     }
 
-    fn descriptors(&self) -> Descriptors<'_> {
-        self.resolver.descriptors()
+    fn sources(&self) -> Sources<'_> {
+        self.resolver.sources()
     }
 }
 
@@ -191,12 +188,12 @@ impl DatagramListener {
 
     /// Waits for a lookup.
     pub fn request(&mut self) -> Result<DatagramRequest> {
-        block(&mut self.0, Deadline::NEVER).map(DatagramRequest)
+        block(&mut self.0, FOREVER).map(DatagramRequest)
     }
 
     /// As [`request`](Self::request), but fails with [`Error::TimedOut`] once `timeout` has passed.
     pub fn request_timeout(&mut self, timeout: Duration) -> Result<DatagramRequest> {
-        block(&mut self.0, Deadline::after(timeout)).map(DatagramRequest)
+        block(&mut self.0, timeout).map(DatagramRequest)
     }
 
     /// The next lookup, without waiting.

@@ -6,6 +6,7 @@ use super::Options;
 use crate::types::{Error, PortNumber, Result};
 use crate::uverbs_ioctl::cm::{CmId, RouteDevice};
 use crate::verbs::qp::QpHandle;
+use crate::verbs::waiting::Sources;
 use crate::verbs::{Device, ProtectionDomain};
 
 /// The two ends of a route, and the domain on the device that it leaves by.
@@ -34,6 +35,26 @@ impl Domains {
             given: pd.is_some(),
             open: pd.into_iter().collect(),
         })
+    }
+
+    fn given_device(&self) -> Option<&Device> {
+        let given = self.open.first().filter(|_| self.given);
+        given.map(ProtectionDomain::device)
+    }
+
+    /// Fails if the caller gave a device, and that is known to have failed.
+    pub(super) fn check_device(&self, operation: &'static str) -> Result<()> {
+        (self.given_device()).map_or(Ok(()), |device| check_device(operation, device))
+    }
+
+    /// What wakes a wait for the events of `id`. Until it is bound to a device, it hears of no removal.
+    pub(super) fn sources<'a>(&'a self, id: &'a CmId) -> Sources<'a> {
+        (self.given_device())
+            .map_or_else(
+                || Sources::without_device(id.timebase()),
+                Sources::of_device,
+            )
+            .watching([id.watch()])
     }
 
     /// The ends of an id that is bound to a device. `None` if that device is not one for us.
@@ -90,6 +111,14 @@ impl Domains {
             None => Error::NoRdmaDevice { address: address.ip(), errno: libc::ENODEV },
         })
     }
+}
+
+/// Fails if a fatal event has been read. rdma_cm reports a removal, but not a card that has only failed.
+pub(super) fn check_device(operation: &'static str, device: &Device) -> Result<()> {
+    if device.context().has_failed() {
+        return Err(Error::DeviceRemoved { operation });
+    }
+    Ok(())
 }
 
 fn carries(device: &Device, route: &RouteDevice) -> Result<bool> {

@@ -5,14 +5,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::devices::{Ends, check_same_device};
+use super::devices::{Ends, check_device, check_same_device};
 use super::options::{MAX_ACCEPT_DATA, MAX_REQUEST_DATA, check_left_to_route, private_data};
 use super::{Options, failure};
 use crate::types::{Error, QpAttributes, QpNumber, QpState, QpType, Result};
 use crate::uverbs_ioctl::cm::{CmEvent, CmId, Parameters};
 use crate::verbs::ProtectionDomain;
 use crate::verbs::qp::QpHandle;
-use crate::verbs::waiting::{Deadline, Descriptors, Waitable, block};
+use crate::verbs::waiting::{Sources, Waitable, block};
 
 /// How far a connection has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -187,26 +187,22 @@ impl Link {
 
     /// Does the handshake, and waits for it up to [`Options::timeout`](field@Options::timeout).
     pub fn establish(&mut self) -> Result<()> {
-        self.establish_by(self.deadline())
+        self.establish_within(self.timeout)
     }
 
     /// As [`establish`](Self::establish). If the future is dropped, another call carries on.
     #[cfg(feature = "tokio")]
     pub async fn establish_async(&mut self) -> Result<()> {
-        self.establish_async_by(self.deadline()).await
+        self.establish_async_within(self.timeout).await
     }
 
-    pub(super) fn deadline(&self) -> Deadline {
-        Deadline::after(self.timeout)
-    }
-
-    pub(super) fn establish_by(&mut self, deadline: Deadline) -> Result<()> {
-        block(self, deadline).map_err(|error| self.fail(error))
+    pub(super) fn establish_within(&mut self, timeout: Duration) -> Result<()> {
+        block(self, timeout).map_err(|error| self.fail(error))
     }
 
     #[cfg(feature = "tokio")]
-    pub(super) async fn establish_async_by(&mut self, deadline: Deadline) -> Result<()> {
-        crate::verbs::waiting::suspend(self, deadline)
+    pub(super) async fn establish_async_within(&mut self, timeout: Duration) -> Result<()> {
+        crate::verbs::waiting::suspend(self, timeout)
             .await
             .map_err(|error| self.fail(error))
     }
@@ -241,7 +237,22 @@ impl Link {
                 Err(error) => return Err(self.fail(error)),
             }
         }
-        Ok(None)
+        self.notice_failed_device().map(|()| None)
+    }
+
+    fn notice_failed_device(&mut self) -> Result<()> {
+        if self.state == State::Closed {
+            return Ok(());
+        }
+        check_device("use a connection", self.pd().device()).map_err(|error| self.fail(error))
+    }
+
+    /// As [`check_health`](Self::check_health), with no system call unless a sleep has found an event.
+    pub(super) fn check_known_health(&mut self) -> Result<()> {
+        if self.id.may_have_events() {
+            return self.check_health();
+        }
+        self.notice_failed_device().and_then(|()| self.verdict())
     }
 
     /// Reads all events, and fails if the connection has closed: with [`Error::Disconnected`]
@@ -395,8 +406,8 @@ impl Waitable for Link {
         Ok((self.state != State::Connecting).then_some(()))
     }
 
-    fn descriptors(&self) -> Descriptors<'_> {
-        Descriptors::from_iter([self.as_fd()])
+    fn sources(&self) -> Sources<'_> {
+        Sources::of_device(self.pd().device()).watching([self.id.watch()])
     }
 }
 

@@ -13,7 +13,7 @@ use crate::types::{Error, PortNumber, Result};
 use crate::uverbs_ioctl::cm::{CmEvent, CmId, Parameters, Service};
 use crate::verbs::ProtectionDomain;
 use crate::verbs::qp::QpHandle;
-use crate::verbs::waiting::{Deadline, Descriptors, Waitable, block};
+use crate::verbs::waiting::{Deadline, FOREVER, Sources, Waitable, block};
 
 /// A bound port, and the requests that arrive on it.
 #[derive(Debug)]
@@ -56,6 +56,7 @@ impl Waitable for Port {
     const OPERATION: &'static str = "wait for a request";
 
     fn attempt(&mut self) -> Result<Option<Request>> {
+        self.domains.check_device(Self::OPERATION)?;
         while !self.removed {
             match self.id.next_event()? {
                 None => return Ok(None),
@@ -78,8 +79,8 @@ impl Waitable for Port {
         })
     }
 
-    fn descriptors(&self) -> Descriptors<'_> {
-        Descriptors::from_iter([self.as_fd()])
+    fn sources(&self) -> Sources<'_> {
+        self.domains.sources(&self.id)
     }
 }
 
@@ -137,7 +138,7 @@ impl Listener {
             let Some((connection, deadline)) = &mut self.pending else {
                 continue;
             };
-            let result = connection.link_mut().establish_by(*deadline);
+            let result = connection.link_mut().establish_within(deadline.left());
             if let Some(connection) = self.conclude(result)? {
                 return Ok(connection);
             }
@@ -155,7 +156,10 @@ impl Listener {
             let Some((connection, deadline)) = &mut self.pending else {
                 continue;
             };
-            let result = connection.link_mut().establish_async_by(*deadline).await;
+            let result = connection
+                .link_mut()
+                .establish_async_within(deadline.left())
+                .await;
             if let Some(connection) = self.conclude(result)? {
                 return Ok(connection);
             }
@@ -164,7 +168,7 @@ impl Listener {
 
     fn begin(&mut self, request: Request) -> Result<()> {
         let connection = request.prepare(&self.options)?;
-        self.pending = Some((connection, Deadline::after(self.options.timeout)));
+        self.pending = Some((connection, self.options.deadline()));
         Ok(())
     }
 
@@ -182,18 +186,18 @@ impl Listener {
 
     /// Waits for a request, for the caller to look at before it accepts or rejects.
     pub fn request(&mut self) -> Result<Request> {
-        block(&mut self.port, Deadline::NEVER)
+        block(&mut self.port, FOREVER)
     }
 
     /// As [`request`](Self::request), but fails with [`Error::TimedOut`] once `timeout` has passed.
     pub fn request_timeout(&mut self, timeout: Duration) -> Result<Request> {
-        block(&mut self.port, Deadline::after(timeout))
+        block(&mut self.port, timeout)
     }
 
     /// As [`request`](Self::request). It is cancel safe.
     #[cfg(feature = "tokio")]
     pub async fn request_async(&mut self) -> Result<Request> {
-        crate::verbs::waiting::suspend(&mut self.port, Deadline::NEVER).await
+        crate::verbs::waiting::suspend(&mut self.port, FOREVER).await
     }
 
     /// The next request, without waiting.

@@ -77,7 +77,7 @@ pub use tagged::{TAG_DATA, TagLink, connect_tagged};
 struct Manual;
 
 use crate::types::{Error, Result};
-use crate::verbs::waiting::{Deadline, block};
+use crate::verbs::waiting::block;
 
 /// Connects to a listener, on the device that the route leaves by, with a new protection domain
 /// and its own CQs. Of a name's addresses, it takes the first that answers.
@@ -89,10 +89,10 @@ pub fn connect(address: impl ToSocketAddrs) -> Result<Connection> {
 pub fn connect_with(address: impl ToSocketAddrs, options: &Options) -> Result<Connection> {
     options::private_data("connect", &options.private_data, MAX_REQUEST_DATA)?;
     first_success("connect", address.to_socket_addrs(), |peer| {
-        let deadline = Deadline::after(options.timeout);
+        let deadline = options.deadline();
         let mut connection =
-            block(&mut Resolver::start(peer, options)?, deadline)?.prepare(options)?;
-        connection.link_mut().establish_by(deadline)?;
+            block(&mut Resolver::start(peer, options)?, deadline.left())?.prepare(options)?;
+        connection.link_mut().establish_within(deadline.left())?;
         Ok(connection)
     })
 }
@@ -106,11 +106,15 @@ pub async fn connect_async(
 ) -> Result<Connection> {
     options::private_data("connect", &options.private_data, MAX_REQUEST_DATA)?;
     let attempt = async |peer| {
-        let deadline = Deadline::after(options.timeout);
+        let deadline = options.deadline();
         let route =
-            crate::verbs::waiting::suspend(&mut Resolver::start(peer, options)?, deadline).await?;
+            crate::verbs::waiting::suspend(&mut Resolver::start(peer, options)?, deadline.left())
+                .await?;
         let mut connection = route.prepare(options)?;
-        connection.link_mut().establish_async_by(deadline).await?;
+        connection
+            .link_mut()
+            .establish_async_within(deadline.left())
+            .await?;
         Ok(connection)
     };
     let (last, others) = candidates("connect", tokio::net::lookup_host(address).await)?;

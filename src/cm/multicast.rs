@@ -4,12 +4,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use super::datagram::check_datagram_qp;
-use super::devices::{Domains, Ends};
+use super::devices::{Domains, Ends, check_device};
 use super::{DatagramTarget, Options, failure};
 use crate::types::{Error, Gid, Lid, Result};
 use crate::uverbs_ioctl::cm::{CmEvent, CmId, Service};
 use crate::verbs::qp::QpHandle;
-use crate::verbs::waiting::{Deadline, Descriptors, Waitable, block};
+use crate::verbs::waiting::{Sources, Waitable, block};
 
 /// A queue pair's place in a multicast group, which it leaves when this is dropped.
 ///
@@ -77,7 +77,7 @@ impl Membership {
     }
 
     fn finish(mut self) -> Result<Self> {
-        block(&mut self, Deadline::after(Options::default().timeout))?;
+        block(&mut self, Options::default().timeout)?;
         Ok(self)
     }
 
@@ -104,6 +104,7 @@ impl Membership {
             }
             self.target = Some(DatagramTarget::new(&peer, &self.ends.pd)?);
         }
+        check_device(Self::OPERATION, self.ends.pd.device()).inspect_err(|_| self.target = None)?;
         Ok(self.target())
     }
 }
@@ -116,8 +117,8 @@ impl Waitable for Membership {
         Ok(self.poll()?.map(drop))
     }
 
-    fn descriptors(&self) -> Descriptors<'_> {
-        Descriptors::from_iter([self.as_fd()])
+    fn sources(&self) -> Sources<'_> {
+        Sources::of_device(self.ends.pd.device()).watching([self.id.watch()])
     }
 }
 

@@ -7,6 +7,7 @@ use crate::types::{Access, Error, Result, setters};
 use crate::uverbs_ioctl::cm::{CmId, CmOption, Manager, PrivateData, Service};
 use crate::verbs::cq::CqHandle;
 use crate::verbs::qp::QpOptions;
+use crate::verbs::waiting::{Deadline, Timebase};
 use crate::verbs::{ConnectOptions, Device, ProtectionDomain};
 
 /// The most private data in a connection request.
@@ -134,6 +135,12 @@ impl Options {
         self.given_pd()
             .map(ProtectionDomain::device)
             .or(cq.map(CqHandle::device))
+    }
+
+    /// When a handshake that starts now has to be over.
+    pub(super) fn deadline(&self) -> Deadline {
+        let timebase = self.device().map(|device| device.context().timebase());
+        Deadline::after(timebase.unwrap_or(Timebase::Host), self.timeout)
     }
 
     pub(super) fn create_id(&self, service: Service) -> Result<CmId> {

@@ -12,7 +12,7 @@ use crate::types::{Error, PortNumber, Result};
 use crate::uverbs_ioctl::cm::{CmEvent, CmId, Service};
 use crate::verbs::ProtectionDomain;
 use crate::verbs::qp::QpHandle;
-use crate::verbs::waiting::{Deadline, Descriptors, Waitable, block};
+use crate::verbs::waiting::{Sources, Waitable, block};
 
 /// The kernel asks for a silent neighbour until the time is up, so this is how soon that shows.
 const LONGEST_RESOLUTION: Duration = Duration::from_secs(5);
@@ -72,6 +72,7 @@ impl Resolver {
     }
 
     fn advance(&mut self) -> Result<Option<Route>> {
+        self.domains.check_device(Self::OPERATION)?;
         while let Some(event) = self.id.next_event()? {
             match event {
                 CmEvent::AddressResolved => {
@@ -103,8 +104,8 @@ impl Waitable for Resolver {
         self.try_finish()
     }
 
-    fn descriptors(&self) -> Descriptors<'_> {
-        Descriptors::from_iter([self.as_fd()])
+    fn sources(&self) -> Sources<'_> {
+        self.domains.sources(&self.id)
     }
 }
 
@@ -124,10 +125,7 @@ pub struct Route {
 impl Route {
     /// Finds the route to `peer`, and waits for it.
     pub fn resolve(peer: SocketAddr, options: &Options) -> Result<Self> {
-        block(
-            &mut Resolver::start(peer, options)?,
-            Deadline::after(options.timeout),
-        )
+        block(&mut Resolver::start(peer, options)?, options.timeout)
     }
 
     /// A protection domain on the device that the route leaves by: the caller's, if it gave one.

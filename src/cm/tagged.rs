@@ -43,8 +43,8 @@ pub fn connect_tagged(
         ..options.clone()
     };
     super::first_success("connect", address.to_socket_addrs(), |peer| {
-        let deadline = Deadline::after(options.timeout);
-        let route = block(&mut Resolver::start(peer, options)?, deadline)?;
+        let deadline = options.deadline();
+        let route = block(&mut Resolver::start(peer, options)?, deadline.left())?;
         route
             .start_tagged(endpoint, options)?
             .established_by(endpoint, deadline)
@@ -72,7 +72,7 @@ impl Request {
     /// Of `options`, only the private data and the time-out count.
     pub fn accept_tagged(self, endpoint: &mut TagEndpoint, options: &Options) -> Result<TagLink> {
         self.start_tagged(endpoint, options)?
-            .established_by(endpoint, Deadline::after(options.timeout))
+            .established_by(endpoint, options.deadline())
     }
 
     /// As [`accept_tagged`](Self::accept_tagged), without waiting. [`Event::Established`] follows.
@@ -174,7 +174,7 @@ impl TagLink {
     }
 
     fn established_by(mut self, endpoint: &mut TagEndpoint, deadline: Deadline) -> Result<Self> {
-        let handshake = self.link.establish_by(deadline);
+        let handshake = self.link.establish_within(deadline.left());
         self.follow(endpoint, handshake).map(|()| self)
     }
 

@@ -25,6 +25,13 @@ struct Place {
 
 static NEWEST: AtomicPtr<Place> = AtomicPtr::new(ptr::null_mut());
 
+static FORKS: AtomicUsize = AtomicUsize::new(0);
+
+/// Differs between a process that has a device open and its children. It makes no system call.
+pub(crate) fn generation() -> usize {
+    FORKS.load(Ordering::Relaxed)
+}
+
 fn places() -> impl Iterator<Item = &'static Place> {
     // SAFETY: the list holds only leaked boxes.
     let follow = |link: &AtomicPtr<Place>| unsafe { link.load(Ordering::SeqCst).as_ref() };
@@ -52,6 +59,7 @@ fn take_place(len: usize) -> &'static Place {
 extern "C" fn cover_in_child() {
     const RIGHTS: i32 = libc::PROT_READ | libc::PROT_WRITE;
     const FLAGS: i32 = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    FORKS.fetch_add(1, Ordering::Relaxed);
     for place in places() {
         let start = place.start.load(Ordering::SeqCst);
         let len = place.len.load(Ordering::SeqCst);

@@ -1,11 +1,13 @@
 //! What the driver needs of Linux beyond RDMA: fork, network interfaces, and memory.
 
+pub(crate) mod alarm;
 pub(crate) mod backing;
 pub(crate) mod fork;
 pub(crate) mod interface;
 pub(crate) mod mapping;
 pub(crate) mod memlock;
 pub(crate) mod placement;
+pub(crate) mod watched;
 
 use std::fs;
 use std::path::Path;

@@ -1,8 +1,8 @@
 //! Completion queues and their channels.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::sync::Arc;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::sync::{Arc, Mutex};
 
 use nix::errno::Errno;
 use zerocopy::IntoBytes;
@@ -15,27 +15,54 @@ use super::context::Context;
 use super::events::{UserHandle, read_event};
 use super::object::{Object, kind};
 use super::seam::set_nonblocking;
+use crate::os::lock;
+use crate::os::watched::Watched;
 use crate::types::{CqNumber, Error, Result, Transport};
 
 /// A non-blocking descriptor that becomes readable when an armed CQ gets a completion.
 #[derive(Debug)]
-pub(crate) struct Channel(OwnedFd);
+pub(crate) struct Channel {
+    pub(crate) fd: Watched<OwnedFd>,
+    state: Mutex<ChannelState>,
+}
+
+/// What a [`Channel`] will do next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ChannelState {
+    /// A completion may leave it silent.
+    Unarmed,
+    /// It holds one event, or will at the next completion of any kind.
+    Armed,
+    /// The device is being removed. It is readable for ever, and gives no event.
+    Closed,
+}
 
 impl Channel {
+    pub(crate) fn state(&self) -> ChannelState {
+        *lock(&self.state)
+    }
+
+    pub(crate) fn note_armed(&self) {
+        *lock(&self.state) = ChannelState::Armed;
+    }
+
     /// The user handle of the next CQ that fired, without waiting.
     pub(crate) fn next_event(&self) -> Result<Option<UserHandle>> {
         let operation = "read a completion event";
-        match read_event::<verbs::CompletionEvent>(&self.0) {
-            Ok(event) => Ok(event.map(|event| UserHandle(event.cq_handle))),
-            Err(Errno::EIO) => Err(Error::DeviceRemoved { operation }),
+        // A CQ fires once for each arming, so one read empties the descriptor.
+        self.fd.mark_empty();
+        match read_event::<verbs::CompletionEvent>(self.fd.get()) {
+            Ok(None) => Ok(None),
+            Ok(Some(event)) => {
+                *lock(&self.state) = ChannelState::Unarmed;
+                Ok(Some(UserHandle(event.cq_handle)))
+            }
+            Err(Errno::EIO) => {
+                *lock(&self.state) = ChannelState::Closed;
+                Err(Error::DeviceRemoved { operation })
+            }
             Err(errno) => Err(Error::kernel(operation, errno)),
         }
-    }
-}
-
-impl AsFd for Channel {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
     }
 }
 
@@ -86,7 +113,10 @@ impl Context {
         let fd = unsafe { OwnedFd::from_raw_fd(response.fd) };
         set_nonblocking(&fd)?;
         tracing::debug!(fd = response.fd, "created a completion channel");
-        Ok(Channel(fd))
+        Ok(Channel {
+            fd: Watched::new(fd),
+            state: Mutex::new(ChannelState::Unarmed),
+        })
     }
 
     /// # Safety
@@ -120,7 +150,7 @@ impl Context {
                 .fd(create_cq::EVENT_FD, &async_fd)
                 .driver(driver_request.as_bytes(), driver.as_mut_bytes());
             if let Some(channel) = request.channel {
-                call.fd(create_cq::COMP_CHANNEL, channel);
+                call.fd(create_cq::COMP_CHANNEL, channel.fd.get());
             }
             if short_page_id.is_none() {
                 call.u32(mlx5::CREATE_CQ_UAR_INDEX, request.uar_page_id);
@@ -131,7 +161,9 @@ impl Context {
                 user_handle: request.user_handle.0,
                 cqe,
                 comp_vector: request.vector,
-                comp_channel: request.channel.map_or(-1, |channel| channel.0.as_raw_fd()),
+                comp_channel: request
+                    .channel
+                    .map_or(-1, |channel| channel.fd.get().as_raw_fd()),
                 ..Default::default()
             };
             let command = Command::plain(command::CREATE_CQ, &core_request)

@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::mem;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -15,6 +15,8 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::abi::verbs;
 use super::context::Context;
+use crate::os::alarm::Alarm;
+use crate::os::fork;
 use crate::types::{AsyncEvent, CqNumber, Error, PortNumber, QpNumber, Result, SrqNumber};
 
 /// How long the kernel may take to destroy a removed device's objects.
@@ -40,12 +42,16 @@ impl UserHandle {
 
 #[derive(Debug)]
 pub(super) struct Events {
-    fd: OwnedFd,
+    pub(super) fd: Arc<OwnedFd>,
     /// Readable while `State::unread` is not empty.
     set_aside: EventFd,
     /// Watches the other two.
     either: Epoll,
     fatal: AtomicBool,
+    alarm: Alarm,
+    #[cfg(feature = "tokio")]
+    pub(super) readers: Mutex<Vec<super::event_reader::EventReader>>,
+    fork_generation: usize,
     state: Mutex<State>,
 }
 
@@ -73,10 +79,14 @@ impl Events {
             either.add(source, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
         }
         Ok(Self {
-            fd,
+            fd: Arc::new(fd),
             set_aside,
             either,
             fatal: AtomicBool::new(false),
+            alarm: Alarm::new()?,
+            #[cfg(feature = "tokio")]
+            readers: Mutex::default(),
+            fork_generation: fork::generation(),
             state: Mutex::default(),
         })
     }
@@ -127,6 +137,9 @@ impl Events {
         if let Some(object) = state.objects.get_mut(&UserHandle(raw.element)) {
             object.overran |= raw.event_type == CQ_ERROR;
             object.reached_last_receive |= raw.event_type == LAST_RECEIVE;
+        }
+        if matches!(raw.event_type, DEVICE_FATAL | CQ_ERROR) {
+            self.alarm.raise();
         }
         Ok(Some(raw))
     }
@@ -258,6 +271,28 @@ impl Context {
             });
         }
         Ok(())
+    }
+
+    /// Empties the descriptor. A failure that it learns of is left for [`Self::has_failed`].
+    pub(crate) fn read_events(&self) -> Result<()> {
+        match self.check_health(drop) {
+            Err(Error::DeviceRemoved { .. }) => Ok(()),
+            other => other,
+        }
+    }
+
+    /// Raised when the device or one of its CQs fails.
+    pub(crate) fn alarm(&self) -> &Alarm {
+        &self.events.alarm
+    }
+
+    /// As [`Self::check_owner`] with no system call, and so only for the C library's `fork`.
+    pub(crate) fn check_not_forked(&self, operation: &'static str) -> Result<()> {
+        if self.events.fork_generation == fork::generation() {
+            Ok(())
+        } else {
+            Err(Error::Forked { operation })
+        }
     }
 
     /// Whether a fatal event has been read. It makes no system call.

@@ -11,6 +11,8 @@ mod context;
 mod cq;
 mod device;
 mod discovery;
+#[cfg(feature = "tokio")]
+mod event_reader;
 mod events;
 mod flow;
 mod memory;
@@ -21,10 +23,11 @@ mod seam;
 mod srq;
 #[cfg(test)]
 mod tests;
+pub(crate) mod timebase;
 
 pub(crate) use address::CreatedAh;
 pub(crate) use context::Context;
-pub(crate) use cq::{Channel, CqRequest, CreatedCq};
+pub(crate) use cq::{Channel, ChannelState, CqRequest, CreatedCq};
 pub(crate) use discovery::list_devices;
 pub(crate) use events::UserHandle;
 pub(crate) use memory::{CreatedMr, Uar, UarKind};

@@ -21,6 +21,8 @@ use super::abi::qp::ModifyQp;
 use super::command::address;
 use super::qp_state::{self, Mask};
 use super::seam::{DeviceFile, set_nonblocking};
+use super::timebase::Timebase;
+use crate::os::watched::{Watch, Watched};
 use crate::types::{
     AckTimeout, Error, Gid, Guid, Missing, PortNumber, QpAttributes, QpState, QpType, Result,
 };
@@ -92,7 +94,7 @@ pub(crate) struct RouteDevice {
 /// The counterpart of a socket. Dropping it rejects or disconnects its peer and leaves its groups.
 #[derive(Debug)]
 pub(crate) struct CmId {
-    file: DeviceFile,
+    file: Watched<DeviceFile>,
     id: u32,
     destroyed: AtomicBool,
     manager: Manager,
@@ -159,7 +161,7 @@ impl CmId {
             .map_err(|errno| explain("create a connection id", errno))?;
         tracing::debug!(id, ?service, "created a connection id");
         Ok(Self {
-            file,
+            file: Watched::new(file),
             id,
             destroyed: AtomicBool::new(false),
             manager: manager.clone(),
@@ -169,7 +171,7 @@ impl CmId {
 
     /// Moves the id of a request to this listener onto its own descriptor, or else rejects it.
     pub(crate) fn adopt(&self, id: u32) -> Result<Self> {
-        let fd = self.file.as_fd().as_raw_fd();
+        let fd = self.file.get().as_fd().as_raw_fd();
         let file = self.manager.open().and_then(|file| {
             call(&file, command::MIGRATE_ID, |response| abi::Migrate {
                 response,
@@ -179,14 +181,31 @@ impl CmId {
             .map(|_: abi::MigrateResponse| file)
             .map_err(|errno| explain("take a connection request", errno))
         });
-        let file = file.inspect_err(|_| destroy(&self.file, id))?;
+        let file = file.inspect_err(|_| destroy(self.file.get(), id))?;
         Ok(Self {
-            file,
+            file: Watched::new(file),
             id,
             destroyed: AtomicBool::new(false),
             manager: self.manager.clone(),
             service: self.service,
         })
+    }
+
+    pub(crate) fn watch(&self) -> Watch<'_> {
+        self.file.watch()
+    }
+
+    /// Whether a sleep has found an event that has not been read.
+    pub(crate) fn may_have_events(&self) -> bool {
+        self.file.may_be_readable()
+    }
+
+    pub(crate) fn timebase(&self) -> Timebase {
+        match &self.manager {
+            Manager::Kernel => Timebase::Host,
+            #[cfg(feature = "sim")]
+            Manager::Sim(fabric) => Timebase::Sim(fabric.clone()),
+        }
     }
 
     pub(crate) fn service(&self) -> Service {
@@ -200,7 +219,7 @@ impl CmId {
         request: impl FnOnce(u64) -> Request,
     ) -> Result<Response> {
         tracing::debug!(id = self.id, operation, "connection manager command");
-        call(&self.file, cmd, request).map_err(|errno| explain(operation, errno))
+        call(self.file.get(), cmd, request).map_err(|errno| explain(operation, errno))
     }
 
     fn tell(
@@ -376,7 +395,7 @@ impl CmId {
     /// and the destroy blocks for minutes until it has given up.
     pub(crate) fn abort(&self) {
         if !self.destroyed.swap(true, Ordering::Relaxed) {
-            destroy(&self.file, self.id);
+            destroy(self.file.get(), self.id);
         }
     }
 
@@ -413,15 +432,18 @@ impl CmId {
 
     /// The next event, without waiting.
     pub(crate) fn next_event(&self) -> Result<Option<CmEvent>> {
-        match call(&self.file, command::GET_EVENT, |response| abi::GetEvent {
-            response,
+        match call(self.file.get(), command::GET_EVENT, |response| {
+            abi::GetEvent { response }
         }) {
             Ok(raw) => {
                 let event = CmEvent::decode(&raw, self.service);
                 tracing::debug!(id = self.id, ?event, "connection manager event");
                 Ok(Some(event))
             }
-            Err(Errno::EAGAIN) => Ok(None),
+            Err(Errno::EAGAIN) => {
+                self.file.mark_empty();
+                Ok(None)
+            }
             Err(errno) => Err(explain("read a connection event", errno)),
         }
     }

@@ -1,17 +1,15 @@
 //! Sleeping until a completion arrives.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::{Duration, Instant};
-
-use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, ppoll};
+use std::time::Duration;
 
 use super::CompletionQueue;
 use crate::mlx5::completion::Completion;
-use crate::types::{Error, Result};
-
-/// Another thread may take a fatal event off the device's descriptor, so no sleep is longer.
-const HEALTH_INTERVAL: Duration = Duration::from_millis(200);
+use crate::os::alarm::Raised;
+use crate::os::watched::Watch;
+use crate::types::Result;
+use crate::uverbs_ioctl::ChannelState;
+use crate::verbs::waiting::{FOREVER, Sources, Waitable, block};
 
 /// Which completions wake an armed queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,72 +26,110 @@ impl CompletionQueue {
     ///
     /// For an event loop: arm, **then** poll until empty, then sleep on the descriptor. In that
     /// order no wake-up is missed. One may be spurious.
+    #[doc(alias = "ibv_req_notify_cq", alias = "ibv_get_cq_event")]
     pub fn arm(&mut self, wake: Wake) -> Result<()> {
         self.device().context().check_owner("arm a CQ")?;
-        while self.handle.channel().next_event()?.is_some() {
+        while self.take_event()? {}
+        self.request_event(wake);
+        Ok(())
+    }
+
+    fn take_event(&mut self) -> Result<bool> {
+        let fired = self.handle.channel().next_event()?.is_some();
+        if fired {
             self.ring.count_event();
         }
+        Ok(fired)
+    }
+
+    fn request_event(&mut self, wake: Wake) {
         let (uar, _) = self.handle.device().registers().plain();
         // SAFETY: the CQ was created on this UAR, which the device keeps mapped.
         unsafe {
             self.ring
                 .arm(uar, self.handle.number(), wake == Wake::Solicited)
         };
-        Ok(())
+        if wake == Wake::Any {
+            self.handle.channel().note_armed();
+        }
     }
 
     /// Sleeps until there is a completion.
     ///
     /// After a failure of the device or the queue, it gives back every outstanding request and then fails.
     pub fn wait(&mut self) -> Result<Completion> {
-        self.wait_timeout(Duration::MAX)
+        self.wait_timeout(FOREVER)
     }
 
-    /// As [`wait`](Self::wait), but fails with [`Error::TimedOut`] once `timeout` has passed.
+    /// As [`wait`](Self::wait), but fails with [`Error::TimedOut`](crate::Error::TimedOut) once
+    /// `timeout` has passed.
     pub fn wait_timeout(&mut self, timeout: Duration) -> Result<Completion> {
-        const OPERATION: &str = "wait for a completion";
-        if let Some(completion) = self.poll() {
-            return Ok(completion);
-        }
-        let start = Instant::now();
-        loop {
-            let armed = self.arm(Wake::Any);
-            let health = self.check_health();
-            if let Some(completion) = self.poll() {
-                return Ok(completion);
-            }
-            health?;
+        block(self, timeout)
+    }
+
+    /// As [`wait`](Self::wait), for a tokio runtime with I/O and time enabled.
+    ///
+    /// It is cancel safe: a completion stays in the queue until the future returns it.
+    #[cfg(feature = "tokio")]
+    pub async fn wait_async(&mut self) -> Result<Completion> {
+        crate::verbs::waiting::suspend(self, FOREVER).await
+    }
+
+    /// Arms the queue, and fails if it is known to have failed. Poll once more before sleeping or
+    /// giving up. It makes a system call only to take the event that ended the last sleep.
+    pub(crate) fn prepare_to_sleep(&mut self) -> Result<()> {
+        let context = self.device().context();
+        context.check_not_forked(Self::OPERATION)?;
+        let has_had_failure = context.alarm().raised() != Raised::default();
+        if self.handle.channel().fd.may_be_readable()
+            && let Err(error) = self.take_event()
             // A removal closes the channel before its event arrives, and the event frees the buffers.
-            let closed = matches!(armed, Err(Error::DeviceRemoved { .. }));
-            if !closed {
-                armed?;
-            }
-            let left = timeout.saturating_sub(start.elapsed());
-            if left.is_zero() {
-                return Err(Error::TimedOut {
-                    operation: OPERATION,
-                });
-            }
-            let device = self.handle.device().context().async_fd();
-            let mut watched = [device, self.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            let watched = if closed {
-                &mut watched[..1]
-            } else {
-                &mut watched[..]
-            };
-            match ppoll(watched, Some(left.min(HEALTH_INTERVAL).into()), None) {
-                Ok(_) | Err(Errno::EINTR) => {}
-                Err(errno) => return Err(Error::kernel(OPERATION, errno)),
-            }
+            && self.handle.channel().state() != ChannelState::Closed
+        {
+            return Err(error);
+        }
+        if self.handle.channel().state() == ChannelState::Unarmed {
+            self.request_event(Wake::Any);
+        }
+        if has_had_failure {
+            return self.check_health();
+        }
+        self.handle.free_parked();
+        Ok(())
+    }
+
+    /// The descriptor to sleep on, unless it has closed.
+    pub(crate) fn watch(&self) -> Option<Watch<'_>> {
+        let channel = self.handle.channel();
+        (channel.state() != ChannelState::Closed).then(|| channel.fd.watch())
+    }
+}
+
+impl Waitable for CompletionQueue {
+    type Output = Completion;
+    const OPERATION: &'static str = "wait for a completion";
+
+    fn attempt(&mut self) -> Result<Option<Completion>> {
+        let mut health = None;
+        loop {
             if let Some(completion) = self.poll() {
-                return Ok(completion);
+                return Ok(Some(completion));
+            }
+            match health {
+                Some(Ok(())) => return Ok(None),
+                Some(Err(error)) => return Err(error),
+                None => health = Some(self.prepare_to_sleep()),
             }
         }
+    }
+
+    fn sources(&self) -> Sources<'_> {
+        Sources::of_device(self.device()).watching(self.watch())
     }
 }
 
 impl AsFd for CompletionQueue {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.handle.channel().as_fd()
+        self.handle.channel().fd.as_fd()
     }
 }
