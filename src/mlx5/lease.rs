@@ -1,80 +1,76 @@
 //! The one pointer through which a queue owns a request's memory.
 
+pub(crate) mod free_list;
+
 use std::mem::ManuallyDrop;
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
 
-use super::shim::{AtomicU32, Ordering};
+use self::free_list::Node;
+use super::shim::thread::thread_pointer;
+use super::shim::{AtomicU64, Ordering};
 
 /// What kind of owner a [`Header`] begins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum OwnerKind {
-    Pooled,
-    Region,
     List,
+    Region,
+    Pooled,
 }
 
-/// The first field of everything that can be lent to the card.
+/// The first field of everything that can be lent to the card: of a [`Node`] or a [`HeapHeader`].
+///
+/// Its state is an [`OwnerKind`], or for a pooled buffer with one holder something greater: the
+/// thread on which it last came back. So a drop needs one comparison to know that it can push.
 #[repr(C)]
 pub(crate) struct Header {
-    state: AtomicU32,
-    pub(crate) kind: OwnerKind,
-    release: unsafe fn(NonNull<Header>),
+    state: AtomicU64,
 }
 
 impl Header {
-    /// In its pool.
-    const FREE: u32 = 0;
-    /// Out, and one store gives it back.
-    const EXCLUSIVE: u32 = 1;
-    /// Out, and `release` gives it back.
-    const MANAGED: u32 = 2;
+    /// A pooled buffer that is frozen, was frozen, or has lost its pool.
+    const MANAGED: u64 = OwnerKind::Pooled as u64;
+    /// A pooled buffer that last came back on a thread with no lane of its own.
+    const NO_LANE: u64 = Self::MANAGED + 1;
 
+    fn with_state(state: u64) -> Self {
+        let state = AtomicU64::new(state);
+        Self { state }
+    }
+
+    #[inline(always)]
+    fn state(&self) -> u64 {
+        self.state.load(Ordering::Relaxed)
+    }
+
+    #[inline(always)]
+    fn set_state(&self, state: u64) {
+        self.state.store(state, Ordering::Relaxed);
+    }
+
+    #[inline(always)]
+    fn kind(&self) -> OwnerKind {
+        match self.state() {
+            Self::MANAGED.. => OwnerKind::Pooled,
+            state if state == OwnerKind::Region as u64 => OwnerKind::Region,
+            _ => OwnerKind::List,
+        }
+    }
+}
+
+/// The first field of an owner that is not a pooled buffer.
+#[repr(C)]
+pub(crate) struct HeapHeader {
+    header: Header,
+    /// Ends one hold.
+    release: unsafe fn(NonNull<Header>),
+}
+
+impl HeapHeader {
     pub(crate) fn new(kind: OwnerKind, release: unsafe fn(NonNull<Header>)) -> Self {
-        let state = if kind == OwnerKind::Pooled {
-            Self::FREE
-        } else {
-            Self::MANAGED
-        };
-        Self {
-            state: AtomicU32::new(state),
-            kind,
-            release,
-        }
-    }
-
-    #[inline(always)]
-    pub(crate) fn is_free(&self) -> bool {
-        // The last holder's accesses come before the next one's.
-        self.state.load(Ordering::Acquire) == Self::FREE
-    }
-
-    /// Called by a pool's one taker, on a free buffer.
-    #[inline(always)]
-    pub(crate) fn take(&self) {
-        self.state.store(Self::EXCLUSIVE, Ordering::Relaxed);
-    }
-
-    /// Makes the drop of an exclusive buffer call `release`. It may race with that drop.
-    pub(crate) fn manage(&self) {
-        let (from, to) = (Self::EXCLUSIVE, Self::MANAGED);
-        let _ = self
-            .state
-            .compare_exchange(from, to, Ordering::Relaxed, Ordering::Relaxed);
-    }
-
-    /// Gives a buffer back to its pool, which may free the header at once.
-    ///
-    /// # Safety
-    /// The caller is the last holder of `header`.
-    #[inline(always)]
-    pub(crate) unsafe fn set_free(header: NonNull<Self>) {
-        // SAFETY: a held header is live up to this store, which pairs with `is_free`.
-        unsafe {
-            (*header.as_ptr())
-                .state
-                .store(Self::FREE, Ordering::Release)
-        }
+        assert_ne!(kind, OwnerKind::Pooled);
+        let header = Header::with_state(kind as u64);
+        Self { header, release }
     }
 }
 
@@ -124,31 +120,38 @@ impl Lease {
 
     #[inline(always)]
     pub(crate) fn kind(&self) -> Option<OwnerKind> {
-        self.header().map(|header| header.kind)
+        self.header().map(Header::kind)
     }
 
-    /// Whether dropping this is one store, with no lock, free or system call.
+    /// Whether this is the only hold on a buffer whose pool lives, so that its drop frees nothing.
     #[inline(always)]
     pub(crate) fn is_exclusive(&self) -> bool {
-        self.header()
-            .is_some_and(|it| it.state.load(Ordering::Relaxed) == Header::EXCLUSIVE)
+        self.header().is_some_and(|it| it.state() > Header::MANAGED)
     }
 }
 
 impl Drop for Lease {
     #[inline(always)]
     fn drop(&mut self) {
+        /// # Safety
+        /// The caller gives up one hold on `header`.
         #[cold]
         #[inline(never)]
         unsafe fn release(header: NonNull<Header>) {
-            // SAFETY: the caller gives up its hold on a live header.
-            unsafe { ((*header.as_ptr()).release)(header) }
+            // SAFETY: a held header is live, and its kind says what it begins.
+            unsafe {
+                match header.as_ref().kind() {
+                    OwnerKind::Pooled => Node::release(header.cast()),
+                    _ => (header.cast::<HeapHeader>().as_ref().release)(header),
+                }
+            }
         }
 
-        if self.is_exclusive() {
-            // SAFETY: an exclusive buffer has no other holder.
-            unsafe { Header::set_free(self.0) }
-        } else if self.0 != Self::NOTHING {
+        let Some(header) = self.header() else { return };
+        if header.state() == thread_pointer() {
+            // SAFETY: a header that names a thread begins a node with one holder and that thread's lane.
+            unsafe { Node::push(self.0.cast()) }
+        } else {
             // SAFETY: this lease is one hold.
             unsafe { release(self.0) }
         }

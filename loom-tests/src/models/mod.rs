@@ -21,6 +21,7 @@ macro_rules! list {
 }
 
 mod completion;
+mod pool;
 mod send;
 mod shared_send;
 mod srq;
@@ -30,6 +31,7 @@ mod teardown;
 /// Every model.
 pub fn models() -> impl Iterator<Item = Model> {
     [
+        pool::MODELS,
         send::MODELS,
         completion::MODELS,
         srq::MODELS,

@@ -1,52 +1,94 @@
 //! Buffers with the library's header, and bytes that loom watches.
 
-use std::ptr::NonNull;
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
 
 use crate::explore::keep;
 use crate::mlx5::completion::Completion;
-use crate::mlx5::lease::{Header, Lease, OwnerKind};
+use crate::mlx5::lease::free_list::{FreeList, Node, Orphan, Unfilled};
+use crate::mlx5::lease::{Lease, OwnerKind};
 use crate::mlx5::payload::{self, Source, Target};
 use crate::mlx5::wqe::DataSegment;
 use crate::shim::{self, Memory};
 use crate::types::LocalKey;
 
-/// A pool of one buffer.
 #[repr(C)]
-pub(crate) struct Home {
-    header: Header,
+struct Descriptor {
+    node: Node,
     segment: DataSegment,
     bytes: &'static Memory,
 }
 
-impl Home {
-    pub(super) fn new() -> &'static Self {
-        unsafe fn never(_: NonNull<Header>) {
-            unreachable!("an exclusive buffer goes back with one store");
-        }
+// SAFETY: loom runs all of a model's threads on one of the system's.
+unsafe impl Send for Descriptor {}
+// SAFETY: loom runs all of a model's threads on one of the system's.
+unsafe impl Sync for Descriptor {}
 
-        let bytes = Memory::new(1, 16);
-        let address = bytes.at(0).expose_provenance().get() as u64;
+/// A pool, on the library's free list.
+pub(crate) struct Home {
+    free: RefCell<Option<FreeList<Descriptor>>>,
+    orphan: Cell<Option<Orphan>>,
+    /// The pool's memory has the other count.
+    memory: Arc<()>,
+}
+
+impl Home {
+    /// A pool of one buffer.
+    pub(super) fn new() -> &'static Self {
+        Self::with_buffers(1)
+    }
+
+    pub(crate) fn with_buffers(count: u32) -> &'static Self {
+        let describe = |_: &_, node| {
+            let bytes = Memory::new(1, 16);
+            let address = bytes.at(0).expose_provenance().get() as u64;
+            let segment = DataSegment::new(address, 1, LocalKey::new(1));
+            Descriptor {
+                node,
+                segment,
+                bytes,
+            }
+        };
+        let (unfilled, memory) = (Unfilled::new(count).expect("room"), Arc::new(()));
+        // SAFETY: a descriptor is `repr(C)`, and begins with its node.
+        let free = unsafe { unfilled.fill(Arc::clone(&memory), describe) };
         keep(Self {
-            header: Header::new(OwnerKind::Pooled, never),
-            segment: DataSegment::new(address, 1, LocalKey::new(1)),
-            bytes,
+            free: RefCell::new(Some(free)),
+            orphan: Cell::new(None),
+            memory,
         })
     }
 
     pub(crate) fn is_free(&self) -> bool {
-        self.header.is_free()
+        let free = self.free.borrow();
+        let free = free.as_ref().expect("an open pool");
+        free.available() == free.count()
     }
 
-    pub(crate) fn try_take(&'static self) -> Option<Buffer> {
-        self.is_free().then(|| {
-            self.header.take();
-            // SAFETY: the buffer was free, and each model has one taker.
-            Buffer(unsafe { Lease::from_raw(NonNull::from(self).cast()) })
-        })
+    pub(crate) fn try_take(&self) -> Option<Buffer> {
+        let descriptor = self.free.borrow_mut().as_mut()?.take()?;
+        // SAFETY: the free list gives the only hold.
+        Some(Buffer(unsafe { Lease::from_raw(descriptor.cast()) }))
     }
 
-    pub(crate) fn take(&'static self) -> Buffer {
+    pub(crate) fn take(&self) -> Buffer {
         self.try_take().expect("a free buffer")
+    }
+
+    /// Does what dropping a pool does, or if that is done, what a later control-path call does.
+    pub(crate) fn close_or_sweep(&self) {
+        let orphan = self.free.take().map(FreeList::close).or(self.orphan.take());
+        self.orphan.set(orphan.and_then(|it| it.try_free().err()));
+    }
+
+    pub(crate) fn has_memory(&self) -> bool {
+        Arc::strong_count(&self.memory) > 1
+    }
+}
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        self.close_or_sweep();
     }
 }
 
@@ -59,26 +101,38 @@ impl Buffer {
         Self(completion.lease)
     }
 
-    fn home(&self) -> &Home {
-        // SAFETY: the header begins a home.
+    fn descriptor(&self) -> &Descriptor {
+        // SAFETY: the header begins a descriptor.
         unsafe { self.0.as_raw().cast().as_ref() }
+    }
+
+    /// Freezes the buffer, and gives two holds on it.
+    pub(crate) fn shared(self) -> [Self; 2] {
+        self.descriptor().node.freeze();
+        self.descriptor().node.share();
+        // SAFETY: the count includes the new hold.
+        [Self(unsafe { Lease::from_raw(self.0.as_raw()) }), self]
+    }
+
+    pub(crate) fn thaw(&self) -> bool {
+        self.descriptor().node.thaw()
     }
 
     pub(crate) fn holding(self, byte: u8) -> Self {
         // SAFETY: the buffer has that byte.
-        unsafe { shim::ring_write(self.home().bytes.at(0), byte) };
+        unsafe { shim::ring_write(self.descriptor().bytes.at(0), byte) };
         self
     }
 
     pub(crate) fn byte(&self) -> u8 {
         // SAFETY: the buffer has that byte.
-        unsafe { shim::ring_read(self.home().bytes.at(0)) }
+        unsafe { shim::ring_read(self.descriptor().bytes.at(0)) }
     }
 }
 
 impl payload::Memory for Buffer {
     fn segments(&self) -> &[DataSegment] {
-        std::slice::from_ref(&self.home().segment)
+        std::slice::from_ref(&self.descriptor().segment)
     }
 
     fn into_lease(self) -> Lease {

@@ -3,6 +3,7 @@
 mod atomic;
 mod memory;
 mod register;
+pub(crate) mod thread;
 mod wait;
 
 use std::io;

@@ -14,6 +14,7 @@ use volatile_register::WO;
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod arch;
+pub(crate) mod thread;
 
 pub(crate) use arch::{
     body_before_release, flush_doorbell, owner_before_body, racy_copy, record_before_doorbell,

@@ -1,49 +1,41 @@
 //! A pool's buffers, exclusive or frozen.
 
-use std::cell::{Cell, UnsafeCell};
+use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering, fence};
 use std::{fmt, slice};
 
-use crate::mlx5::lease::{Header, Lease, OwnerKind};
+use super::pool::PoolMemory;
+use crate::mlx5::lease::Lease;
+use crate::mlx5::lease::free_list::Node;
 use crate::mlx5::payload::{Memory, Source, Target, unless_empty};
 use crate::mlx5::wqe::DataSegment;
 use crate::types::remote::bounded;
-use crate::types::{OutOfBounds, RemoteKey, RemoteSlice};
+use crate::types::{OutOfBounds, RemoteSlice};
+use crate::verbs::ProtectionDomain;
 
 /// All that is known of one buffer, in one cache line. Its segments are ready to be copied into a
-/// WQE. The cells belong to the buffer's exclusive holder.
+/// WQE. Only [`of`](Self::of) gives a reference to one, so whoever has that holds the buffer.
 #[repr(C, align(64))]
 pub(super) struct Descriptor {
-    pub(super) header: Header,
+    /// Its offset is where the receive in flight starts, and zero at all other times.
+    node: Node,
     /// The first `len` bytes.
     window: UnsafeCell<DataSegment>,
     whole: DataSegment,
-    /// Where the receive in flight starts. It is zero at all other times.
-    landing: Cell<u32>,
-    /// The holders of a frozen buffer, or zero.
-    sharers: AtomicU32,
-    remote_key: RemoteKey,
-    remotely_readable: bool,
-    /// The pool has been dropped, and waits for this buffer.
-    pub(super) orphaned: AtomicBool,
 }
 
-// SAFETY: the cells are touched by one holder at a time, and the header's state orders the holders.
+const _: () = assert!(size_of::<Descriptor>() == 64);
+
+// SAFETY: only a buffer's exclusive holder writes the window, and the free list orders the holders.
 unsafe impl Sync for Descriptor {}
 
 impl Descriptor {
-    pub(super) fn new(whole: DataSegment, remote_key: RemoteKey, remotely_readable: bool) -> Self {
+    pub(super) fn new(node: Node, whole: DataSegment) -> Self {
         Self {
-            header: Header::new(OwnerKind::Pooled, release),
+            node,
             window: whole.into(),
             whole,
-            landing: Cell::new(0),
-            sharers: AtomicU32::new(0),
-            remote_key,
-            remotely_readable,
-            orphaned: AtomicBool::new(false),
         }
     }
 
@@ -68,15 +60,15 @@ impl Descriptor {
 
     #[inline(always)]
     pub(super) fn is_frozen(&self) -> bool {
-        self.sharers.load(Ordering::Relaxed) != 0
+        self.node.is_frozen()
     }
 
     /// What a receive of `len` bytes wrote. The card's count is not trusted to fit.
     #[inline(always)]
     pub(super) fn received(&self, len: usize) -> &[u8] {
-        let offset = self.landing.get() as usize;
-        // SAFETY: a landing offset is within the buffer, whose receive has completed.
+        // SAFETY: the buffer is held, its receive has completed, and a landing offset is within it.
         unsafe {
+            let offset = self.node.offset();
             slice::from_raw_parts(
                 self.start().add(offset),
                 len.min(self.whole.len() as usize - offset),
@@ -90,30 +82,15 @@ impl Descriptor {
         unsafe { slice::from_raw_parts(self.start(), self.window().len() as usize) }
     }
 
-    fn remote(&self) -> Option<RemoteSlice> {
-        let window = self.window();
-        self.remotely_readable
-            .then(|| RemoteSlice::new(window.address(), window.len().into(), self.remote_key))
+    #[inline]
+    fn pool(&self) -> &PoolMemory {
+        // SAFETY: the buffer is held, and every pool keeps a `PoolMemory`.
+        unsafe { self.node.kept::<Self, PoolMemory>() }
     }
-}
 
-/// Ends a hold on a buffer that is frozen, was frozen, or has lost its pool.
-unsafe fn release(header: NonNull<Header>) {
-    // SAFETY: the caller holds the descriptor.
-    let descriptor = unsafe { header.cast::<Descriptor>().as_ref() };
-    if descriptor.is_frozen() {
-        // Every sharer's reads come before the next holder's writes.
-        if descriptor.sharers.fetch_sub(1, Ordering::Release) != 1 {
-            return;
-        }
-        fence(Ordering::Acquire);
-    }
-    // SAFETY: this was the last hold.
-    let give_back = || unsafe { Header::set_free(header) };
-    if descriptor.orphaned.load(Ordering::Relaxed) {
-        super::pool::free_orphans_after(|_| give_back());
-    } else {
-        give_back();
+    fn remote(&self) -> Option<RemoteSlice> {
+        let (window, key) = (self.window(), self.pool().readable_key()?);
+        Some(RemoteSlice::new(window.address(), window.len().into(), key))
     }
 }
 
@@ -125,15 +102,13 @@ pub struct Buffer(pub(super) Lease);
 
 impl Buffer {
     /// # Safety
-    /// The caller is the pool's one taker, and the descriptor is free.
+    /// The caller gives up the only hold on the descriptor.
     #[inline(always)]
-    pub(super) unsafe fn take(descriptor: &Descriptor) -> Self {
-        descriptor.header.take();
-        descriptor.landing.set(0);
-        // SAFETY: nobody else holds the descriptor.
+    pub(super) unsafe fn taken(descriptor: NonNull<Descriptor>) -> Self {
+        // SAFETY: nobody else holds the descriptor, which begins with its header.
         unsafe {
-            *descriptor.window.get() = descriptor.whole;
-            Self(Lease::from_raw(NonNull::from(descriptor).cast()))
+            *descriptor.as_ref().window.get() = descriptor.as_ref().whole;
+            Self(Lease::from_raw(descriptor.cast()))
         }
     }
 
@@ -142,7 +117,13 @@ impl Buffer {
     #[inline(always)]
     pub(super) unsafe fn returned(lease: Lease, received: Option<usize>) -> Self {
         let mut buffer = Self(lease);
-        let offset = buffer.descriptor().landing.replace(0) as usize;
+        let node = &buffer.descriptor().node;
+        // SAFETY: a lease that is not frozen is the only hold.
+        let offset = unsafe {
+            let offset = node.offset();
+            node.set_offset(0);
+            offset
+        };
         if let Some(len) = received {
             buffer.resize((offset + len).min(buffer.capacity()));
         }
@@ -163,7 +144,8 @@ impl Buffer {
     /// `offset` is within the capacity.
     #[inline(always)]
     pub(super) fn land_at(self, offset: u32) -> Lease {
-        self.descriptor().landing.set(offset);
+        // SAFETY: a `Buffer` is the only hold.
+        unsafe { self.descriptor().node.set_offset(offset as usize) };
         self.0
     }
 
@@ -199,9 +181,14 @@ impl Buffer {
     /// Makes the buffer read-only, so that clones of it can be in flight on several queue pairs.
     #[inline]
     pub fn freeze(self) -> Frozen {
-        self.descriptor().sharers.store(1, Ordering::Relaxed);
-        self.descriptor().header.manage();
+        self.descriptor().node.freeze();
         Frozen(self.0)
+    }
+
+    /// The domain whose queues can use it.
+    #[inline]
+    pub fn domain(&self) -> &ProtectionDomain {
+        self.descriptor().pool().registration.domain()
     }
 
     /// How a peer can read these bytes, if the pool allows that. The key opens the whole pool.
@@ -291,15 +278,17 @@ impl Frozen {
 
     /// Makes the buffer writable again, unless it has other clones.
     pub fn thaw(self) -> Result<Buffer, Self> {
-        // The other clones' reads come before the writes that this allows.
-        match self
-            .descriptor()
-            .sharers
-            .compare_exchange(1, 0, Ordering::Acquire, Ordering::Relaxed)
-        {
-            Ok(_) => Ok(Buffer(self.0)),
-            Err(_) => Err(self),
+        if self.descriptor().node.thaw() {
+            Ok(Buffer(self.0))
+        } else {
+            Err(self)
         }
+    }
+
+    /// The domain whose queues can use it.
+    #[inline]
+    pub fn domain(&self) -> &ProtectionDomain {
+        self.descriptor().pool().registration.domain()
     }
 
     /// How a peer can read these bytes, if the pool allows that. The key opens the whole pool.
@@ -311,10 +300,7 @@ impl Frozen {
 impl Clone for Frozen {
     #[inline]
     fn clone(&self) -> Self {
-        // Forgotten clones could otherwise wrap the count and free a buffer that is in use.
-        if self.descriptor().sharers.fetch_add(1, Ordering::Relaxed) > u32::MAX / 2 {
-            std::process::abort();
-        }
+        self.descriptor().node.share();
         // SAFETY: the count includes the new hold.
         Self(unsafe { Lease::from_raw(self.0.as_raw()) })
     }

@@ -4,14 +4,14 @@ use std::fmt;
 use std::ptr::NonNull;
 
 use super::Held;
-use crate::mlx5::lease::{Header, Lease, OwnerKind};
+use crate::mlx5::lease::{Header, HeapHeader, Lease, OwnerKind};
 use crate::mlx5::payload::{Memory, Source, Target};
 use crate::mlx5::wqe::DataSegment;
 use crate::types::{Refusal, Refused};
 
 #[repr(C)]
 struct Contents {
-    header: Header,
+    header: HeapHeader,
     capacity: usize,
     segments: Vec<DataSegment>,
     leases: Vec<Lease>,
@@ -38,7 +38,7 @@ impl BufferList {
     pub fn with_capacity(capacity: usize) -> Self {
         let capacity = capacity.min(Self::MAX_CAPACITY);
         Self(Box::new(Contents {
-            header: Header::new(OwnerKind::List, release),
+            header: HeapHeader::new(OwnerKind::List, release),
             capacity,
             segments: Vec::with_capacity(capacity),
             leases: Vec::with_capacity(capacity),

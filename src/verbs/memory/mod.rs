@@ -16,7 +16,6 @@ pub use buffer::{Buffer, Frozen};
 pub use held::Held;
 pub use list::BufferList;
 pub use part::Part;
-pub(crate) use pool::free_orphaned_pools;
 pub use pool::{Pool, PoolOptions};
 pub use region::Region;
 pub use registration::NotRegistered;

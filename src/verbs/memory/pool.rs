@@ -1,16 +1,18 @@
 //! Equal buffers in one registration.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::mem::ManuallyDrop;
-use std::ptr::NonNull;
 use std::sync::Mutex;
-use std::sync::atomic::Ordering;
+
+use arrayvec::ArrayVec;
 
 use super::buffer::{Buffer, Descriptor};
 use super::registration::{Mapper, NotRegistered, Registration};
+use crate::mlx5::lease::free_list::{FreeList, Orphan, Unfilled};
 use crate::mlx5::wqe::MAX_MESSAGE;
 use crate::os::lock;
-use crate::types::{Access, Error, Result, setters};
+use crate::types::{Access, Error, RemoteKey, Result, setters};
 use crate::verbs::ProtectionDomain;
 use crate::verbs::memory::Placement;
 
@@ -36,7 +38,8 @@ pub struct PoolOptions {
     pub alignment: usize,
     /// Lets a peer that is given the key read **every** buffer of the pool. Off by default.
     pub remote_read: bool,
-    /// Lets the card's PCIe accesses pass each other. Off by default.
+    /// Lets the card's PCIe accesses pass each other, which some processors need for full
+    /// bandwidth. On by default: a buffer is seen only after its completion, which passes nothing.
     pub relaxed_ordering: bool,
     /// The page size and the NUMA node: ordinary pages on any node by default.
     pub placement: Placement,
@@ -50,7 +53,7 @@ impl PoolOptions {
             buffer_size,
             alignment: CACHE_LINE,
             remote_read: false,
-            relaxed_ordering: false,
+            relaxed_ordering: true,
             placement: Placement::new(),
         }
     }
@@ -75,6 +78,18 @@ impl PoolOptions {
         Ok((alignment, stride, stride * self.count))
     }
 
+    /// The count has passed `layout`.
+    fn reserve(&self) -> Result<Unfilled<Descriptor>> {
+        Unfilled::new(self.count as u32).map_err(|_| Error::NoMemory {
+            operation: CREATE,
+            reason: format!(
+                "{} buffers need {} bytes of bookkeeping each, which the heap does not have",
+                self.count,
+                size_of::<Descriptor>()
+            ),
+        })
+    }
+
     fn access(&self) -> Access {
         let mut access = Access::empty();
         access.set(Access::REMOTE_READ, self.remote_read);
@@ -83,15 +98,16 @@ impl PoolOptions {
     }
 }
 
-struct PoolMemory {
-    /// The buffers' descriptors, then one that is never free, which saves `take` a test.
-    with_end: Vec<Descriptor>,
-    _registration: Registration,
+/// What lives until a pool and all of its buffers are gone.
+pub(super) struct PoolMemory {
+    pub(super) registration: Registration,
+    remote_read: bool,
 }
 
 impl PoolMemory {
-    fn descriptors(&self) -> &[Descriptor] {
-        &self.with_end[..self.with_end.len() - 1]
+    /// The key with which peers may read the whole pool, if they may.
+    pub(super) fn readable_key(&self) -> Option<RemoteKey> {
+        self.remote_read.then(|| self.registration.remote_key())
     }
 }
 
@@ -100,15 +116,8 @@ impl PoolMemory {
 /// One thread takes buffers, and any thread gives one back by dropping it. Neither allocates,
 /// locks or counts references. A pool that is dropped early lives on until its last buffer is gone.
 pub struct Pool {
-    memory: ManuallyDrop<PoolMemory>,
-    /// Where the next search starts, in `with_end`.
-    cursor: *const Descriptor,
+    free: ManuallyDrop<FreeList<Descriptor>>,
 }
-
-// SAFETY: the cursor points into the pool's own descriptors, which any thread may use.
-unsafe impl Send for Pool {}
-// SAFETY: a shared reference does not use the cursor.
-unsafe impl Sync for Pool {}
 
 impl ProtectionDomain {
     /// Allocates and registers `count` buffers of `buffer_size` bytes.
@@ -154,6 +163,10 @@ impl ProtectionDomain {
         options: &PoolOptions,
         mapper: Mapper,
     ) -> Result<Pool, NotRegistered<M>> {
+        let unfilled = match options.layout().and_then(|_| options.reserve()) {
+            Ok(unfilled) => unfilled,
+            Err(error) => return Err(NotRegistered { error, memory }),
+        };
         let registration = Registration::owned(self, memory, options.access(), mapper, |memory| {
             let (alignment, _, bytes) = options.layout()?;
             let start = memory.as_ptr().addr().wrapping_neg() % alignment;
@@ -166,18 +179,22 @@ impl ProtectionDomain {
             Ok(&mut memory[start..start + bytes])
         })?;
         let stride = registration.len() / options.count;
-        let describe = |index| {
-            let whole = registration.segment(index * stride, options.buffer_size);
-            Descriptor::new(whole, registration.remote_key(), options.remote_read)
+        let memory = PoolMemory {
+            registration,
+            remote_read: options.remote_read,
         };
-        let with_end: Vec<_> = (0..options.count).chain([0]).map(describe).collect();
-        with_end[options.count].header.take();
+        // SAFETY: a descriptor is `repr(C)`, and begins with its node.
+        let free = unsafe {
+            unfilled.fill(memory, |memory, node| {
+                let offset = node.index() as usize * stride;
+                Descriptor::new(
+                    node,
+                    memory.registration.segment(offset, options.buffer_size),
+                )
+            })
+        };
         Ok(Pool {
-            cursor: with_end.as_ptr(),
-            memory: ManuallyDrop::new(PoolMemory {
-                with_end,
-                _registration: registration,
-            }),
+            free: ManuallyDrop::new(free),
         })
     }
 }
@@ -185,44 +202,32 @@ impl ProtectionDomain {
 impl Pool {
     /// A free buffer, whose length is its capacity and whose bytes are what it last held.
     ///
-    /// The search starts after the last buffer taken. It is one step when buffers come back in
-    /// about the order in which they left, and a step for each buffer when there is none.
+    /// Buffers that came back last go out first, while they are still in the cache. The cost does
+    /// not depend on the pool's size, or on the order in which buffers come back.
     #[inline(always)]
     pub fn take(&mut self) -> Option<Buffer> {
-        let mut found = self.cursor;
-        // SAFETY: a free descriptor is not the last, so the cursor stays inside `with_end`.
-        // `&mut self` is the one taker.
-        unsafe {
-            if !(*found).header.is_free() {
-                found = self.search()?.as_ptr();
-            }
-            self.cursor = found.add(1);
-            Some(Buffer::take(&*found))
-        }
+        // SAFETY: the free list gives the only hold.
+        Some(unsafe { Buffer::taken(self.free.take()?) })
     }
 
-    #[cold]
-    fn search(&self) -> Option<NonNull<Descriptor>> {
-        let (first, descriptors) = (self.memory.with_end.as_ptr(), self.memory.descriptors());
-        let start = (self.cursor.addr() - first.addr()) / size_of::<Descriptor>();
-        let index = (start..descriptors.len())
-            .chain(0..start)
-            .find(|&index| descriptors[index].header.is_free())?;
-        NonNull::new(first.wrapping_add(index).cast_mut())
+    fn memory(&self) -> &PoolMemory {
+        // SAFETY: every pool keeps a `PoolMemory`.
+        unsafe { self.free.kept() }
+    }
+
+    /// The domain whose queues can use its buffers.
+    pub fn domain(&self) -> &ProtectionDomain {
+        self.memory().registration.domain()
     }
 
     /// How many buffers it has, free or not.
     pub fn count(&self) -> usize {
-        self.memory.descriptors().len()
+        self.free.count() as usize
     }
 
-    /// Counts the free buffers, one by one.
+    /// How many buffers are free.
     pub fn available(&self) -> usize {
-        self.memory
-            .descriptors()
-            .iter()
-            .filter(|descriptor| descriptor.header.is_free())
-            .count()
+        self.free.available() as usize
     }
 }
 
@@ -235,58 +240,34 @@ impl fmt::Debug for Pool {
     }
 }
 
-/// A dropped pool. Its buffers before `first_out` are back for good.
-pub(super) struct Orphan {
-    memory: PoolMemory,
-    first_out: usize,
+/// Pools that were dropped with buffers out. They belong to the process, since a buffer may outlive
+/// every handle of its device. No buffer's drop comes here.
+static ORPHANS: Mutex<VecDeque<Orphan>> = Mutex::new(VecDeque::new());
+
+/// Frees what is left of dropped pools whose buffers are all back: a little bookkeeping, or all of
+/// the memory if the last buffer's drop raced with its pool's. Each call looks at the next few, so
+/// that its cost does not grow with their number.
+pub(super) fn free_orphaned_pools() {
+    const EACH_CALL: usize = 16;
+    let next: ArrayVec<_, EACH_CALL> = {
+        let mut orphans = lock(&ORPHANS);
+        let count = orphans.len().min(EACH_CALL);
+        orphans.drain(..count).collect()
+    };
+    next.into_iter().for_each(free_or_keep);
 }
 
-impl Orphan {
-    fn is_complete(&mut self) -> bool {
-        let rest = &self.memory.descriptors()[self.first_out..];
-        self.first_out += rest
-            .iter()
-            .take_while(|descriptor| descriptor.header.is_free())
-            .count();
-        self.first_out == self.memory.descriptors().len()
+fn free_or_keep(orphan: Orphan) {
+    // A caller's memory may hold pools of its own, so it is dropped outside the lock.
+    if let Err(orphan) = orphan.try_free() {
+        lock(&ORPHANS).push_back(orphan);
     }
-}
-
-/// They belong to the process, since a buffer may outlive every handle of its device.
-static ORPHANS: Mutex<Vec<Orphan>> = Mutex::new(Vec::new());
-
-/// Frees the dropped pools whose buffers are all back. The last buffer's drop calls this, unless it
-/// raced with its pool's; then a later control-path call does.
-pub(crate) fn free_orphaned_pools() {
-    free_orphans_after(|_| {});
-}
-
-/// `change` runs under the same lock as the search, so the thread that completes a pool is the one
-/// that frees it, and has done so when its drop returns.
-pub(super) fn free_orphans_after(change: impl FnOnce(&mut Vec<Orphan>)) {
-    let mut orphans = lock(&ORPHANS);
-    change(&mut orphans);
-    let complete: Vec<_> = orphans.extract_if(.., Orphan::is_complete).collect();
-    drop(orphans);
-    // A caller's memory may hold buffers of its own, so it is dropped outside the lock.
-    drop(complete);
 }
 
 impl Drop for Pool {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
-        let memory = unsafe { ManuallyDrop::take(&mut self.memory) };
-        let mut orphan = Orphan {
-            memory,
-            first_out: 0,
-        };
-        if orphan.is_complete() {
-            return;
-        }
-        for descriptor in &orphan.memory.descriptors()[orphan.first_out..] {
-            descriptor.orphaned.store(true, Ordering::Relaxed);
-            descriptor.header.manage();
-        }
-        free_orphans_after(|orphans| orphans.push(orphan));
+        free_or_keep(unsafe { ManuallyDrop::take(&mut self.free) }.close());
+        free_orphaned_pools();
     }
 }

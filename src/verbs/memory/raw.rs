@@ -69,7 +69,7 @@ impl Registration {
         memory: NonNull<[u8]>,
         access: Access,
     ) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the memory outlives the registration, and no reference overlaps a peer's writes.
         unsafe { registration::Registration::borrowed(domain, memory, access, Mapper::Caller) }
             .map(Self)
     }

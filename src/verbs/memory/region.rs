@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use super::registration::{Mapper, NotRegistered, Registration};
-use crate::mlx5::lease::{Header, Lease, OwnerKind};
+use crate::mlx5::lease::{Header, HeapHeader, Lease, OwnerKind};
 use crate::mlx5::shim;
 use crate::mlx5::wqe::DataSegment;
 use crate::types::remote::bounded;
@@ -16,7 +16,7 @@ use crate::verbs::memory::Placement;
 
 #[repr(C)]
 struct Shared {
-    header: Header,
+    header: HeapHeader,
     registration: Registration,
     access: Access,
 }
@@ -79,7 +79,7 @@ unsafe fn release(header: NonNull<Header>) {
 impl Region {
     fn new(registration: Registration, access: Access) -> Self {
         Self(Arc::new(Shared {
-            header: Header::new(OwnerKind::Region, release),
+            header: HeapHeader::new(OwnerKind::Region, release),
             registration,
             access,
         }))
@@ -109,6 +109,12 @@ impl Region {
     #[allow(clippy::len_without_is_empty)]
     pub fn len(&self) -> usize {
         self.0.registration.len()
+    }
+
+    /// The domain whose queues can use it.
+    #[inline]
+    pub fn domain(&self) -> &ProtectionDomain {
+        self.0.registration.domain()
     }
 
     /// What it was registered to allow.

@@ -31,12 +31,12 @@ pub(super) struct Registration {
     region: CreatedMr,
     bytes: NonNull<[u8]>,
     owner: Option<Owner>,
-    _domain: ProtectionDomain,
+    domain: ProtectionDomain,
 }
 
 // SAFETY: the owner is `Send`, and a shared registration never touches it.
 unsafe impl Send for Registration {}
-// SAFETY: as above.
+// SAFETY: a shared registration gives only addresses and keys.
 unsafe impl Sync for Registration {}
 
 impl Registration {
@@ -52,11 +52,11 @@ impl Registration {
         if mapper == Mapper::Caller && access.intersects(writes) {
             refuse_disk_file(bytes)?;
         }
-        super::free_orphaned_pools();
+        super::pool::free_orphaned_pools();
         let start = bytes.cast::<u8>().as_ptr();
         // Segments hold addresses, and buffers and the poll make pointers from them again.
         start.expose_provenance();
-        // SAFETY: the caller's promise.
+        // SAFETY: the card may use `bytes` until the region is destroyed, which is this function's contract.
         let region = unsafe {
             domain
                 .context()
@@ -66,7 +66,7 @@ impl Registration {
             region,
             bytes,
             owner: None,
-            _domain: domain.clone(),
+            domain: domain.clone(),
         })
     }
 
@@ -95,6 +95,11 @@ impl Registration {
                 memory: *unsafe { Box::from_raw(owner.as_ptr()) },
             }),
         }
+    }
+
+    #[inline]
+    pub(super) fn domain(&self) -> &ProtectionDomain {
+        &self.domain
     }
 
     pub(super) fn start(&self) -> *mut u8 {

@@ -129,14 +129,13 @@ fn a_peer_may_read_a_pool_that_asks_for_it_and_never_write_it() -> Outcome {
 }
 
 #[test]
-fn relaxed_ordering_reaches_the_kernel_only_when_asked_for() -> Outcome {
+fn a_pool_has_relaxed_ordering_unless_it_is_turned_off() -> Outcome {
     on_fabric(Fabric::new(), Profile::roce(), |rig| {
         let fabric = rig.a.card().fabric();
-        for relaxed in [false, true] {
+        let default = PoolOptions::new(1, 64);
+        for (options, relaxed) in [(default, true), (default.relaxed_ordering(false), false)] {
             fabric.start_command_log();
-            rig.a
-                .pd
-                .create_pool_with(&PoolOptions::new(1, 64).relaxed_ordering(relaxed))?;
+            let _pool = rig.a.pd.create_pool_with(&options)?;
             let log = fabric.take_command_log();
             let access = 1 | u32::from(relaxed) << 20;
             assert!(

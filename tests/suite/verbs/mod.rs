@@ -11,6 +11,7 @@ mod handles;
 mod limits;
 mod memory;
 mod operations;
+mod pools;
 mod send_ring;
 mod srq;
 mod states;
