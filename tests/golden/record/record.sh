@@ -1,14 +1,15 @@
 #!/usr/bin/env bash
-# Prints tests/data/frames.json from the rdma-core that is installed under PREFIX, by default /usr.
+# record.sh frames|keys [PREFIX]
+# Prints that file of tests/data from the rdma-core that is installed under PREFIX, by default /usr.
 # It needs a C compiler, and no card or root.
 set -euo pipefail
-here=$(dirname "$0") prefix=$(realpath "${1:-/usr}")
+here=$(dirname "$0") name=$1 prefix=$(realpath "${2:-/usr}")
 peer=$here/../../../benches/versus/peer
 work=$(mktemp -d)
 trap 'rm -r "$work"' EXIT
 
 cc -Wall -Werror -rdynamic -I"$peer" -I"$prefix/include" -L"$prefix/lib" -Wl,-rpath,"$prefix/lib" \
-    "$here/frames.c" "$peer/null_device.c" -libverbs -Wl,--no-as-needed -lmlx5 -o "$work/frames"
+    "$here/$name.c" "$peer/null_device.c" -libverbs -Wl,--no-as-needed -lmlx5 -o "$work/$name"
 
 verbs=$work/class/infiniband_verbs device=$work/class/infiniband/null_0
 mkdir -p "$verbs/uverbs0" "$device/device"
@@ -19,5 +20,5 @@ echo 1:3 >"$verbs/uverbs0/dev"
 echo '1: CA' >"$device/node_type"
 echo pci:v000015B3d00001017sv000015B3sd00000007bc02sc07i00 >"$device/device/modalias"
 
-library=$(realpath "$(ldd "$work/frames" | awk '/libmlx5/ { print $3 }')")
-env -i SYSFS_PATH="$work" "$work/frames" "${library##*/}"
+library=$(realpath "$(ldd "$work/$name" | awk '/libmlx5/ { print $3 }')")
+env -i SYSFS_PATH="$work" "$work/$name" "${library##*/}"
