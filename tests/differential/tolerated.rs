@@ -16,9 +16,8 @@ const TOLERATED: &[&[&str]] = &[
         "vector=",
         "EINVAL from the kernel, success embedded",
     ],
-    // Only the PCI face offers memory windows, for rdma-core's tests. The driver has none.
-    &["query-device", ".max_mw is"],
-    &["query-device", "device_cap_flags", "differ in 0x1020000"],
+    // The kernel registers a region on demand although no transport of the card can use one.
+    &["access_flags^0x40:", "success from the kernel, EOPNOTSUPP embedded"],
     // Only the PCI face offers RSS and segmentation, for the kernel's netdev. The driver has neither.
     &["query-device", ".rss_caps is"],
     &["query-device", ".max_wq_type_rq is"],

@@ -4,7 +4,8 @@ use zerocopy::IntoBytes;
 use zerocopy::big_endian::U64;
 
 use super::cqe::{Completion, Kind};
-use super::error::{Result, require};
+use super::error::{CommandError, Result, require};
+use super::moderation::{HeldEvent, Moderation};
 use super::{
     CardId, CqConfig, CqFailure, CqNumber, CqeSize, Doorbells, EventKind, Network, QpEvent,
     QpNumber, Region, Rule,
@@ -43,6 +44,8 @@ pub(super) struct Cq {
     pub failed: bool,
     /// Its completions are stamped from the real-time clock.
     pub real_time: bool,
+    pub moderation: Moderation,
+    pub held: Option<HeldEvent>,
     produced: u32,
     /// The consumer index as last read.
     consumed: u32,
@@ -54,6 +57,11 @@ pub(super) struct Cq {
 }
 
 impl Cq {
+    /// The completions that software had not read when it made `request`, and those since.
+    pub fn completions_since(&self, request: ArmRequest) -> u32 {
+        self.produced.wrapping_sub(request.0) & INDEX_MASK
+    }
+
     fn unread(&self) -> u32 {
         self.produced.wrapping_sub(self.consumed) & INDEX_MASK
     }
@@ -102,6 +110,8 @@ impl Network {
             config,
             failed: false,
             real_time: false,
+            moderation: Moderation::default(),
+            held: None,
             produced: 0,
             consumed: 0,
             solicited: None,
@@ -113,6 +123,11 @@ impl Network {
                 .insert(card, self.cards[card].profile.limits.completion_queues, cq)?;
         self.uar(card, page)?.cqs.insert(number);
         Ok(number)
+    }
+
+    /// The number of entries in a queue's present ring.
+    pub fn cq_entries(&self, cq: CqNumber) -> Result<u32> {
+        Ok(1 << self.cqs.get(cq)?.config.log_size)
     }
 
     /// Ends the old ring with a resize entry and goes on in a new one.
@@ -130,10 +145,14 @@ impl Network {
             "new size below the unread completions",
         )?;
         let marker = self.completion(Kind::Resize, QpNumber(0));
-        self.write_entry(cq, marker);
+        // Without the marker, software could not tell where the old ring ends.
+        if !self.write_entry(cq, marker) {
+            return Err(CommandError::BadState);
+        }
         let queue = &mut self.cqs[cq];
         // Software moves its unread entries up by one, and skips the marker without saying so.
         queue.consumed = queue.consumed.wrapping_add(1);
+        queue.solicited = queue.solicited.map(|end| end.wrapping_add(1));
         queue.config = CqConfig {
             ring,
             log_size,
@@ -146,6 +165,7 @@ impl Network {
     /// Destroys a completion queue that no queue uses.
     pub fn destroy_cq(&mut self, cq: CqNumber) -> Result<()> {
         let Cq { card, config, .. } = self.cqs.remove(cq)?;
+        self.held_events.retain(|&(_, held)| held != cq);
         if let Ok(uar) = self.uar(card, config.uar) {
             uar.cqs.remove(&cq);
         }
@@ -163,9 +183,9 @@ impl Network {
             cq.solicited = Some(cq.produced);
         }
         if let Some(request) = cq.armed
-            && (solicited || !request.solicited_only())
+            && (solicited || !request.solicited_only() || cq.held.is_some())
         {
-            self.notify(number, request);
+            self.notify_moderated(number, request);
         }
     }
 
@@ -301,7 +321,7 @@ impl Network {
             .filter(|armed| !armed.solicited_only())
             .or(Some(request));
         if end.is_some_and(|end| is_ahead(end, request.0)) {
-            self.notify(number, request);
+            self.notify_moderated(number, request);
         }
         if request.sequence() != expected {
             let detail = format!(
@@ -321,7 +341,8 @@ impl Network {
         }
     }
 
-    fn notify(&mut self, number: CqNumber, request: ArmRequest) {
+    pub(super) fn notify(&mut self, number: CqNumber, request: ArmRequest) {
+        self.forget_held_event(number);
         let cq = &mut self.cqs[number];
         cq.armed = None;
         cq.answered = Some(request.sequence());

@@ -106,6 +106,8 @@ pub struct Network {
     pub(super) steering: Steering,
     pub(super) ready: Vec<Task>,
     pub(super) timers: BTreeSet<(Duration, QpNumber)>,
+    /// When moderation must let each completion queue's event go.
+    pub(super) held_events: BTreeSet<(Duration, CqNumber)>,
     /// Failed queues that must flush receives posted from now on.
     pub(super) flushing: BTreeSet<QpNumber>,
     pub(super) rng: fastrand::Rng,
@@ -138,6 +140,7 @@ impl Network {
             steering: Steering::new(),
             ready: Vec::new(),
             timers: BTreeSet::new(),
+            held_events: BTreeSet::new(),
             flushing: BTreeSet::new(),
             garbage: Garbage::new(&mut rng),
             rng,
@@ -265,6 +268,7 @@ impl Network {
     /// Moves the clock forward, never back. Its origin is the face's choice.
     pub fn set_time(&mut self, now: Duration) {
         self.now = self.now.max(now);
+        self.raise_held_events();
         while let Some(&(due, qp)) = self.timers.first()
             && due <= self.now
         {
@@ -298,7 +302,8 @@ impl Network {
             .first()
             .map(|&(due, _)| due)
             .filter(|&due| due != Duration::MAX);
-        flush.into_iter().chain(timer).min()
+        let event = self.held_events.first().map(|&(due, _)| due);
+        [flush, timer, event].into_iter().flatten().min()
     }
 
     /// The oldest event.

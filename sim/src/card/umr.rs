@@ -194,11 +194,13 @@ impl Network {
         let index = Mkey(control.immediate.get()).index();
         let key = self.keys.on(by.card, index).map_err(|_| Syndrome::Bind)?;
         let privileged = self.qps[qp].config.transport == Transport::Umr;
+        // A key that is bound to no queue pair passes: libmlx5 invalidates indirect keys that way.
+        let bound_elsewhere = key.bound_to.is_some_and(|bound| bound != qp);
         let refused = !key.config.umr
             || !privileged && key.config.pd != by.pd
             || umr.has(UmrControl::ONLY_IF_FREE) && !key.config.free
             || umr.has(UmrControl::ONLY_IF_IN_USE) && key.config.free
-            || umr.has(UmrControl::ONLY_IF_BOUND_HERE) && key.bound_to != Some(qp);
+            || umr.has(UmrControl::ONLY_IF_BOUND_HERE) && bound_elsewhere;
         if refused {
             return Err(Syndrome::Bind.into());
         }

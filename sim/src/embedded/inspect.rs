@@ -50,6 +50,8 @@ pub struct LiveObjects {
     pub pds: usize,
     /// Memory regions.
     pub mrs: usize,
+    /// Memory windows.
+    pub windows: usize,
     /// Completion queues.
     pub cqs: usize,
     /// Shared receive queues.

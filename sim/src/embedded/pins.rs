@@ -6,6 +6,8 @@ use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use memmap2::MmapRaw;
+
 use super::caller::Caller;
 use super::errno::{EFAULT, EINVAL, ENOMEM, EPERM, Result, require};
 use crate::card::Memory;
@@ -20,6 +22,8 @@ pub(super) fn page_size() -> u64 {
 pub(super) struct Pin {
     pages: Range<u64>,
     writable: bool,
+    /// The card's own mapping of a dma-buf. Such pages are the exporter's, and count against no limit.
+    mapping: Option<MmapRaw>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -62,9 +66,10 @@ impl Ledger {
                 self.steps.remove(&end);
             }
         }
-        self.charged = self
-            .charged
-            .wrapping_add_signed(i64::from(by) * (pin.pages.end - pin.pages.start) as i64);
+        if pin.mapping.is_none() {
+            let size = (pin.pages.end - pin.pages.start) as i64;
+            self.charged = self.charged.wrapping_add_signed(i64::from(by) * size);
+        }
     }
 }
 
@@ -86,6 +91,7 @@ impl Pins {
         let pin = Pin {
             pages: address / page * page..end,
             writable,
+            mapping: None,
         };
         let mut ledger = self.ledger();
         let size = end - pin.pages.start;
@@ -100,6 +106,18 @@ impl Pins {
         require(is_accessible(&pin), EFAULT)?;
         ledger.adjust(&pin, 1);
         Ok(pin)
+    }
+
+    /// Holds the pages of a mapping, which lasts until they are unpinned.
+    pub fn attach(&self, mapping: MmapRaw, writable: bool) -> Pin {
+        let (start, page) = (mapping.as_ptr().addr() as u64, page_size());
+        let pin = Pin {
+            pages: start / page * page..(start + mapping.len() as u64).next_multiple_of(page),
+            writable,
+            mapping: Some(mapping),
+        };
+        self.ledger().adjust(&pin, 1);
+        pin
     }
 
     pub fn unpin(&self, pin: Pin) {

@@ -7,8 +7,10 @@ macro_rules! bytes {
 }
 
 mod cm_support;
+mod completion_queues;
 mod controls;
 mod ethernet;
+mod keys;
 mod queues;
 mod rdma_cm;
 mod refusals;

@@ -372,17 +372,23 @@ impl Context {
 
     /// Posts and rings a signalled WQE of one block.
     pub fn post_send(&self, qp: Queue, index: u32, opcode: u32, segments: &[u8]) {
+        self.post_with(qp, index, opcode, 0, 0, segments);
+    }
+
+    /// Posts and rings a signalled WQE that does not wrap, with more `flags`.
+    pub fn post_with(&self, qp: Queue, index: u32, opcode: u32, flags: u32, immediate: u32, segments: &[u8]) {
         let control = bytes![
             (index << 8 | opcode).to_be(),
             (qp.number << 8 | (1 + segments.len() as u32 / 16)).to_be(),
-            8u32.to_be(),
-            0u32
+            (8 | flags).to_be(),
+            immediate.to_be()
         ];
         poke(
             qp.ring + SEND_RING + u64::from(index) * 64,
             &bytes![control[..], *segments],
         );
-        poke(qp.record + 4, &(index + 1).to_be_bytes());
+        let blocks = (16 + segments.len() as u32).div_ceil(64);
+        poke(qp.record + 4, &(index + blocks).to_be_bytes());
         self.ring(0x800, at(&control, 0));
     }
 

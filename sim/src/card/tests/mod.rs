@@ -6,6 +6,7 @@ mod doorbells;
 mod ethernet;
 mod golden;
 mod keys;
+mod moderation;
 mod queues;
 mod rig;
 mod robustness;

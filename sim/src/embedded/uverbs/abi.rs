@@ -42,7 +42,7 @@ layouts! {
     DeviceResponseEx {
         base: DeviceResponse, comp_mask: u32, response_length: u32, odp_caps: [u64; 3], timestamp_mask: u64,
         core_clock_khz: u64, cap_flags: u64, rss_caps: [u32; 4], max_wq_type_rq: u32, raw_packet_caps: u32,
-        tag_caps: TagCaps, cq_moderation_caps: u64, max_dm_size: u64, xrc_odp_caps: u32, reserved: u32,
+        tag_caps: TagCaps, cq_moderation_caps: [u16; 4], max_dm_size: u64, xrc_odp_caps: u32, reserved: u32,
     }
     Mlx5DeviceResponse {
         comp_mask: u32, response_length: u32, tso_caps: [u32; 2], rss_caps: [u64; 2], cqe_compression: [u32; 2],
@@ -68,6 +68,9 @@ layouts! {
     OpenXrcd { response: u64, fd: i32, flags: i32 }
     RegisterMr { response: u64, start: u64, length: u64, iova: u64, pd: u32, access: u32 }
     MrResponse { handle: u32, lkey: u32, rkey: u32 }
+    AllocWindow { response: u64, pd: u32, kind: u8, reserved: [u8; 3] }
+    Mlx5AllocWindow { comp_mask: u32, entries: u8, reserved: [u8; 3] }
+    WindowResponse { handle: u32, rkey: u32 }
     AhAttr {
         dgid: [u8; 16], flow_label: u32, sgid_index: u8, hop_limit: u8, traffic_class: u8, reserved1: u8, dlid: u16,
         sl: u8, path_bits: u8, static_rate: u8, is_global: u8, port: u8, reserved2: u8,
@@ -92,6 +95,9 @@ layouts! {
         buffer: u64, record: u64, cqe_size: u32, compression: u8, compression_format: u8, flags: u16, uar: u16,
         reserved: [u8; 6],
     }
+    ResizeCq { response: u64, handle: u32, entries: u32 }
+    Mlx5ResizeCq { buffer: u64, cqe_size: u16, reserved: [u8; 6] }
+    ModifyCq { handle: u32, mask: u32, count: u16, period: u16, reserved: u32 }
     CreateSrq { response: u64, user_handle: u64, pd: u32, max_wr: u32, max_sge: u32, limit: u32 }
     CreateXsrq {
         response: u64, user_handle: u64, kind: u32, pd: u32, max_wr: u32, max_sge: u32, limit: u32, max_tags: u32,

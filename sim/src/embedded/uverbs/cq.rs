@@ -4,13 +4,13 @@ use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd};
 
 use super::Session;
-use super::abi::{CqResponse, CreateCq, CreateCqEx, Mlx5CreateCq, ResponseOnly};
+use super::abi::{CqResponse, CreateCq, CreateCqEx, Mlx5CreateCq, Mlx5ResizeCq, ModifyCq, ResizeCq, ResponseOnly};
 use super::context::{COMP_VECTORS, hand_over};
 use super::ioctl::Attributes;
 use super::methods::create_cq;
-use super::object::{Body, Cq, Resource, ring};
+use super::object::{Body, Cq, Kind, Resource, ring};
 use super::write::{Buffers, Call};
-use crate::card::{CqConfig, CqeSize, Region, UarPage};
+use crate::card::{CqConfig, CqeSize, Moderation, Region, UarPage};
 use crate::embedded::descriptor::{Descriptor, Role};
 use crate::embedded::errno::*;
 use crate::embedded::events::{Source, Subscription};
@@ -195,4 +195,55 @@ fn create(session: &mut Session<'_>, request: &CqRequest, driver: &Buffers) -> R
     }));
     driver.put_whole(&number.0)?;
     Ok(entries - 1)
+}
+
+impl Session<'_> {
+    fn find_cq(&self, handle: u32) -> Result<Cq> {
+        match self.find(handle, Kind::Cq)? {
+            Body::Cq(cq) => Ok(cq),
+            _ => Err(EINVAL),
+        }
+    }
+}
+
+pub(super) fn resize(session: &mut Session<'_>, call: &Call) -> Result {
+    let request: ResizeCq = session.request(call)?;
+    let number = session.find_cq(request.handle)?.number;
+    let most = 1 << session.device.profile.limits.log_cq_size;
+    require((1..=most).contains(&request.entries), EINVAL)?;
+    let entries = (request.entries + 1).next_power_of_two();
+    require(entries <= most, EINVAL)?;
+    // For an unchanged size the kernel reports success, and the card stays on the old ring.
+    if entries != session.network.cq_entries(number)? {
+        require(call.driver.input.len() >= size_of::<Mlx5ResizeCq>(), EFAULT)?;
+        let data: Mlx5ResizeCq = session.decode(&call.driver);
+        require(data.reserved == [0; 6], EINVAL)?;
+        let len = u64::from(entries) * u64::from(data.cqe_size);
+        session.pin_ring(call.driver.caller, data.buffer, len, true)?;
+        let entry_size = match data.cqe_size {
+            64 => CqeSize::Bytes64,
+            _ => CqeSize::Bytes128,
+        };
+        let region = Region::Range {
+            address: data.buffer,
+            len,
+        };
+        let log_size = entries.ilog2() as u8;
+        session.network.resize_cq(number, region, log_size, entry_size)?;
+        session.replace_ring(request.handle);
+        if let Some(memory) = session.device.queue_memory.get_mut(&Source::Cq(number)) {
+            memory.ring = ring(data.buffer, entries, data.cqe_size.into());
+        }
+    }
+    call.core.fill(&[entries - 1, 0])
+}
+
+pub(super) fn moderate(session: &mut Session<'_>, call: &Call) -> Result {
+    const MODERATION: u32 = 1;
+    let request: ModifyCq = session.request(call)?;
+    require(request.mask != 0 && request.reserved == 0, EINVAL)?;
+    require(request.mask == MODERATION, EOPNOTSUPP)?;
+    let number = session.find_cq(request.handle)?.number;
+    let ModifyCq { count, period, .. } = request;
+    Ok(session.network.moderate_cq(number, Moderation { count, period })?)
 }

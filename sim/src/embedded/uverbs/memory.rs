@@ -7,7 +7,7 @@ use super::Session;
 use super::abi::{AccessBits, MrResponse, OpenXrcd, RegisterMr, ResponseOnly};
 use super::object::{Body, Resource};
 use super::write::Call;
-use crate::card::{Access, MkeyConfig, Region, Translation};
+use crate::card::{Access, Mkey, MkeyConfig, Region, Translation};
 use crate::embedded::errno::*;
 use crate::embedded::pins::page_size;
 
@@ -36,6 +36,25 @@ impl AccessBits {
             .map(|(bit, _)| bit)
             .collect()
     }
+
+    pub(super) fn check_for_region(self) -> Result {
+        let peer_writes = self.intersects(Self::REMOTE_WRITE | Self::REMOTE_ATOMIC);
+        require(self.contains(Self::LOCAL_WRITE) || !peer_writes, EINVAL)?;
+        require(!self.intersects(Self::ON_DEMAND | Self::FLUSH), EOPNOTSUPP)
+    }
+}
+
+impl Session<'_> {
+    /// Creates a key for the object being made, with the kernel's choice of its low byte.
+    pub(super) fn create_key(&mut self, config: MkeyConfig) -> Result<Mkey> {
+        // A changing low byte keeps a stale key from reaching the next region that gets its index.
+        let variant = self.device.last_key_variant.wrapping_add(1);
+        self.device.last_key_variant = variant;
+        let config = MkeyConfig { variant, ..config };
+        let key = self.network.create_mkey(self.device.card, config)?;
+        self.acquired.push(Resource::Key(key));
+        Ok(key)
+    }
 }
 
 pub(super) fn alloc_pd(session: &mut Session<'_>, call: &Call) -> Result {
@@ -60,15 +79,7 @@ pub(super) fn register(session: &mut Session<'_>, call: &Call) -> Result {
     require(start % page_size() == iova % page_size(), EINVAL)?;
     let handle = session.new_handle()?;
     let access = AccessBits::from_bits(access).ok_or(EINVAL)?;
-    let peer_writes = access.intersects(AccessBits::REMOTE_WRITE | AccessBits::REMOTE_ATOMIC);
-    require(
-        access.contains(AccessBits::LOCAL_WRITE) || !peer_writes,
-        EINVAL,
-    )?;
-    require(
-        !access.intersects(AccessBits::ON_DEMAND | AccessBits::FLUSH),
-        EOPNOTSUPP,
-    )?;
+    access.check_for_region()?;
     let pd = session.parent_pd(pd)?;
     session.pin(
         call.core.caller,
@@ -77,11 +88,9 @@ pub(super) fn register(session: &mut Session<'_>, call: &Call) -> Result {
         access.intersects(AccessBits::LOCAL_WRITE | AccessBits::WINDOW_BIND),
     )?;
 
-    // A changing low byte keeps a stale key from reaching the next region that gets its index.
-    session.device.last_key_variant = session.device.last_key_variant.wrapping_add(1);
     let config = MkeyConfig {
         pd,
-        variant: session.device.last_key_variant,
+        variant: 0,
         access: access.for_card(),
         start: iova,
         len: Some(length),
@@ -93,8 +102,7 @@ pub(super) fn register(session: &mut Session<'_>, call: &Call) -> Result {
         umr: false,
         invalidate: session.device.invalidatable_regions,
     };
-    let key = session.network.create_mkey(session.device.card, config)?;
-    session.acquired.push(Resource::Key(key));
+    let key = session.create_key(config)?;
     session.created = Some(Body::Mr);
     call.core.fill(&MrResponse {
         handle,

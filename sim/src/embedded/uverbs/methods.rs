@@ -6,7 +6,7 @@ use super::ioctl::Shape::*;
 use super::ioctl::{Attributes, DRIVER_IN, DRIVER_OUT, Method, Presence, Shape};
 use super::object::Kind;
 use super::write::{self, Call};
-use super::{Session, context, cq, qp_request, query, srq};
+use super::{Session, context, cq, dma_buf, qp_request, query, srq};
 use crate::embedded::descriptor::Role;
 use crate::embedded::errno::*;
 
@@ -107,6 +107,17 @@ attributes! {
         NUMBER = 13: OUT_32, Optional;
         ..DRIVER_INPUT, ..DRIVER_OUTPUT
     }
+    register_dma_buf {
+        HANDLE = 0: NewHandle, Mandatory;
+        PD = 1: Handle(Kind::Pd), Mandatory;
+        OFFSET = 2: IN_64, Mandatory;
+        LENGTH = 3: IN_64, Mandatory;
+        IOVA = 4: IN_64, Mandatory;
+        DESCRIPTOR = 5: IN_32, Mandatory;
+        ACCESS = 6: FLAGS, Optional;
+        LKEY = 7: OUT_32, Mandatory;
+        RKEY = 8: OUT_32, Mandatory;
+    }
     alloc_events {
         DESCRIPTOR = 0: NewDescriptor, Mandatory;
     }
@@ -157,6 +168,8 @@ pub(super) fn lookup(object: u16, method: u16) -> Option<Method> {
         (5, 1) => destroy!("DESTROY_SRQ", Srq, 0, OUT_32),
         (6, 0) => destroy!("DESTROY_AH", Ah, 0),
         (7, 1) => destroy!("DEREG_MR", Mr, 0),
+        (7, 4) => native("REG_DMABUF_MR", register_dma_buf::ALL, dma_buf::register),
+        (8, 0) => destroy!("DEALLOC_MW", Window, 0),
         (9, 0) => destroy!("DESTROY_FLOW", Flow, 0),
         (10, 0) => destroy!("CLOSE_XRCD", Xrcd, 0),
         (16, 0) => native(

@@ -4,6 +4,7 @@ pub(super) mod abi;
 mod address;
 mod context;
 mod cq;
+mod dma_buf;
 mod flow;
 mod flow_spec;
 mod ioctl;
@@ -16,6 +17,7 @@ mod qp_query;
 mod qp_request;
 mod query;
 mod srq;
+mod window;
 mod write;
 
 use std::collections::BTreeMap;

@@ -22,6 +22,7 @@ pub(super) enum Kind {
     Srq,
     Ah,
     Mr,
+    Window,
     Flow,
     Xrcd,
     Uar,
@@ -52,6 +53,7 @@ pub(super) enum Body {
     Srq(Srq),
     Ah,
     Mr,
+    Window,
     Flow,
     Xrcd(XrcdNumber),
     Uar,
@@ -66,6 +68,7 @@ impl Body {
             Self::Srq(_) => Kind::Srq,
             Self::Ah => Kind::Ah,
             Self::Mr => Kind::Mr,
+            Self::Window => Kind::Window,
             Self::Flow => Kind::Flow,
             Self::Xrcd(_) => Kind::Xrcd,
             Self::Uar => Kind::Uar,
@@ -127,6 +130,7 @@ impl OpenFile {
                 Body::Srq(_) => &mut live.srqs,
                 Body::Ah => &mut live.ahs,
                 Body::Mr => &mut live.mrs,
+                Body::Window => &mut live.windows,
                 Body::Flow => &mut live.flows,
                 Body::Xrcd(_) => &mut live.xrcds,
                 Body::Uar => &mut live.uars,
@@ -310,6 +314,17 @@ impl Session<'_> {
     ) -> Result {
         self.pin(caller, address, len, writable)?;
         require(address.is_multiple_of(64), EINVAL)
+    }
+
+    /// Gives an object the ring that this command has pinned, and unpins the one that it had.
+    pub(super) fn replace_ring(&mut self, handle: u32) {
+        let is_ring = |resource: &&mut Resource| matches!(resource, Resource::Pin(_));
+        let old = self.file.objects[handle].resources.iter_mut().find(is_ring);
+        if let Some((old, new)) = old.zip(self.acquired.iter_mut().find(is_ring)) {
+            std::mem::swap(old, new);
+        }
+        let replaced = std::mem::take(&mut self.acquired);
+        self.release(replaced);
     }
 
     pub(super) fn pin_record(&mut self, caller: Caller, address: u64) -> Result {

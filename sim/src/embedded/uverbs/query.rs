@@ -9,7 +9,7 @@ use super::abi::*;
 use super::ioctl::Attributes;
 use super::methods::{gid_entry, gid_table, query_port};
 use super::write::Call;
-use crate::card::{self, GidKind, SUBNET_MANAGER_LID};
+use crate::card::{self, GidKind, Moderation, SUBNET_MANAGER_LID};
 use crate::embedded::caller::cleared_from;
 use crate::embedded::errno::*;
 use crate::embedded::identity::{ACK_DELAY, PKEYS};
@@ -24,8 +24,10 @@ bitflags::bitflags! {
         const PORT_ACTIVE_EVENT = 1 << 10;
         const SYSTEM_IMAGE_GUID = 1 << 11;
         const RNR_NAK = 1 << 12;
+        const WINDOWS = 1 << 17;
         const XRC = 1 << 20;
         const MEMORY_EXTENSIONS = 1 << 21;
+        const WINDOWS_OF_TYPE_2B = 1 << 24;
         const RAW_CHECKSUM = 1 << 26;
         const FLOW_STEERING = 1 << 29;
         const RAW_SCATTER_FCS = 1 << 34;
@@ -40,6 +42,7 @@ pub(super) fn device(session: &mut Session<'_>, call: &Call) -> Result {
 }
 
 pub(super) fn device_extended(session: &mut Session<'_>, call: &Call) -> Result {
+    const PAGING: u64 = 1;
     const VLAN_STRIPPING_FCS_AND_CHECKSUM: u32 = 0b111;
     session.context()?;
     let request: QueryDeviceEx = session.request(call)?;
@@ -64,6 +67,9 @@ pub(super) fn device_extended(session: &mut Session<'_>, call: &Call) -> Result 
         } else {
             0
         },
+        // dma-bufs rest on paging, which no transport offers for ordinary memory.
+        odp_caps: [PAGING, 0, 0],
+        cq_moderation_caps: [u16::MAX, Moderation::MAX_PERIOD, 0, 0],
         ..DeviceResponseEx::new_zeroed()
     };
     if let Some(log_size) = profile.log_tag_list_size {
@@ -226,6 +232,7 @@ impl Session<'_> {
             max_cq: limits.completion_queues,
             max_cqe: (1 << limits.log_cq_size) - 1,
             max_mr: limits.memory_keys,
+            max_mw: limits.memory_keys,
             max_pd: limits.protection_domains,
             max_qp_rd_atom: read_depth,
             max_res_rd_atom: read_depth.saturating_mul(limits.queue_pairs),

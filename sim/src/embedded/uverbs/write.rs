@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::abi::*;
 use super::object::Kind;
 use super::{
-    Session, address, context, cq, flow, memory, qp_modify, qp_query, qp_request, query, srq,
+    Session, address, context, cq, flow, memory, qp_modify, qp_query, qp_request, query, srq, window,
 };
 use crate::embedded::caller::{Caller, cleared_from, zero_extended};
 use crate::embedded::errno::*;
@@ -136,6 +136,15 @@ pub(super) fn lookup(command: u32) -> Result<WriteCommand> {
         (false, 13) => core("DEREG_MR", handle, 0, |session, call| {
             destroy(session, call, Kind::Mr)
         }),
+        (false, 14) => driver(
+            "ALLOC_MW",
+            size_of::<AllocWindow>(),
+            size_of::<WindowResponse>(),
+            window::allocate,
+        ),
+        (false, 16) => core("DEALLOC_MW", handle, 0, |session, call| {
+            destroy(session, call, Kind::Window)
+        }),
         (false, 17) => core(
             "CREATE_COMP_CHANNEL",
             size_of::<ResponseOnly>(),
@@ -148,6 +157,7 @@ pub(super) fn lookup(command: u32) -> Result<WriteCommand> {
             offset_of!(CqResponse, comp_mask),
             cq::create_plain,
         ),
+        (false, 19) => driver("RESIZE_CQ", size_of::<ResizeCq>(), 8, cq::resize),
         (false, 20) => core("DESTROY_CQ", with_response, 8, |session, call| {
             destroy_and_count(session, call, Kind::Cq)
         }),
@@ -218,6 +228,7 @@ pub(super) fn lookup(command: u32) -> Result<WriteCommand> {
         (true, 26) => core("MODIFY_QP", 0, 0, qp_modify::modify_extended),
         (true, 50) => core("CREATE_FLOW", 0, 0, flow::create),
         (true, 51) => core("DESTROY_FLOW", 0, 0, flow::destroy),
+        (true, 57) => core("MODIFY_CQ", 0, 0, cq::moderate),
         _ => return Err(EOPNOTSUPP),
     })
 }

@@ -8,6 +8,7 @@ use crate::pci::layout::caps::{AtomicCaps, EthernetCaps, FlowTableCaps, GeneralC
 
 const GENERAL: u16 = 0;
 const ETHERNET: u16 = 1;
+const PAGING: u16 = 2;
 const ATOMIC: u16 = 3;
 const ROCE: u16 = 4;
 const FLOW_TABLE: u16 = 7;
@@ -24,6 +25,8 @@ fn page(command: &Command) -> u16 {
 pub fn query(profile: &Profile, command: &Command) -> Outcome {
     match (page(command), profile.link) {
         (GENERAL, _) => Answer::after_header(&general(profile)),
+        // All zeros: no transport takes page faults, and a dma-buf is mapped when it is registered.
+        (PAGING, _) => Answer::done(),
         (ATOMIC, _) => Answer::after_header(&atomic()),
         (ETHERNET, Link::Ethernet) => Answer::after_header(&ethernet(profile)),
         (ROCE, Link::Ethernet) => Answer::after_header(&roce(profile)),
@@ -58,6 +61,8 @@ fn general(profile: &Profile) -> GeneralCaps {
         C::END_PAD,
         C::SCTR_DATA_CQE,
         C::CQ_RESIZE,
+        C::CQ_MODERATION,
+        C::PAGING,
         C::MEMORY_WINDOWS,
         C::RELAXED_ORDERING_WRITE,
         C::UMR_EXTENDED_TRANSLATION_OFFSET,

@@ -1,7 +1,7 @@
 //! Commands on completion queues.
 
 use super::{Firmware, ring};
-use crate::card::{CqConfig, CqNumber, CqeSize, Network, Region, UarPage};
+use crate::card::{CqConfig, CqNumber, CqeSize, Moderation, Network, Region, UarPage};
 use crate::pci::command::{Answer, Command, Outcome, Refusal, no_such, refuse_if, unimplemented};
 use crate::pci::events::EqNumber;
 use crate::pci::layout::Layout;
@@ -24,6 +24,7 @@ impl Firmware {
             ignore_overrun: input.get(CqCommand::IGNORE_OVERRUN),
         };
         let cq = network.create_cq(self.card, config)?;
+        network.moderate_cq(cq, moderation(&input))?;
         self.cq_events.insert(cq, events);
         Answer::created(cq)
     }
@@ -35,12 +36,26 @@ impl Firmware {
     }
 }
 
-pub fn resize(network: &mut Network, command: &Command) -> Outcome {
+pub fn modify(network: &mut Network, command: &Command) -> Outcome {
     const RESIZE: u16 = 1;
-    refuse_if(command.modifier() != RESIZE, "interrupt moderation")?;
+    const PERIOD_AND_COUNT: u32 = 0b11;
     let input: CqCommand = command.parse()?;
+    if command.modifier() != RESIZE {
+        refuse_if(
+            input.get(CqCommand::FIELDS) != PERIOD_AND_COUNT,
+            "changes to a completion queue other than its size and moderation",
+        )?;
+        return Answer::after(network.moderate_cq(command.number(), moderation(&input)));
+    }
     let (ring, log_size) = (cq_ring(command, &input), input.get(CqCommand::LOG_SIZE));
     Answer::after(network.resize_cq(command.number(), ring, log_size, entry_size(&input)?))
+}
+
+fn moderation(input: &CqCommand) -> Moderation {
+    Moderation {
+        count: input.get(CqCommand::MODERATION_COUNT),
+        period: input.get(CqCommand::MODERATION_PERIOD),
+    }
 }
 
 fn cq_ring(command: &Command, input: &CqCommand) -> Region {

@@ -131,7 +131,7 @@ impl Firmware {
             DestroyKey => key::destroy(network, command),
 
             CreateCq => self.create_cq(network, command),
-            ModifyCq => completion::resize(network, command),
+            ModifyCq => completion::modify(network, command),
             DestroyCq => self.destroy_cq(network, command.number()),
 
             CreateQp => self.create_qp(network, command),

@@ -33,6 +33,9 @@ layouts! {
         ROCE: bool = 0x21d,
         ATOMIC: bool = 0x21e,
         CQ_RESIZE: bool = 0x221,
+        CQ_MODERATION: bool = 0x222,
+        /// On-demand paging, without which Linux registers no dma-buf.
+        PAGING: bool = 0x227,
         BLOCK_LB_MC: bool = 0x228,
         MEMORY_WINDOWS: bool = 0x231,
         XRC: bool = 0x23c,

@@ -27,8 +27,10 @@ layouts! {
         CONTEXT: KeyContext = 0x80,
     }
 
-    /// Creates or resizes a completion queue. The ring's page list follows.
+    /// Creates or changes a completion queue. The ring's page list follows.
     CqCommand[0x880] {
+        /// Which fields a change sets, one bit for each.
+        FIELDS: u32 = 0x60,
         /// 0 for entries of 64 bytes, 1 for 128.
         ENTRY_SIZE: u8 = 0x88 / 3,
         IGNORE_OVERRUN: bool = 0x8e,
@@ -36,6 +38,8 @@ layouts! {
         PAGE_OFFSET: u8 = 0xd4 / 6,
         LOG_SIZE: u8 = 0xe3 / 5,
         UAR: u32 = 0xe8 / 24,
+        MODERATION_PERIOD: u16 = 0x104 / 12,
+        MODERATION_COUNT: u16 = 0x110,
         EQ: u32 = 0x120,
         LOG_PAGE_SIZE: u8 = 0x143 / 5,
         RECORD: u64 = 0x240,
