@@ -17,7 +17,10 @@ const TOLERATED: &[&[&str]] = &[
         "EINVAL from the kernel, success embedded",
     ],
     // The kernel registers a region on demand although no transport of the card can use one.
-    &["access_flags^0x40:", "success from the kernel, EOPNOTSUPP embedded"],
+    &[
+        "access_flags^0x40:",
+        "success from the kernel, EOPNOTSUPP embedded",
+    ],
     // Only the PCI face offers RSS and segmentation, for the kernel's netdev. The driver has neither.
     &["query-device", ".rss_caps is"],
     &["query-device", ".max_wq_type_rq is"],

@@ -31,6 +31,8 @@ pub(super) struct Progress {
     pub timeouts: u8,
     pub refusals: u8,
     pub established: bool,
+    /// The WQE after a window's bind, until it has been checked for its fence.
+    pub after_bind: Option<u16>,
     /// Rendezvous that the card is finishing by itself.
     pub transfers: VecDeque<Transfer>,
 }

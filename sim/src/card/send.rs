@@ -187,6 +187,7 @@ impl Network {
         wqe: &[u8; MAX_WQE],
         done: &mut Completion,
     ) -> Result<(), Setback> {
+        self.check_fence(number, control);
         let Qp {
             card,
             ref config,

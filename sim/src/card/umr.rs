@@ -6,8 +6,8 @@ use zerocopy::big_endian::{U16, U32, U64};
 use super::cqe::Syndrome;
 use super::memory::Buffer;
 use super::mkey::Key;
-use super::wqe::{Control, DataSegment, SEGMENT, Segments, Setback, layouts};
-use super::{Access, Mkey, Network, PdNumber, QpNumber, Region, Translation, Transport};
+use super::wqe::{Control, DataSegment, SEGMENT, Segments, Setback, layouts, opcode};
+use super::{Access, Mkey, Network, PdNumber, QpNumber, Region, Rule, Translation, Transport};
 
 /// The longest translation table, in bytes: 64 GiB in pages of 4 KiB.
 const MAX_TABLE: usize = 128 << 20;
@@ -208,6 +208,28 @@ impl Network {
         key.set_table(umr.table_offset(), &table)
             .ok_or(Syndrome::Bind)?;
         key.set_fields(umr.mask.get(), context);
+        if !privileged && key.config.translation == Translation::Indirect && !key.config.free {
+            let next = control.index.get().wrapping_add(control.blocks());
+            self.qps[qp].progress.after_bind = Some(next);
+        }
         Ok(())
+    }
+
+    /// A real card may start an unfenced request before the bind ahead of it has taken effect. This one
+    /// never does, so it reports the request instead. libmlx5 and Linux both fence it.
+    pub(super) fn check_fence(&mut self, qp: QpNumber, control: &Control) {
+        const FENCE_MODE: u8 = 0xe0;
+        /// The small fence alone, with strong ordering, and with the ordinary fence.
+        const WAITS_FOR_UMR: [u8; 3] = [0x20, 0x60, 0x80];
+        let (queue, index) = (&mut self.qps[qp], control.index.get());
+        let follows_bind = queue.progress.after_bind.take_if(|next| *next == index);
+        if follows_bind.is_some()
+            && control.opcode != opcode::NOP
+            && !WAITS_FOR_UMR.contains(&(control.flags & FENCE_MODE))
+        {
+            let (card, flags) = (queue.card, control.flags);
+            let detail = format!("queue {:#x}, WQE {index}: its flags are {flags:#04x}", qp.0);
+            self.violate(card, Rule::BindFence, detail);
+        }
     }
 }

@@ -48,6 +48,7 @@ rules! {
     WqeSize => "a WQE's size covers its segments and fits the queue",
     Opcode => "a WQE's opcode suits its queue",
     Segment => "a WQE's segments are well formed",
+    BindFence => "the request after a memory window's bind carries the small fence",
     SendBeforeReady => "a queue is ready to send before its doorbell rings",
     DoorbellBeforeRecord => "the doorbell record is written before the doorbell",
     DoorbellTarget => "a doorbell names a queue of its own UAR page",

@@ -24,11 +24,15 @@ fn complete(context: &Context, qp: Queue, indexes: std::ops::Range<u32>) {
 fn resize(context: &Context, cq: Queue, entries: u32, ring: u64) -> Answer<u32> {
     poke(ring, &[0xf0; 4096]);
     let request = bytes![cq.handle, entries, ring, 64u64];
-    context.call(19, &request, 8).map(|response| at(&response, 0))
+    context
+        .call(19, &request, 8)
+        .map(|response| at(&response, 0))
 }
 
 fn is_pinned(context: &Context, address: u64) -> bool {
-    context.card.is_pinned(address as usize..address as usize + 1)
+    context
+        .card
+        .is_pinned(address as usize..address as usize + 1)
 }
 
 #[test]
@@ -38,7 +42,10 @@ fn a_resize_ends_the_old_ring_and_goes_on_one_entry_later() {
     let qp = connected(&context, cq);
     complete(&context, qp, 0..3);
     assert_eq!(resize(&context, cq, 40, ring), Ok(63));
-    assert_eq!([cq.ring, ring].map(|ring| is_pinned(&context, ring)), [false, true]);
+    assert_eq!(
+        [cq.ring, ring].map(|ring| is_pinned(&context, ring)),
+        [false, true]
+    );
     let described = context.card.cqs()[0].ring.unwrap();
     assert_eq!((described.address as u64, described.entries), (ring, 64));
 
@@ -48,7 +55,13 @@ fn a_resize_ends_the_old_ring_and_goes_on_one_entry_later() {
     assert_eq!(kinds, [15, 0, 15]);
     context.destroy(27, qp).unwrap();
     context.destroy(20, cq).unwrap();
-    assert_eq!((context.card.pinned_bytes(), context.card.fabric().violations()), (0, vec![]));
+    assert_eq!(
+        (
+            context.card.pinned_bytes(),
+            context.card.fabric().violations()
+        ),
+        (0, vec![])
+    );
 }
 
 #[test]
@@ -61,14 +74,21 @@ fn a_resize_that_is_refused_or_needless_keeps_the_old_ring() {
     for entries in [0, 3, 1 << 22] {
         assert_eq!(resize(&context, cq, entries, ring), Err(EINVAL));
     }
-    context.card.set_memlock_limit(Some(context.card.pinned_bytes()));
+    context
+        .card
+        .set_memlock_limit(Some(context.card.pinned_bytes()));
     assert_eq!(resize(&context, cq, 31, ring), Err(ENOMEM));
     complete(&context, qp, 4..5);
-    assert_eq!((completions(cq), is_pinned(&context, ring)), (vec![0; 5], false));
+    assert_eq!(
+        (completions(cq), is_pinned(&context, ring)),
+        (vec![0; 5], false)
+    );
 }
 
 fn moderate(context: &Context, cq: Queue, mask: u32, count: u16, period: u16) -> Answer<()> {
-    context.call_extended(57, &bytes![cq.handle, mask, count, period, 0u32], &[], 0).map(drop)
+    context
+        .call_extended(57, &bytes![cq.handle, mask, count, period, 0u32], &[], 0)
+        .map(drop)
 }
 
 #[test]

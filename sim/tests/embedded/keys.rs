@@ -5,7 +5,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
 use libc::{EBADF, EBUSY, EINVAL, EOPNOTSUPP};
-use mlx5_sim::Profile;
+use mlx5_sim::{Profile, Rule};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use zerocopy::IntoBytes;
 
@@ -37,12 +37,18 @@ impl<'a> Loop<'a> {
         let cq = context.cq(-1).unwrap();
         let qp = context.qp(RC, cq);
         context.connect(qp);
-        Self { context, cq, qp, posted: 0 }
+        Self {
+            context,
+            cq,
+            qp,
+            posted: 0,
+        }
     }
 
     /// Runs a request, and returns the syndrome of the last completion, or 0.
     fn run(&mut self, opcode: u32, key: u32, segments: &[u8]) -> u8 {
-        self.context.post_with(self.qp, self.posted, opcode, SMALL_FENCE, key, segments);
+        self.context
+            .post_with(self.qp, self.posted, opcode, SMALL_FENCE, key, segments);
         self.posted += (16 + segments.len() as u32).div_ceil(64);
         self.context.settle();
         let kinds = completions(self.cq);
@@ -54,14 +60,32 @@ impl<'a> Loop<'a> {
 
     fn write(&mut self, key: u32, address: u64, data: [u8; 4]) -> u8 {
         let remote = bytes![address.to_be(), key.to_be(), 0u32];
-        self.run(WRITE, 0, &bytes![remote[..], 0x8000_0004u32.to_be(), data, 0u64])
+        self.run(
+            WRITE,
+            0,
+            &bytes![remote[..], 0x8000_0004u32.to_be(), data, 0u64],
+        )
     }
 
     /// Opens eight bytes of a region for writing, under `key`.
     fn bind(&mut self, key: u32, region: u32, address: u64) -> u8 {
-        let control = bytes![0xb0u8, [0u8; 4], 4u8, 0u16, 0x203c_6041u64.to_be(), [0u8; 32]];
+        let control = bytes![
+            0xb0u8,
+            [0u8; 4],
+            4u8,
+            0u16,
+            0x203c_6041u64.to_be(),
+            [0u8; 32]
+        ];
         let owner = (self.qp.number << 8 | key & 0xff).to_be();
-        let fields = bytes![[0u8, 0, 0x20, 0], owner, 0u64, address.to_be(), 8u64.to_be(), [0u8; 32]];
+        let fields = bytes![
+            [0u8, 0, 0x20, 0],
+            owner,
+            0u64,
+            address.to_be(),
+            8u64.to_be(),
+            [0u8; 32]
+        ];
         let list = bytes![8u32.to_be(), region.to_be(), address.to_be(), [0u8; 48]];
         self.run(UMR, key, &[control, fields, list].concat())
     }
@@ -90,7 +114,9 @@ fn a_window_is_an_object_of_its_domain() {
     assert_eq!(context.free(4, context.pd), Err(EBUSY));
     assert_eq!(context.free(13, first), Err(EINVAL));
     context.free(16, first).unwrap();
-    ioctl(&context.file, 8, 0, &[(0, 0, 1, second.into())]).0.unwrap();
+    ioctl(&context.file, 8, 0, &[(0, 0, 1, second.into())])
+        .0
+        .unwrap();
     context.free(4, context.pd).unwrap();
 }
 
@@ -128,7 +154,10 @@ fn a_window_serves_only_its_own_qp_and_bytes() {
     let (key, region, address) = window_and_region(&context, 2);
     let mut owner = Loop::new(&context);
     assert_eq!(owner.bind(key, region, address), 0);
-    assert_eq!(Loop::new(&context).write(key, address, *b"else"), REMOTE_ACCESS_ERROR);
+    assert_eq!(
+        Loop::new(&context).write(key, address, *b"else"),
+        REMOTE_ACCESS_ERROR
+    );
     assert_eq!(Loop::new(&context).invalidate(key), BIND_ERROR);
     assert_eq!(Loop::new(&context).bind(key, region, address), BIND_ERROR);
     assert_eq!(owner.write(key, address + 5, *b"past"), REMOTE_ACCESS_ERROR);
@@ -160,8 +189,28 @@ fn a_window_stays_bound_to_the_number_of_a_destroyed_qp() {
     assert_eq!(heir.write(key, address, *b"dead"), REMOTE_ACCESS_ERROR);
 }
 
+#[test]
+fn the_request_after_a_bind_needs_the_small_fence() {
+    for (fence, broken) in [(0, true), (0x20, false), (0x40, true), (0x80, false)] {
+        let context = Context::stepped(Profile::infiniband());
+        let (key, region, address) = window_and_region(&context, 2);
+        let mut qp = Loop::new(&context);
+        assert_eq!(qp.bind(key, region, address), 0);
+        context.post_with(qp.qp, qp.posted, WRITE, fence, 0, &[0; 16]);
+        context.settle();
+        let violations = context.card.fabric().violations();
+        let rules: Vec<_> = violations.iter().map(|violation| violation.rule).collect();
+        assert_eq!(rules, Vec::from_iter(broken.then_some(Rule::BindFence)));
+    }
+}
+
 /// Returns the handle and the key.
-fn register_dma_buf(context: &Context, fd: i32, [offset, length, iova]: [u64; 3], access: u64) -> Answer<(u32, u32)> {
+fn register_dma_buf(
+    context: &Context,
+    fd: i32,
+    [offset, length, iova]: [u64; 3],
+    access: u64,
+) -> Answer<(u32, u32)> {
     let (mut lkey, mut rkey) = (0u32, 0u32);
     let attrs = [
         (0, 0, 1, 0),
@@ -188,10 +237,13 @@ fn memfd(len: u64) -> File {
 fn a_dma_buf_is_reached_by_its_iova_and_locks_no_memory() {
     let context = Context::stepped(Profile::infiniband());
     let mut qp = Loop::new(&context);
-    context.card.set_memlock_limit(Some(context.card.pinned_bytes()));
+    context
+        .card
+        .set_memlock_limit(Some(context.card.pinned_bytes()));
     let (file, pinned) = (memfd(1 << 18), context.card.pinned_bytes());
     let lent = file.try_clone().unwrap();
-    let (handle, key) = register_dma_buf(&context, lent.as_raw_fd(), [0x1_0010, 64, 0x10], 3).unwrap();
+    let (handle, key) =
+        register_dma_buf(&context, lent.as_raw_fd(), [0x1_0010, 64, 0x10], 3).unwrap();
     drop(lent);
     assert_eq!(context.card.pinned_bytes(), pinned);
     assert_eq!(qp.write(key, 0x14, *b"iova"), 0);
@@ -211,13 +263,23 @@ fn a_dma_buf_is_checked_as_the_kernel_checks_it() {
         ("past its end", fd, [4096, 4097, 0], 1, EINVAL),
         ("an end that wraps", fd, [4096, u64::MAX, 0], 1, EINVAL),
         ("no bytes", fd, [0, 0, 0], 1, EINVAL),
-        ("an iova at another place in its page", fd, [8, 8, 0], 1, EINVAL),
+        (
+            "an iova at another place in its page",
+            fd,
+            [8, 8, 0],
+            1,
+            EINVAL,
+        ),
         ("remote writes without local ones", fd, [0, 8, 0], 2, EINVAL),
         ("the right to bind windows", fd, [0, 8, 0], 0x11, EINVAL),
         ("a pipe", pipe.as_raw_fd(), [0, 8, 0], 1, EINVAL),
         ("no descriptor", -1, [0, 8, 0], 1, EBADF),
     ] {
-        assert_eq!(register_dma_buf(&context, fd, range, access), Err(errno), "{why}");
+        assert_eq!(
+            register_dma_buf(&context, fd, range, access),
+            Err(errno),
+            "{why}"
+        );
     }
     assert_eq!(context.card.live_objects().mrs, 0);
     context.free(4, context.pd).unwrap();

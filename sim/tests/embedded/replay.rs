@@ -17,7 +17,7 @@ fn chosen_by_the_card(command: &str, len: usize, offset: usize) -> bool {
         ("GET_CONTEXT", 80) => offset < 12,
         // GUIDs, counts of objects, optional features and the acknowledgement delay.
         ("QUERY_DEVICE", 304 | 416) => {
-            matches!(offset, 8..24 | 52..56 | 60..64 | 72..76 | 80..88 | 96..100 | 108..112 | 132..144 | 156..160 | 170 | 224..232)
+            matches!(offset, 8..24 | 52..56 | 60..64 | 72..76 | 80..88 | 96..100 | 108..112 | 120..124 | 132..144 | 156..160 | 170 | 184 | 224..232 | 280..284)
         }
         // The port's capability mask, the GID table's length, and the LIDs.
         ("QUERY_PORT", _) => matches!(offset, 0..4 | 16..20 | 22..26),

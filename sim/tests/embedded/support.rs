@@ -376,7 +376,15 @@ impl Context {
     }
 
     /// Posts and rings a signalled WQE that does not wrap, with more `flags`.
-    pub fn post_with(&self, qp: Queue, index: u32, opcode: u32, flags: u32, immediate: u32, segments: &[u8]) {
+    pub fn post_with(
+        &self,
+        qp: Queue,
+        index: u32,
+        opcode: u32,
+        flags: u32,
+        immediate: u32,
+        segments: &[u8],
+    ) {
         let control = bytes![
             (index << 8 | opcode).to_be(),
             (qp.number << 8 | (1 + segments.len() as u32 / 16)).to_be(),

@@ -4,7 +4,9 @@ use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd};
 
 use super::Session;
-use super::abi::{CqResponse, CreateCq, CreateCqEx, Mlx5CreateCq, Mlx5ResizeCq, ModifyCq, ResizeCq, ResponseOnly};
+use super::abi::{
+    CqResponse, CreateCq, CreateCqEx, Mlx5CreateCq, Mlx5ResizeCq, ModifyCq, ResizeCq, ResponseOnly,
+};
 use super::context::{COMP_VECTORS, hand_over};
 use super::ioctl::Attributes;
 use super::methods::create_cq;
@@ -229,7 +231,9 @@ pub(super) fn resize(session: &mut Session<'_>, call: &Call) -> Result {
             len,
         };
         let log_size = entries.ilog2() as u8;
-        session.network.resize_cq(number, region, log_size, entry_size)?;
+        session
+            .network
+            .resize_cq(number, region, log_size, entry_size)?;
         session.replace_ring(request.handle);
         if let Some(memory) = session.device.queue_memory.get_mut(&Source::Cq(number)) {
             memory.ring = ring(data.buffer, entries, data.cqe_size.into());
@@ -245,5 +249,7 @@ pub(super) fn moderate(session: &mut Session<'_>, call: &Call) -> Result {
     require(request.mask == MODERATION, EOPNOTSUPP)?;
     let number = session.find_cq(request.handle)?.number;
     let ModifyCq { count, period, .. } = request;
-    Ok(session.network.moderate_cq(number, Moderation { count, period })?)
+    Ok(session
+        .network
+        .moderate_cq(number, Moderation { count, period })?)
 }

@@ -8,7 +8,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::abi::*;
 use super::object::Kind;
 use super::{
-    Session, address, context, cq, flow, memory, qp_modify, qp_query, qp_request, query, srq, window,
+    Session, address, context, cq, flow, memory, qp_modify, qp_query, qp_request, query, srq,
+    window,
 };
 use crate::embedded::caller::{Caller, cleared_from, zero_extended};
 use crate::embedded::errno::*;
