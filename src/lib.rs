@@ -52,11 +52,11 @@ pub use mlx5::wqe::Destination;
 pub use mlx5_sim as sim;
 pub use types::{
     Access, AckTimeout, AddressAttributes, AsyncEvent, BadRemoteSlice, Capabilities, Cause,
-    CqNumber, DeviceInfo, Error, EthernetCapabilities, Failure, FlowRule, Gid, GidEntry, GidIndex,
-    GidType, GlobalRoute, Guid, IpMatch, Lid, LinkLayer, LocalKey, MacAddress, Masked, Missing,
-    Mtu, Op, OutOfBounds, PortInfo, PortMatch, PortNumber, PortState, Psn, QpAttributes, QpFlags,
-    QpNumber, QpState, QpType, QueueKey, Refusal, Refused, RemoteKey, RemoteSlice, Result,
-    RnrRetry, RnrTimer, SrqNumber, TagCapabilities, Transport,
+    CqNumber, DeviceInfo, DeviceOptions, Error, EthernetCapabilities, Failure, FlowRule, Gid,
+    GidEntry, GidIndex, GidType, GlobalRoute, Guid, IpMatch, Lid, LinkLayer, LocalKey, MacAddress,
+    Masked, Missing, Mtu, Op, OutOfBounds, PortInfo, PortMatch, PortNumber, PortState, Psn,
+    QpAttributes, QpFlags, QpNumber, QpState, QpType, QueueKey, Refusal, Refused, RemoteKey,
+    RemoteSlice, Result, RnrRetry, RnrTimer, SrqNumber, TagCapabilities, Transport,
 };
 pub use verbs::cq::{CompletionQueue, CqHandle, CqOptions, CqeSize, Wake};
 pub use verbs::memory::{
@@ -68,9 +68,8 @@ pub use verbs::qp::{
 };
 pub use verbs::srq::{Srq, SrqHandle, SrqInfo, SrqOptions, TagList, TagSrq, TagSrqOptions};
 pub use verbs::{
-    AddressHandle, Clock, ConnectOptions, Datagram, DatagramSource, Device, DeviceOptions,
-    Endpoint, GidChoice, ProtectionDomain, PtpTime, ReceivedRoute, Recipient, Timestamp, XrcDomain,
-    XrcOpen,
+    AddressHandle, Clock, ConnectOptions, Datagram, DatagramSource, Device, Endpoint, GidChoice,
+    ProtectionDomain, PtpTime, ReceivedRoute, Recipient, Timestamp, XrcDomain, XrcOpen,
 };
 
 /// Runs the manual's examples.

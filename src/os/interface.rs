@@ -1,20 +1,18 @@
 //! The card's network interfaces, and the kernel's membership of multicast groups on them.
 #![allow(unsafe_code)]
 
-use std::fs;
+use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 
 use nix::errno::Errno;
-use nix::net::if_::if_nametoindex;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 
-use super::entries;
+use super::namespace::Namespace;
+use super::sysfs::{entries, read};
 use crate::types::error::errno_of;
 use crate::types::{DeviceInfo, Error, Result};
-
-const INTERFACES: &str = "/sys/class/net";
 
 /// An interface whose frames pass through the card.
 pub(crate) struct Interface {
@@ -30,14 +28,9 @@ pub(crate) struct GroupMembership {
 }
 
 impl Interface {
-    /// Finds `asked` among the interfaces of the device that `info` describes, and those above them.
+    /// Finds `asked` among the interfaces of the device that `info` describes.
     pub(crate) fn find(info: &DeviceInfo, asked: &str) -> Result<Interface> {
-        let is_real = info.node.is_some();
-        let names = if is_real {
-            with_uppers(Path::new(INTERFACES), info.interfaces.clone())
-        } else {
-            info.interfaces.clone()
-        };
+        let names = &info.interfaces;
         let asked = asked.trim();
         let exact = names.iter().find(|name| *name == asked);
         let name = exact.or_else(|| names.iter().find(|name| name.eq_ignore_ascii_case(asked)));
@@ -48,37 +41,60 @@ impl Interface {
             );
             Error::invalid(Interface::OPERATION, "the interface", reason)
         })?;
-        let look_up = || {
-            Ok(Interface {
-                index: is_real.then(|| if_nametoindex(name.as_str())).transpose()?,
-                vlan: (is_real && is_vlan(name))
-                    .then(|| vlan_id(name))
-                    .transpose()?,
-            })
+        if info.is_embedded() {
+            return Ok(Interface {
+                index: None,
+                vlan: None,
+            });
+        }
+        let failed = |errno| Error::kernel("look up the interface", errno);
+        let index = Namespace::current()?.index(name);
+        let index = index.ok_or_else(|| failed(Errno::ENODEV))?;
+        // Asking the kernel loads its VLAN module, so ask only where sysfs does not rule one out.
+        let uevent = read(&Path::new("/sys/class/net").join(name).join("uevent"))?;
+        let says = |line: &str| {
+            uevent
+                .iter()
+                .flat_map(|text| text.lines())
+                .any(|it| it == line)
         };
-        look_up().map_err(|errno| Error::kernel("look up the interface", errno))
+        let may_be_vlan = says("DEVTYPE=vlan") || !says(&format!("IFINDEX={index}"));
+        let vlan = match may_be_vlan.then(|| vlan_id(name)).transpose() {
+            Err(Errno::EINVAL | Errno::ENOPKG) => None,
+            other => other.map_err(failed)?,
+        };
+        Ok(Interface {
+            index: Some(index),
+            vlan,
+        })
     }
 }
 
-/// `names`, and every interface that is stacked on one of them.
-fn with_uppers(directory: &Path, mut names: Vec<String>) -> Vec<String> {
-    let mut visited = 0;
+/// A function's interfaces and all that are stacked on them, as far as the caller has them.
+/// `directory` is `/sys/class/net`, which may show another namespace.
+pub(crate) fn with_uppers(
+    directory: &Path,
+    mut names: Vec<String>,
+    index_here: impl Fn(&str) -> Option<u32>,
+) -> Result<Vec<String>> {
+    let (mut visited, mut here) = (0, Vec::new());
+    let mut seen: HashSet<_> = names.iter().cloned().collect();
     while let Some(name) = names.get(visited) {
-        for link in entries(&directory.join(name)) {
+        let directory = directory.join(name);
+        let index = read(&directory.join("ifindex"))?.and_then(|text| text.parse().ok());
+        if index.is_some() && index == index_here(name) {
+            here.push(name.clone());
+        }
+        for link in entries(&directory)? {
             if let Some(upper) = link.strip_prefix("upper_")
-                && !names.iter().any(|known| known == upper)
+                && seen.insert(upper.to_owned())
             {
                 names.push(upper.to_owned());
             }
         }
         visited += 1;
     }
-    names
-}
-
-fn is_vlan(name: &str) -> bool {
-    fs::read_to_string(Path::new(INTERFACES).join(name).join("uevent"))
-        .is_ok_and(|text| text.lines().any(|line| line == "DEVTYPE=vlan"))
+    Ok(here)
 }
 
 /// `/proc/net/vlan` is for root alone, and sysfs does not have the id.
@@ -155,6 +171,8 @@ fn join_v4(group: Ipv4Addr, index: u32) -> Result<UdpSocket, Errno> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]
@@ -169,9 +187,17 @@ mod tests {
         ] {
             fs::create_dir_all(root.path().join(link)).unwrap();
         }
-        assert_eq!(
-            with_uppers(root.path(), vec!["ens1".into(), "ens2".into()]),
-            ["ens1", "ens2", "bond0", "bond0.7"]
-        );
+        let all = ["ens1", "ens2", "bond0", "bond0.7", "eth0", "eth0.9"];
+        for (index, name) in all.iter().enumerate() {
+            fs::create_dir_all(root.path().join(name)).unwrap();
+            fs::write(root.path().join(name).join("ifindex"), format!("{index}\n")).unwrap();
+        }
+        let find = |here: &[&str]| {
+            let index = |name: &str| Some(here.iter().position(|it| *it == name)? as u32);
+            with_uppers(root.path(), vec!["ens1".into(), "ens2".into()], index).unwrap()
+        };
+        assert_eq!(find(&all), all[..4]);
+        // A namespace that still sees the host's sysfs, and has an `ens2` of its own.
+        assert!(find(&["ens2"]).is_empty());
     }
 }

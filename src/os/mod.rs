@@ -4,13 +4,14 @@ pub(crate) mod alarm;
 pub(crate) mod backing;
 pub(crate) mod fork;
 pub(crate) mod interface;
+pub(crate) mod kernel;
 pub(crate) mod mapping;
 pub(crate) mod memlock;
+pub(crate) mod namespace;
 pub(crate) mod placement;
+pub(crate) mod sysfs;
 pub(crate) mod watched;
 
-use std::fs;
-use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// No critical section leaves its state half changed, and a drop must not panic.
@@ -22,14 +23,4 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub(crate) fn page_size() -> usize {
     // SAFETY: sysconf has no preconditions.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
-
-/// The sorted names in a directory. One that is absent is empty.
-pub(crate) fn entries(directory: &Path) -> Vec<String> {
-    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    let mut names: Vec<_> = entries
-        .filter_map(|e| e.file_name().into_string().ok())
-        .collect();
-    names.sort();
-    names
 }

@@ -152,8 +152,16 @@ impl Untouched {
         const MPOL_MF_STRICT: libc::c_uint = 1;
         let len = self.bytes.len();
         // SAFETY: populating changes no contents.
-        unsafe { madvise(self.bytes.cast(), len, MmapAdvise::MADV_POPULATE_WRITE) }
-            .map_err(|_| self.placement.shortage(self.operation, len, self.node))?;
+        unsafe { madvise(self.bytes.cast(), len, MmapAdvise::MADV_POPULATE_WRITE) }.map_err(
+            |errno| match errno {
+                // A huge page that cannot be had would raise SIGBUS, which this reports as EFAULT.
+                Errno::ENOMEM | Errno::EFAULT => {
+                    self.placement.shortage(self.operation, len, self.node)
+                }
+                Errno::EINVAL => super::kernel::too_old("MADV_POPULATE_WRITE"),
+                other => Error::kernel(self.operation, other),
+            },
+        )?;
         self.set_policy(libc::MPOL_BIND, MPOL_MF_STRICT)
     }
 

@@ -215,6 +215,9 @@ pub struct GidEntry {
     pub interface_index: Option<u32>,
     /// That interface's name.
     pub interface: Option<String>,
+    /// Whether the address belongs to another network namespace than the calling thread's, such as
+    /// the host's or another pod's. Such an entry names no interface, and is never the default.
+    pub foreign: bool,
 }
 
 impl fmt::Display for GidEntry {
@@ -222,6 +225,8 @@ impl fmt::Display for GidEntry {
         write!(f, "{}: {} ({}", self.index, self.gid.to_ip(), self.gid_type)?;
         if let Some(interface) = &self.interface {
             write!(f, " on {interface}")?;
+        } else if self.foreign {
+            f.write_str(" in another network namespace")?;
         }
         f.write_str(")")
     }

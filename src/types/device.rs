@@ -13,6 +13,39 @@ pub enum Transport {
     Write,
 }
 
+/// How to open a [`Device`](crate::Device).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceOptions {
+    /// How commands reach the kernel.
+    pub transport: Transport,
+    /// How many queue pairs may have a BlueFlame register at once, 128 by default. The others ring
+    /// plain doorbells. Registers come from a BAR that all of the card's users share, and a queue
+    /// pair that finds it full rings plain doorbells too.
+    pub blueflame_registers: u32,
+    /// Whether a card in real-time mode stamps completions with the time that it keeps. On by
+    /// default. XRC needs it off, and converted stamps may then drift from the PTP clock.
+    pub real_time_stamps: bool,
+    /// Whether the GIDs of every network namespace count as the caller's own. Off by default. It
+    /// suits a container that has the device's node, but no interface on the card.
+    pub any_namespace: bool,
+}
+
+impl Default for DeviceOptions {
+    fn default() -> Self {
+        Self {
+            transport: Transport::default(),
+            blueflame_registers: 128,
+            real_time_stamps: true,
+            any_namespace: false,
+        }
+    }
+}
+
+impl DeviceOptions {
+    setters!(transport: Transport, blueflame_registers: u32, real_time_stamps: bool, any_namespace: bool);
+}
+
 /// A card's globally unique identifier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Guid(u64);
@@ -56,7 +89,8 @@ pub struct DeviceInfo {
     pub bus_address: Option<String>,
     /// The NUMA node that it is attached to, if the firmware says.
     pub numa_node: Option<u32>,
-    /// The network interfaces of the same function.
+    /// Its network interfaces in the caller's namespace: the function's own, then the bonds, VLANs
+    /// and macvlans on them. One whose parent is in another namespace shows in the GID table only.
     pub interfaces: Vec<String>,
 }
 
@@ -159,6 +193,8 @@ pub struct Capabilities {
     pub timestamp_mask: u64,
     /// Whether the kernel keeps the page that converts timestamps to nanoseconds.
     pub clock_page: bool,
+    /// Whether the card is in real-time mode, where it keeps the PTP time itself.
+    pub real_time_clock: bool,
     /// The limits of its tag list, if it has one.
     pub tag_matching: Option<TagCapabilities>,
     /// What its raw packet QPs can do.

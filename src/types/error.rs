@@ -265,6 +265,7 @@ fn advice(errno: i32) -> &'static str {
         Errno::ENOMEM => "; the host or the card is out of resources, or `ulimit -l` is too low",
         Errno::EFAULT => "; the memory is not mapped, not writable, or cannot be pinned",
         Errno::EMFILE => "; raise `ulimit -n`",
+        Errno::ENFILE => "; raise the `fs.file-max` sysctl",
         Errno::EOPNOTSUPP => "; the card or its firmware lacks the feature",
         Errno::EPROTONOSUPPORT => "; the kernel is too old for this command",
         Errno::EINVAL | Errno::EIO | Errno::EREMOTEIO => "; `dmesg` may have the reason",

@@ -61,7 +61,7 @@ pub use address::{
 };
 pub use completion::{Cause, Failure, Op};
 pub use device::{
-    Capabilities, DeviceInfo, EthernetCapabilities, Guid, TagCapabilities, Transport,
+    Capabilities, DeviceInfo, DeviceOptions, EthernetCapabilities, Guid, TagCapabilities, Transport,
 };
 pub use error::{Error, Missing, Result};
 pub use event::AsyncEvent;

@@ -208,6 +208,10 @@ pub struct QpAttributes {
 }
 
 impl QpAttributes {
+    /// As a [`partition_index`](Self::partition_index): the first key that makes the port a full
+    /// member, or failing that its first key.
+    pub const FIRST_FULL_MEMBER: u16 = u16::MAX;
+
     /// A change of state and nothing else.
     #[must_use]
     pub fn for_state(state: QpState) -> Self {

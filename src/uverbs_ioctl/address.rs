@@ -1,5 +1,6 @@
 //! Addresses on the wire: address handles and multicast groups.
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, MutexGuard, PoisonError};
 
 use zerocopy::IntoBytes;
@@ -95,9 +96,14 @@ impl AddressAttributes {
     }
 }
 
-/// Folds a 20-bit flow label into RoCE v2's range of source ports.
+/// Folds a 20-bit flow label into RoCE v2's range of source ports. With no label it draws a port,
+/// so that switches and bonds spread a host's handles over their paths.
 fn udp_source_port(flow_label: u32) -> u16 {
-    0xC000 | ((flow_label & 0x3FFF) ^ (flow_label >> 14)) as u16
+    let bits = match flow_label {
+        0 => RandomState::new().hash_one(()) as u32,
+        label => label ^ (label >> 14),
+    };
+    0xC000 | (bits & 0x3FFF) as u16
 }
 
 impl Context {
@@ -107,7 +113,14 @@ impl Context {
         address: &AddressAttributes,
     ) -> Result<()> {
         self.check_port(operation, address.port)?;
-        Error::check_limit(operation, "service_level", address.service_level, 15)?;
+        // On RoCE it is the VLAN priority, and the kernel would drop its fourth bit.
+        let last_level = if self.is_roce(address.port) { 7 } else { 15 };
+        Error::check_limit(
+            operation,
+            "service_level",
+            address.service_level,
+            last_level,
+        )?;
         Error::check_limit(
             operation,
             "source_path_bits",
@@ -265,5 +278,19 @@ impl KernelQp {
             // If this fails, so does the destroy that follows, which reports it.
             let _ = self.detach_multicast(group, lid);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::udp_source_port;
+
+    #[test]
+    fn a_label_fixes_the_source_port_and_no_label_spreads_it() {
+        assert_eq!(udp_source_port(0x5_4321), 0xC334);
+        let ports: HashSet<_> = (0..64).map(|_| udp_source_port(0)).collect();
+        assert!(ports.len() > 32 && ports.iter().all(|&port| port >= 0xC000));
     }
 }

@@ -16,8 +16,12 @@ use super::device::query_capabilities;
 use super::discovery;
 use super::events::Events;
 use super::seam::{DeviceFile, Sysfs, set_nonblocking};
+use crate::os::kernel;
 use crate::os::memlock::Memlock;
-use crate::types::{Capabilities, DeviceInfo, Error, Result, Transport};
+use crate::os::sysfs::optional;
+use crate::types::{
+    Capabilities, DeviceInfo, DeviceOptions, Error, LinkLayer, PortNumber, Result, Transport,
+};
 
 /// What the kernel says about the card's rings and registers.
 #[derive(Clone, Copy, Debug)]
@@ -44,7 +48,14 @@ pub(crate) struct Context {
     pub(super) events: Events,
     pub(super) file: DeviceFile,
     pub(super) transport: Transport,
-    sysfs: Sysfs,
+    /// Whether the GIDs of other network namespaces count as the caller's own.
+    pub(super) any_namespace: bool,
+    real_time_stamps: bool,
+    /// Of each port. Changing one makes a new device.
+    link_layers: Vec<LinkLayer>,
+    /// Where in its page the card's counter lies, if the kernel lets us map that page.
+    pub(super) counter_offset: Option<usize>,
+    pub(super) sysfs: Sysfs,
     info: DeviceInfo,
     capabilities: Capabilities,
     limits: RingLimits,
@@ -53,8 +64,8 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    /// Opens a device of the running kernel, as found by `list_devices` or `find_device`.
-    pub(crate) fn open_device(info: &DeviceInfo, transport: Transport) -> Result<Arc<Self>> {
+    /// Opens a device of the running kernel, as found by `find_devices`.
+    fn open_device(info: &DeviceInfo, options: &DeviceOptions) -> Result<Arc<Self>> {
         let Some(node) = &info.node else {
             return Err(Error::invalid(
                 "open the device",
@@ -63,37 +74,41 @@ impl Context {
             ));
         };
         let sysfs = Sysfs::Kernel(discovery::device_directory(&info.name));
-        Self::new(DeviceFile::open(node)?, sysfs, info.clone(), transport)
+        Self::new(DeviceFile::open(node)?, sysfs, info.clone(), options)
     }
 
-    /// Opens the device that goes by `name`.
-    pub(crate) fn open(name: &str, transport: Transport) -> Result<Arc<Self>> {
-        Self::open_device(&discovery::find_device(name)?, transport)
+    /// Opens the first device that goes by `name` and will open.
+    pub(crate) fn open(name: &str, options: &DeviceOptions) -> Result<Arc<Self>> {
+        kernel::check()?;
+        let devices = discovery::find_devices(name)?;
+        let mut opened = devices.iter().map(|info| Self::open_device(info, options));
+        let best = opened.next().expect("a name that is found has a device");
+        best.or_else(|error| opened.find_map(Result::ok).ok_or(error))
     }
 
     /// Opens an embedded software card.
     #[cfg(feature = "sim")]
-    pub(crate) fn open_sim(card: &mlx5_sim::Card, transport: Transport) -> Result<Arc<Self>> {
+    pub(crate) fn open_sim(card: &mlx5_sim::Card, options: &DeviceOptions) -> Result<Arc<Self>> {
         let file = mlx5_sim::embedded::open_uverbs(card)
             .map_err(|error| Error::io("open the software card", &error))?;
         let sysfs = Sysfs::Sim(card.clone());
-        let mut info = discovery::describe(card.name(), &sysfs);
+        let mut info = discovery::describe(card.name(), &sysfs)?;
         info.interfaces.push(card.interface_name().to_owned());
-        Self::new(DeviceFile::Sim(file), sysfs, info, transport)
+        Self::new(DeviceFile::Sim(file), sysfs, info, options)
     }
 
     fn new(
         file: DeviceFile,
         sysfs: Sysfs,
         info: DeviceInfo,
-        transport: Transport,
+        options: &DeviceOptions,
     ) -> Result<Arc<Self>> {
+        let transport = options.transport;
         let (async_fd, vectors, driver) = get_context(&file, transport)
             .map_err(|errno| Error::kernel("create a context on the device", errno))?;
         set_nonblocking(&async_fd)?;
         if driver.tot_bfregs != 0 {
-            let why = "the kernel has no dynamic UARs; use Linux 6.1 or later";
-            return Err(Error::unsupported("this kernel", why));
+            return Err(kernel::too_old("dynamic UARs"));
         }
         if driver.cqe_version != 1 {
             let why = "its completions carry no user index; use a ConnectX-4 or later";
@@ -101,6 +116,15 @@ impl Context {
         }
         let capabilities = query_capabilities(&file, transport, vectors, &driver)
             .map_err(|errno| Error::kernel("query the device", errno))?;
+        let link_layers = (1..=capabilities.ports).map(|port| {
+            let text = optional(sysfs.read(&format!("ports/{port}/link_layer")))?;
+            Ok(match text.as_deref() {
+                Some("Ethernet") => LinkLayer::Ethernet,
+                _ => LinkLayer::InfiniBand,
+            })
+        });
+        let link_layers = link_layers.collect::<Result<_>>()?;
+        let has_counter = driver.comp_mask & mlx5::context::CORE_CLOCK_OFFSET != 0;
         let limits = RingLimits {
             blueflame_register_size: driver.bf_reg_size,
             max_send_wqe_size: driver.max_sq_desc_sz.into(),
@@ -117,6 +141,10 @@ impl Context {
             events,
             file,
             transport,
+            any_namespace: options.any_namespace,
+            real_time_stamps: options.real_time_stamps && capabilities.real_time_clock,
+            link_layers,
+            counter_offset: has_counter.then_some(driver.hca_core_clock_offset as usize),
             sysfs,
             info,
             capabilities,
@@ -136,6 +164,30 @@ impl Context {
 
     pub(crate) fn limits(&self) -> &RingLimits {
         &self.limits
+    }
+
+    /// Whether completions are stamped from the card's real-time clock, and not its counter.
+    pub(crate) fn real_time_stamps(&self) -> bool {
+        self.real_time_stamps
+    }
+
+    pub(super) fn is_roce(&self, port: PortNumber) -> bool {
+        let index = usize::from(port.get()).wrapping_sub(1);
+        self.link_layers.get(index) == Some(&LinkLayer::Ethernet)
+    }
+
+    /// Linux stamps an XRC target from the counter whatever its CQs ask for, and refuses an
+    /// initiator whose CQ asks for real time.
+    pub(super) fn check_xrc(&self) -> Result<()> {
+        let why = if !self.capabilities.xrc {
+            "the card does not offer it"
+        } else if self.real_time_stamps {
+            "Linux gives it no real-time stamps; open the device with \
+             `DeviceOptions::real_time_stamps(false)`"
+        } else {
+            return Ok(());
+        };
+        Err(Error::unsupported("XRC", why))
     }
 
     /// The software card behind this context, if it is one.
@@ -234,7 +286,8 @@ fn get_context(
 impl Context {
     /// Blames the locked-memory limit for the failure of a command that pins `asked` bytes.
     pub(super) fn blame_memlock(&self, error: Error, asked: u64) -> Error {
-        match self.memlock() {
+        // Only the kernel's refusals can be the limit's doing.
+        match error.errno().and_then(|_| self.memlock()) {
             Some(memlock) => memlock.blame(error, asked),
             None => error,
         }

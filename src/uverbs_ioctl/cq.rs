@@ -132,7 +132,12 @@ impl Context {
             buf_addr: address(request.ring),
             db_addr: address(request.record),
             cqe_size: request.cqe_size,
-            flags: short_page_id.map_or(0, |_| mlx5::cq_flag::UAR_PAGE_INDEX),
+            flags: short_page_id.map_or(0, |_| mlx5::cq_flag::UAR_PAGE_INDEX)
+                | if self.real_time_stamps() {
+                    mlx5::cq_flag::REAL_TIME_TS
+                } else {
+                    0
+                },
             uar_page_index: short_page_id.unwrap_or(0),
             ..Default::default()
         };

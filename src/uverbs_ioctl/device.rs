@@ -9,6 +9,8 @@ use super::abi::verbs::{self, command, device, extended, raw_packet};
 use super::command::{Command, Ioctl};
 use super::context::Context;
 use super::seam::DeviceFile;
+use crate::os::namespace::Namespace;
+use crate::os::sysfs::optional;
 use crate::types::{
     Capabilities, Error, EthernetCapabilities, Gid, GidEntry, GidIndex, GidType, Guid, Lid,
     LinkLayer, Mtu, PortInfo, PortNumber, PortState, Result, TagCapabilities, Transport,
@@ -67,6 +69,7 @@ pub(super) fn query_capabilities(
         clock_khz: core.hca_core_clock,
         timestamp_mask: core.timestamp_mask,
         clock_page: context.clock_info_versions & 1 != 0,
+        real_time_clock: context.comp_mask & mlx5::context::REAL_TIME_TS != 0,
         tag_matching: (tags.max_num_tags != 0).then_some(TagCapabilities {
             max_tags: tags.max_num_tags,
             max_operations: tags.max_ops,
@@ -140,18 +143,58 @@ impl Context {
         entries.truncate(count as usize);
         entries.retain(|entry| entry.port_num == u32::from(port.get()));
         tracing::debug!(%port, count = entries.len(), "queried the GID table");
-        Ok(entries
-            .iter()
-            .filter_map(|entry| self.decode_gid(entry))
-            .collect())
+        let mut table: Vec<_> = entries.iter().filter_map(decode_gid).collect();
+        self.name_interfaces(port, &mut table)?;
+        Ok(table)
     }
 
-    /// One entry of a port's GID table, or `None` if it is empty.
+    /// Names the interface of each RoCE entry that is the caller's, and marks the others.
+    fn name_interfaces(&self, port: PortNumber, table: &mut [GidEntry]) -> Result<()> {
+        let sorts = self.is_roce(port) && !self.any_namespace && !self.info().is_embedded();
+        let here = sorts.then(Namespace::current).transpose()?;
+        for entry in table {
+            let Some(index) = entry.interface_index else {
+                continue;
+            };
+            let attribute = format!("ports/{port}/gid_attrs/ndevs/{}", entry.index);
+            let name = optional(self.sysfs.read(&attribute))?;
+            entry.foreign = here.as_ref().is_some_and(|here| {
+                let is_ours = |name| here.index(name) == Some(index) && here.owns(name, entry.gid);
+                !name.as_deref().is_some_and(is_ours)
+            });
+            entry.interface = name.filter(|_| !entry.foreign);
+            entry.interface_index.take_if(|_| entry.foreign);
+        }
+        Ok(())
+    }
+
+    /// The first entry of a port's P_Key table that makes it a full member, or else a limited one.
+    /// Two limited members cannot talk, and the card drops their packets without a word.
+    pub(super) fn full_member_partition(&self, port: PortNumber) -> Result<u16> {
+        const FULL_MEMBER: u16 = 0x8000;
+        if self.is_roce(port) {
+            return Ok(0);
+        }
+        let mut limited = None;
+        for index in 0..u16::MAX {
+            let text = optional(self.sysfs.read(&format!("ports/{port}/pkeys/{index}")))?;
+            let key = text.and_then(|it| u16::from_str_radix(it.strip_prefix("0x")?, 16).ok());
+            match key {
+                None => break,
+                Some(0 | FULL_MEMBER) => {}
+                Some(FULL_MEMBER..) => return Ok(index),
+                Some(_) => limited = limited.or(Some(index)),
+            }
+        }
+        Ok(limited.unwrap_or(0))
+    }
+
+    /// One entry of a port's GID table, without its interface's name, or `None` if it is empty.
     pub(crate) fn query_gid(&self, port: PortNumber, index: GidIndex) -> Result<Option<GidEntry>> {
         const OPERATION: &str = "query a GID";
         self.check_port(OPERATION, port)?;
         let entry = match self.raw_gid(port, index) {
-            Ok(entry) => self.decode_gid(&entry),
+            Ok(entry) => decode_gid(&entry),
             Err(Errno::ENODATA) => None,
             Err(errno) => return Err(self.explain(OPERATION, errno)),
         };
@@ -178,27 +221,26 @@ impl Context {
             .run(&self.file)?;
         Ok(entry)
     }
+}
 
-    fn decode_gid(&self, entry: &ioctl::GidEntry) -> Option<GidEntry> {
-        // An address has eight bits for the index, so later entries are of no use.
-        let index = GidIndex::new(entry.gid_index.try_into().ok()?);
-        let gid_type = match entry.gid_type {
-            gid_type::IB => GidType::InfiniBand,
-            gid_type::ROCE_V1 => GidType::RoceV1,
-            gid_type::ROCE_V2 => GidType::RoceV2,
-            _ => return None,
-        };
-        let interface_index = (entry.netdev_ifindex != 0).then_some(entry.netdev_ifindex);
-        let attribute = format!("ports/{}/gid_attrs/ndevs/{index}", entry.port_num);
-        Some(GidEntry {
-            port: PortNumber::new(entry.port_num as u8),
-            index,
-            gid: Gid::new(entry.gid),
-            gid_type,
-            interface_index,
-            interface: interface_index.and_then(|_| self.read_sysfs(&attribute).ok()),
-        })
-    }
+fn decode_gid(entry: &ioctl::GidEntry) -> Option<GidEntry> {
+    // An address has eight bits for the index, so later entries are of no use.
+    let index = GidIndex::new(entry.gid_index.try_into().ok()?);
+    let gid_type = match entry.gid_type {
+        gid_type::IB => GidType::InfiniBand,
+        gid_type::ROCE_V1 => GidType::RoceV1,
+        gid_type::ROCE_V2 => GidType::RoceV2,
+        _ => return None,
+    };
+    Some(GidEntry {
+        port: PortNumber::new(entry.port_num as u8),
+        index,
+        gid: Gid::new(entry.gid),
+        gid_type,
+        interface_index: (entry.netdev_ifindex != 0).then_some(entry.netdev_ifindex),
+        interface: None,
+        foreign: false,
+    })
 }
 
 fn decode_port(number: PortNumber, raw: &verbs::QueryPortResponse) -> PortInfo {

@@ -1,13 +1,13 @@
 //! Finds mlx5 devices through sysfs.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::context::Context;
-use super::seam::Sysfs;
-use crate::os::entries;
-use crate::os::interface::Interface;
-use crate::types::{DeviceInfo, Error, Guid, Missing, Result};
+use super::seam::{DeviceFile, Sysfs};
+use crate::os::interface::{Interface, with_uppers};
+use crate::os::namespace::Namespace;
+use crate::os::sysfs::{entries, link_name, optional, read};
+use crate::types::{DeviceInfo, Error, Guid, Missing, PortNumber, Result};
 
 const SYSFS: &str = "/sys";
 const MELLANOX: &str = "0x15b3";
@@ -16,111 +16,195 @@ pub(super) fn device_directory(name: &str) -> PathBuf {
     Path::new(SYSFS).join("class/infiniband").join(name)
 }
 
-/// The kernel's mlx5 devices, in the order of their nodes. With none, it says what is missing.
+/// The mlx5 devices that this process may open, in the order of their nodes. With none, it says
+/// what is missing. A container sees every device in sysfs, but has only some of their nodes.
 pub(crate) fn list_devices() -> Result<Vec<DeviceInfo>> {
-    list_under(Path::new(SYSFS))
+    let here = Namespace::current()?;
+    let devices = list_under(Path::new(SYSFS), |name| here.index(name))?;
+    keep_openable(devices, |node| DeviceFile::open(node).map(drop))
 }
 
-/// The device that goes by `name`, as [`DeviceInfo::matches`] reads it.
-pub(crate) fn find_device(name: &str) -> Result<DeviceInfo> {
-    choose(list_devices()?, name)
+fn keep_openable(
+    devices: Vec<DeviceInfo>,
+    open: impl Fn(&Path) -> Result<()>,
+) -> Result<Vec<DeviceInfo>> {
+    let (mut openable, mut first_failure) = (Vec::new(), None);
+    for device in devices {
+        match device.node.as_deref().map_or(Ok(()), &open) {
+            Ok(()) => openable.push(device),
+            Err(error) if matches!(error.errno(), Some(libc::EMFILE | libc::ENFILE)) => {
+                return Err(error);
+            }
+            Err(error) => {
+                tracing::debug!(device = device.name, %error, "skipped a device");
+                first_failure.get_or_insert(error);
+            }
+        }
+    }
+    match first_failure {
+        Some(error) if openable.is_empty() => Err(error),
+        _ => Ok(openable),
+    }
 }
 
-fn choose(devices: Vec<DeviceInfo>, name: &str) -> Result<DeviceInfo> {
-    let exact = devices.iter().find(|device| device.name == name);
-    exact
-        .or_else(|| devices.iter().find(|device| device.matches(name)))
-        .cloned()
-        .ok_or_else(|| {
-            let available = devices.into_iter().map(|device| device.name).collect();
-            Error::NoDevice(Missing::Name {
-                asked: name.to_owned(),
-                available,
-            })
-        })
+/// The devices that go by `name`, the best first. A bond may span several.
+pub(super) fn find_devices(name: &str) -> Result<Vec<DeviceInfo>> {
+    let here = Namespace::current()?;
+    let devices = list_under(Path::new(SYSFS), |name| here.index(name))?;
+    choose(devices, name, |device| {
+        interfaces_with_gids(&device_directory(&device.name), &here)
+    })
 }
 
-fn list_under(sysfs: &Path) -> Result<Vec<DeviceInfo>> {
+fn choose(
+    mut devices: Vec<DeviceInfo>,
+    name: &str,
+    interfaces_with_gids: impl Fn(&DeviceInfo) -> Result<Vec<String>>,
+) -> Result<Vec<DeviceInfo>> {
+    if let Some(exact) = devices.iter().position(|device| device.name == name) {
+        return Ok(vec![devices.swap_remove(exact)]);
+    }
+    let available = devices.iter().map(|device| device.name.clone()).collect();
+    let (mut named, others): (Vec<_>, Vec<_>) =
+        devices.into_iter().partition(|device| device.matches(name));
+    if named.len() == 1 {
+        return Ok(named);
+    }
+    // Sysfs does not link an interface to a parent in another namespace, and links a bond to its
+    // idle members too. The GID tables settle both, at the price of a read for each entry.
+    let mut carriers = Vec::new();
+    for mut device in if named.is_empty() {
+        others
+    } else {
+        named.clone()
+    } {
+        let carried = DeviceInfo {
+            interfaces: interfaces_with_gids(&device)?,
+            ..device.clone()
+        };
+        if carried.matches(name) {
+            named.retain(|other| other.name != device.name);
+            add_missing(&mut device.interfaces, carried.interfaces);
+            carriers.push(device);
+        }
+    }
+    carriers.append(&mut named);
+    if carriers.is_empty() {
+        let asked = name.to_owned();
+        return Err(Error::NoDevice(Missing::Name { asked, available }));
+    }
+    Ok(carriers)
+}
+
+fn add_missing(names: &mut Vec<String>, more: impl IntoIterator<Item = String>) {
+    for name in more {
+        if !names.contains(&name) {
+            names.push(name);
+        }
+    }
+}
+
+/// The caller's interfaces that have an entry in a GID table of the device at `directory`.
+fn interfaces_with_gids(directory: &Path, here: &Namespace) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for port in entries(&directory.join("ports"))? {
+        let port = directory.join("ports").join(port);
+        for index in entries(&port.join("gid_attrs/ndevs"))? {
+            if let Some(name) = read(&port.join("gid_attrs/ndevs").join(&index))?
+                && let Some(gid) = read(&port.join("gids").join(&index))?
+                && gid.parse().is_ok_and(|gid| here.owns(&name, gid))
+            {
+                names.push(name);
+            }
+        }
+    }
+    Ok(names)
+}
+
+fn list_under(sysfs: &Path, index_here: impl Fn(&str) -> Option<u32>) -> Result<Vec<DeviceInfo>> {
     let verbs = sysfs.join("class/infiniband_verbs");
-    let mut nodes = entries(&verbs);
+    let mut nodes = entries(&verbs)?;
     nodes.sort_by_key(|node| node.trim_start_matches("uverbs").parse::<u32>().ok());
-    let devices: Vec<_> = nodes
-        .iter()
-        .filter_map(|node| {
-            let name = read(&verbs.join(node).join("ibdev"))?;
-            let directory = sysfs.join("class/infiniband").join(&name);
-            let parent = directory.join("device");
-            // Udev may rename the device, so go by its driver. A subfunction's is `mlx5_core.sf`.
-            link_name(&parent.join("driver")).filter(|driver| driver.starts_with("mlx5_core"))?;
-            Some(DeviceInfo {
+    let mut devices = Vec::new();
+    for node in nodes {
+        let Some(name) = read(&verbs.join(&node).join("ibdev"))? else {
+            continue;
+        };
+        let directory = sysfs.join("class/infiniband").join(&name);
+        let parent = directory.join("device");
+        // Udev may rename the device, so go by its driver. A subfunction's is `mlx5_core.sf`.
+        if link_name(&parent.join("driver")).is_some_and(|it| it.starts_with("mlx5_core")) {
+            let own = entries(&parent.join("net"))?;
+            devices.push(DeviceInfo {
                 node: Some(Path::new("/dev/infiniband").join(node)),
                 bus_address: link_name(&parent),
-                interfaces: entries(&parent.join("net")),
-                ..describe(&name, &Sysfs::Kernel(directory))
-            })
-        })
-        .collect();
+                interfaces: with_uppers(&sysfs.join("class/net"), own, &index_here)?,
+                ..describe(&name, &Sysfs::Kernel(directory))?
+            });
+        }
+    }
     tracing::debug!(count = devices.len(), "listed mlx5 devices");
     if devices.is_empty() {
-        return Err(Error::NoDevice(what_is_missing(sysfs)));
+        return Err(Error::NoDevice(what_is_missing(sysfs)?));
     }
     Ok(devices)
 }
 
 /// What a device's own attributes say about it.
-pub(super) fn describe(name: &str, sysfs: &Sysfs) -> DeviceInfo {
-    let text = |attribute| sysfs.read(attribute).unwrap_or_default();
-    DeviceInfo {
+pub(super) fn describe(name: &str, sysfs: &Sysfs) -> Result<DeviceInfo> {
+    let text = |attribute| optional(sysfs.read(attribute)).map(Option::unwrap_or_default);
+    Ok(DeviceInfo {
         name: name.to_owned(),
         node: None,
-        guid: Guid::new(u64::from_str_radix(&text("node_guid").replace(':', ""), 16).unwrap_or(0)),
-        firmware: text("fw_ver"),
-        board: text("board_id"),
+        guid: Guid::new(u64::from_str_radix(&text("node_guid")?.replace(':', ""), 16).unwrap_or(0)),
+        firmware: text("fw_ver")?,
+        board: text("board_id")?,
         bus_address: None,
         // The kernel writes -1 for "unknown".
-        numa_node: text("device/numa_node").parse().ok(),
+        numa_node: text("device/numa_node")?.parse().ok(),
         interfaces: Vec::new(),
-    }
+    })
 }
 
-fn what_is_missing(sysfs: &Path) -> Missing {
+fn what_is_missing(sysfs: &Path) -> Result<Missing> {
     let pci = sysfs.join("bus/pci/devices");
-    let is_card = |device: &String| {
-        read(&pci.join(device).join("vendor")).is_some_and(|vendor| vendor == MELLANOX)
-    };
-    if !entries(&pci).iter().any(is_card) {
-        return Missing::Card;
+    let mut has_card = false;
+    for device in entries(&pci)? {
+        has_card |= read(&pci.join(device).join("vendor"))?.as_deref() == Some(MELLANOX);
     }
-    [
+    if !has_card {
+        return Ok(Missing::Card);
+    }
+    // The signs below are a new kernel's, so an old one would be told to load what it has.
+    crate::os::kernel::check()?;
+    Ok([
         ("mlx5_core", "bus/pci/drivers/mlx5_core"),
         ("mlx5_ib", "bus/auxiliary/drivers/mlx5_ib.rdma"),
         ("ib_uverbs", "class/infiniband_verbs"),
     ]
     .into_iter()
     .find(|(_, sign)| !sysfs.join(sign).exists())
-    .map_or(Missing::RdmaDevice, |(module, _)| Missing::Module(module))
-}
-
-fn read(path: &Path) -> Option<String> {
-    Some(fs::read_to_string(path).ok()?.trim().to_owned())
-}
-
-fn link_name(path: &Path) -> Option<String> {
-    Some(fs::read_link(path).ok()?.file_name()?.to_str()?.to_owned())
+    .map_or(Missing::RdmaDevice, |(module, _)| Missing::Module(module)))
 }
 
 impl Context {
     pub(crate) fn find_interface(&self, asked: &str) -> Result<Interface> {
-        match self.info().node {
-            // An interface may have been renamed since the device was opened.
-            Some(_) => Interface::find(&find_device(&self.info().name)?, asked),
-            None => Interface::find(self.info(), asked),
+        if self.info().is_embedded() {
+            return Interface::find(self.info(), asked);
         }
+        // Interfaces may have come, gone or been renamed since the device was opened.
+        let mut info = find_devices(&self.info().name)?.swap_remove(0);
+        for port in (1..=self.capabilities().ports).map(PortNumber::new) {
+            let table = self.query_gid_table(port)?.into_iter();
+            add_missing(&mut info.interfaces, table.filter_map(|it| it.interface));
+        }
+        Interface::find(&info, asked)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
     use std::os::unix::fs::symlink;
 
     use super::*;
@@ -144,6 +228,7 @@ mod tests {
             "0002:c903:0000:0001",
         );
         write(root, &format!("{pci}/net/ens{node}/ifindex"), "2");
+        write(root, &format!("class/net/ens{node}/ifindex"), "2");
         write(root, &format!("{pci}/numa_node"), "-1");
         symlink(driver, root.join(&pci).join("driver")).unwrap();
         symlink(
@@ -159,7 +244,7 @@ mod tests {
         add(root.path(), 10, "rocep59s0", "mlx5_core");
         add(root.path(), 2, "mlx5_0", "mlx5_core");
         add(root.path(), 3, "mlx4_0", "mlx4_core");
-        let devices = list_under(root.path()).unwrap();
+        let devices = list_under(root.path(), |_| Some(2)).unwrap();
         let names: Vec<_> = devices.iter().map(|device| device.name.as_str()).collect();
         assert_eq!(names, ["mlx5_0", "rocep59s0"]);
         assert_eq!(devices[0].guid.get(), 0x0002_c903_0000_0001);
@@ -172,13 +257,73 @@ mod tests {
             "3B:02.0",
         ] {
             assert_eq!(
-                choose(devices.clone(), name).unwrap().name,
+                choose(devices.clone(), name, no_gids).unwrap()[0].name,
                 "mlx5_0",
                 "{name}"
             );
         }
-        let error = choose(devices, "mlx4_0").unwrap_err().to_string();
+        let error = choose(devices, "mlx4_0", no_gids).unwrap_err().to_string();
         assert!(error.ends_with("there are: mlx5_0, rocep59s0"), "{error}");
+    }
+
+    fn no_gids(_: &DeviceInfo) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    /// Two cards under one bond, which has a VLAN.
+    fn bonded() -> Vec<DeviceInfo> {
+        let root = tempfile::tempdir().unwrap();
+        for node in 0..2 {
+            add(root.path(), node, &format!("mlx5_{node}"), "mlx5_core");
+            write(root.path(), &format!("class/net/ens{node}/upper_bond0"), "");
+        }
+        for path in ["bond0/ifindex", "bond0/upper_bond0.7", "bond0.7/ifindex"] {
+            write(root.path(), &format!("class/net/{path}"), "2");
+        }
+        list_under(root.path(), |_| Some(2)).unwrap()
+    }
+
+    fn names(devices: Result<Vec<DeviceInfo>>) -> Vec<String> {
+        devices.unwrap().into_iter().map(|it| it.name).collect()
+    }
+
+    #[test]
+    fn a_stacked_interface_names_the_card_that_has_its_gids() {
+        let second_has = |interface: &'static str| {
+            move |device: &DeviceInfo| {
+                Ok(Vec::from_iter(
+                    (device.name == "mlx5_1").then(|| interface.to_owned()),
+                ))
+            }
+        };
+        assert_eq!(
+            names(choose(bonded(), "bond0.7", no_gids)),
+            ["mlx5_0", "mlx5_1"]
+        );
+        assert_eq!(
+            names(choose(bonded(), "bond0", second_has("bond0"))),
+            ["mlx5_1", "mlx5_0"]
+        );
+        // A pod's macvlan, whose parent sysfs does not show.
+        assert_eq!(
+            names(choose(bonded(), "net1", second_has("net1"))),
+            ["mlx5_1"]
+        );
+    }
+
+    #[test]
+    fn a_node_that_will_not_open_hides_no_other() {
+        let absent = |node: &Path| Err(Error::NoDevice(Missing::Node(node.into())));
+        let only_second = |node: &Path| {
+            if node.ends_with("uverbs1") {
+                Ok(())
+            } else {
+                absent(node)
+            }
+        };
+        assert_eq!(names(keep_openable(bonded(), only_second)), ["mlx5_1"]);
+        let error = keep_openable(bonded(), absent).unwrap_err().to_string();
+        assert!(error.contains("uverbs0 does not exist"), "{error}");
     }
 
     #[test]
@@ -200,7 +345,10 @@ mod tests {
             ),
             (Missing::RdmaDevice, "unused"),
         ] {
-            assert_eq!(list_under(root.path()), Err(Error::NoDevice(missing)));
+            assert_eq!(
+                list_under(root.path(), |_| Some(2)),
+                Err(Error::NoDevice(missing))
+            );
             write(root.path(), fix, MELLANOX);
         }
     }

@@ -147,6 +147,18 @@ impl Context {
         })
     }
 
+    /// Maps, read-only, the page of the card that has its clocks, and says where the counter lies.
+    /// `None` with pages above 4 KiB, which would show other registers too.
+    pub(crate) fn map_counter(&self) -> Result<Option<(MmapRaw, usize)>> {
+        let Some(counter) = self.counter_offset else {
+            return Ok(None);
+        };
+        let offset = (mlx5::mmap::CORE_CLOCK << 8) * page_size() as u64;
+        let mapping = self.file.map(offset, page_size(), false);
+        let mapping = mapping.map_err(|errno| self.explain("map the card's clock", errno))?;
+        Ok(Some((mapping, counter)))
+    }
+
     /// Maps, read-only, the page in which the kernel keeps `struct mlx5_ib_clock_info` current.
     pub(crate) fn map_clock_info(&self) -> Result<MmapRaw> {
         if !self.capabilities().clock_page {

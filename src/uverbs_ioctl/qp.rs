@@ -184,6 +184,9 @@ impl Context {
                 "must follow the receive ring",
             ));
         }
+        if qp_type == QpType::XrcInitiator {
+            self.check_xrc()?;
+        }
         let mut flags = request.flags;
         let scatter = match request.scatter_to_cqe {
             ScatterToCqe::Off => 0,

@@ -177,10 +177,15 @@ impl KernelQp {
     pub(crate) fn modify(&self, attributes: &QpAttributes) -> Result<()> {
         let qp_handle = self.object.live_handle(MODIFY)?;
         self.check_ranges(attributes)?;
-        let request = abi::ModifyQp {
+        let mut request = abi::ModifyQp {
             qp_handle,
             ..encode(attributes)
         };
+        if request.pkey_index == QpAttributes::FIRST_FULL_MEMBER {
+            self.context().check_owner(MODIFY)?;
+            let port = attributes.port.unwrap_or_default();
+            request.pkey_index = self.context().full_member_partition(port)?;
+        }
         tracing::debug!(qp = %self.number, ?attributes, "modifying a QP");
         let operation = attributes.state.map_or(MODIFY, QpState::entering);
         let result = self

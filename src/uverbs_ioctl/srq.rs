@@ -171,9 +171,7 @@ impl Context {
         source: XrcdSource<'_>,
     ) -> Result<Object<kind::Xrcd>> {
         const OPERATION: &str = "open an XRC domain";
-        if !self.capabilities().xrc {
-            return Err(Error::unsupported("XRC", "the card does not offer it"));
-        }
+        self.check_xrc()?;
         let (fd, oflags) = match source {
             XrcdSource::Private => (-1, libc::O_CREAT),
             XrcdSource::OpenOrCreate(file) => (file.as_raw_fd(), libc::O_CREAT),

@@ -11,10 +11,11 @@ use memmap2::MmapRaw;
 
 use crate::mlx5::completion::Completion;
 use crate::mlx5::cqe::Remark;
-use crate::types::Result;
+use crate::types::{Error, Result};
 use crate::verbs::Device;
+use crate::verbs::conversion::{Converter, Scale};
 
-/// A reading of one card's free-running counter. That card's [`Clock`] converts it.
+/// A reading of one card's clock. The [`Clock`] of the same [`Device`] converts it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Timestamp(u64);
 
@@ -26,6 +27,7 @@ impl Timestamp {
     }
 
     /// The count, which goes up at [`Capabilities::clock_khz`](crate::Capabilities::clock_khz).
+    /// In real-time mode it is seconds in the high word and nanoseconds in the low one.
     #[inline]
     pub const fn ticks(self) -> u64 {
         self.0
@@ -40,6 +42,12 @@ impl Timestamp {
 pub struct PtpTime(u64);
 
 impl PtpTime {
+    /// The time that [`as_nanos`](Self::as_nanos) gave.
+    #[inline]
+    pub const fn from_nanos(nanos: u64) -> Self {
+        Self(nanos)
+    }
+
     /// The nanoseconds since the clock's epoch.
     #[inline]
     pub const fn as_nanos(self) -> u64 {
@@ -73,25 +81,13 @@ impl Completion {
     }
 }
 
-/// The line from ticks to nanoseconds that the kernel last published.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Scale {
-    nanos: u64,
-    ticks: u64,
-    /// The part of a nanosecond past `nanos`, shifted up.
-    fraction: u64,
-    multiplier: u32,
-    shift: u32,
-    /// The bits of the counter that the kernel follows.
-    mask: u64,
-}
-
 /// The words of `struct mlx5_ib_clock_info`, up to the last that a conversion needs.
 type Page = [AtomicU64; 6];
 
 impl Scale {
+    /// The scale, and the sequence number of the update that it belongs to.
     #[inline]
-    fn read([sequence, fields @ ..]: &Page) -> Self {
+    fn read([sequence, fields @ ..]: &Page) -> (Self, u32) {
         const UPDATING: u64 = 1;
         // The page is read-only, where only relaxed loads are allowed, so fences order them.
         loop {
@@ -103,7 +99,7 @@ impl Scale {
             // A field from the next update must come with a changed sequence number.
             fence(Ordering::Acquire);
             if before & UPDATING == 0 && sequence.load(Ordering::Relaxed) == before {
-                return Self {
+                let scale = Self {
                     nanos,
                     ticks,
                     fraction,
@@ -111,66 +107,153 @@ impl Scale {
                     shift: (rate >> 32) as u32,
                     mask,
                 };
+                return (scale, before as u32);
             }
             std::hint::spin_loop();
         }
     }
+}
 
-    #[inline]
-    fn convert(self, stamp: Timestamp) -> PtpTime {
-        // The counter wraps, so the stamp is taken to lie on the nearer side of the kernel's reading.
-        let ahead = stamp.0.wrapping_sub(self.ticks) & self.mask;
-        let ticks = if ahead > self.mask / 2 {
-            (ahead | !self.mask) as i64
-        } else {
-            ahead as i64
+/// The page of the card's initialisation segment that holds its clocks.
+struct Registers {
+    page: MmapRaw,
+    /// Where `internal_timer_h` lies.
+    counter: usize,
+}
+
+impl Registers {
+    /// How far `real_time_h` lies past `internal_timer_h`.
+    const REAL_TIME: usize = 0x40;
+
+    /// Reads a clock across PCIe, as two big-endian words.
+    fn read(&self, past_counter: usize) -> u64 {
+        let word = |at: usize| {
+            let at = self.counter + past_counter + at;
+            assert!(at.is_multiple_of(4) && at < self.page.len());
+            // SAFETY: the word is aligned and inside the mapping, which lives as long as `self`.
+            let word = unsafe { self.page.as_ptr().add(at).cast::<u32>().read_volatile() };
+            // The low word must be read between the two readings of the high one.
+            fence(Ordering::Acquire);
+            u64::from(u32::from_be(word))
         };
-        let scaled = i128::from(ticks) * i128::from(self.multiplier) + i128::from(self.fraction);
-        PtpTime((self.nanos).wrapping_add(scaled.wrapping_shr(self.shift) as u64))
+        loop {
+            let (high, low) = (word(0), word(4));
+            if word(0) == high {
+                return high << 32 | low;
+            }
+        }
     }
 }
 
-/// Converts a card's timestamps, with no system call and no lock. Clones share one page, which the
-/// kernel keeps current as a PTP daemon steers the clock.
-///
-/// The kernel follows 41 bits of the counter, so convert a stamp within 2<sup>40</sup> ticks: 18
-/// minutes at 1 GHz.
+struct Shared {
+    /// The kernel's conversion of the counter. Real-time stamps need none.
+    scale: Option<MmapRaw>,
+    registers: Option<Registers>,
+    /// The sequence number of an update of the kernel's page, above the counter's lap at that update.
+    lap: AtomicU64,
+    device: Device,
+}
+
+/// Reads a card's clock and converts its timestamps, with no system call and no lock. It follows a
+/// PTP daemon's steering. Clones are handles to the same one.
 #[derive(Clone)]
-pub struct Clock(Arc<(MmapRaw, Device)>);
+pub struct Clock(Arc<Shared>);
 
 impl Device {
-    /// Maps the page that converts this card's timestamps.
+    /// Maps this card's clock, and the page that converts its timestamps.
     pub fn clock(&self) -> Result<Clock> {
-        let page = self.context().map_clock_info()?;
-        Ok(Clock(Arc::new((page, self.clone()))))
+        /// No finished update has an odd sequence number.
+        const NO_UPDATE: u64 = 1 << 32;
+        let context = self.context();
+        let scale = (!context.real_time_stamps()).then(|| context.map_clock_info());
+        Ok(Clock(Arc::new(Shared {
+            scale: scale.transpose()?,
+            registers: context
+                .map_counter()?
+                .map(|(page, counter)| Registers { page, counter }),
+            lap: AtomicU64::new(NO_UPDATE),
+            device: self.clone(),
+        })))
     }
 }
 
 impl Clock {
+    /// The conversion as it is now, for a burst of stamps.
+    ///
+    /// The first call after each of the kernel's updates reads the card's counter across PCIe.
     #[inline]
-    fn scale(&self) -> Scale {
+    pub fn converter(&self) -> Converter {
+        let Some(page) = &self.0.scale else {
+            return Converter::real_time();
+        };
         // SAFETY: the mapping is a whole page, lives as long as `self`, and is only read atomically.
-        Scale::read(unsafe { &*self.0.0.as_ptr().cast() })
+        let (scale, sequence) = Scale::read(unsafe { &*page.as_ptr().cast() });
+        let known = self.0.lap.load(Ordering::Relaxed);
+        let lap = if (known >> 32) as u32 == sequence {
+            Some(known & u64::from(u32::MAX))
+        } else {
+            self.find_lap(scale, sequence)
+        };
+        Converter::free_running(scale, lap)
+    }
+
+    /// The kernel publishes only 41 bits of its reading, but stamps have the counter's whole width.
+    /// It reads more than once a lap, so its reading is the last with those bits.
+    #[cold]
+    fn find_lap(&self, scale: Scale, sequence: u32) -> Option<u64> {
+        let now = self.0.registers.as_ref()?.read(0);
+        // A card that has gone reads as all ones, and once the kernel knows, as zero.
+        let reading = now.checked_sub(now.wrapping_sub(scale.ticks) & scale.mask)?;
+        let lap = reading.unbounded_shr(scale.mask.count_ones());
+        (now != u64::MAX).then(|| {
+            let known = u64::from(sequence) << 32 | lap;
+            self.0.lap.store(known, Ordering::Relaxed);
+            lap
+        })
+    }
+
+    /// The card's time now. It costs three reads across PCIe.
+    ///
+    /// # Errors
+    /// On a kernel with pages above 4 KiB, which does not map the card's clock, and once the card
+    /// has been removed.
+    #[doc(alias = "ibv_query_rt_values_ex")]
+    pub fn now(&self) -> Result<PtpTime> {
+        let Some(registers) = &self.0.registers else {
+            let why = "the kernel maps it only where pages are 4 KiB";
+            return Err(Error::unsupported("reading the card's clock", why));
+        };
+        let real_time = self.0.scale.is_none();
+        let ticks = registers.read(if real_time { Registers::REAL_TIME } else { 0 });
+        if ticks == 0 || ticks == u64::MAX {
+            self.0.device.check_health()?;
+        }
+        Ok(self.time(Timestamp(ticks)))
     }
 
     /// When the card made that stamp.
+    ///
+    /// For a stamp of any age this takes the clock to have run at its present rate since.
+    /// [`Converter::time`] refuses an old stamp instead, and is cheaper in a burst.
     #[inline]
+    #[doc(alias = "ibv_wc_read_completion_wallclock_ns")]
     pub fn time(&self, stamp: Timestamp) -> PtpTime {
-        self.scale().convert(stamp)
+        self.converter().extrapolate(stamp)
     }
 
     /// The time from one stamp to another, unless `earlier` is the later. A step of the clock in
-    /// between does not show.
+    /// between shows only in real-time mode.
     #[inline]
     pub fn between(&self, earlier: Timestamp, later: Timestamp) -> Option<Duration> {
-        let scale = self.scale();
-        scale.convert(later).duration_since(scale.convert(earlier))
+        let converter = self.converter();
+        let [earlier, later] = [earlier, later].map(|stamp| converter.extrapolate(stamp));
+        later.duration_since(earlier)
     }
 }
 
 impl fmt::Debug for Clock {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Clock").field(&self.0.1).finish()
+        f.debug_tuple("Clock").field(&self.0.device).finish()
     }
 }
 
@@ -181,44 +264,7 @@ mod tests {
 
     use super::*;
 
-    const MASK: u64 = (1 << 41) - 1;
     const NOW: u64 = 1_800_000_000_000_000_000;
-
-    /// 2.5 ns a tick, half a nanosecond past `NOW`.
-    fn at(ticks: u64) -> Scale {
-        Scale {
-            nanos: NOW,
-            ticks,
-            fraction: 1 << 23,
-            multiplier: 5 << 23,
-            shift: 24,
-            mask: MASK,
-        }
-    }
-
-    #[test]
-    fn converts_on_both_sides_of_the_kernels_reading_and_of_the_wrap() {
-        const FAR: i64 = (1 << 40) - 1;
-        for reading in [0, 1, 1000, MASK - 1, MASK] {
-            for lap in [1u64, 5] {
-                for (ticks, nanos) in [
-                    (0, 0),
-                    (1, 3),
-                    (2, 5),
-                    (-1, -2),
-                    (-2, -5),
-                    (400_000_000, 1_000_000_000),
-                    // These products pass 64 bits.
-                    (FAR, (5 * FAR + 1) / 2),
-                    (-FAR, (1 - 5 * FAR) / 2),
-                ] {
-                    let stamp = Timestamp((lap << 41 | reading).wrapping_add_signed(ticks));
-                    let time = at(reading).convert(stamp);
-                    assert_eq!(time.0, NOW.wrapping_add_signed(nanos), "{reading} {ticks}");
-                }
-            }
-        }
-    }
 
     #[test]
     fn a_reader_waits_out_an_update() {
@@ -227,7 +273,7 @@ mod tests {
         thread::scope(|threads| {
             let reader = threads.spawn(|| {
                 started.store(true, Ordering::Relaxed);
-                Scale::read(&page)
+                Scale::read(&page).0
             });
             while !started.load(Ordering::Relaxed) {
                 thread::yield_now();

@@ -5,7 +5,7 @@ use super::gid::GidChoice;
 use crate::types::{
     Access, AckTimeout, AddressAttributes, Error, GidEntry, GlobalRoute, LinkLayer, Mtu, PortInfo,
     PortNumber, PortState, Psn, QpAttributes, QpNumber, QpState, QpType, QueueKey, Result,
-    RnrRetry, RnrTimer,
+    RnrRetry, RnrTimer, setters,
 };
 use crate::uverbs_ioctl::Context;
 
@@ -36,15 +36,17 @@ pub struct ConnectOptions {
     pub rnr_timer: RnrTimer,
     /// How often to resend when the peer has no receive posted: for ever.
     pub rnr_retry: RnrRetry,
-    /// The position in the port's partition key table: 0.
+    /// The position in the port's partition key table. By default it is
+    /// [`QpAttributes::FIRST_FULL_MEMBER`], since two limited members cannot talk.
     pub partition_index: u16,
     /// The key that a UD QP's datagrams must carry: [`Self::DEFAULT_QUEUE_KEY`].
     pub queue_key: QueueKey,
-    /// The service level, or RoCE's VLAN priority: 0.
+    /// The service level, up to 15, or RoCE's VLAN priority, up to 7: 0.
     pub service_level: u8,
     /// The traffic class, or IPv4's type of service: 0.
     pub traffic_class: u8,
-    /// The flow label. With 0, the default, the kernel derives one from the QP numbers.
+    /// The flow label, which also sets RoCE v2's UDP source port. With 0, the default, a connection's
+    /// port comes from its QP numbers, and each address handle draws its own.
     pub flow_label: u32,
     /// The hop limit: 64.
     pub hop_limit: u8,
@@ -59,6 +61,29 @@ pub struct ConnectOptions {
 impl ConnectOptions {
     /// The queue key that UD QPs have by default, as in rdma-core's `ibv_ud_pingpong`.
     pub const DEFAULT_QUEUE_KEY: QueueKey = QueueKey::new(0x1111_1111);
+
+    setters!(
+        port: PortNumber,
+        gid: GidChoice,
+        access: Access,
+        mtu: Option<Mtu>,
+        responder_depth: Option<u8>,
+        initiator_depth: Option<u8>,
+        psn: Option<Psn>,
+        ack_timeout: AckTimeout,
+        retry_count: u8,
+        rnr_timer: RnrTimer,
+        rnr_retry: RnrRetry,
+        partition_index: u16,
+        queue_key: QueueKey,
+        service_level: u8,
+        traffic_class: u8,
+        flow_label: u32,
+        hop_limit: u8,
+        source_path_bits: u8,
+        static_rate: u8,
+        always_route: bool
+    );
 }
 
 impl Default for ConnectOptions {
@@ -75,7 +100,7 @@ impl Default for ConnectOptions {
             retry_count: 7,
             rnr_timer: RnrTimer::default(),
             rnr_retry: RnrRetry::Forever,
-            partition_index: 0,
+            partition_index: QpAttributes::FIRST_FULL_MEMBER,
             queue_key: Self::DEFAULT_QUEUE_KEY,
             service_level: 0,
             traffic_class: 0,

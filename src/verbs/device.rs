@@ -7,34 +7,9 @@ use std::sync::Arc;
 use super::registers::Registers;
 use super::routes::Routes;
 use crate::types::{
-    AsyncEvent, Capabilities, DeviceInfo, GidEntry, PortInfo, PortNumber, Result, Transport,
-    setters,
+    AsyncEvent, Capabilities, DeviceInfo, DeviceOptions, GidEntry, PortInfo, PortNumber, Result,
 };
 use crate::uverbs_ioctl::{self, Context, Handle, Object, kind};
-
-/// How to open a [`Device`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct DeviceOptions {
-    /// How commands reach the kernel.
-    pub transport: Transport,
-    /// How many queue pairs may have a BlueFlame register at once, 128 by default. The others ring
-    /// plain doorbells. Registers come from a BAR that all of the card's users share.
-    pub blueflame_registers: u32,
-}
-
-impl Default for DeviceOptions {
-    fn default() -> Self {
-        Self {
-            transport: Transport::default(),
-            blueflame_registers: 128,
-        }
-    }
-}
-
-impl DeviceOptions {
-    setters!(transport: Transport, blueflame_registers: u32);
-}
 
 struct Shared {
     context: Arc<Context>,
@@ -49,19 +24,21 @@ struct Shared {
 pub struct Device(Arc<Shared>);
 
 impl Device {
-    /// The machine's mlx5 devices. It fails, and says what is missing, if there is none.
+    /// The mlx5 devices whose nodes this process may open. It fails, and says what is missing, if
+    /// there is none.
     pub fn list() -> Result<Vec<DeviceInfo>> {
         uverbs_ioctl::list_devices()
     }
 
-    /// Opens a device by its name (`mlx5_0`), network interface, PCI address or node.
+    /// Opens a device by its name (`mlx5_0`), PCI address or node, or by a network interface of the
+    /// caller's namespace: the card's own, or a bond, VLAN or macvlan on it.
     pub fn open(name: &str) -> Result<Self> {
         Self::open_with(name, &DeviceOptions::default())
     }
 
     /// As [`open`](Self::open), with options.
     pub fn open_with(name: &str, options: &DeviceOptions) -> Result<Self> {
-        Self::new(Context::open(name, options.transport)?, options)
+        Self::new(Context::open(name, options)?, options)
     }
 
     /// Opens an embedded software card. The library never does this by itself.
@@ -73,7 +50,7 @@ impl Device {
     /// As [`open_sim`](Self::open_sim), with options.
     #[cfg(feature = "sim")]
     pub fn open_sim_with(card: &mlx5_sim::Card, options: &DeviceOptions) -> Result<Self> {
-        Self::new(Context::open_sim(card, options.transport)?, options)
+        Self::new(Context::open_sim(card, options)?, options)
     }
 
     fn new(context: Arc<Context>, options: &DeviceOptions) -> Result<Self> {

@@ -15,7 +15,8 @@ use crate::uverbs_ioctl::Context;
 #[non_exhaustive]
 pub enum GidChoice {
     /// The port's own GID on InfiniBand. On RoCE, a routable v2 GID, IPv4 before IPv6; failing
-    /// that, the port's link-local v1 GID, which reaches the same Ethernet segment.
+    /// that, the port's link-local v1 GID, which reaches the same Ethernet segment. Only the
+    /// addresses of the calling thread's network namespace count.
     #[default]
     Auto,
     /// This entry. On RoCE, indices change as addresses come and go.
@@ -40,6 +41,7 @@ impl GidChoice {
             // interface happens to have that IPv6 address; as v1 it needs none.
             let wants_v1 = is_local && !entry.gid.is_ipv4() && !matches!(self, Self::Address(_));
             (
+                entry.foreign,
                 is_local,
                 is_v1 != wants_v1,
                 !entry.gid.is_ipv4(),
@@ -51,6 +53,12 @@ impl GidChoice {
             let reason = if entries.is_empty() {
                 "is not there: the port has no GIDs; bring its interface up and give it an address"
                     .to_owned()
+            } else if table.iter().all(|entry| entry.foreign) {
+                format!(
+                    "{self} is not there: this network namespace has no address on the card; give \
+                     it one, or choose by index or address among {}",
+                    entries.join(", ")
+                )
             } else {
                 format!("{self} is not there; the port has {}", entries.join(", "))
             };
@@ -60,12 +68,18 @@ impl GidChoice {
 
     /// Picks from a port's table as it is now.
     pub(crate) fn select(&self, context: &Context, port: PortNumber) -> Result<GidEntry> {
-        self.pick(&context.query_gid_table(port)?).cloned()
+        let table = context.query_gid_table(port)?;
+        if table.is_empty() && context.query_port(port)?.gid_table_len == 0 {
+            let why = "it has no GID table, because it is in switchdev mode or has RoCE turned \
+                       off; use a virtual function, or set devlink's `enable_roce`";
+            return Err(Error::unsupported("RDMA on this port", why));
+        }
+        self.pick(&table).cloned()
     }
 
     fn allows(&self, entry: &GidEntry) -> bool {
         match self {
-            Self::Auto => true,
+            Self::Auto => !entry.foreign,
             Self::Index(index) => entry.index == *index,
             Self::Interface(name) => entry
                 .interface
@@ -127,6 +141,7 @@ mod tests {
                 gid_type,
                 interface_index: Some(2),
                 interface: Some(interface.to_owned()),
+                foreign: false,
             });
         entries.collect()
     }
@@ -161,6 +176,24 @@ mod tests {
         assert_eq!(pick("ETH0.5", &table), Ok(7));
         assert_eq!(pick("::ffff:192.0.2.1", &table), Ok(5));
         assert_eq!(pick("2001:DB8::1", &table), Ok(3));
+    }
+
+    #[test]
+    fn another_namespaces_address_is_used_only_when_it_is_named() {
+        let mut table = table();
+        for entry in &mut table[..6] {
+            (entry.foreign, entry.interface) = (true, None);
+        }
+        assert_eq!(pick("auto", &table), Ok(7));
+        assert_eq!(
+            (pick("192.0.2.1", &table), pick("4", &table)),
+            (Ok(5), Ok(4))
+        );
+        let error = pick("auto", &table[..6]).unwrap_err().to_string();
+        assert!(
+            error.contains("this network namespace has no address"),
+            "{error}"
+        );
     }
 
     #[test]

@@ -3,6 +3,7 @@
 mod address;
 mod clock;
 pub(crate) mod connect;
+mod conversion;
 pub mod cq;
 mod datagram;
 mod device;
@@ -20,8 +21,9 @@ mod xrc;
 pub use address::{AddressHandle, Recipient};
 pub use clock::{Clock, PtpTime, Timestamp};
 pub use connect::ConnectOptions;
+pub use conversion::Converter;
 pub use datagram::{Datagram, DatagramSource, ReceivedRoute};
-pub use device::{Device, DeviceOptions, ProtectionDomain};
+pub use device::{Device, ProtectionDomain};
 pub use endpoint::Endpoint;
 pub use gid::GidChoice;
 pub use xrc::{XrcDomain, XrcOpen};

@@ -58,7 +58,17 @@ impl Registers {
     /// A BlueFlame register if one is wanted and left, and otherwise the shared one.
     pub(super) fn lend(self: &Arc<Self>, want_blueflame: bool) -> Result<RegisterLease> {
         let mut blueflame = lock(&self.blueflame);
-        if !want_blueflame || blueflame.lent >= self.limit {
+        let wanted = want_blueflame && blueflame.lent < self.limit;
+        if wanted && blueflame.spare.is_empty() {
+            match self.add_page(&mut blueflame) {
+                // The firmware's two ways to say that the BAR is full.
+                Err(error) if matches!(error.errno(), Some(libc::ENOMEM | libc::EAGAIN)) => {
+                    tracing::debug!(%error, "no BlueFlame register is left");
+                }
+                other => other?,
+            }
+        }
+        let Some(spare) = blueflame.spare.pop_if(|_| wanted) else {
             let (uar, page_id) = self.plain();
             let next = uar.as_ptr().wrapping_add(Register::FIRST_OFFSET).into();
             return Ok(RegisterLease {
@@ -66,11 +76,7 @@ impl Registers {
                 spare: Spare { next, page_id },
                 half: 0,
             });
-        }
-        if blueflame.spare.is_empty() {
-            self.add_page(&mut blueflame)?;
-        }
-        let spare = blueflame.spare.pop().expect("a page has registers");
+        };
         blueflame.lent += 1;
         Ok(RegisterLease {
             registers: Arc::clone(self),

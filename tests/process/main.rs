@@ -11,6 +11,7 @@ mod fork;
 mod harness;
 mod panics;
 mod privileges;
+mod shortages;
 mod unbind;
 
 use std::io::Write;

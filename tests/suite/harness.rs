@@ -74,7 +74,9 @@ pub fn on_any_card(test: impl Fn(&Rig) -> Outcome) -> Outcome {
         return on_embedded_card(test);
     };
     let peer = env::var("MLX5_TEST_PEER_DEVICE").unwrap_or_else(|_| name.clone());
-    let open = |name: &str| Host::new(Device::open_with(name, &device_options())?, None);
+    // The second card's interface may be in another network namespace, as it is in the VM.
+    let options = device_options().any_namespace(peer != name);
+    let open = |name: &str| Host::new(Device::open_with(name, &options)?, None);
     test(&Rig {
         a: open(&name)?,
         b: open(&peer)?,

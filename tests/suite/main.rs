@@ -10,7 +10,9 @@
 mod cm;
 mod commands;
 mod ethernet;
+mod formats;
 mod harness;
+mod hosts;
 mod libibverbs_peer;
 mod rc;
 mod shared_sender;

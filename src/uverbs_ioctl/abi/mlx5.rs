@@ -49,10 +49,11 @@ constants! {
     qp_flag: u32 = "MLX5_QP_FLAG_" {
         SCATTER_CQE = 1 << 1, UAR_PAGE_INDEX = 1 << 10,
     }
-    cq_flag: u16 = "MLX5_IB_CREATE_CQ_FLAGS_" { UAR_PAGE_INDEX = 2 }
+    cq_flag: u16 = "MLX5_IB_CREATE_CQ_FLAGS_" { UAR_PAGE_INDEX = 2, REAL_TIME_TS = 4 }
+    context: u32 = "MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_" { CORE_CLOCK_OFFSET = 1, REAL_TIME_TS = 16 }
     device: u32 = "MLX5_IB_" { SUPPORT_EMPW = 4, QUERY_DEV_RESP_FLAGS_CQE_128B_PAD = 2 }
     inline_mode: u8 = "MLX5_USER_INLINE_MODE_" { NONE = 1 }
-    mmap: u64 = "MLX5_IB_MMAP_" { CLOCK_INFO = 7 }
+    mmap: u64 = "MLX5_IB_MMAP_" { CORE_CLOCK = 5, CLOCK_INFO = 7 }
     uar: u16 = "MLX5_IB_" {
         OBJECT_UAR = 0x1008, METHOD_UAR_OBJ_ALLOC = 0x1000, METHOD_UAR_OBJ_DESTROY = 0x1001,
         ATTR_UAR_OBJ_DESTROY_HANDLE = 0x1000,

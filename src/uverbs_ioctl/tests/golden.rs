@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::{Call, calls_of};
 use crate::types::{
     Access, AckTimeout, AddressAttributes, Lid, Mtu, PortNumber, Psn, QpAttributes, QpFlags,
-    QpState, QpType, RnrRetry, RnrTimer, Transport,
+    QpState, QpType, RnrRetry, RnrTimer,
 };
 use crate::uverbs_ioctl::*;
 
@@ -125,7 +125,7 @@ fn make_the_requests() {
         rings.push(MmapRaw::from(memmap2::MmapMut::map_anon(1 << 16).unwrap()));
         rings.last().unwrap().as_mut_ptr()
     };
-    let context = Context::open_sim(&card, Transport::Ioctl).unwrap();
+    let context = Context::open_sim(&card, &Default::default()).unwrap();
     context.query_port(PortNumber::FIRST).unwrap();
     let uars =
         [UarKind::NonCached, UarKind::BlueFlame].map(|kind| context.alloc_uar(kind).unwrap());

@@ -112,7 +112,8 @@ fn a_failure_at_each_step_of_set_up_leaves_nothing_behind() -> Outcome {
     let mut past_the_last = crate::harness::named_device().is_some();
     for nth in 1.. {
         on_fabric(Fabric::stepped(0), Profile::infiniband(), |rig| {
-            rig.a.card().fabric().fail_command(nth, libc::ENOMEM);
+            // Not ENOMEM, which only costs a QP its BlueFlame register.
+            rig.a.card().fabric().fail_command(nth, libc::ENOSPC);
             let star = Star::new(rig, &options(), 1);
             past_the_last = rig.a.card().fabric().cancel_failures() > 0;
             assert_eq!(star.is_ok(), past_the_last, "command {nth}");

@@ -100,7 +100,8 @@ fn a_failure_at_any_step_undoes_the_earlier_ones() -> Outcome {
                 loop {
                     let (pinned, uars) = (card.pinned_bytes(), card.live_objects().uars);
                     fabric.start_command_log();
-                    fabric.fail_command(nth, libc::ENOMEM);
+                    // Not ENOMEM, which only costs the QP its BlueFlame register.
+                    fabric.fail_command(nth, libc::ENOSPC);
                     let created = rig.a.pd.create_tag_srq(&options, &cq);
                     let log = fabric.take_command_log();
                     if fabric.cancel_failures() > 0 {
@@ -114,7 +115,7 @@ fn a_failure_at_any_step_undoes_the_earlier_ones() -> Outcome {
                         .name;
                     assert_eq!(
                         created.expect_err(step).errno(),
-                        Some(libc::ENOMEM),
+                        Some(libc::ENOSPC),
                         "{step}"
                     );
                     let live = card.live_objects();
