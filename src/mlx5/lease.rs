@@ -1,12 +1,13 @@
 //! The one pointer through which a queue owns a request's memory.
 
 pub(crate) mod free_list;
+pub(crate) mod lanes;
 
 use std::mem::ManuallyDrop;
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
 
-use self::free_list::Node;
+use self::lanes::Node;
 use super::shim::thread::thread_pointer;
 use super::shim::{AtomicU64, Ordering};
 

@@ -61,6 +61,9 @@ pub enum Refusal {
     /// A part does not lie inside its memory, or is longer than a message can be.
     #[error(transparent)]
     OutOfBounds(OutOfBounds),
+    /// A pool's key was given memory that is not that pool's.
+    #[error("the memory is not from the pool that this key was made for")]
+    OtherPool,
     /// An atomic's remote address is not a multiple of eight.
     #[error("an atomic's remote address must be a multiple of 8")]
     AtomicMisaligned,

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use crate::explore::keep;
 use crate::mlx5::completion::Completion;
-use crate::mlx5::lease::free_list::{FreeList, Node, Orphan, Unfilled};
+use crate::mlx5::lease::free_list::{FreeList, Orphan, Unfilled};
+use crate::mlx5::lease::lanes::Node;
 use crate::mlx5::lease::{Lease, OwnerKind};
 use crate::mlx5::payload::{self, Source, Target};
 use crate::mlx5::wqe::DataSegment;

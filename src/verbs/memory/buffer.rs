@@ -3,11 +3,12 @@
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 use std::{fmt, slice};
 
-use super::pool::PoolMemory;
+use super::pool_key::PoolMemory;
 use crate::mlx5::lease::Lease;
-use crate::mlx5::lease::free_list::Node;
+use crate::mlx5::lease::lanes::Node;
 use crate::mlx5::payload::{Memory, Source, Target, unless_empty};
 use crate::mlx5::wqe::DataSegment;
 use crate::types::remote::bounded;
@@ -15,7 +16,7 @@ use crate::types::{OutOfBounds, RemoteSlice};
 use crate::verbs::ProtectionDomain;
 
 /// All that is known of one buffer, in one cache line. Its segments are ready to be copied into a
-/// WQE. Only [`of`](Self::of) gives a reference to one, so whoever has that holds the buffer.
+/// WQE. Whoever has a reference to one holds the buffer.
 #[repr(C, align(64))]
 pub(super) struct Descriptor {
     /// Its offset is where the receive in flight starts, and zero at all other times.
@@ -85,7 +86,7 @@ impl Descriptor {
     #[inline]
     fn pool(&self) -> &PoolMemory {
         // SAFETY: the buffer is held, and every pool keeps a `PoolMemory`.
-        unsafe { self.node.kept::<Self, PoolMemory>() }
+        unsafe { self.node.kept::<Self, Arc<PoolMemory>>() }
     }
 
     fn remote(&self) -> Option<RemoteSlice> {
@@ -185,6 +186,12 @@ impl Buffer {
         Frozen(self.0)
     }
 
+    /// Its place in its pool, from zero. It never changes.
+    #[inline]
+    pub fn index(&self) -> usize {
+        self.descriptor().node.index() as usize
+    }
+
     /// The domain whose queues can use it.
     #[inline]
     pub fn domain(&self) -> &ProtectionDomain {
@@ -265,6 +272,20 @@ impl Target for Buffer {}
 pub struct Frozen(pub(super) Lease);
 
 impl Frozen {
+    /// One more clone, if the buffer is frozen.
+    ///
+    /// # Safety
+    /// Somebody holds the buffer, and cannot freeze, thaw or drop it during this call.
+    pub(super) unsafe fn share(descriptor: NonNull<Descriptor>) -> Option<Self> {
+        // SAFETY: a held descriptor is live.
+        let node = &unsafe { descriptor.as_ref() }.node;
+        node.is_frozen().then(|| {
+            node.share();
+            // SAFETY: the count includes the new hold.
+            Self(unsafe { Lease::from_raw(descriptor.cast()) })
+        })
+    }
+
     #[inline(always)]
     fn descriptor(&self) -> &Descriptor {
         // SAFETY: a frozen buffer's lease is pooled.
@@ -283,6 +304,12 @@ impl Frozen {
         } else {
             Err(self)
         }
+    }
+
+    /// Its place in its pool, from zero. It never changes.
+    #[inline]
+    pub fn index(&self) -> usize {
+        self.descriptor().node.index() as usize
     }
 
     /// The domain whose queues can use it.

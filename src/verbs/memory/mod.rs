@@ -3,10 +3,13 @@
 #![allow(unsafe_code)]
 
 mod buffer;
+#[cfg(feature = "bytes")]
+mod bytes;
 mod held;
 mod list;
 mod part;
 mod pool;
+mod pool_key;
 pub mod raw;
 mod region;
 mod registration;
@@ -17,5 +20,6 @@ pub use held::Held;
 pub use list::BufferList;
 pub use part::Part;
 pub use pool::{Pool, PoolOptions};
+pub use pool_key::PoolKey;
 pub use region::Region;
 pub use registration::NotRegistered;

@@ -11,10 +11,10 @@ use crate::types::{OutOfBounds, Refusal, Refused};
 
 /// A range of a [`Buffer`], a [`Frozen`] buffer or a [`Region`]. The request holds all of that
 /// memory, and its completion gives all of it back.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Part<M> {
     memory: M,
-    segment: DataSegment,
+    pub(super) segment: DataSegment,
 }
 
 impl<M> Part<M> {
@@ -85,6 +85,46 @@ impl Frozen {
         Part::new(self, range, |frozen, range| {
             frozen.window().part(range.start as u64, range.len() as u32)
         })
+    }
+
+    /// A range of a new clone, such as all but a header.
+    #[inline]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Part<Self>, OutOfBounds> {
+        Part::slice_of(self, self.window(), range)
+    }
+}
+
+impl Part<Frozen> {
+    #[inline]
+    fn slice_of(
+        frozen: &Frozen,
+        segment: DataSegment,
+        range: impl RangeBounds<usize>,
+    ) -> Result<Self, OutOfBounds> {
+        let range = bounded(range, segment.len() as usize)?;
+        Ok(Self {
+            memory: frozen.clone(),
+            segment: segment.part(range.start as u64, range.len() as u32),
+        })
+    }
+
+    /// A range of this range, in a new clone of the buffer.
+    #[inline]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self, OutOfBounds> {
+        Self::slice_of(&self.memory, self.segment, range)
+    }
+
+    /// The bytes of the range.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        let start = (self.segment.address() - self.memory.window().address()) as usize;
+        &self.memory[start..][..self.len()]
+    }
+}
+
+impl AsRef<[u8]> for Part<Frozen> {
+    fn as_ref(&self) -> &[u8] {
+        self.bytes()
     }
 }
 

@@ -3,16 +3,18 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::mem::ManuallyDrop;
-use std::sync::Mutex;
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex};
 
 use arrayvec::ArrayVec;
 
 use super::buffer::{Buffer, Descriptor};
+use super::pool_key::{PoolKey, PoolMemory};
 use super::registration::{Mapper, NotRegistered, Registration};
 use crate::mlx5::lease::free_list::{FreeList, Orphan, Unfilled};
 use crate::mlx5::wqe::MAX_MESSAGE;
 use crate::os::lock;
-use crate::types::{Access, Error, RemoteKey, Result, setters};
+use crate::types::{Access, Error, Result, setters};
 use crate::verbs::ProtectionDomain;
 use crate::verbs::memory::Placement;
 
@@ -90,24 +92,11 @@ impl PoolOptions {
         })
     }
 
-    fn access(&self) -> Access {
+    pub(super) fn access(&self) -> Access {
         let mut access = Access::empty();
         access.set(Access::REMOTE_READ, self.remote_read);
         access.set(Access::RELAXED_ORDERING, self.relaxed_ordering);
         access
-    }
-}
-
-/// What lives until a pool and all of its buffers are gone.
-pub(super) struct PoolMemory {
-    pub(super) registration: Registration,
-    remote_read: bool,
-}
-
-impl PoolMemory {
-    /// The key with which peers may read the whole pool, if they may.
-    pub(super) fn readable_key(&self) -> Option<RemoteKey> {
-        self.remote_read.then(|| self.registration.remote_key())
     }
 }
 
@@ -163,7 +152,7 @@ impl ProtectionDomain {
         options: &PoolOptions,
         mapper: Mapper,
     ) -> Result<Pool, NotRegistered<M>> {
-        let unfilled = match options.layout().and_then(|_| options.reserve()) {
+        let mut unfilled = match options.layout().and_then(|_| options.reserve()) {
             Ok(unfilled) => unfilled,
             Err(error) => return Err(NotRegistered { error, memory }),
         };
@@ -179,10 +168,11 @@ impl ProtectionDomain {
             Ok(&mut memory[start..start + bytes])
         })?;
         let stride = registration.len() / options.count;
-        let memory = PoolMemory {
+        let memory = Arc::new(PoolMemory::new(
             registration,
-            remote_read: options.remote_read,
-        };
+            options,
+            unfilled.descriptors(),
+        ));
         // SAFETY: a descriptor is `repr(C)`, and begins with its node.
         let free = unsafe {
             unfilled.fill(memory, |memory, node| {
@@ -210,7 +200,7 @@ impl Pool {
         Some(unsafe { Buffer::taken(self.free.take()?) })
     }
 
-    fn memory(&self) -> &PoolMemory {
+    fn memory(&self) -> &Arc<PoolMemory> {
         // SAFETY: every pool keeps a `PoolMemory`.
         unsafe { self.free.kept() }
     }
@@ -218,6 +208,24 @@ impl Pool {
     /// The domain whose queues can use its buffers.
     pub fn domain(&self) -> &ProtectionDomain {
         self.memory().registration.domain()
+    }
+
+    /// The one run of memory that holds all of its buffers, for an interface that registers memory
+    /// in its own way, as io_uring does. The buffers lie at equal distances, by [`Buffer::index`].
+    pub fn extent(&self) -> NonNull<[u8]> {
+        self.memory().registration.bytes()
+    }
+
+    /// The pool's key in its own domain.
+    pub fn key(&self) -> PoolKey {
+        PoolKey::own(self.memory())
+    }
+
+    /// Registers the pool in a further domain, such as another card's, and gives its key there.
+    /// The registration lasts as long as the pool's memory, so a second call gives the same one.
+    #[doc(alias = "ibv_reg_mr")]
+    pub fn register_in(&self, domain: &ProtectionDomain) -> Result<PoolKey> {
+        PoolKey::registered(self.memory(), domain)
     }
 
     /// How many buffers it has, free or not.

@@ -106,6 +106,11 @@ impl Registration {
         self.bytes.cast().as_ptr()
     }
 
+    #[inline]
+    pub(super) fn bytes(&self) -> NonNull<[u8]> {
+        self.bytes
+    }
+
     pub(super) fn len(&self) -> usize {
         self.bytes.len()
     }
@@ -132,6 +137,11 @@ impl Registration {
         self.owner
             .as_ref()
             .is_some_and(|owner| owner.1 == TypeId::of::<M>())
+    }
+
+    /// Makes sure that the owner is never dropped.
+    pub(super) fn leak_owner(&mut self) {
+        self.owner = None;
     }
 
     /// Deregisters, and gives up the owner.

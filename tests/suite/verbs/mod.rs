@@ -5,6 +5,7 @@ mod command_qp;
 mod completions;
 mod datagram;
 mod departures;
+mod engines;
 mod events;
 mod flags;
 mod handles;
