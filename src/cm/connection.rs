@@ -216,6 +216,18 @@ impl Connection {
         self.with_link(Link::next_event)
     }
 
+    /// See [`Link::wait_event`].
+    pub fn wait_event(&mut self) -> Result<Event> {
+        self.with_link(Link::wait_event)
+    }
+
+    /// See [`Link::wait_event_async`].
+    #[cfg(feature = "tokio")]
+    pub async fn wait_event_async(&mut self) -> Result<Event> {
+        let event = self.link.wait_event_async().await;
+        self.with_link(|_| event)
+    }
+
     /// Fails once the connection has ended, or the device or one of its own CQs has failed. The
     /// next polls then give back every outstanding request. It makes system calls.
     pub fn check_health(&mut self) -> Result<()> {
@@ -228,6 +240,15 @@ impl Connection {
     /// See [`Link::disconnect`].
     pub fn disconnect(&mut self) -> Result<()> {
         self.with_link(Link::disconnect)
+    }
+
+    pub(super) fn check_known_link(&mut self) -> Result<()> {
+        self.check_link(Link::check_known_health)
+    }
+
+    /// What wakes a wait for its sends alone.
+    pub(super) fn send_sources(&self) -> Sources<'_> {
+        (self.link.sources()).watching(self.send_cq.0.as_ref().and_then(CompletionQueue::watch))
     }
 
     fn check_link(&mut self, check: fn(&mut Link) -> Result<()>) -> Result<()> {
@@ -272,37 +293,27 @@ impl Waitable for Connection {
     const OPERATION: &'static str = "wait for a completion";
 
     fn attempt(&mut self) -> Result<Option<Completion>> {
-        if let Some(completion) = self.poll() {
-            return Ok(Some(completion));
-        }
-        if self.own_cqs().next().is_none() {
-            return Err(Error::invalid(
-                Self::OPERATION,
-                "the connection",
-                "has no CQ of its own: wait on yours",
-            ));
-        }
-        let link = self.check_link(Link::check_known_health);
-        let mut health = Ok(());
-        for cq in [&mut self.send_cq.0, &mut self.receive_cq.0]
-            .into_iter()
-            .flatten()
-        {
-            match cq.attempt() {
-                Ok(None) => {}
-                Ok(Some(completion)) => {
-                    self.broken |= !completion.is_ok();
-                    return Ok(Some(completion));
-                }
-                Err(error) => health = Err(error),
+        let mut verdicts: Option<(Result<()>, Result<()>)> = None;
+        loop {
+            if let Some(completion) = self.poll() {
+                return Ok(Some(completion));
             }
+            if let Some((cqs, link)) = verdicts {
+                cqs?;
+                // The requests of a closed connection are still to come back, flushed.
+                if self.link.state() != State::Closed || self.owed() == 0 {
+                    link?;
+                }
+                return Ok(None);
+            }
+            // Every CQ must be prepared, since that is what gives a failed one's buffers back.
+            let cqs = self.own_cqs().map(CompletionQueue::prepare_to_sleep);
+            let Some(cqs) = cqs.reduce(Result::and) else {
+                let reason = "has no CQ of its own: wait on yours";
+                return Err(Error::invalid(Self::OPERATION, "the connection", reason));
+            };
+            verdicts = Some((cqs, self.check_known_link()));
         }
-        health?;
-        // The link's descriptor stays readable if its events cannot be read, so do not sleep on it.
-        if self.link.state() != State::Closed || self.owed() == 0 {
-            link?;
-        }
-        Ok(None)
     }
 
     fn sources(&self) -> Sources<'_> {

@@ -106,6 +106,18 @@ pub fn lookup(address: impl ToSocketAddrs, options: &Options) -> Result<Datagram
     })
 }
 
+/// As [`lookup`], for a tokio runtime with I/O and time enabled.
+#[cfg(feature = "tokio")]
+pub async fn lookup_async(
+    address: impl tokio::net::ToSocketAddrs,
+    options: &Options,
+) -> Result<DatagramTarget> {
+    super::first_success_async(Lookup::OPERATION, address, |peer| async move {
+        crate::verbs::waiting::suspend(&mut Lookup::start(peer, options)?, options.timeout).await
+    })
+    .await
+}
+
 /// A [`lookup`] for an event loop. Call [`try_finish`](Self::try_finish) whenever its descriptor is readable.
 #[derive(Debug)]
 pub struct Lookup {
@@ -145,6 +157,7 @@ impl Lookup {
             }
             failure::of_event(&event, Service::Datagram, route.ends.peer).map_or(Ok(()), Err)?;
         }
+        super::devices::check_device(Self::OPERATION, route.pd().device())?;
         self.route = Some(route);
         Ok(None)
     }
@@ -194,6 +207,13 @@ impl DatagramListener {
     /// As [`request`](Self::request), but fails with [`Error::TimedOut`] once `timeout` has passed.
     pub fn request_timeout(&mut self, timeout: Duration) -> Result<DatagramRequest> {
         block(&mut self.0, timeout).map(DatagramRequest)
+    }
+
+    /// As [`request`](Self::request). It is cancel safe.
+    #[cfg(feature = "tokio")]
+    pub async fn request_async(&mut self) -> Result<DatagramRequest> {
+        let request = crate::verbs::waiting::suspend(&mut self.0, FOREVER).await;
+        request.map(DatagramRequest)
     }
 
     /// The next lookup, without waiting.

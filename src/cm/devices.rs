@@ -2,8 +2,8 @@
 
 use std::net::SocketAddr;
 
-use super::Options;
-use crate::types::{Error, PortNumber, Result};
+use super::{Options, shared_devices};
+use crate::types::{Error, Mtu, PortNumber, Result};
 use crate::uverbs_ioctl::cm::{CmId, RouteDevice};
 use crate::verbs::qp::QpHandle;
 use crate::verbs::waiting::Sources;
@@ -16,6 +16,7 @@ pub(super) struct Ends {
     pub(super) peer: SocketAddr,
     pub(super) port: PortNumber,
     pub(super) pd: ProtectionDomain,
+    pub(super) mtu: Option<Mtu>,
 }
 
 /// The domains that routes may use: the caller's alone, or else one on each device as needed.
@@ -69,30 +70,26 @@ impl Domains {
             peer: super::canonical(route.peer.unwrap_or(local)),
             port: device.port,
             pd: pd.clone(),
+            mtu: device.mtu,
         };
         if !self.given {
             // A device that was removed comes back as a new one with the same GUID.
             self.open.retain(|pd| pd.device().check_health().is_ok());
         }
         for pd in &self.open {
-            if carries(pd.device(), &device)? {
+            if carries(pd.device(), &device, self.given)? {
                 return Ok(Some(ends(pd)));
             }
         }
         if self.given {
             return Ok(None);
         }
-        for info in Device::list()?
-            .iter()
-            .filter(|info| info.guid == device.guid)
-        {
-            let candidate = Device::open(&info.name)?;
-            if carries(&candidate, &device)? {
-                self.open.push(candidate.create_pd()?);
-                return Ok(self.open.last().map(ends));
-            }
-        }
-        Ok(None)
+        let fits = |candidate: &Device| carries(candidate, &device, false);
+        let Some(shared) = shared_devices::find(device.guid, fits)? else {
+            return Ok(None);
+        };
+        self.open.push(shared.create_pd()?);
+        Ok(self.open.last().map(ends))
     }
 
     /// As [`Self::locate`], for a caller to whom the wrong device is an error.
@@ -121,17 +118,18 @@ pub(super) fn check_device(operation: &'static str, device: &Device) -> Result<(
     Ok(())
 }
 
-fn carries(device: &Device, route: &RouteDevice) -> Result<bool> {
+fn carries(device: &Device, route: &RouteDevice, is_given: bool) -> Result<bool> {
     let card = device.capabilities();
     if card.guid != route.guid || route.port.get() > card.ports {
         return Ok(false);
     }
     // Every virtual function that was given no GUID has zero, so only the GID tells those apart.
+    // Another network namespace may have the same address on another function.
     Ok(route.guid.get() != 0
         || device
             .gids(route.port)?
             .iter()
-            .any(|entry| entry.gid == route.gid))
+            .any(|entry| entry.gid == route.gid && (is_given || !entry.foreign)))
 }
 
 /// Refuses a QP of another device than the route's, whose domain `pd` is.

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use nix::errno::Errno;
 
-use crate::types::{Error, RejectReason};
+use crate::types::{Error, RejectReason, Result};
 use crate::uverbs_ioctl::cm::{CmEvent, Service};
 
 /// The error for an event that ends an attempt to reach `peer`, if it is one.
@@ -23,7 +23,9 @@ pub(super) fn of_event(event: &CmEvent, service: Service, peer: SocketAddr) -> O
                 (Service::Connected, 8) | (Service::Datagram, 1) => {
                     return Some(Error::NoListener { peer });
                 }
-                (Service::Connected, 28) | (Service::Datagram, 2) => RejectReason::Application,
+                (Service::Connected, 28) | (Service::Datagram, 2) => {
+                    super::mtu::read_complaint(private_data).unwrap_or(RejectReason::Application)
+                }
                 (Service::Connected, 1 | 3) | (Service::Datagram, 3) => RejectReason::NoResources,
                 (Service::Connected, 4) => RejectReason::Timeout,
                 (Service::Connected, 10) => RejectReason::StaleConnection,
@@ -78,13 +80,25 @@ pub(super) fn of_binding(error: Error, local: SocketAddr) -> Error {
     }
 }
 
-/// Whether the fault lies with one peer, so that a listener can go on to the next.
-pub(super) fn is_the_peers(error: &Error) -> bool {
-    matches!(
-        error,
+/// Succeeds if the fault lies with one peer or one card, so that a listener can go on to the next.
+pub(super) fn pass_over_if_the_peers(error: Error) -> Result<()> {
+    match error {
         Error::Rejected { .. }
-            | Error::Unreachable { .. }
-            | Error::Disconnected { .. }
-            | Error::TimedOut { .. }
-    )
+        | Error::Unreachable { .. }
+        | Error::Disconnected { .. }
+        | Error::TimedOut { .. }
+        // A listener that depends on that card hears of it by itself.
+        | Error::DeviceRemoved { .. }
+        // ENXIO is rdma_cm's word for a removed card. With the rest, the move to RTR has failed to
+        // find the peer's MAC address.
+        | Error::Kernel {
+            errno: libc::ENXIO | libc::ETIMEDOUT | libc::EHOSTUNREACH | libc::ENETUNREACH,
+            ..
+        } => tracing::debug!(%error, "passed over a peer"),
+        Error::NoDevice(_) | Error::NoRdmaDevice { .. } | Error::Unsupported { .. } => {
+            tracing::warn!(%error, "rejected a peer that came by a device that cannot be used");
+        }
+        _ => return Err(error),
+    }
+    Ok(())
 }

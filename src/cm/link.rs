@@ -7,12 +7,16 @@ use std::time::Duration;
 
 use super::devices::{Ends, check_device, check_same_device};
 use super::options::{MAX_ACCEPT_DATA, MAX_REQUEST_DATA, check_left_to_route, private_data};
+use super::queue_pairs::Unflushed;
 use super::{Options, failure};
+use crate::os::watched::Watch;
 use crate::types::{Error, QpAttributes, QpNumber, QpState, QpType, Result};
+use crate::uverbs_ioctl::KernelQp;
 use crate::uverbs_ioctl::cm::{CmEvent, CmId, Parameters};
+use crate::uverbs_ioctl::ece::Ece;
 use crate::verbs::ProtectionDomain;
 use crate::verbs::qp::QpHandle;
-use crate::verbs::waiting::{Sources, Waitable, block};
+use crate::verbs::waiting::{FOREVER, Sources, Waitable, block};
 
 /// How far a connection has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -51,14 +55,16 @@ pub(super) enum Side {
 
 /// The control side of a connection, whose QP may be in use on other threads.
 ///
-/// Call [`next_event`](Self::next_event) whenever its descriptor is readable: that is what
-/// flushes the QP when the peer goes. Dropping it disconnects.
+/// When the peer goes, its QP is flushed by a wait on any CQ of the device, or by
+/// [`next_event`](Self::next_event), which has something to read whenever its descriptor is
+/// readable. Dropping it disconnects.
 #[derive(Debug)]
 pub struct Link {
     id: Arc<CmId>,
     ends: Ends,
-    /// The QP that the handshake names, then those connected alongside it.
-    qps: Vec<QpHandle>,
+    /// The QP that the handshake names.
+    qp: QpHandle,
+    unflushed: Arc<Unflushed>,
     ours: Parameters,
     theirs: Option<Parameters>,
     is_accepting: bool,
@@ -111,20 +117,23 @@ impl Link {
             initiator_depth,
             retry_count: given.retry_count,
             rnr_retry: given.rnr_retry,
+            ece: Ece::ours(qp.with_kernel(KernelQp::offered_ece)),
             private_data: private_data(operation, &options.private_data, room)?,
         };
-        let (qps, timeout) = (vec![qp.clone()], options.timeout);
+        let unflushed = Unflushed::new(&id);
+        unflushed.add(qp);
         let mut link = Self {
             id,
             ends,
-            qps,
+            qp: qp.clone(),
+            unflushed,
             ours,
             theirs: None,
             is_accepting,
             state: State::Prepared,
             path: None,
             failure: None,
-            timeout,
+            timeout: options.timeout,
         };
         if let Some(theirs) = theirs {
             link.agree(theirs);
@@ -149,7 +158,7 @@ impl Link {
 
     /// The protection domain of its QP, from which its pools and regions must come.
     pub fn pd(&self) -> &ProtectionDomain {
-        self.qps[0].protection_domain().unwrap_or(&self.ends.pd)
+        self.qp.protection_domain().unwrap_or(&self.ends.pd)
     }
 
     /// The peer's private data, once it has arrived. The wire pads it with zeros, to 56 bytes in
@@ -170,6 +179,13 @@ impl Link {
         self.ours.responder_depth
     }
 
+    /// The options of enhanced connection establishment (ECE) that the two cards agreed on. Only
+    /// their firmware knows what the bits mean. It is zero if either does not negotiate.
+    #[doc(alias = "ibv_query_ece")]
+    pub fn ece_options(&self) -> u32 {
+        self.qp.with_kernel(KernelQp::granted_ece).0
+    }
+
     /// Sends the request or the acceptance, without waiting. [`Event::Established`] follows.
     pub fn start(&mut self) -> Result<()> {
         if self.state != State::Prepared {
@@ -177,12 +193,13 @@ impl Link {
         }
         self.state = State::Connecting;
         let started = if self.is_accepting {
-            self.bring_up(0, None)
+            self.bring_up(&self.qp.clone(), None)
                 .and_then(|()| self.blame_peer(self.id.accept(Some(&self.ours))))
         } else {
             self.id.connect(&self.ours)
         };
-        started.map_err(|error| self.fail(error))
+        (started.and_then(|()| self.unflushed.watch_from(self.qp.device())))
+            .map_err(|error| self.fail(error))
     }
 
     /// Does the handshake, and waits for it up to [`Options::timeout`](field@Options::timeout).
@@ -223,8 +240,8 @@ impl Link {
             ));
         }
         check_qp(OPERATION, &self.ends, qp)?;
-        self.qps.push(qp.clone());
-        self.bring_up(self.qps.len() - 1, Some(remote))
+        self.unflushed.add(qp);
+        self.bring_up(qp, Some(remote))
     }
 
     /// The next change, without waiting. A failure closes the connection and is reported once;
@@ -238,6 +255,32 @@ impl Link {
             }
         }
         self.notice_failed_device().map(|()| None)
+    }
+
+    /// Sleeps until the next change. Once the connection has closed, it fails as
+    /// [`check_health`](Self::check_health) does.
+    #[doc(alias = "rdma_get_cm_event")]
+    pub fn wait_event(&mut self) -> Result<Event> {
+        self.wait_event_timeout(FOREVER)
+    }
+
+    /// As [`wait_event`](Self::wait_event), but fails with [`Error::TimedOut`] once `timeout` has passed.
+    pub fn wait_event_timeout(&mut self, timeout: Duration) -> Result<Event> {
+        block(&mut NextEvent(self), timeout)
+    }
+
+    /// As [`wait_event`](Self::wait_event). It is cancel safe.
+    #[cfg(feature = "tokio")]
+    pub async fn wait_event_async(&mut self) -> Result<Event> {
+        crate::verbs::waiting::suspend(&mut NextEvent(self), FOREVER).await
+    }
+
+    pub(super) fn watch(&self) -> Watch<'_> {
+        self.id.watch()
+    }
+
+    pub(super) fn timeout(&self) -> Duration {
+        self.timeout
     }
 
     fn notice_failed_device(&mut self) -> Result<()> {
@@ -263,7 +306,8 @@ impl Link {
     }
 
     /// Ends the connection at once. Requests that have not completed come back flushed, so wait
-    /// for those that must arrive first. Doing it again does nothing.
+    /// for those that must arrive first, as [`Connection::close`](super::Connection::close) does.
+    /// Doing it again does nothing.
     pub fn disconnect(&mut self) -> Result<()> {
         match self.close() {
             State::Established => return self.id.disconnect(),
@@ -286,7 +330,7 @@ impl Link {
         match (event, self.state) {
             (CmEvent::Response(theirs), State::Connecting) => {
                 self.agree(theirs);
-                self.bring_up(0, None)?;
+                self.bring_up(&self.qp.clone(), None)?;
                 // The kernel sends the side that confirms no event of its own.
                 self.blame_peer(self.id.accept(None))?;
             }
@@ -316,14 +360,20 @@ impl Link {
 
     /// Takes one of its QPs to RTS with the kernel's path, but the caller's rights and timers. The kernel's
     /// would let the peer write unasked, and would make it wait 655 ms for each missing receive.
-    fn bring_up(&mut self, index: usize, remote: Option<QpNumber>) -> Result<()> {
+    fn bring_up(&mut self, qp: &QpHandle, remote: Option<QpNumber>) -> Result<()> {
         let [init, receive, send] = self.path()?;
-        let qp = &self.qps[index];
         let given = &qp.options().connection;
+        let theirs = self.theirs.as_ref().map_or(Ece::default(), |it| it.ece);
+        qp.with_kernel(|kernel| kernel.request_ece(theirs.understood()));
         qp.modify(&QpAttributes {
             access: Some(given.access),
             ..init
         })?;
+        // An acceptance carries what our card made of the peer's options, under the peer's vendor.
+        self.ours.ece = Ece {
+            options: qp.with_kernel(KernelQp::granted_ece),
+            ..theirs
+        };
         qp.modify(&QpAttributes {
             remote_qp: remote.or(receive.remote_qp),
             responder_depth: Some(self.ours.responder_depth),
@@ -361,14 +411,8 @@ impl Link {
 
     /// Flushes the QPs, and returns the state before.
     fn close(&mut self) -> State {
-        let was = std::mem::replace(&mut self.state, State::Closed);
-        if was != State::Closed {
-            for qp in &self.qps {
-                // This fails on a dead device, whose CQs give the buffers back instead.
-                let _ = qp.modify(&QpAttributes::for_state(QpState::Error));
-            }
-        }
-        was
+        self.unflushed.flush();
+        std::mem::replace(&mut self.state, State::Closed)
     }
 
     fn fail(&mut self, error: Error) -> Error {
@@ -408,6 +452,24 @@ impl Waitable for Link {
 
     fn sources(&self) -> Sources<'_> {
         Sources::of_device(self.pd().device()).watching([self.id.watch()])
+    }
+}
+
+struct NextEvent<'a>(&'a mut Link);
+
+impl Waitable for NextEvent<'_> {
+    type Output = Event;
+    const OPERATION: &'static str = "wait for a connection's event";
+
+    fn attempt(&mut self) -> Result<Option<Event>> {
+        match self.0.next_event()? {
+            None => self.0.verdict().map(|()| None),
+            event => Ok(event),
+        }
+    }
+
+    fn sources(&self) -> Sources<'_> {
+        self.0.sources()
     }
 }
 

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::devices::{Domains, Ends};
+use super::handshakes::Handshakes;
 use super::link::Side;
 use super::options::{MAX_ACCEPT_DATA, MAX_REJECT_DATA, private_data};
-use super::{Connection, Link, Options, failure};
+use super::{Connection, Link, Options, failure, mtu};
 use crate::types::{Error, PortNumber, Result};
 use crate::uverbs_ioctl::cm::{CmEvent, CmId, Parameters, Service};
 use crate::verbs::ProtectionDomain;
@@ -49,6 +50,29 @@ impl Port {
             })
         })
     }
+
+    /// `None` for a request that cannot be served. Dropping its id rejects it.
+    fn take(&mut self, id: u32, terms: Parameters) -> Result<Option<Request>> {
+        let id = self.id.adopt(id)?;
+        let Some(ends) = self.domains.locate(&id)? else {
+            return Ok(None);
+        };
+        if let Some(asked) = ends.mtu.filter(|_| id.service() == Service::Connected) {
+            let limit = ends.pd.device().port(ends.port)?.active_mtu;
+            if asked > limit {
+                let complaint = mtu::complaint(asked, limit);
+                tracing::warn!(peer = %ends.peer, complaint, "rejected a peer");
+                // It fails if the peer has withdrawn.
+                let _ = id.reject(&complaint.bytes().collect());
+                return Ok(None);
+            }
+        }
+        Ok(Some(Request {
+            id: Arc::new(id),
+            ends,
+            terms: Box::new(terms),
+        }))
+    }
 }
 
 impl Waitable for Port {
@@ -60,17 +84,11 @@ impl Waitable for Port {
         while !self.removed {
             match self.id.next_event()? {
                 None => return Ok(None),
-                Some(CmEvent::Request { id, parameters }) => {
-                    let id = self.id.adopt(id)?;
-                    // Dropping the id rejects a request that came by a device that is not ours.
-                    if let Some(ends) = self.domains.locate(&id)? {
-                        return Ok(Some(Request {
-                            id: Arc::new(id),
-                            ends,
-                            terms: Box::new(parameters),
-                        }));
-                    }
-                }
+                Some(CmEvent::Request { id, parameters }) => match self.take(id, parameters) {
+                    Ok(None) => {}
+                    Ok(request) => return Ok(request),
+                    Err(error) => failure::pass_over_if_the_peers(error)?,
+                },
                 Some(event) => self.removed = event == CmEvent::DeviceRemoved,
             }
         }
@@ -98,8 +116,10 @@ impl AsFd for Port {
 pub struct Listener {
     port: Port,
     options: Options,
-    /// The handshake under way, kept here so that a dropped future does not lose it.
-    pending: Option<(Connection, Deadline)>,
+    /// Kept here so that a dropped future does not lose them.
+    handshakes: Handshakes,
+    /// Whether the last attempt to accept left the port's requests for later.
+    is_holding_back: bool,
 }
 
 impl Listener {
@@ -116,7 +136,8 @@ impl Listener {
         Ok(Self {
             port,
             options: options.clone(),
-            pending: None,
+            handshakes: Handshakes::new()?,
+            is_holding_back: false,
         })
     }
 
@@ -127,61 +148,23 @@ impl Listener {
 
     /// Waits for a peer and accepts it. Peers that fail in the handshake are passed over.
     ///
-    /// Connections that arrive by one device share a protection domain. One handshake runs at a
-    /// time; [`request`](Self::request) lets them overlap.
+    /// Connections that arrive by one device share a protection domain. A peer that is slow to
+    /// confirm does not hold up the others: up to [`Options::backlog`](field@Options::backlog)
+    /// handshakes overlap, and a later call returns those that finish later.
+    #[doc(alias = "rdma_accept")]
     pub fn accept(&mut self) -> Result<Connection> {
-        loop {
-            if self.pending.is_none() {
-                let request = self.request()?;
-                self.begin(request)?;
-            }
-            let Some((connection, deadline)) = &mut self.pending else {
-                continue;
-            };
-            let result = connection.link_mut().establish_within(deadline.left());
-            if let Some(connection) = self.conclude(result)? {
-                return Ok(connection);
-            }
-        }
+        self.accept_timeout(FOREVER)
     }
 
-    /// As [`accept`](Self::accept). It is cancel safe: the next call carries the handshake on.
+    /// As [`accept`](Self::accept), but fails with [`Error::TimedOut`] once `timeout` has passed.
+    pub fn accept_timeout(&mut self, timeout: Duration) -> Result<Connection> {
+        block(self, timeout)
+    }
+
+    /// As [`accept`](Self::accept). It is cancel safe: the next call carries the handshakes on.
     #[cfg(feature = "tokio")]
     pub async fn accept_async(&mut self) -> Result<Connection> {
-        loop {
-            if self.pending.is_none() {
-                let request = self.request_async().await?;
-                self.begin(request)?;
-            }
-            let Some((connection, deadline)) = &mut self.pending else {
-                continue;
-            };
-            let result = connection
-                .link_mut()
-                .establish_async_within(deadline.left())
-                .await;
-            if let Some(connection) = self.conclude(result)? {
-                return Ok(connection);
-            }
-        }
-    }
-
-    fn begin(&mut self, request: Request) -> Result<()> {
-        let connection = request.prepare(&self.options)?;
-        self.pending = Some((connection, self.options.deadline()));
-        Ok(())
-    }
-
-    fn conclude(&mut self, handshake: Result<()>) -> Result<Option<Connection>> {
-        let connection = self.pending.take().map(|(connection, _)| connection);
-        match handshake {
-            Ok(()) => Ok(connection),
-            Err(error) if failure::is_the_peers(&error) => {
-                tracing::debug!(%error, "passed over a peer");
-                Ok(None)
-            }
-            Err(error) => Err(error),
-        }
+        crate::verbs::waiting::suspend(self, FOREVER).await
     }
 
     /// Waits for a request, for the caller to look at before it accepts or rejects.
@@ -203,6 +186,47 @@ impl Listener {
     /// The next request, without waiting.
     pub fn try_request(&mut self) -> Result<Option<Request>> {
         self.port.attempt()
+    }
+}
+
+impl Waitable for Listener {
+    type Output = Connection;
+    const OPERATION: &'static str = "accept";
+
+    fn attempt(&mut self) -> Result<Option<Connection>> {
+        loop {
+            if let Some(connection) = self.handshakes.next_established()? {
+                return Ok(Some(connection));
+            }
+            self.is_holding_back = self
+                .handshakes
+                .head_start()
+                .is_some_and(|end| !end.has_passed());
+            if self.is_holding_back {
+                return Ok(None);
+            }
+            let Some(request) = self.port.attempt()? else {
+                return Ok(None);
+            };
+            // So that silent peers cannot use up the card.
+            (self.handshakes).trim(self.options.backlog.max(2) as usize - 1);
+            let timebase = self.port.id.timebase();
+            match request.prepare(&self.options) {
+                Ok(prepared) => self
+                    .handshakes
+                    .start(prepared, timebase, self.options.timeout)?,
+                Err(error) => failure::pass_over_if_the_peers(error)?,
+            }
+        }
+    }
+
+    fn sources(&self) -> Sources<'_> {
+        self.handshakes.add_to(if self.is_holding_back {
+            Sources::without_device(self.port.id.timebase())
+                .or_at(self.handshakes.head_start().unwrap_or(&Deadline::NEVER))
+        } else {
+            self.port.sources()
+        })
     }
 }
 
@@ -250,6 +274,14 @@ impl Request {
     pub fn accept(self, options: &Options) -> Result<Connection> {
         let mut connection = self.prepare(options)?;
         connection.establish()?;
+        Ok(connection)
+    }
+
+    /// As [`accept`](Self::accept). Dropping the future rejects the peer.
+    #[cfg(feature = "tokio")]
+    pub async fn accept_async(self, options: &Options) -> Result<Connection> {
+        let mut connection = self.prepare(options)?;
+        connection.establish_async().await?;
         Ok(connection)
     }
 

@@ -45,22 +45,29 @@
 //! | Find a UD service | [`lookup`] | [`Lookup`] |
 //! | Join a group | [`Membership::join`] | [`Membership::start`] |
 
+mod attempts;
+mod closing;
 mod connection;
 mod datagram;
 mod devices;
 mod failure;
+mod handshakes;
 mod link;
 mod listener;
+mod mtu;
 mod multicast;
 mod options;
+mod queue_pairs;
 mod route;
+mod shared_devices;
 mod tagged;
 
-use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 
 pub use crate::types::RejectReason;
 pub use connection::{Connection, Parts};
+#[cfg(feature = "tokio")]
+pub use datagram::lookup_async;
 pub use datagram::{
     DatagramListener, DatagramRequest, DatagramTarget, Lookup, MAX_ANSWER_DATA, MAX_LOOKUP_DATA,
     QUEUE_KEY, datagram_qp_options, lookup,
@@ -76,11 +83,15 @@ pub use tagged::{TAG_DATA, TagLink, connect_tagged};
 #[doc = include_str!("../../docs/connections.md")]
 struct Manual;
 
-use crate::types::{Error, Result};
-use crate::verbs::waiting::block;
+use self::attempts::first_success;
+#[cfg(feature = "tokio")]
+use self::attempts::first_success_async;
+use crate::types::Result;
 
 /// Connects to a listener, on the device that the route leaves by, with a new protection domain
-/// and its own CQs. Of a name's addresses, it takes the first that answers.
+/// and its own CQs. Such connections share one open [`Device`](crate::Device) for each card.
+/// Of a name's addresses, it takes the first that answers.
+#[doc(alias = "rdma_connect")]
 pub fn connect(address: impl ToSocketAddrs) -> Result<Connection> {
     connect_with(address, &Options::default())
 }
@@ -90,8 +101,7 @@ pub fn connect_with(address: impl ToSocketAddrs, options: &Options) -> Result<Co
     options::private_data("connect", &options.private_data, MAX_REQUEST_DATA)?;
     first_success("connect", address.to_socket_addrs(), |peer| {
         let deadline = options.deadline();
-        let mut connection =
-            block(&mut Resolver::start(peer, options)?, deadline.left())?.prepare(options)?;
+        let mut connection = Route::resolve(peer, options)?.prepare(options)?;
         connection.link_mut().establish_within(deadline.left())?;
         Ok(connection)
     })
@@ -105,70 +115,18 @@ pub async fn connect_async(
     options: &Options,
 ) -> Result<Connection> {
     options::private_data("connect", &options.private_data, MAX_REQUEST_DATA)?;
-    let attempt = async |peer| {
+    first_success_async("connect", address, |peer| async move {
         let deadline = options.deadline();
-        let route =
-            crate::verbs::waiting::suspend(&mut Resolver::start(peer, options)?, deadline.left())
-                .await?;
-        let mut connection = route.prepare(options)?;
+        let mut connection = Route::resolve_async(peer, options)
+            .await?
+            .prepare(options)?;
         connection
             .link_mut()
             .establish_async_within(deadline.left())
             .await?;
         Ok(connection)
-    };
-    let (last, others) = candidates("connect", tokio::net::lookup_host(address).await)?;
-    for peer in others {
-        match attempt(peer).await {
-            Err(error) if another_address_may_do(&error) => {}
-            result => return result,
-        }
-    }
-    attempt(last).await
-}
-
-/// Tries each address in turn, as `std::net` does.
-fn first_success<T>(
-    operation: &'static str,
-    addresses: io::Result<impl Iterator<Item = SocketAddr>>,
-    mut attempt: impl FnMut(SocketAddr) -> Result<T>,
-) -> Result<T> {
-    let (last, others) = candidates(operation, addresses)?;
-    let conclusive = |result: &Result<T>| !result.as_ref().is_err_and(another_address_may_do);
-    others
-        .into_iter()
-        .map(&mut attempt)
-        .find(conclusive)
-        .unwrap_or_else(|| attempt(last))
-}
-
-/// The last address of a name, and those before it.
-fn candidates(
-    operation: &'static str,
-    addresses: io::Result<impl Iterator<Item = SocketAddr>>,
-) -> Result<(SocketAddr, Vec<SocketAddr>)> {
-    let invalid = |reason: String| Error::invalid(operation, "the address", reason);
-    let addresses =
-        addresses.map_err(|error| invalid(format!("is not a known HOST:PORT: {error}")))?;
-    let mut addresses: Vec<_> = addresses.map(canonical).collect();
-    Ok((
-        addresses
-            .pop()
-            .ok_or_else(|| invalid("names no host".into()))?,
-        addresses,
-    ))
-}
-
-/// A rejection is an answer, which the next address's error must not hide.
-fn another_address_may_do(error: &Error) -> bool {
-    matches!(
-        error,
-        Error::NoListener { .. }
-            | Error::Unreachable { .. }
-            | Error::NoRdmaDevice { .. }
-            | Error::TimedOut { .. }
-            | Error::InvalidArgument { .. }
-    )
+    })
+    .await
 }
 
 /// An IPv4 address in IPv6's form becomes the IPv4 one.

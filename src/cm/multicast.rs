@@ -38,6 +38,18 @@ impl Membership {
         Self::begin(group, local, qp, true)?.finish()
     }
 
+    /// As [`join`](Self::join), for a tokio runtime with I/O and time enabled.
+    #[cfg(feature = "tokio")]
+    pub async fn join_async(group: IpAddr, local: IpAddr, qp: &QpHandle) -> Result<Self> {
+        Self::start(group, local, qp)?.finish_async().await
+    }
+
+    /// As [`join_to_send`](Self::join_to_send), for a tokio runtime with I/O and time enabled.
+    #[cfg(feature = "tokio")]
+    pub async fn join_to_send_async(group: IpAddr, local: IpAddr, qp: &QpHandle) -> Result<Self> {
+        Self::begin(group, local, qp, true)?.finish_async().await
+    }
+
     /// As [`join`](Self::join), without waiting.
     pub fn start(group: IpAddr, local: IpAddr, qp: &QpHandle) -> Result<Self> {
         Self::begin(group, local, qp, false)
@@ -78,6 +90,12 @@ impl Membership {
 
     fn finish(mut self) -> Result<Self> {
         block(&mut self, Options::default().timeout)?;
+        Ok(self)
+    }
+
+    #[cfg(feature = "tokio")]
+    async fn finish_async(mut self) -> Result<Self> {
+        crate::verbs::waiting::suspend(&mut self, Options::default().timeout).await?;
         Ok(self)
     }
 

@@ -128,6 +128,12 @@ impl Route {
         block(&mut Resolver::start(peer, options)?, options.timeout)
     }
 
+    /// As [`resolve`](Self::resolve), for a tokio runtime with I/O and time enabled.
+    #[cfg(feature = "tokio")]
+    pub async fn resolve_async(peer: SocketAddr, options: &Options) -> Result<Self> {
+        crate::verbs::waiting::suspend(&mut Resolver::start(peer, options)?, options.timeout).await
+    }
+
     /// A protection domain on the device that the route leaves by: the caller's, if it gave one.
     pub fn pd(&self) -> &ProtectionDomain {
         &self.ends.pd

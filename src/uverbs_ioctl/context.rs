@@ -51,6 +51,7 @@ pub(crate) struct Context {
     /// Whether the GIDs of other network namespaces count as the caller's own.
     pub(super) any_namespace: bool,
     real_time_stamps: bool,
+    pub(super) has_ece: bool,
     /// Of each port. Changing one makes a new device.
     link_layers: Vec<LinkLayer>,
     /// Where in its page the card's counter lies, if the kernel lets us map that page.
@@ -143,6 +144,7 @@ impl Context {
             transport,
             any_namespace: options.any_namespace,
             real_time_stamps: options.real_time_stamps && capabilities.real_time_clock,
+            has_ece: driver.comp_mask & mlx5::context::ECE != 0,
             link_layers,
             counter_offset: has_counter.then_some(driver.hca_core_clock_offset as usize),
             sysfs,

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
 use nix::errno::Errno;
@@ -24,6 +25,7 @@ use crate::types::{CqNumber, Error, Result, Transport};
 pub(crate) struct Channel {
     pub(crate) fd: Watched<OwnedFd>,
     state: Mutex<ChannelState>,
+    attempts: AtomicU32,
 }
 
 /// What a [`Channel`] will do next.
@@ -40,6 +42,13 @@ pub(crate) enum ChannelState {
 impl Channel {
     pub(crate) fn state(&self) -> ChannelState {
         *lock(&self.state)
+    }
+
+    /// Counts one more of the poller's attempts to wait, and says how many there have been.
+    pub(crate) fn count_attempt(&self) -> u32 {
+        let attempts = self.attempts.load(Ordering::Relaxed).wrapping_add(1);
+        self.attempts.store(attempts, Ordering::Relaxed);
+        attempts
     }
 
     pub(crate) fn note_armed(&self) {
@@ -116,6 +125,7 @@ impl Context {
         Ok(Channel {
             fd: Watched::new(fd),
             state: Mutex::new(ChannelState::Unarmed),
+            attempts: AtomicU32::new(0),
         })
     }
 

@@ -24,6 +24,13 @@ pub(crate) fn list_devices() -> Result<Vec<DeviceInfo>> {
     keep_openable(devices, |node| DeviceFile::open(node).map(drop))
 }
 
+/// The devices that have `guid`, whether or not they will open.
+pub(crate) fn devices_with_guid(guid: Guid) -> Result<Vec<DeviceInfo>> {
+    let mut devices = list_under(Path::new(SYSFS), |_| None)?;
+    devices.retain(|device| device.guid == guid);
+    Ok(devices)
+}
+
 fn keep_openable(
     devices: Vec<DeviceInfo>,
     open: impl Fn(&Path) -> Result<()>,

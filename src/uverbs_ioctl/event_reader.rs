@@ -1,9 +1,10 @@
-//! Reads a device's events on behalf of the tasks that await its queues.
+//! Reads a device's events, and serves its hang-ups, on behalf of the tasks that await its queues.
 //!
-//! One task does it for each runtime, so that an event which concerns no sleeper wakes none.
+//! One pair of tasks does it for each runtime, so that an event which concerns no sleeper wakes none.
 #![allow(unsafe_code)]
 
 use std::io;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use tokio::io::Interest;
@@ -14,16 +15,16 @@ use tokio::task::JoinHandle;
 use super::Context;
 use crate::os::lock;
 
-/// The task ends when this is dropped, with the device.
+/// The tasks end when this is dropped, with the device.
 #[derive(Debug)]
 pub(super) struct EventReader {
     runtime: Id,
-    task: JoinHandle<()>,
+    tasks: [JoinHandle<()>; 2],
 }
 
 impl Drop for EventReader {
     fn drop(&mut self) {
-        self.task.abort();
+        self.tasks.iter().for_each(JoinHandle::abort);
     }
 }
 
@@ -31,30 +32,42 @@ impl Context {
     /// Starts the reader in the current runtime, unless it has one.
     pub(crate) fn read_events_in(self: &Arc<Self>, runtime: &Handle) -> io::Result<()> {
         let readers = &mut *lock(&self.events.readers);
-        readers.retain(|reader| !reader.task.is_finished());
+        readers.retain(|reader| !reader.tasks.iter().all(JoinHandle::is_finished));
         if self.has_failed() || readers.iter().any(|reader| reader.runtime == runtime.id()) {
             return Ok(());
         }
-        let (fd, context) = (Arc::clone(&self.events.fd), Arc::downgrade(self));
-        // The kernel reports the end of a removed device's events as an error.
-        let interest = Interest::READABLE | Interest::ERROR;
-        // SAFETY: the `AsyncFd` shares the ownership of the descriptor, so it stays open.
-        let fd = unsafe { AsyncFd::register_with_interest(fd, interest) }?;
-        let task = runtime.spawn(async move {
-            while let Ok(mut readable) = fd.ready(interest).await {
-                readable.clear_ready();
-                if context
-                    .upgrade()
-                    .is_none_or(|it| it.check_health(drop).is_err())
-                {
-                    return;
-                }
-            }
-        });
+        let hangups = Arc::clone(&self.events.hangups);
+        let (context, connections) = (Arc::downgrade(self), Arc::clone(&hangups));
+        let read_events = when_readable(Arc::clone(&self.events.fd), move || {
+            (context.upgrade()).is_some_and(|context| context.check_health(drop).is_ok())
+        })?;
+        let serve_hangups = when_readable(hangups, move || {
+            connections.serve();
+            true
+        })?;
         readers.push(EventReader {
             runtime: runtime.id(),
-            task,
+            tasks: [runtime.spawn(read_events), runtime.spawn(serve_hangups)],
         });
         Ok(())
     }
+}
+
+/// Calls `empty` after each arrival, for as long as it returns true.
+fn when_readable<F: AsRawFd, E: Fn() -> bool>(
+    file: Arc<F>,
+    empty: E,
+) -> io::Result<impl Future<Output = ()> + use<F, E>> {
+    // The kernel reports the end of a removed device's events as an error.
+    let interest = Interest::READABLE | Interest::ERROR;
+    // SAFETY: the `AsyncFd` shares the ownership of the descriptor, so it stays open.
+    let file = unsafe { AsyncFd::register_with_interest(file, interest) }?;
+    Ok(async move {
+        while let Ok(mut readable) = file.ready(interest).await {
+            readable.clear_ready();
+            if !empty() {
+                return;
+            }
+        }
+    })
 }

@@ -15,6 +15,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::abi::verbs;
 use super::context::Context;
+use super::hangups::Hangups;
 use crate::os::alarm::Alarm;
 use crate::os::fork;
 use crate::types::{AsyncEvent, CqNumber, Error, PortNumber, QpNumber, Result, SrqNumber};
@@ -49,6 +50,7 @@ pub(super) struct Events {
     either: Epoll,
     fatal: AtomicBool,
     alarm: Alarm,
+    pub(super) hangups: Arc<Hangups>,
     #[cfg(feature = "tokio")]
     pub(super) readers: Mutex<Vec<super::event_reader::EventReader>>,
     fork_generation: usize,
@@ -84,6 +86,7 @@ impl Events {
             either,
             fatal: AtomicBool::new(false),
             alarm: Alarm::new()?,
+            hangups: Arc::new(Hangups::new()?),
             #[cfg(feature = "tokio")]
             readers: Mutex::default(),
             fork_generation: fork::generation(),

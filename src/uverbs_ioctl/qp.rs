@@ -12,6 +12,7 @@ use super::abi::qp as abi;
 use super::abi::verbs::{command, extended};
 use super::command::{Command, Ioctl, address};
 use super::context::{Context, blame_net_raw};
+use super::ece::QpEce;
 use super::events::UserHandle;
 use super::object::{Handle, Object, kind};
 use crate::types::{
@@ -94,6 +95,7 @@ pub(crate) struct KernelQp {
     pub(super) groups: Mutex<Vec<(Gid, Lid)>>,
     /// How many of INIT, RTR and RTS this handle has taken it through since its last reset.
     pub(super) steps_taken: AtomicU8,
+    pub(super) ece: QpEce,
 }
 
 impl KernelQp {
@@ -104,6 +106,7 @@ impl KernelQp {
             qp_type,
             groups: Mutex::default(),
             steps_taken: AtomicU8::new(0),
+            ece: QpEce::default(),
         }
     }
 
@@ -234,6 +237,7 @@ impl Context {
                 flags: scatter | qp_flag::UAR_PAGE_INDEX,
                 uidx: request.user_index,
                 bfreg_index: request.uar_page_id,
+                ece_options: self.ece_query().0,
                 sq_buf_addr: if privileged { address(rings.send) } else { 0 },
                 ..Default::default()
             },
@@ -396,20 +400,26 @@ impl Context {
         // The method takes no flag but signal-all on connected types; the extended command does.
         let method_takes_flags = matches!(creation.qp_type, QpType::Ud | QpType::RawPacket)
             || (creation.flags - QpFlags::SIGNAL_ALL).is_empty();
+        let mut driver = mlx5::CreateQpResponse::default();
         let (handle, number) = if self.transport == Transport::Ioctl && method_takes_flags {
-            self.create_by_method(creation, user_handle)?
+            self.create_by_method(creation, user_handle, &mut driver)?
         } else {
-            self.create_by_command(creation, user_handle)?
+            self.create_by_command(creation, user_handle, &mut driver)?
         };
         let object = Object::new(self, handle).with_events(user_handle, number);
-        let qp = KernelQp::new(object, number, creation.qp_type);
+        let mut qp = KernelQp::new(object, number, creation.qp_type);
+        qp.ece.offered.0 = driver.ece_options;
         tracing::debug!(handle, %qp.number, ?qp.qp_type, ?creation.flags, "created a QP");
         Ok(qp)
     }
 
-    fn create_by_method(&self, creation: &Creation, user_handle: UserHandle) -> Result<(u32, u32)> {
+    fn create_by_method(
+        &self,
+        creation: &Creation,
+        user_handle: UserHandle,
+        driver: &mut mlx5::CreateQpResponse,
+    ) -> Result<(u32, u32)> {
         let (mut granted, mut number) = (abi::Capacity::default(), 0u32);
-        let mut driver = mlx5::CreateQpResponse::default();
         let async_fd = self.async_fd();
         let mut call = Ioctl::new(object::QP, method::QP_CREATE);
         call.creates(create_qp::HANDLE)
@@ -439,6 +449,7 @@ impl Context {
         &self,
         creation: &Creation,
         user_handle: UserHandle,
+        driver: &mut mlx5::CreateQpResponse,
     ) -> Result<(u32, u32)> {
         let source_flag = creation.source_qpn.map_or(0, |_| abi::CREATE_SOURCE_QPN);
         let request = abi::CreateQp {
@@ -465,7 +476,6 @@ impl Context {
             ..Default::default()
         };
         let mut core = abi::CreateQpResponse::default();
-        let mut driver = mlx5::CreateQpResponse::default();
         let command = Command::extended(extended::CREATE_QP, &request)
             .response(&mut core)
             .driver(creation.driver.as_bytes(), driver.as_mut_bytes());

@@ -188,9 +188,9 @@ impl KernelQp {
         }
         tracing::debug!(qp = %self.number, ?attributes, "modifying a QP");
         let operation = attributes.state.map_or(MODIFY, QpState::entering);
-        let result = self
-            .context()
-            .run(operation, Command::plain(command::MODIFY_QP, &request));
+        let result = self.modify_with_ece(operation, request).unwrap_or_else(|| {
+            (self.context()).run(operation, Command::plain(command::MODIFY_QP, &request))
+        });
         match result.as_ref().map_err(Error::errno) {
             Err(Some(libc::EPERM)) if request.qkey >> 31 != 0 => {
                 let reason = "has its top bit set, which needs CAP_NET_RAW";

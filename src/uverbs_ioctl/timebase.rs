@@ -61,7 +61,6 @@ impl Deadline {
         })
     }
 
-    #[allow(dead_code)]
     pub(crate) fn has_passed(&self) -> bool {
         self.left().is_zero()
     }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use super::registers::Registers;
 use super::routes::Routes;
@@ -62,6 +62,10 @@ impl Device {
         })))
     }
 
+    pub(crate) fn downgrade(&self) -> WeakDevice {
+        WeakDevice(Arc::downgrade(&self.0))
+    }
+
     pub(crate) fn context(&self) -> &Arc<Context> {
         &self.0.context
     }
@@ -113,6 +117,15 @@ impl Device {
             self.context().alloc_pd()?,
             self.clone(),
         ))))
+    }
+}
+
+/// Names a [`Device`] without keeping it open.
+pub(crate) struct WeakDevice(Weak<Shared>);
+
+impl WeakDevice {
+    pub(crate) fn upgrade(&self) -> Option<Device> {
+        self.0.upgrade().map(Device)
     }
 }
 

@@ -23,6 +23,7 @@ pub use clock::{Clock, PtpTime, Timestamp};
 pub use connect::ConnectOptions;
 pub use conversion::Converter;
 pub use datagram::{Datagram, DatagramSource, ReceivedRoute};
+pub(crate) use device::WeakDevice;
 pub use device::{Device, ProtectionDomain};
 pub use endpoint::Endpoint;
 pub use gid::GidChoice;

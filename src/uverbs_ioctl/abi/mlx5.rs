@@ -39,6 +39,10 @@ structs! {
         bfreg_index: u32, ece_options: u32, comp_mask: u32, tirn: u32, tisn: u32, rqn: u32,
         sqn: u32, reserved1: u32, tir_icm_addr: u64,
     }
+    ModifyQp = "mlx5_ib_modify_qp" { comp_mask: u32, burst_info: [u32; 2], ece_options: u32 }
+    ModifyQpResponse = "mlx5_ib_modify_qp_resp" {
+        response_length: u32, dctn: u32, ece_options: u32, reserved: u32,
+    }
     CreateAhResponse = "mlx5_ib_create_ah_resp" {
         response_length: u32, dmac: [u8; 6], reserved: [u8; 6],
     }
@@ -50,7 +54,9 @@ constants! {
         SCATTER_CQE = 1 << 1, UAR_PAGE_INDEX = 1 << 10,
     }
     cq_flag: u16 = "MLX5_IB_CREATE_CQ_FLAGS_" { UAR_PAGE_INDEX = 2, REAL_TIME_TS = 4 }
-    context: u32 = "MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_" { CORE_CLOCK_OFFSET = 1, REAL_TIME_TS = 16 }
+    context: u32 = "MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_" {
+        CORE_CLOCK_OFFSET = 1, ECE = 4, REAL_TIME_TS = 16,
+    }
     device: u32 = "MLX5_IB_" { SUPPORT_EMPW = 4, QUERY_DEV_RESP_FLAGS_CQE_128B_PAD = 2 }
     inline_mode: u8 = "MLX5_USER_INLINE_MODE_" { NONE = 1 }
     mmap: u64 = "MLX5_IB_MMAP_" { CORE_CLOCK = 5, CLOCK_INFO = 7 }

@@ -36,6 +36,8 @@ structs! {
         port_num: u8, timeout: u8, retry_cnt: u8, rnr_retry: u8, alt_port_num: u8, alt_timeout: u8,
         reserved: [u8; 2],
     }
+    ExtendedModifyQp = "ib_uverbs_ex_modify_qp" { base: ModifyQp, rate_limit: u32, reserved: u32 }
+    ExtendedModifyQpResponse = "ib_uverbs_ex_modify_qp_resp" { comp_mask: u32, response_length: u32 }
     QueryQp = "ib_uverbs_query_qp" { response: u64, qp_handle: u32, attr_mask: u32 }
     QueryQpResponse = "ib_uverbs_query_qp_resp" {
         dest: Destination, alt_dest: Destination, max_send_wr: u32, max_recv_wr: u32,

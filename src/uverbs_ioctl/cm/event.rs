@@ -7,6 +7,7 @@ use zerocopy::FromBytes;
 use super::Service;
 use crate::types::{AddressAttributes, QpNumber, QueueKey, RnrRetry};
 use crate::uverbs_ioctl::abi::cm as abi;
+use crate::uverbs_ioctl::ece::Ece;
 
 /// The application's bytes in a handshake message. Their length on the wire has eight bits.
 pub(crate) type PrivateData = ArrayVec<u8, 255>;
@@ -32,6 +33,7 @@ pub(crate) struct Parameters {
     pub(crate) retry_count: u8,
     /// How the receiver of these terms is to retry.
     pub(crate) rnr_retry: RnrRetry,
+    pub(crate) ece: Ece,
     pub(crate) private_data: PrivateData,
 }
 
@@ -45,6 +47,7 @@ impl Parameters {
             initiator_depth: 0,
             retry_count: 0,
             rnr_retry: RnrRetry::Times(0),
+            ece: Ece::default(),
             private_data,
         }
     }
@@ -66,7 +69,7 @@ impl Parameters {
         }
     }
 
-    fn decode(raw: &abi::ConnectionParameters) -> Self {
+    fn decode(raw: &abi::ConnectionParameters, ece: Ece) -> Self {
         Self {
             qp: QpNumber::new(raw.qp_num),
             has_srq: raw.srq != 0,
@@ -74,6 +77,7 @@ impl Parameters {
             initiator_depth: raw.initiator_depth,
             retry_count: raw.retry_count,
             rnr_retry: RnrRetry::from_code(raw.rnr_retry_count),
+            ece,
             private_data: unpad(&raw.private_data, raw.private_data_len),
         }
     }
@@ -130,7 +134,9 @@ impl CmEvent {
             private_data: unpad(&datagram.private_data, datagram.private_data_len),
         };
         let parameters = match (service, connected) {
-            (Service::Connected, Ok((raw, _))) => Parameters::decode(&raw),
+            (Service::Connected, Ok((terms, _))) => {
+                Parameters::decode(&terms, Ece::from_wire(raw.ece))
+            }
             _ => Parameters::datagram(peer.qp, peer.private_data.clone()),
         };
         let rejected = |parameters: Parameters| Self::Rejected {
@@ -203,10 +209,12 @@ mod tests {
             initiator_depth: 5,
             retry_count: 6,
             rnr_retry: RnrRetry::Forever,
+            ece: Ece::from_wire([0x15b3, 0x3000_0002]),
             private_data: (1..=196).collect(),
         };
         let mut raw = abi::Event {
             event: 5,
+            ece: parameters.ece.to_wire(),
             ..Default::default()
         };
         parameters.encode().write_to_prefix(&mut raw.param).unwrap();

@@ -24,7 +24,7 @@ use super::seam::{DeviceFile, set_nonblocking};
 use super::timebase::Timebase;
 use crate::os::watched::{Watch, Watched};
 use crate::types::{
-    AckTimeout, Error, Gid, Guid, Missing, PortNumber, QpAttributes, QpState, QpType, Result,
+    AckTimeout, Error, Gid, Guid, Missing, Mtu, PortNumber, QpAttributes, QpState, QpType, Result,
 };
 
 const NODE: &str = "/dev/infiniband/rdma_cm";
@@ -89,6 +89,8 @@ pub(crate) struct RouteDevice {
     pub(crate) guid: Guid,
     pub(crate) port: PortNumber,
     pub(crate) gid: Gid,
+    /// `None` until there is a path.
+    pub(crate) mtu: Option<Mtu>,
 }
 
 /// The counterpart of a socket. Dropping it rejects or disconnects its peer and leaves its groups.
@@ -314,6 +316,7 @@ impl CmId {
                 guid: Guid::new(route.node_guid.get()),
                 port: PortNumber::new(route.port_num),
                 gid: Gid::new(route.ib_route[0].sgid),
+                mtu: Mtu::from_code(route.ib_route[0].mtu as u8),
             }),
         })
     }
@@ -360,6 +363,7 @@ impl CmId {
     pub(crate) fn connect(&self, parameters: &Parameters) -> Result<()> {
         let request = abi::Connect {
             conn_param: parameters.encode(),
+            ece: parameters.ece.to_wire(),
             id: self.id,
             ..Default::default()
         };
@@ -372,6 +376,7 @@ impl CmId {
         let request = abi::Accept {
             uid: USER_ID,
             conn_param,
+            ece: parameters.map_or([0; 2], |parameters| parameters.ece.to_wire()),
             id: self.id,
             ..Default::default()
         };

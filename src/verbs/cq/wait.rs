@@ -56,7 +56,8 @@ impl CompletionQueue {
 
     /// Sleeps until there is a completion.
     ///
-    /// After a failure of the device or the queue, it gives back every outstanding request and then fails.
+    /// After a failure of the device or the queue, it gives back every outstanding request and then
+    /// fails. When the peer of a [connection](crate::cm) goes, that QP's requests come back flushed.
     pub fn wait(&mut self) -> Result<Completion> {
         self.wait_timeout(FOREVER)
     }
@@ -98,6 +99,18 @@ impl CompletionQueue {
         Ok(())
     }
 
+    /// A waiter that other peers keep busy never sleeps, and so has to look.
+    fn serve_hangups_now_and_then(&self) {
+        const EVERY: u32 = 64;
+        let context = self.device().context();
+        if self.handle.channel().count_attempt().is_multiple_of(EVERY)
+            && context.check_not_forked(Self::OPERATION).is_ok()
+            && !context.hangups().is_empty()
+        {
+            context.hangups().serve();
+        }
+    }
+
     /// The descriptor to sleep on, unless it has closed.
     pub(crate) fn watch(&self) -> Option<Watch<'_>> {
         let channel = self.handle.channel();
@@ -110,6 +123,7 @@ impl Waitable for CompletionQueue {
     const OPERATION: &'static str = "wait for a completion";
 
     fn attempt(&mut self) -> Result<Option<Completion>> {
+        self.serve_hangups_now_and_then();
         let mut health = None;
         loop {
             if let Some(completion) = self.poll() {
@@ -124,7 +138,9 @@ impl Waitable for CompletionQueue {
     }
 
     fn sources(&self) -> Sources<'_> {
-        Sources::of_device(self.device()).watching(self.watch())
+        Sources::of_device(self.device())
+            .watching(self.watch())
+            .serving_hangups()
     }
 }
 

@@ -45,6 +45,7 @@ pub(crate) struct Sources<'a> {
     device: Option<&'a Device>,
     timebase: Timebase,
     timer: Duration,
+    hangups: bool,
 }
 
 impl<'a> Sources<'a> {
@@ -63,6 +64,7 @@ impl<'a> Sources<'a> {
             device: None,
             timebase,
             timer: FOREVER,
+            hangups: false,
         }
     }
 
@@ -72,8 +74,15 @@ impl<'a> Sources<'a> {
         self
     }
 
+    /// Also, flush the QP of any connection of the device whose peer goes.
+    pub(crate) fn serving_hangups(self) -> Self {
+        Self {
+            hangups: true,
+            ..self
+        }
+    }
+
     /// Also, that time coming.
-    #[allow(dead_code)]
     pub(crate) fn or_at(mut self, due: &Deadline) -> Self {
         self.timer = self.timer.min(due.left());
         self
@@ -126,8 +135,12 @@ impl Wait {
         }
         // A failed device's descriptor is readable for ever.
         let events = context.filter(|context| !context.has_failed());
-        let mut polled: ArrayVec<_, { MAX_WATCHES + 2 }> = (sources.watches.iter())
+        let hangups = context
+            .filter(|_| sources.hangups)
+            .map(|context| context.hangups());
+        let mut polled: ArrayVec<_, { MAX_WATCHES + 3 }> = (sources.watches.iter())
             .map(|watch| watch.fd)
+            .chain(hangups.map(AsFd::as_fd))
             .chain(events.map(|context| context.async_fd()))
             .chain(sleeper.as_ref().map(AsFd::as_fd))
             .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
@@ -139,6 +152,11 @@ impl Wait {
             if woke.next() == Some(true) {
                 watch.mark_readable();
             }
+        }
+        if let Some(hangups) = hangups
+            && woke.next() == Some(true)
+        {
+            hangups.serve();
         }
         match events {
             Some(context) if woke.next() == Some(true) => context.read_events(),

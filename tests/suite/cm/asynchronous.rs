@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use super::*;
 use crate::harness::filled;
 
-fn run<T>(future: impl Future<Output = Result<T>> + Send) -> Result<T> {
+pub(super) fn run<T>(future: impl Future<Output = Result<T>> + Send) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
@@ -19,7 +19,7 @@ fn run<T>(future: impl Future<Output = Result<T>> + Send) -> Result<T> {
 }
 
 /// Polls `future` once, and then drops it.
-async fn once<T>(future: impl Future<Output = T>) -> Option<T> {
+pub(super) async fn once<T>(future: impl Future<Output = T>) -> Option<T> {
     let mut future = pin!(future);
     let Poll::Ready(output) = poll_fn(|context| Poll::Ready(future.as_mut().poll(context))).await
     else {
@@ -107,10 +107,80 @@ fn an_idle_wait_is_not_polled_in_a_loop() -> Outcome {
                 polls += 1;
                 waiting.as_mut().poll(context)
             });
-            assert!(timeout(Duration::from_millis(100), counted).await.is_err());
+            assert!(timeout(Duration::from_millis(450), counted).await.is_err());
             Ok(())
         })?;
-        assert!(polls <= 4, "{polls}");
+        assert!(polls <= 3, "{polls}");
         Ok(())
+    })
+}
+
+#[test]
+fn links_lookups_and_joins_are_awaited() -> Outcome {
+    on_any_net(|net| {
+        let (server, client) = net.pair()?;
+        let mut link = server.into_parts().link;
+        let service = super::datagrams::datagram_end(net.server)?;
+        let (qp, options) = (service.qp.handle(), net.client_options());
+        let mut listener = cm::DatagramListener::bind((net.server_ip, 0), &net.server_options())?;
+        let (address, local) = (listener.local_addr(), net.server_ip);
+        run(async {
+            assert!(once(link.wait_event_async()).await.is_none());
+            drop(client);
+            assert_eq!(link.wait_event_async().await, Ok(cm::Event::Disconnected));
+            let peer = link.peer_addr();
+            assert_eq!(
+                link.wait_event_async().await,
+                Err(Error::Disconnected { peer })
+            );
+
+            let answer = async { listener.request_async().await?.answer(&qp, b"") };
+            let ((), target) = tokio::try_join!(answer, cm::lookup_async(address, &options))?;
+            assert_eq!(target.qp(), qp.number());
+
+            let member = cm::Membership::join_async([239, 1, 2, 3].into(), local, &qp).await?;
+            assert!(member.target().is_some());
+            Ok(())
+        })
+    })
+}
+
+#[test]
+fn a_connection_is_awaited_in_one_runtime_after_another() -> Outcome {
+    on_any_net(|net| {
+        let (mut server, mut client) = net.pair()?;
+        let mut pool = server.pd().create_pool(1, 64)?;
+        for round in 0..3 {
+            server.receiver().recv(1, filled(&mut pool, b""))?;
+            run(async {
+                assert!(once(server.wait_async()).await.is_none());
+                client.sender().send_inline(2, &[round])?;
+                assert_eq!(server.wait_async().await?.data(), [round]);
+                Ok(())
+            })?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn the_user_can_register_a_descriptor_that_is_awaited_too() -> Outcome {
+    use std::os::fd::AsRawFd;
+    use tokio::io::{Interest, unix::AsyncFd};
+    on_any_net(|net| {
+        let (mut server, client) = net.pair()?;
+        run(async {
+            assert!(once(server.wait_async()).await.is_none());
+            let fd = server.as_fd().as_raw_fd();
+            // SAFETY: `server` outlives this block, and keeps the descriptor open.
+            let theirs = unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?;
+            assert!(once(server.wait_async()).await.is_none());
+            drop(client);
+            theirs.readable().await?.retain_ready();
+            let ended = server.wait_async().await;
+            assert!(matches!(ended, Err(Error::Disconnected { .. })));
+            Ok(())
+        })
     })
 }

@@ -5,7 +5,11 @@ use std::time::Duration;
 use mlx5_direct::cm::{Event, Resolver, State};
 use mlx5_direct::{Access, Cause, LinkLayer, PortNumber, QpState, RnrTimer};
 
+use mlx5_direct::sim::{Fabric, Profile};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
 use super::*;
+use crate::harness::on_fabric;
 use crate::harness::{pattern, skip};
 
 fn both_ways(net: &Net<'_>) -> Outcome {
@@ -67,7 +71,10 @@ fn the_defaults_find_the_device_by_themselves() -> Outcome {
             client.pd().device().info().name,
             net.server.device.info().name
         );
-        deliver(&mut client, &mut server?, b"found")
+        let mut server = server?;
+        assert_eq!(client.pd().device(), server.pd().device());
+        assert_ne!(client.pd(), server.pd());
+        deliver(&mut client, &mut server, b"found")
     })
 }
 
@@ -265,5 +272,33 @@ fn the_parts_work_on_their_own_threads() -> Outcome {
         );
         assert_eq!((sent??.status(), received?.data()), (Ok(()), &b"down"[..]));
         Ok(())
+    })
+}
+
+/// Five hundred clients and their servers, all on one card.
+fn a_thousand_fit(server: IpAddr, options: &Options) -> Outcome {
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+    let mut listener = Listener::bind_with((server, 0), options)?;
+    let address = listener.local_addr();
+    let (servers, clients) = both(
+        || Result::<Vec<_>, _>::from_iter((0..500).map(|_| listener.accept_timeout(PATIENCE))),
+        || Result::<Vec<_>, _>::from_iter((0..500).map(|_| cm::connect_with(address, options))),
+    );
+    let (mut clients, mut servers) = (clients?, servers?);
+    let device = servers[0].pd().device().clone();
+    assert!(clients.iter().all(|client| *client.pd().device() == device));
+    let (client, last) = (&mut clients[499], &mut servers[499]);
+    assert_eq!(client.local_addr(), last.peer_addr());
+    deliver(client, last, b"with no BlueFlame register")
+}
+
+#[test]
+fn a_thousand_connections_fit_a_virtual_function() -> Outcome {
+    if std::env::var("MLX5_TEST_THOUSAND").is_ok() {
+        return on_any_net(|net| a_thousand_fit(net.server_ip, &Options::default()));
+    }
+    on_fabric(Fabric::new(), Profile::virtual_function(), |rig| {
+        a_thousand_fit(rig.a.card().ipv4().into(), &Options::on(&rig.a.pd))
     })
 }

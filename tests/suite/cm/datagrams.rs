@@ -6,7 +6,7 @@ use mlx5_direct::{Error, Inline, QpOptions, QpType, Request};
 use super::*;
 use crate::harness::{End, expect, pattern};
 
-fn datagram_end(host: &Host) -> Result<End> {
+pub(super) fn datagram_end(host: &Host) -> Result<End> {
     let end = host.end(&cm::datagram_qp_options())?;
     end.qp.activate()?;
     Ok(end)

@@ -1,11 +1,14 @@
 //! Connections by address.
 
+mod accepting;
 mod asynchronous;
+mod closing;
 mod connections;
 mod datagrams;
 mod failures;
 mod queues;
 mod tagged;
+mod waiting;
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;

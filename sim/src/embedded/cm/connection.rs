@@ -19,6 +19,7 @@ const DATAGRAM_REPLY_DATA: u8 = 136;
 pub(super) enum RejectReason {
     Timeout = 4,
     NoListener = 8,
+    StaleConnection = 10,
     ByConsumer = 28,
     VendorOption = 35,
 }
@@ -164,6 +165,12 @@ impl ConnectionManager {
         if !self.reaches(local, remote) {
             return self.time_out(id);
         }
+        if let Some(stale) = self.connection_to_same_qp(id) {
+            self.receive_reject(id, RejectReason::StaleConnection, &[]);
+            // It is refused only to an id with no handshake.
+            let _ = self.disconnect(stale);
+            return;
+        }
         let holders = self
             .port_holders(port_space, destination.port())
             .iter()
@@ -183,6 +190,22 @@ impl ConnectionManager {
             None if listeners.is_empty() => self.receive_reject(id, RejectReason::NoListener, &[]),
             None => self.receive_reject(id, RejectReason::ByConsumer, &[]),
         }
+    }
+
+    /// A connection that the far end still has to the QP that `requester` names, which it knows by
+    /// GUID and number. That is what is left when a host goes without a word and comes back.
+    fn connection_to_same_qp(&self, requester: u32) -> Option<u32> {
+        let asking = &self.ids[requester];
+        let qpn = asking.exchange.as_ref()?.request.params.qpn & 0xff_ffff;
+        let guid = |interface| self.identity(interface).map(|card| card.guid);
+        let is_stale = |id: &Id| {
+            (id.exchange.as_ref())
+                .is_some_and(|it| it.peer_qpn == qpn && it.stage == Stage::Established)
+                && guid(id.remote) == guid(asking.local)
+                && id.local == asking.remote
+        };
+        let stale = self.ids.iter().find(|(_, id)| is_stale(id));
+        stale.filter(|_| !asking.is_datagram()).map(|(id, _)| id)
     }
 
     /// Makes the passive end's id, and tells the listener of it.

@@ -1,0 +1,79 @@
+//! Ends a connection after what was sent has arrived.
+
+use super::{Connection, State};
+use crate::types::{Error, Result};
+use crate::verbs::waiting::{Sources, Waitable, block};
+
+/// Waits until the peer's card has acknowledged every request.
+struct Sends<'a>(&'a mut Connection);
+
+impl Connection {
+    /// Waits until every request that was posted has reached the peer, and then disconnects.
+    ///
+    /// It takes the completions of the sends, so first wait for any read whose result you need.
+    /// Receives stay for [`wait`](Self::wait). It fails with the first request that fails, or after
+    /// [`Options::timeout`](field@super::Options::timeout) if the peer has posted too few receives,
+    /// and disconnects then too.
+    ///
+    /// It refuses, and changes nothing, while sends are outstanding on a CQ that you gave.
+    pub fn close(&mut self) -> Result<()> {
+        self.begin_closing()?;
+        let timeout = self.timeout();
+        let arrived = block(&mut Sends(self), timeout);
+        arrived.and(self.disconnect())
+    }
+
+    /// As [`close`](Self::close). If the future is dropped, the connection stays open.
+    #[cfg(feature = "tokio")]
+    pub async fn close_async(&mut self) -> Result<()> {
+        self.begin_closing()?;
+        let timeout = self.timeout();
+        let arrived = crate::verbs::waiting::suspend(&mut Sends(self), timeout).await;
+        arrived.and(self.disconnect())
+    }
+
+    fn begin_closing(&mut self) -> Result<()> {
+        if self.send_cq().is_none() && self.sender().outstanding() != 0 {
+            let reason = "has sends outstanding on a CQ of yours: call `Sender::flush`, and poll \
+                          until `Sender::outstanding` is zero";
+            return Err(Error::invalid(Sends::OPERATION, "the connection", reason));
+        }
+        self.sender().flush();
+        Ok(())
+    }
+}
+
+impl Sends<'_> {
+    /// Takes the completions that are there, and says whether that was all.
+    fn have_arrived(&mut self) -> Result<bool> {
+        while let Some(completion) = self.0.send_cq().and_then(|cq| cq.poll()) {
+            completion.status()?;
+        }
+        Ok(self.0.sender().outstanding() == 0)
+    }
+}
+
+impl Waitable for Sends<'_> {
+    type Output = ();
+    const OPERATION: &'static str = "close a connection";
+
+    fn attempt(&mut self) -> Result<Option<()>> {
+        if self.have_arrived()? {
+            return Ok(Some(()));
+        }
+        let link = self.0.check_known_link();
+        let health = self.0.send_cq().map_or(Ok(()), |cq| cq.prepare_to_sleep());
+        if self.have_arrived()? {
+            return Ok(Some(()));
+        }
+        // After the peer's disconnect, the completions that follow say what arrived.
+        if self.0.state() != State::Closed {
+            link?;
+        }
+        health.map(|()| None)
+    }
+
+    fn sources(&self) -> Sources<'_> {
+        self.0.send_sources()
+    }
+}

@@ -1,0 +1,118 @@
+//! Closing after what was sent has arrived.
+
+use std::time::Duration;
+
+use mlx5_direct::cm::State;
+use mlx5_direct::{Cause, Error, Request};
+
+use super::asynchronous::{once, run};
+use super::*;
+use crate::harness::{filled, pattern};
+
+/// Sends that the server has no receives for yet. The last ones are unsignalled.
+fn post_sends(client: &mut Connection) -> Outcome {
+    let mut pool = client.pd().create_pool(8, 2000)?;
+    for id in 0..8 {
+        let send = Request::send(id, filled(&mut pool, &pattern(id, 2000)));
+        (client.sender()).post(if id < 5 { send } else { send.unsignalled() })?;
+    }
+    Ok(())
+}
+
+fn receive_them_and_the_end(server: &mut Connection) -> Outcome {
+    let mut pool = server.pd().create_pool(1, 2000)?;
+    for id in 0..8 {
+        server.receiver().recv(id, filled(&mut pool, b""))?;
+        assert_eq!(succeeded(server)?.data(), pattern(id, 2000));
+    }
+    let ended = server.wait_timeout(PATIENCE);
+    assert!(
+        matches!(ended, Err(Error::Disconnected { .. })),
+        "{ended:?}"
+    );
+    Ok(())
+}
+
+#[test]
+fn every_message_arrives_before_the_disconnect() -> Outcome {
+    on_any_net(|net| {
+        let (mut server, mut client) = net.pair()?;
+        post_sends(&mut client)?;
+        let (received, closed) = both(|| receive_them_and_the_end(&mut server), || client.close());
+        received?;
+        assert_eq!((closed, client.state()), (Ok(()), State::Closed));
+        assert_eq!(client.close(), Ok(()));
+        Ok(())
+    })
+}
+
+#[test]
+fn an_awaited_close_that_is_dropped_can_be_taken_up_again() -> Outcome {
+    on_any_net(|net| {
+        let (mut server, mut client) = net.pair()?;
+        post_sends(&mut client)?;
+        run(async { Ok(once(client.close_async()).await) })?.transpose()?;
+        assert_eq!(client.state(), State::Established);
+        let (received, closed) = both(
+            || receive_them_and_the_end(&mut server),
+            || run(async { Ok(client.close_async().await?) }),
+        );
+        received.and(closed)
+    })
+}
+
+#[test]
+fn a_message_that_had_arrived_is_still_there_after_a_close() -> Outcome {
+    on_any_net(|net| {
+        let (mut server, mut client) = net.pair()?;
+        let buffer = filled(&mut client.pd().create_pool(1, 64)?, b"");
+        client.receiver().recv(1, buffer)?;
+        server.sender().send_inline(2, b"last words")?;
+        server.close()?;
+        client.close()?;
+        assert_eq!(succeeded(&mut client)?.data(), b"last words");
+        Ok(())
+    })
+}
+
+#[test]
+fn a_close_says_so_when_a_message_has_not_arrived() -> Outcome {
+    on_any_net(|net| {
+        let (server, mut client) = net.pair()?;
+        post_sends(&mut client)?;
+        drop(server);
+        let error = client.close().unwrap_err();
+        let lost = [Cause::Flushed, Cause::RetriesExhausted];
+        assert!(
+            matches!(&error, Error::Failed(it) if lost.contains(&it.cause)),
+            "{error}"
+        );
+
+        let mut listener = net.listen()?;
+        let route = cm::Route::resolve(listener.local_addr(), &net.client_options())?;
+        let mut client = route.prepare(&net.client_options().timeout(Duration::from_millis(50)))?;
+        client.start()?;
+        let (_deaf, established) = both(|| listener.accept(), || client.wait_event());
+        established?;
+        post_sends(&mut client)?;
+        assert!(matches!(client.close(), Err(Error::TimedOut { .. })));
+        assert_eq!(client.state(), State::Closed);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_close_cannot_vouch_for_sends_on_the_callers_cq() -> Outcome {
+    on_any_net(|net| {
+        let mut cq = net.client.device.create_cq(256)?;
+        let options = net.client_options().send_cq(&cq);
+        let (mut server, mut client) = net.pair_with(&net.server_options(), &options)?;
+        client.sender().send_inline(1, b"mine to poll")?;
+        let error = client.close().unwrap_err().to_string();
+        assert!(error.contains("a CQ of yours"), "{error}");
+        let buffer = filled(&mut server.pd().create_pool(1, 64)?, b"");
+        server.receiver().recv(1, buffer)?;
+        cq.wait_timeout(PATIENCE)?.status()?;
+        Ok(client.close()?)
+    })
+}

@@ -1,0 +1,155 @@
+//! Every kind of waiter learns of a dead peer or card, and an idle one costs nothing.
+
+use std::fs;
+use std::time::Duration;
+
+use mlx5_direct::sim::{CqNumber, Fault};
+use mlx5_direct::{Cause, CompletionQueue, Error, QpOptions};
+
+use super::asynchronous::{once, run};
+use super::*;
+use crate::harness::{filled, on_embedded_card, until};
+
+/// A server's end with one receive posted on the caller's CQ, and its client.
+fn pair_on(net: &Net<'_>, cq: &CompletionQueue) -> Result<(Connection, Connection)> {
+    let options = net.server_options().receive_cq(cq);
+    let (mut server, client) = net.pair_with(&options, &net.client_options())?;
+    let buffer = filled(&mut server.pd().create_pool(1, 64)?, b"");
+    server.receiver().recv(7, buffer)?;
+    Ok((server, client))
+}
+
+fn assert_flushed(done: &Completion) {
+    let cause = done.status().map_err(|failure| failure.cause);
+    assert_eq!((done.id(), cause), (7, Err(Cause::Flushed)));
+}
+
+#[test]
+fn a_wait_on_a_bare_cq_learns_that_the_peer_went_and_leaves_the_event() -> Outcome {
+    on_any_net(|net| {
+        let mut cq = net.server.device.create_cq(512)?;
+        let (mut server, client) = pair_on(net, &cq)?;
+        drop(client);
+        assert_flushed(&cq.wait_timeout(PATIENCE)?);
+        assert_eq!(
+            when_readable(&mut server, Connection::next_event)?,
+            cm::Event::Disconnected
+        );
+
+        let (_server, client) = pair_on(net, &cq)?;
+        run(async {
+            assert!(once(cq.wait_async()).await.is_none());
+            drop(client);
+            assert_flushed(&cq.wait_async().await?);
+            Ok(())
+        })
+    })
+}
+
+#[test]
+fn a_wait_that_always_has_a_completion_learns_it_too() -> Outcome {
+    on_embedded_card(|rig| {
+        let net = Net::ipv4(rig)?;
+        let mut cq = net.server.device.create_cq(512)?;
+        let ((_dead, gone), (mut busy, mut client)) = (pair_on(&net, &cq)?, pair_on(&net, &cq)?);
+        drop(gone);
+        for _ in 0..100 {
+            client.sender().send_inline(0, b"more")?;
+            drop(succeeded(&mut client)?);
+            let done = cq.wait_timeout(PATIENCE)?;
+            if !done.is_ok() {
+                assert_flushed(&done);
+                return Ok(());
+            }
+            busy.receiver()
+                .recv(8, done.into_buffer().context("a buffer")?)?;
+        }
+        anyhow::bail!("the dead peer's receive never came back")
+    })
+}
+
+#[test]
+fn every_sleeper_learns_of_a_removal_whoever_reads_the_event() -> Outcome {
+    on_embedded_card(|rig| {
+        let net = Net::ipv4(rig)?;
+        let ((mut connection, _a), (linked, _b)) = (net.pair()?, net.pair()?);
+        let (mut link, mut cq) = (linked.into_parts().link, rig.a.device.create_cq(16)?);
+        let (mut awaited, mut awaited_listener) = (rig.a.device.create_cq(16)?, net.listen()?);
+        let mut anywhere = Listener::bind_with("0.0.0.0:0", &net.server_options())?;
+        let errors = thread::scope(|scope| {
+            let sleepers = [
+                scope.spawn(|| connection.wait_timeout(PATIENCE).err()),
+                scope.spawn(|| link.wait_event_timeout(PATIENCE).err()),
+                scope.spawn(|| cq.wait_timeout(PATIENCE).err()),
+                scope.spawn(|| anywhere.accept_timeout(PATIENCE).err()),
+                scope.spawn(|| run(async { Ok(awaited.wait_async().await.err()) }).unwrap()),
+                scope.spawn(|| {
+                    run(async { Ok(awaited_listener.accept_async().await.err()) }).unwrap()
+                }),
+            ];
+            thread::sleep(Duration::from_millis(50));
+            rig.a.card().remove();
+            while let Ok(Some(_)) = rig.a.device.next_event() {}
+            sleepers.map(|sleeper| sleeper.join().unwrap())
+        });
+        for error in errors {
+            assert!(
+                matches!(error, Some(Error::DeviceRemoved { .. })),
+                "{error:?}"
+            );
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_cq_that_fails_wakes_its_sleeper_and_those_whose_qps_it_stops() -> Outcome {
+    on_embedded_card(|rig| {
+        let (mut sends, mut receives) =
+            (rig.a.device.create_cq(256)?, rig.a.device.create_cq(256)?);
+        let mut qp = rig
+            .a
+            .pd
+            .create_qp(&QpOptions::default(), &sends, &receives)?;
+        (qp.receiver()).recv(7, filled(&mut rig.a.pd.create_pool(1, 64)?, b""))?;
+        let number = sends.number();
+        thread::scope(|scope| {
+            let failed = scope.spawn(|| sends.wait_timeout(2 * PATIENCE).err());
+            let stopped = scope.spawn(|| run(async { Ok(receives.wait_async().await?) }));
+            thread::sleep(Duration::from_millis(50));
+            rig.a
+                .card()
+                .inject(Fault::CqError(Some(CqNumber(number.get()))))?;
+            while let Ok(Some(_)) = rig.a.device.next_event() {}
+            assert_eq!(failed.join().unwrap(), Some(Error::CqFailed(number)));
+            assert_eq!(stopped.join().unwrap()?.id(), 7);
+            Ok(())
+        })
+    })
+}
+
+/// A counter of this thread's, from a file of `/proc`.
+fn counter(file: &str, name: &str) -> Result<u64> {
+    let text = fs::read_to_string(format!("/proc/thread-self/{file}"))?;
+    let line = text.lines().find_map(|line| line.strip_prefix(name));
+    Ok(line.context("the counter")?.trim().parse()?)
+}
+
+#[test]
+fn an_idle_wait_sleeps_once() -> Outcome {
+    on_any_net(|net| {
+        let (mut server, mut client) = net.pair()?;
+        deliver(&mut client, &mut server, b"first")?;
+        let sleeps = || counter("status", "voluntary_ctxt_switches:");
+        // A page fault counts too, so the best of several has to do.
+        let mut tries = 0..3;
+        until(|| {
+            assert!(tries.next().is_some(), "the wait kept waking");
+            let before = sleeps().unwrap();
+            let idle = server.wait_timeout(Duration::from_millis(450));
+            assert!(matches!(idle, Err(Error::TimedOut { .. })));
+            (sleeps().unwrap() - before <= 1).then_some(())
+        });
+        Ok(())
+    })
+}
