@@ -1,34 +1,39 @@
-//! Plays the card for all four implementations: it checks every WQE and writes the CQEs. It is
-//! never measured.
+//! Plays the card for the single calls: it checks every WQE and writes the CQEs. It is never
+//! measured.
 
 use std::collections::VecDeque;
 use std::ptr;
 
 use anyhow::{Context, Result, bail, ensure};
+use mlx5_direct::sim::QueueMemory;
 
 use crate::workload::{Arguments, Link, MESSAGE, ROUND, Receives, Shape};
 
-const BLOCK: usize = 64;
-const UNIT: usize = 16;
-const SEND_RECORD: usize = 4;
+pub const BLOCK: usize = 64;
+pub const UNIT: usize = 16;
+pub const SEND_RECORD: usize = 4;
 const SMALL_MESSAGE: usize = 8;
 
-mod opcode {
+pub mod opcode {
     pub const WRITE: u8 = 0x08;
+    pub const WRITE_IMMEDIATE: u8 = 0x09;
     pub const SEND: u8 = 0x0a;
+    pub const READ: u8 = 0x10;
+    pub const FETCH_ADD: u8 = 0x12;
     pub const TAG_LIST: u8 = 0x28;
 }
 
 /// The last byte of a CQE, less its owner bit.
-mod ending {
+pub mod ending {
     pub const REQUEST: u8 = 0x00;
+    pub const WRITE_RECEIVED: u8 = 0x10;
     pub const RECEIVE: u8 = 0x20;
     pub const RECEIVE_WITH_DATA: u8 = 0x24;
     pub const NO_PACKET: u8 = 0x60;
 }
 
 /// What a tag-matching CQE reports.
-mod tag_code {
+pub mod tag_code {
     pub const UNTAGGED: u8 = 4;
     pub const ADDED: u8 = 5;
     pub const REMOVED: u8 = 6;
@@ -53,11 +58,26 @@ pub struct Queue {
 }
 
 impl Queue {
-    fn entry(&self, index: u32) -> usize {
+    pub fn of(memory: &QueueMemory) -> Self {
+        Self {
+            ring: memory.ring.map_or(0, |ring| ring.address),
+            entries: memory.ring.map_or(0, |ring| ring.entries as u32),
+            stride: memory.ring.map_or(0, |ring| ring.stride as u32),
+            send_ring: memory.send_ring.map_or(0, |ring| ring.address),
+            send_blocks: memory.send_ring.map_or(0, |ring| ring.entries as u32),
+            record: memory.record.expect("a doorbell record"),
+            uar: memory.uar.unwrap_or(0),
+            number: memory.number,
+            user_index: memory.user_index.unwrap_or(0),
+            live: 1,
+        }
+    }
+
+    pub fn entry(&self, index: u32) -> usize {
         self.ring + (index % self.entries * self.stride) as usize
     }
 
-    fn record(&self, offset: usize) -> u32 {
+    pub fn record(&self, offset: usize) -> u32 {
         u32::from_be_bytes(load(self.record + offset))
     }
 }
@@ -69,27 +89,27 @@ pub struct Queues {
     pub qps: Vec<Queue>,
 }
 
-fn load<const N: usize>(address: usize) -> [u8; N] {
+pub fn load<const N: usize>(address: usize) -> [u8; N] {
     // SAFETY: the fixture keeps its memory alive, and no loop runs while the card does.
     unsafe { ptr::with_exposed_provenance::<[u8; N]>(address).read() }
 }
 
-fn store(address: usize, bytes: &[u8]) {
-    // SAFETY: as for `load`, and the driver has handed this memory to the card.
+pub fn store(address: usize, bytes: &[u8]) {
+    // SAFETY: the driver has handed this memory to the card, and no loop runs while the card does.
     unsafe {
         ptr::with_exposed_provenance_mut::<u8>(address).copy_from(bytes.as_ptr(), bytes.len())
     }
 }
 
 /// The big-endian number in `bytes`.
-fn number(bytes: &[u8]) -> u64 {
+pub fn number(bytes: &[u8]) -> u64 {
     (bytes.iter()).fold(0, |number, &byte| number << 8 | u64::from(byte))
 }
 
-struct Cqe([u8; 64]);
+pub struct Cqe(pub [u8; 64]);
 
 impl Cqe {
-    fn new(ending: u8, qp: &Queue, counter: u16, len: u32) -> Self {
+    pub fn new(ending: u8, qp: &Queue, counter: u16, len: u32) -> Self {
         Self([0; 64])
             .with(32, &qp.user_index.to_be_bytes())
             .with(44, &len.to_be_bytes())
@@ -98,12 +118,12 @@ impl Cqe {
             .with(63, &[ending])
     }
 
-    fn with(mut self, at: usize, bytes: &[u8]) -> Self {
+    pub fn with(mut self, at: usize, bytes: &[u8]) -> Self {
         self.0[at..][..bytes.len()].copy_from_slice(bytes);
         self
     }
 
-    fn tagged(self, code: u8) -> Self {
+    pub fn tagged(self, code: u8) -> Self {
         self.with(40, &[1, code])
     }
 }
@@ -121,6 +141,8 @@ pub struct Card {
     wanted: Arguments,
     /// The distance between the memory of one request and the next.
     stride: u64,
+    /// The memory of the latest request with each id.
+    addresses: [u64; ROUND as usize],
     /// Whether an unsignalled request has a result too.
     reports_all: bool,
     cqes_written: u32,
@@ -154,6 +176,7 @@ impl Card {
                 ..Arguments::new(shape)
             },
             stride,
+            addresses: [0; ROUND as usize],
             reports_all,
             cqes_written: 0,
             receives_taken: 0,
@@ -184,16 +207,27 @@ impl Card {
         self.cqes_written += 1;
     }
 
-    fn memory_of(&self, id: u64) -> u64 {
-        self.wanted.address + id * self.stride
+    /// Checks the address that request `id` named. A pool lends its buffers in an order of its own,
+    /// so any of them will do, but for the one that the request before still has.
+    fn check_address(&mut self, address: u64, id: u64) -> Result<()> {
+        let offset = address.wrapping_sub(self.wanted.address);
+        let is_right = if self.stride == 1 {
+            offset == id
+        } else {
+            offset < ROUND * self.stride
+                && offset.is_multiple_of(self.stride)
+                && (id == 0 || self.addresses[id as usize - 1] != address)
+        };
+        ensure!(is_right, "request {id} has the wrong address {address:#x}");
+        self.addresses[id as usize] = address;
+        Ok(())
     }
 
-    fn check_segment(&self, segment: &[u8], id: u64) -> Result<()> {
-        let found = [&segment[..4], &segment[4..8], &segment[8..16]].map(number);
-        let Arguments { len, local_key, .. } = self.wanted;
-        let wanted = [len.into(), local_key.into(), self.memory_of(id)];
+    fn check_segment(&mut self, segment: &[u8], id: u64) -> Result<()> {
+        let found = [&segment[..4], &segment[4..8]].map(number);
+        let wanted = [self.wanted.len, self.wanted.local_key].map(u64::from);
         ensure!(found == wanted, "segment {found:x?}, not {wanted:x?}");
-        Ok(())
+        self.check_address(number(&segment[8..16]), id)
     }
 
     /// Does all that the send queues' doorbell records count.
@@ -262,16 +296,17 @@ impl Card {
         Ok(())
     }
 
-    fn check_frame(&self, id: u64, segments: &[u8]) -> Result<()> {
-        let header: &[u8] = match self.shape.link {
-            Link::EthernetInlineHeader => &load::<18>(self.memory_of(id) as usize),
-            _ => &[],
-        };
+    fn check_frame(&mut self, id: u64, segments: &[u8]) -> Result<()> {
+        const HEADER: usize = 18;
+        let header_len = usize::from(self.shape.link == Link::EthernetInlineHeader) * HEADER;
+        let address = number(&segments[segments.len() - 8..]).wrapping_sub(header_len as u64);
+        self.check_address(address, id)?;
+        let header = &load::<HEADER>(address as usize)[..header_len];
         let mut wanted = [&[0; 13], &[header.len() as u8][..], header].concat();
         wanted.resize(wanted.len().next_multiple_of(UNIT), 0);
         wanted.extend((self.wanted.len - header.len() as u32).to_be_bytes());
         wanted.extend(self.wanted.local_key.to_be_bytes());
-        wanted.extend((self.memory_of(id) + header.len() as u64).to_be_bytes());
+        wanted.extend((address + header.len() as u64).to_be_bytes());
         ensure!(segments == wanted, "wrong frame");
         Ok(())
     }
@@ -420,7 +455,7 @@ impl Card {
     }
 
     pub fn check_small_copies(&mut self) -> Result<()> {
-        let is_copied = |id| load(self.memory_of(id) as usize) == self.small_message(id);
+        let is_copied = |id| load(self.addresses[id as usize] as usize) == self.small_message(id);
         ensure!((0..ROUND).all(is_copied), "a message is not in its buffer");
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use mlx5_direct::{FrameSource, Request};
 
-use crate::loops::{Loop, Memory};
+use crate::calls::{Loop, Memory};
 use crate::ours::Verbs;
 use crate::workload::{Arguments, BURST, ROUND};
 

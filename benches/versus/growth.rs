@@ -35,6 +35,7 @@ fn creation<T>(name: &str, mut create: impl FnMut() -> Result<T>) -> Result<Vec<
         table.push(Measured {
             name: format!("{name}_after_{population}"),
             costs: [(Column::Safe, cost)].into(),
+            ..Measured::default()
         });
     }
     alive.into_iter().try_for_each(|made| made.map(drop))?;

@@ -9,17 +9,19 @@ use anyhow::{Context, Result};
 use mlx5_direct::Buffer;
 use mlx5_direct::raw::Segment;
 
+use crate::loops::{Loop, Set};
 use crate::meter::{self, Meter, NS_PER_TICK};
 use crate::ours;
 use crate::peer::Peer;
+use crate::probe::{Notes, Probe};
 use crate::rows::{Row, Step};
 use crate::workload::{Column, Fixture};
 
 /// Enough to bind symbols, fill caches and lap every ring.
-const WARM_UP: usize = 16;
+pub const WARM_UP: usize = 16;
 /// A time is the least mean of this many rounds in a row.
-const RUN: usize = 32;
-const RUNS_IN_A_PASS: usize = 8;
+pub const RUN: usize = 32;
+pub const RUNS_IN_A_PASS: usize = 8;
 
 /// For one call. What was not measured is infinite.
 #[derive(Clone, Copy)]
@@ -28,9 +30,33 @@ pub struct Cost {
     pub ns: f64,
 }
 
+#[derive(Default)]
 pub struct Measured {
     pub name: String,
+    /// A single call has none.
+    pub set: Option<Set>,
     pub costs: BTreeMap<Column, Cost>,
+    pub notes: Notes,
+    /// How many messages or calls of the safe column were counted.
+    pub counted: u64,
+}
+
+impl Measured {
+    fn add(&mut self, column: Column, meter: Meter, reading: f64) {
+        let cost = self.costs.entry(column).or_insert(Cost {
+            instructions: f64::INFINITY,
+            ns: f64::INFINITY,
+        });
+        match meter {
+            Meter::Ticks => cost.ns = cost.ns.min(reading * *NS_PER_TICK),
+            _ => cost.instructions = reading,
+        }
+    }
+}
+
+/// One count, and then the timings.
+fn meters(passes: u32) -> impl Iterator<Item = Meter> {
+    std::iter::once(Meter::Instructions).chain(std::iter::repeat_n(Meter::Ticks, passes as usize))
 }
 
 fn play(fixture: &mut dyn Fixture, steps: &[Step], meter: Meter) -> Result<u64> {
@@ -105,27 +131,53 @@ pub fn rows(rows: &[Row], mut peer: Option<&mut Peer>, passes: u32) -> Result<Ve
     let mut table: Vec<_> = (rows.iter())
         .map(|row| Measured {
             name: row.name.into(),
-            costs: BTreeMap::new(),
+            counted: row.calls,
+            ..Measured::default()
         })
         .collect();
-    let timings = std::iter::repeat_n(Meter::Ticks, passes as usize);
-    for meter in std::iter::once(Meter::Instructions).chain(timings) {
-        for (row, Measured { costs, .. }) in rows.iter().zip(&mut table) {
+    for meter in meters(passes) {
+        for (row, measured) in rows.iter().zip(&mut table) {
             for &column in row.columns {
                 let fixture = match (column, &mut peer) {
                     (Column::Safe, _) => ours::fixture::<Buffer>(&row.shape),
                     (Column::Raw, _) => ours::fixture::<Segment>(&row.shape),
-                    (_, Some(peer)) => peer.fixture(column, &row.shape),
+                    (_, Some(peer)) => peer.fixture(&row.shape),
                     (_, None) => continue,
                 };
                 let reading = (fixture.and_then(|mut it| measure(row, &mut *it, meter)))
                     .with_context(|| format!("{} failed for {}", row.name, column.name()))?;
-                let cost = costs.entry(column).or_insert(Cost {
-                    instructions: reading,
-                    ns: f64::INFINITY,
-                });
-                if meter == Meter::Ticks {
-                    cost.ns = cost.ns.min(reading * *NS_PER_TICK);
+                measured.add(column, meter, reading);
+            }
+        }
+    }
+    Ok(table)
+}
+
+/// As [`rows`], for whole loops.
+pub fn loops(rows: &[Loop], mut peer: Option<&mut Peer>, passes: u32) -> Result<Vec<Measured>> {
+    let mut table: Vec<_> = (rows.iter())
+        .map(|row| Measured {
+            name: row.name.into(),
+            set: Some(row.set),
+            ..Measured::default()
+        })
+        .collect();
+    for meter in meters(passes) {
+        for (row, measured) in rows.iter().zip(&mut table) {
+            for column in [Column::Safe, Column::Fenced, Column::Libmlx5] {
+                let mut probe = Probe::new(meter);
+                let outcome = match column {
+                    Column::Safe => row.ours.map(|run| run(&mut probe)),
+                    Column::Libmlx5 => (row.libmlx5.zip(peer.as_deref_mut()))
+                        .map(|(run, peer)| run(&mut probe, peer)),
+                    _ => (row.fenced.filter(|_| meter == Meter::Ticks)).map(|run| run(&mut probe)),
+                };
+                let Some(outcome) = outcome else { continue };
+                let reading = (outcome.and_then(|()| probe.cost()))
+                    .with_context(|| format!("{} failed for {}", row.name, column.name()))?;
+                measured.add(column, meter, reading);
+                if column == Column::Safe && meter == Meter::Instructions {
+                    (measured.counted, measured.notes) = (probe.measured(), probe.notes);
                 }
             }
         }

@@ -1,11 +1,11 @@
 //! The one method by which every loop is measured.
 
 use std::hint::black_box;
-use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use nix::unistd::Pid;
@@ -53,8 +53,34 @@ pub mod cpu {
 
 static STEPS: AtomicU64 = AtomicU64::new(0);
 
-extern "C" fn count_step(_signal: i32) {
+/// The addresses that were stepped through, while a profile is taken.
+static TRACE: OnceLock<Vec<AtomicUsize>> = OnceLock::new();
+static TRACED: AtomicUsize = AtomicUsize::new(0);
+static IS_TRACING: AtomicBool = AtomicBool::new(false);
+
+extern "C" fn count_step(_signal: i32, info: *mut libc::siginfo_t, _context: *mut libc::c_void) {
     STEPS.fetch_add(1, Ordering::Relaxed);
+    if IS_TRACING.load(Ordering::Relaxed)
+        && let Some(trace) = TRACE.get()
+        && let Some(place) = trace.get(TRACED.fetch_add(1, Ordering::Relaxed))
+    {
+        // SAFETY: the kernel passes a valid `siginfo_t`, which for a trap has the next instruction.
+        place.store(unsafe { (*info).si_addr() }.addr(), Ordering::Relaxed);
+    }
+}
+
+/// Runs `work`, and gives the address of each instruction that it counted.
+pub fn trace<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, Vec<usize>)> {
+    let trace = TRACE.get_or_init(|| (0..1 << 22).map(|_| AtomicUsize::new(0)).collect());
+    IS_TRACING.store(true, Ordering::Relaxed);
+    let result = work();
+    IS_TRACING.store(false, Ordering::Relaxed);
+    let steps = trace.get(..TRACED.swap(0, Ordering::Relaxed));
+    let steps = steps.context("the row is too long to profile")?.iter();
+    Ok((
+        result?,
+        steps.map(|it| it.load(Ordering::Relaxed)).collect(),
+    ))
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,9 +92,9 @@ pub enum Meter {
 
 impl Meter {
     pub fn install() -> Result<()> {
-        let handler = SigHandler::Handler(count_step);
+        let handler = SigHandler::SigAction(count_step);
         let action = SigAction::new(handler, SaFlags::empty(), SigSet::empty());
-        // SAFETY: the handler touches one atomic.
+        // SAFETY: the handler touches only atomics.
         unsafe { sigaction(Signal::SIGTRAP, &action) }?;
         Ok(())
     }
@@ -104,9 +130,11 @@ impl Meter {
     pub fn overhead(self) -> f64 {
         let samples = if self == Self::Ticks { 32 } else { 1 };
         let empty: fn() = black_box(|| {});
+        let was_tracing = IS_TRACING.swap(false, Ordering::Relaxed);
         let readings: Vec<_> = (0..samples * samples)
             .map(|_| self.read(&mut || empty()))
             .collect();
+        IS_TRACING.store(was_tracing, Ordering::Relaxed);
         least_mean(&readings, samples)
     }
 }

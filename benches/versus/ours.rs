@@ -4,16 +4,16 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, bail};
-use mlx5_direct::sim::{self, Fabric, InlineHeaders, Profile, QueueMemory};
+use mlx5_direct::sim::{self, Fabric, InlineHeaders, Profile};
 use mlx5_direct::tagged::{PeerId, TagEndpoint, TagOptions};
 use mlx5_direct::{
     CompletionQueue, Device, FrameSource, Pool, PoolOptions, ProtectionDomain, QpOptions, QpType,
     Receiver, Sender, SharedSender, Srq, SrqOptions, TagHandle, TagList, TagSrqOptions,
 };
 
+use crate::calls::{self, Loop, Memory};
 use crate::card::{Card, Queue, Queues};
 use crate::frames;
-use crate::loops::{self, Loop, Memory};
 use crate::meter::Meter;
 use crate::workload::{
     Arguments, BATCH, Fixture, Link, MESSAGE, Poster, ROUND, Receives, Shape, TAG_ROUND, TAGS,
@@ -68,7 +68,7 @@ pub fn null_card() -> Result<(sim::Card, ProtectionDomain)> {
     null_card_on(Link::InfiniBand)
 }
 
-fn null_card_on(link: Link) -> Result<(sim::Card, ProtectionDomain)> {
+pub fn null_card_on(link: Link) -> Result<(sim::Card, ProtectionDomain)> {
     let card = Fabric::null().add_card(match link {
         Link::InfiniBand => Profile::infiniband(),
         Link::Ethernet => Profile::roce(),
@@ -88,7 +88,7 @@ pub fn fixture<M: Memory + FrameSource>(shape: &Shape) -> Result<Box<dyn Fixture
             card: Card::new(queues_of(&card), shape, &arguments, stride, true),
             state,
             arguments,
-            find: loops::find_tagged,
+            find: calls::find_tagged,
             posters: |_, _| bail!("a tag endpoint has one thread"),
         }));
     }
@@ -97,7 +97,7 @@ pub fn fixture<M: Memory + FrameSource>(shape: &Shape) -> Result<Box<dyn Fixture
         card: Card::new(queues_of(&card), shape, &arguments, M::STRIDE, true),
         state,
         arguments,
-        find: |name| loops::find::<M>(name).or_else(|| frames::find::<M>(name)),
+        find: |name| calls::find::<M>(name).or_else(|| frames::find::<M>(name)),
         posters: Verbs::posters,
     }))
 }
@@ -108,28 +108,18 @@ fn named_pool(domain: &ProtectionDomain, count: u64, arguments: &mut Arguments) 
     let options = PoolOptions::new(count as usize, arguments.len as usize).remote_read(true);
     let mut pool = domain.create_pool_with(&options)?;
     let all: Vec<_> = std::iter::from_fn(|| pool.take()).collect();
-    let first = all[0].remote().context("a readable pool")?;
+    let first = (all.iter().filter_map(|buffer| buffer.remote()))
+        .min_by_key(|it| it.address())
+        .context("a readable pool")?;
     (arguments.address, arguments.local_key) = (first.address(), first.key().get());
     Ok(pool)
 }
 
 fn queues_of(card: &sim::Card) -> Queues {
-    let queue = |memory: &QueueMemory| Queue {
-        ring: memory.ring.map_or(0, |ring| ring.address),
-        entries: memory.ring.map_or(0, |ring| ring.entries as u32),
-        stride: memory.ring.map_or(0, |ring| ring.stride as u32),
-        send_ring: memory.send_ring.map_or(0, |ring| ring.address),
-        send_blocks: memory.send_ring.map_or(0, |ring| ring.entries as u32),
-        record: memory.record.expect("a doorbell record"),
-        uar: memory.uar.unwrap_or(0),
-        number: memory.number,
-        user_index: memory.user_index.unwrap_or(0),
-        live: 1,
-    };
     Queues {
-        cq: queue(&card.cqs()[0]),
-        srq: card.srqs().first().map(queue),
-        qps: card.qps().iter().map(queue).collect(),
+        cq: Queue::of(&card.cqs()[0]),
+        srq: card.srqs().first().map(Queue::of),
+        qps: card.qps().iter().map(Queue::of).collect(),
     }
 }
 
@@ -182,10 +172,10 @@ impl Verbs {
     fn posters<'a>(&'a mut self, arguments: &'a Arguments) -> Result<[Poster<'a>; 2]> {
         Ok(match (&self.shared, &mut self.senders[..]) {
             (Some(shared), _) => {
-                [shared; 2].map(|it| Box::new(|| loops::send_shared(it, arguments)) as Poster)
+                [shared; 2].map(|it| Box::new(|| calls::send_shared(it, arguments)) as Poster)
             }
             (None, [first, second]) => {
-                [first, second].map(|it| Box::new(|| loops::send_inline8(it, arguments)) as Poster)
+                [first, second].map(|it| Box::new(|| calls::send_inline8(it, arguments)) as Poster)
             }
             _ => bail!("two threads need a shared sender or two QPs"),
         })
@@ -211,7 +201,7 @@ impl Endpoint {
 
 impl<T: Send> Fixture for Ours<T> {
     fn run(&mut self, name: &str, meter: Meter) -> Result<u64> {
-        let run = (self.find)(name).with_context(|| format!("loops.rs has no {name}"))?;
+        let run = (self.find)(name).with_context(|| format!("calls.rs has no {name}"))?;
         Ok(meter.read(&mut || run(&mut self.state, &self.arguments)))
     }
 

@@ -11,17 +11,18 @@ use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempDir;
 
 use crate::card::{Card, Queue, Queues};
+use crate::loops::program::Setup;
 use crate::meter::Meter;
-use crate::workload::{Arguments, Column, Fixture, Poster, Shape};
+use crate::stand_in::{StandIn, Transport};
+use crate::workload::{Arguments, Fixture, Poster, Shape};
 
 const ADVICE: &str = "install rdma-core with its headers (on Debian: libibverbs-dev and \
     ibverbs-providers), or name an installation with `-- --prefix DIR`";
 
-/// It mirrors `enum mode` in setup.c.
+/// It mirrors `enum mode` in peer.h.
 #[repr(C)]
 enum Mode {
     Fastest,
-    Floor,
     Locked,
 }
 
@@ -50,7 +51,7 @@ impl Peer {
     /// No other thread runs, since this edits the environment.
     pub unsafe fn load(prefix: Option<&Path>) -> Result<Self> {
         for (name, _) in env::vars_os().filter(|(name, _)| name.as_bytes().starts_with(b"MLX5_")) {
-            // SAFETY: the caller's promise.
+            // SAFETY: no other thread runs, so none reads the environment.
             unsafe { env::remove_var(name) };
         }
         let prefix = (prefix.map(|it| it.canonicalize().context(it.display().to_string())))
@@ -104,11 +105,11 @@ impl Peer {
     }
 
     /// The C side has one set of queues, hence `&mut`.
-    pub fn fixture(&mut self, column: Column, shape: &Shape) -> Result<Box<dyn Fixture + '_>> {
-        let mode = match column {
-            Column::Floor => Mode::Floor,
-            _ if shape.shared_sender => Mode::Locked,
-            _ => Mode::Fastest,
+    pub fn fixture(&mut self, shape: &Shape) -> Result<Box<dyn Fixture + '_>> {
+        let mode = if shape.shared_sender {
+            Mode::Locked
+        } else {
+            Mode::Fastest
         };
         // SAFETY: the types mirror the C ones, and the C side changes no queue until it is closed.
         let (arguments, device) = unsafe {
@@ -127,11 +128,73 @@ impl Peer {
         };
         Ok(Box::new(Theirs {
             peer: self,
-            column,
             card: Card::new(queues, shape, arguments, 1, false),
             arguments,
             close: self.function("peer_close")?,
         }))
+    }
+
+    /// Opens the program of peer/program.c, whose turn is the `TURN` of that name. `setup` mirrors
+    /// `struct setup`.
+    pub fn program(&mut self, setup: &Setup, name: &str) -> Result<Program<'_>> {
+        type Open = unsafe extern "C" fn(*const c_char, &Setup);
+        let (open, turn) = (
+            self.symbol("program_open")?,
+            self.symbol(&format!("turn_{name}"))?,
+        );
+        let close = self.function("program_close")?;
+        // SAFETY: the types mirror the C ones, and `&mut self` shows that no other queues are open.
+        let turn = unsafe {
+            mem::transmute::<*mut c_void, Open>(open)(self.sysfs.as_ptr(), setup);
+            mem::transmute::<*mut c_void, Turn>(turn)
+        };
+        Ok(Program {
+            peer: self,
+            turn,
+            close,
+        })
+    }
+}
+
+type Turn = unsafe extern "C" fn() -> u64;
+
+/// libmlx5's side of a whole loop.
+pub struct Program<'a> {
+    peer: &'a Peer,
+    turn: Turn,
+    close: Loop,
+}
+
+impl Program<'_> {
+    pub fn stand_in(&self, transport: Transport) -> Result<StandIn> {
+        // SAFETY: the type mirrors the C one, which changes only when queues are made or destroyed.
+        let device = unsafe { &*self.peer.symbol("null_device")?.cast::<NullDevice>() };
+        let live = |all: &[Queue]| {
+            all.iter()
+                .copied()
+                .take_while(|it| it.live != 0)
+                .collect::<Vec<_>>()
+        };
+        let srq = live(&device.srqs).pop();
+        Ok(StandIn::new(
+            transport,
+            live(&device.cqs),
+            live(&device.qps),
+            srq,
+        ))
+    }
+
+    /// Gives the program's sum so far.
+    pub fn turn(&mut self) -> u64 {
+        // SAFETY: the queues are open, and the row gives its turn the set-up that it needs.
+        unsafe { (self.turn)() }
+    }
+}
+
+impl Drop for Program<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the queues are open, and no turn is running.
+        unsafe { (self.close)() }
     }
 }
 
@@ -141,11 +204,15 @@ fn c_path(path: &Path) -> Result<CString> {
 
 fn build(directory: &Path, prefix: Option<&Path>) -> Result<PathBuf> {
     let library = directory.join("peer.so");
+    let sources = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/versus/peer"));
+    let mut files =
+        (fs::read_dir(sources)?.map(|entry| Ok(entry?.path()))).collect::<Result<Vec<_>>>()?;
+    files.retain(|file| file.extension().is_some_and(|it| it == "c"));
+    files.sort();
     let mut cc = Command::new(env::var_os("CC").unwrap_or("cc".into()));
-    cc.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/versus/peer"))
-        .args(["-O2", "-Wall", "-Wfatal-errors", "-shared", "-fPIC", "-o"])
+    cc.args(["-O2", "-Wall", "-Wfatal-errors", "-shared", "-fPIC", "-o"])
         .arg(&library)
-        .args(["floor.c", "libmlx5.c", "null_device.c", "setup.c"]);
+        .args(files);
     if let Some(prefix) = prefix {
         let libraries = prefix.join("lib");
         cc.arg("-I").arg(prefix.join("include"));
@@ -153,6 +220,8 @@ fn build(directory: &Path, prefix: Option<&Path>) -> Result<PathBuf> {
         cc.args(["-Wl,--disable-new-dtags", "-Xlinker", "-rpath", "-Xlinker"]);
         cc.arg(&libraries);
     }
+    // Nothing calls libmlx5 by name, but it must be loaded for its version to be found.
+    cc.arg("-Wl,--no-as-needed");
     let output =
         (cc.args(["-libverbs", "-lmlx5"]).output()).context("cannot run the C compiler")?;
     let complaint = String::from_utf8_lossy(&output.stderr);
@@ -186,7 +255,6 @@ fn write_sysfs(directory: &Path) -> Result<PathBuf> {
 
 struct Theirs<'a> {
     peer: &'a Peer,
-    column: Column,
     card: Card,
     arguments: &'a Arguments,
     close: Loop,
@@ -194,14 +262,14 @@ struct Theirs<'a> {
 
 impl Fixture for Theirs<'_> {
     fn run(&mut self, name: &str, meter: Meter) -> Result<u64> {
-        let run = (self.peer).function(&format!("{}_{name}", self.column.name()))?;
+        let run = (self.peer).function(&format!("libmlx5_{name}"))?;
         // SAFETY: the queues are open, and the row gives its loops the shape that they need.
         Ok(meter.read(&mut || unsafe { run() }))
     }
 
     fn posters(&mut self) -> Result<[Poster<'_>; 2]> {
         let run = self.peer.function("libmlx5_send_shared")?;
-        // SAFETY: as in `run`, and this shape's QP has its locks.
+        // SAFETY: the queues are open, and this shape's QP has its locks.
         Ok([run; 2].map(|run| Box::new(move || unsafe { run() }) as Poster))
     }
 

@@ -1,6 +1,6 @@
-//! The rows.
+//! The rows of single calls. Whole loops are in loops/.
 //!
-//! A row is a round of steps. To add one, list it here, and write any new loop in loops.rs and in
+//! A row is a round of steps. To add one, list it here, and write any new loop in calls.rs and in
 //! peer/ under the same name.
 
 use anyhow::Result;
@@ -36,7 +36,7 @@ impl Row {
             shape,
             calls,
             steps,
-            columns: &Column::ALL,
+            columns: &[Safe, Raw, Libmlx5],
         }
     }
 
@@ -52,7 +52,6 @@ impl Row {
 
 const BATCHES: u64 = ROUND / BATCH;
 const BURSTS: u64 = ROUND / BURST;
-const NO_FLOOR: &[Column] = &[Safe, Raw, Libmlx5];
 
 const PLAIN: Shape = Shape::PLAIN;
 const SRQ: Shape = Shape::receiving(Receives::Shared);
@@ -106,14 +105,14 @@ pub const EXTRA: &[Row] = &[
     Row::new("send_shared", ROUND, SHARED_SENDER, &[Measure("send_shared"), EXECUTE, Run("poll_send")]).only(&[Safe, Libmlx5]),
     Row::new("write_x16_by_calls", BATCHES, PLAIN, &[Measure("write_batch_by_calls"), EXECUTE, Run("retire_batch")]).only(&[Safe, Raw]),
     Row::new("retire_x16", BATCHES, PLAIN, &[Run("write_batch"), EXECUTE, Measure("retire_batch")]),
-    Row::new("poll_recv_in_cqe", ROUND, PLAIN, &[Run("recv"), DELIVER_SMALL, Measure("poll_recv"), CHECK_COPIES]).only(NO_FLOOR),
-    Row::new("poll_send_1000_qps", ROUND, CROWD, &[Run("write_spread"), EXECUTE, Measure("poll_send")]).only(NO_FLOOR),
+    Row::new("poll_recv_in_cqe", ROUND, PLAIN, &[Run("recv"), DELIVER_SMALL, Measure("poll_recv"), CHECK_COPIES]),
+    Row::new("poll_send_1000_qps", ROUND, CROWD, &[Run("write_spread"), EXECUTE, Measure("poll_send")]),
     Row::new("write_other_thread", ROUND, PLAIN, &[Measure("write_one"), EXECUTE, OtherThread, Run("poll_send")]),
     Row::new("poll_other_thread", ROUND, PLAIN, &[Run("write_one"), EXECUTE, OtherThread, Measure("poll_send")]),
     Row::new("tagged_message", BATCH, ENDPOINT, &[Measure("tagged_post"), EXECUTE, Measure("tagged_poll")]).only(&[Safe, Libmlx5]),
-    Row::new("frames_send_x32", BURSTS, Shape::on(Link::Ethernet), &[Measure("send_frames"), EXECUTE, Run("retire_frames")]).only(NO_FLOOR),
+    Row::new("frames_send_x32", BURSTS, Shape::on(Link::Ethernet), &[Measure("send_frames"), EXECUTE, Run("retire_frames")]),
     Row::new("frames_send_header_x32", BURSTS, Shape::on(Link::EthernetInlineHeader), &[Measure("send_frames"), EXECUTE, Run("retire_frames")]).only(&[Safe, Libmlx5]),
-    Row::new("frames_recv_x32", BURSTS, Shape::on(Link::Ethernet), &[Run("offer_frames"), DELIVER, Measure("recv_frames")]).only(NO_FLOOR),
+    Row::new("frames_recv_x32", BURSTS, Shape::on(Link::Ethernet), &[Run("offer_frames"), DELIVER, Measure("recv_frames")]),
     Row::new("poll_send_lfence", ROUND, PLAIN, &[Run("write_one"), EXECUTE, Measure("poll_send_lfence")]).only(&[Safe]),
     Row::new("poll_recv_lfence", ROUND, PLAIN, &[Run("recv"), DELIVER, Measure("poll_recv_lfence")]).only(&[Safe]),
     Row::new("poll_srq_recv_lfence", ROUND, SRQ, &[Run("srq_recv"), DELIVER, Measure("poll_recv_lfence")]).only(&[Safe]),

@@ -11,7 +11,7 @@ use nix::sys::resource::{UsageWho, getrusage};
 use crate::meter::{self, Meter};
 use crate::ours;
 use crate::peer::Peer;
-use crate::workload::{Column, Fixture, ROUND, Shape};
+use crate::workload::{Fixture, ROUND, Shape};
 
 /// What the two threads post in one race, together.
 const POSTS: u32 = 8192;
@@ -98,7 +98,7 @@ pub fn measure(peer: &mut Peer, passes: u32) -> Result<Option<Contention>> {
     for _ in 0..passes {
         let mut fixtures = [
             ours::fixture::<Buffer>(&shared)?,
-            peer.fixture(Column::Libmlx5, &shared)?,
+            peer.fixture(&shared)?,
             ours::fixture::<Buffer>(&apart)?,
         ];
         for round in 0..=RACES_IN_A_PASS {

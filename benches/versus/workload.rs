@@ -1,4 +1,4 @@
-//! What the four implementations have in common: sizes, arguments, queues and the way to run them.
+//! What the sides of a single call have in common: sizes, arguments, queues and the way to run them.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -22,19 +22,18 @@ pub const MESSAGE: u32 = 64;
 pub enum Column {
     Safe,
     Raw,
+    /// The safe API, with an `lfence` for each CQE.
+    Fenced,
     Libmlx5,
-    Floor,
 }
 
 impl Column {
-    pub const ALL: [Self; 4] = [Self::Safe, Self::Raw, Self::Libmlx5, Self::Floor];
-
     pub fn name(self) -> &'static str {
         match self {
             Self::Safe => "safe",
             Self::Raw => "raw",
             Self::Libmlx5 => "libmlx5",
-            Self::Floor => "floor",
+            Self::Fenced => "safe_with_lfence",
         }
     }
 

@@ -2,7 +2,6 @@
  * libmlx5 in its fastest mode: ibv_wr_* and ibv_start_poll, in a thread domain, on a
  * single-threaded CQ, with MLX5_SINGLE_THREADED=1.
  */
-#define COLUMN libmlx5
 #include "peer.h"
 #include <infiniband/tm_types.h>
 

@@ -1,4 +1,4 @@
-/* What libmlx5's loops, the floor's loops and their set-up share. */
+/* What libmlx5's loops and their set-up share. */
 #ifndef PEER_H
 #define PEER_H
 #define _GNU_SOURCE
@@ -15,11 +15,9 @@ enum { ROUND = 128, BATCH = 16, BURST = 32, TAG_ROUND = 64, TAGS = 127, SPREAD =
 #define INLINE static inline __attribute__((always_inline))
 #define CHECK(x) do { if (__builtin_expect(!(x), 0)) die(#x, __FILE__, __LINE__); } while (0)
 
-/* Defines what peer.rs looks up as COLUMN_name, where COLUMN is the including file's. */
-#define LOOP(name, ...) LOOP_OF(COLUMN, name, __VA_ARGS__)
-#define LOOP_OF(column, name, ...) LOOP_NAMED(column, name, __VA_ARGS__)
-#define LOOP_NAMED(column, name, count, step, ...) \
-	void column##_##name(void) { for (uint64_t i = 0; i < count; i += step) { __VA_ARGS__; } }
+/* Defines what peer.rs looks up as libmlx5_name. */
+#define LOOP(name, count, step, ...) \
+	void libmlx5_##name(void) { for (uint64_t i = 0; i < count; i += step) { __VA_ARGS__; } }
 
 /* These mirror `Arguments` and `Shape` in workload.rs. */
 struct arguments {
@@ -52,5 +50,18 @@ extern HIDDEN struct app {
 enum kind { SEND, RECV, SRQ_RECV, MATCH };
 
 HIDDEN __attribute__((noreturn, cold)) void die(const char *what, const char *file, int line);
-HIDDEN void floor_attach(void);
+
+/* It mirrors `Mode` in peer.rs. */
+enum mode { FASTEST, LOCKED };
+
+/* The open device. `parent` has the thread domain, in the fastest mode. */
+extern HIDDEN struct device {
+	struct ibv_context *ctx;
+	struct ibv_pd *pd, *parent;
+	struct ibv_td *td;
+} D;
+
+HIDDEN void open_device(enum mode mode, const char *sysfs);
+HIDDEN void close_device(void);
+HIDDEN void make_ready(struct ibv_qp *qp);
 #endif

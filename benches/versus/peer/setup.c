@@ -5,14 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* It mirrors `Mode` in peer.rs. */
-enum mode { FASTEST, FLOOR, LOCKED };
-
 struct app A;
+struct device D;
 
-static struct ibv_context *ctx;
-static struct ibv_pd *pd, *parent;
-static struct ibv_td *td;
 static struct ibv_mr *mr;
 static struct ibv_qp *qps[MAX_QUEUES];
 static uint32_t qp_count;
@@ -23,21 +18,34 @@ void die(const char *what, const char *file, int line)
 	exit(1);
 }
 
-static void open_device(enum mode mode, const char *sysfs)
+void open_device(enum mode mode, const char *sysfs)
 {
 	setenv("SYSFS_PATH", sysfs, 1);
 	setenv("MLX5_SINGLE_THREADED", mode == LOCKED ? "0" : "1", 1);
 	struct ibv_device **list = ibv_get_device_list(NULL);
 	/* A real card is never opened. */
 	CHECK(list && list[0] && !strcmp(ibv_get_device_name(list[0]), "null_0"));
-	CHECK(ctx = ibv_open_device(list[0]));
+	CHECK(D.ctx = ibv_open_device(list[0]));
 	ibv_free_device_list(list);
-	CHECK(pd = ibv_alloc_pd(ctx));
-	td = NULL, parent = NULL;
+	CHECK(D.pd = ibv_alloc_pd(D.ctx));
+	D.td = NULL, D.parent = NULL;
 	if (mode == FASTEST) {
-		CHECK(td = ibv_alloc_td(ctx, &(struct ibv_td_init_attr){}));
-		CHECK(parent = ibv_alloc_parent_domain(ctx, &(struct ibv_parent_domain_init_attr){ .pd = pd, .td = td }));
+		CHECK(D.td = ibv_alloc_td(D.ctx, &(struct ibv_td_init_attr){}));
+		CHECK(D.parent = ibv_alloc_parent_domain(D.ctx, &(struct ibv_parent_domain_init_attr){ .pd = D.pd, .td = D.td }));
 	}
+}
+
+void close_device(void)
+{
+	CHECK(!(D.parent && ibv_dealloc_pd(D.parent)) && !(D.td && ibv_dealloc_td(D.td)));
+	CHECK(!ibv_dealloc_pd(D.pd) && !ibv_close_device(D.ctx));
+}
+
+/* The null device ignores the attributes, but libmlx5 will not post before RTS. */
+void make_ready(struct ibv_qp *qp)
+{
+	for (int state = IBV_QPS_INIT; state <= IBV_QPS_RTS; state++)
+		CHECK(!ibv_modify_qp(qp, &(struct ibv_qp_attr){ .qp_state = state }, IBV_QP_STATE));
 }
 
 static struct ibv_qp *make_qp(enum mode mode, const struct shape *shape)
@@ -45,7 +53,7 @@ static struct ibv_qp *make_qp(enum mode mode, const struct shape *shape)
 	struct ibv_qp_init_attr_ex attr = {
 		.send_cq = A.cq, .recv_cq = A.cq, .srq = A.srq, .qp_type = IBV_QPT_RC,
 		.cap = { shape->depth, A.srq ? 0 : shape->depth, 1, !A.srq, shape->inline_len },
-		.comp_mask = IBV_QP_INIT_ATTR_PD, .pd = parent ? parent : pd,
+		.comp_mask = IBV_QP_INIT_ATTR_PD, .pd = D.parent ? D.parent : D.pd,
 	};
 	if (shape->receives == ENDPOINT)
 		attr.cap.max_inline_data += sizeof(struct ibv_tmh);
@@ -55,21 +63,19 @@ static struct ibv_qp *make_qp(enum mode mode, const struct shape *shape)
 	}
 	if (shape->link != INFINIBAND)
 		attr.qp_type = IBV_QPT_RAW_PACKET, attr.send_ops_flags = IBV_QP_EX_WITH_SEND;
-	struct ibv_qp *qp = ibv_create_qp_ex(ctx, &attr);
+	struct ibv_qp *qp = ibv_create_qp_ex(D.ctx, &attr);
 	CHECK(qp);
-	/* The null device ignores the attributes, but libmlx5 will not post before RTS. */
-	for (int state = IBV_QPS_INIT; state <= IBV_QPS_RTS; state++)
-		CHECK(!ibv_modify_qp(qp, &(struct ibv_qp_attr){ .qp_state = state }, IBV_QP_STATE));
+	make_ready(qp);
 	return qp;
 }
 
 static void make_srq(const struct shape *shape)
 {
-	struct ibv_pd *domain = parent ? parent : pd;
+	struct ibv_pd *domain = D.parent ? D.parent : D.pd;
 	if (shape->receives == SHARED)
 		CHECK(A.srq = ibv_create_srq(domain, &(struct ibv_srq_init_attr){ .attr = { ROUND, 1 } }));
 	if (shape->receives >= TAGGED)
-		CHECK(A.srq = ibv_create_srq_ex(ctx, &(struct ibv_srq_init_attr_ex){
+		CHECK(A.srq = ibv_create_srq_ex(D.ctx, &(struct ibv_srq_init_attr_ex){
 			.attr = { ROUND, 1 }, .srq_type = IBV_SRQT_TM, .pd = domain, .cq = A.cq, .tm_cap = { TAGS, ROUND },
 			.comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_CQ | IBV_SRQ_INIT_ATTR_TM }));
 }
@@ -81,10 +87,10 @@ struct arguments *peer_open(enum mode mode, const char *sysfs, const struct shap
 	A = (struct app){ .arg = *given };
 	null_link = shape->link;
 	open_device(mode, sysfs);
-	CHECK(mr = ibv_reg_mr(pd, memory, sizeof memory, IBV_ACCESS_LOCAL_WRITE));
+	CHECK(mr = ibv_reg_mr(D.pd, memory, sizeof memory, IBV_ACCESS_LOCAL_WRITE));
 	A.arg.addr = (uintptr_t)memory, A.arg.lkey = mr->lkey;
 
-	CHECK(A.cqx = ibv_create_cq_ex(ctx, &(struct ibv_cq_init_attr_ex){
+	CHECK(A.cqx = ibv_create_cq_ex(D.ctx, &(struct ibv_cq_init_attr_ex){
 		.cqe = shape->depth * shape->queue_pairs, .wc_flags = IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_TM_INFO,
 		.comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS, .flags = mode == FASTEST ? IBV_CREATE_CQ_ATTR_SINGLE_THREADED : 0 }));
 	A.cq = ibv_cq_ex_to_cq(A.cqx);
@@ -95,8 +101,6 @@ struct arguments *peer_open(enum mode mode, const char *sysfs, const struct shap
 		A.all_qpx[qp_count] = ibv_qp_to_qp_ex(qps[qp_count]);
 	}
 	A.qp = qps[0], A.qpx = A.all_qpx[0];
-	if (mode == FLOOR)
-		floor_attach();
 	return &A.arg;
 }
 
@@ -105,6 +109,5 @@ void peer_close(void)
 	while (qp_count)
 		CHECK(!ibv_destroy_qp(qps[--qp_count]));
 	CHECK(!(A.srq && ibv_destroy_srq(A.srq)) && !ibv_destroy_cq(A.cq) && !ibv_dereg_mr(mr));
-	CHECK(!(parent && ibv_dealloc_pd(parent)) && !(td && ibv_dealloc_td(td)));
-	CHECK(!ibv_dealloc_pd(pd) && !ibv_close_device(ctx));
+	close_device();
 }

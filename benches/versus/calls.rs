@@ -1,4 +1,4 @@
-//! Our side of each row, written as a user's crate would be.
+//! Our side of each single call, written as a user's crate would be.
 
 use std::ptr;
 
@@ -133,7 +133,7 @@ fn write_spread<M: Memory>(verbs: &mut Verbs, arguments: &Arguments) {
 fn write_batch<M: Memory>(verbs: &mut Verbs, arguments: &Arguments) {
     let (sender, pool) = (&mut verbs.senders[0], &mut verbs.pool);
     for first in (0..ROUND).step_by(BATCH as usize) {
-        // The floor too loads its arguments once for each batch.
+        // The arguments are loaded once for each batch.
         let arguments = &Arguments {
             sum: 0.into(),
             ..*arguments
@@ -147,7 +147,7 @@ fn write_batch<M: Memory>(verbs: &mut Verbs, arguments: &Arguments) {
 fn write_batch_by_calls<M: Memory>(verbs: &mut Verbs, arguments: &Arguments) {
     let (sender, pool) = (&mut verbs.senders[0], &mut verbs.pool);
     for first in (0..ROUND).step_by(BATCH as usize) {
-        // The floor too loads its arguments once for each batch.
+        // The arguments are loaded once for each batch.
         let arguments = &Arguments {
             sum: 0.into(),
             ..*arguments
