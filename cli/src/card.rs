@@ -3,19 +3,22 @@
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use mlx5_direct::sim::{Fabric, Profile};
 use mlx5_direct::{
     Completion, CompletionQueue, ConnectOptions, Device, Error, GidChoice, PortNumber, PortState,
 };
+
+use crate::quantity;
+use crate::report::remark;
 
 /// How long a working card may stay silent.
 const PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct DeviceArg {
-    /// A card's name, interface or PCI address, or `sim` for the software card (`sim-ib` for
-    /// InfiniBand) [default: the machine's first card with an active port]
+    /// A card's name, interface or PCI address, or a software card: `sim`, `sim-ib`, `sim:cx4lx`,
+    /// `sim:cx5`, `sim:cx6dx`, `sim:cx6-ib` or `sim:vf` [default: the first card with an active port]
     #[arg(short, long, value_name = "NAME|sim")]
     pub device: Option<String>,
 }
@@ -23,7 +26,7 @@ pub struct DeviceArg {
 #[derive(clap::Args, Clone, Debug)]
 pub struct PathArgs {
     /// The card's port
-    #[arg(long, default_value_t = 1)]
+    #[arg(long, default_value_t = 1, value_parser = quantity::narrow::<u8>)]
     port: u8,
     /// The local GID: `auto`, an index, an IP address or an interface
     #[arg(long, default_value = "auto")]
@@ -32,39 +35,32 @@ pub struct PathArgs {
 
 impl PathArgs {
     pub fn connection(&self) -> ConnectOptions {
-        ConnectOptions {
-            port: PortNumber::new(self.port),
-            gid: self.gid.clone(),
-            ..ConnectOptions::default()
-        }
+        ConnectOptions::default()
+            .port(PortNumber::new(self.port))
+            .gid(self.gid.clone())
     }
 }
 
 impl DeviceArg {
     /// The software card that the argument names, if it names one.
-    pub fn profile(&self) -> Option<Profile> {
-        let name = self
-            .device
-            .as_ref()?
-            .trim()
-            .to_lowercase()
-            .replace('_', "-");
-        match name.as_str() {
-            "sim" | "sim-roce" | "sim-eth" => Some(Profile::roce().tag_matching(true)),
+    pub fn profile(&self) -> Result<Option<Profile>> {
+        let name = self.device.as_deref().unwrap_or_default().trim();
+        Ok(match name.to_lowercase().replace('_', "-").as_str() {
+            "sim" | "sim-roce" | "sim-eth" => Some(Profile::roce()),
             "sim-ib" | "sim-infiniband" => Some(Profile::infiniband()),
-            _ => None,
-        }
+            name => name.strip_prefix("sim:").map(str::parse).transpose()?,
+        })
     }
 
-    /// The named card, or every card of the machine.
+    /// The named card, or every card of the machine that opens. There is at least one.
     pub fn open_all(&self) -> Result<Vec<Device>> {
-        let devices = match (self.profile(), &self.device) {
+        let devices = match (self.profile()?, &self.device) {
             (Some(profile), _) => {
                 Device::open_sim(&Fabric::new().add_card(profile)).map(|device| vec![device])
             }
             (None, Some(name)) => Device::open(name).map(|device| vec![device]),
             (None, None) => Device::list()
-                .and_then(|all| all.iter().map(|info| Device::open(&info.name)).collect()),
+                .and_then(|all| open_each(all.iter().map(|info| info.name.as_str()), Device::open)),
         };
         devices.map_err(|error| match error {
             Error::NoDevice(_) => {
@@ -74,19 +70,40 @@ impl DeviceArg {
         })
     }
 
-    /// The named card, or the first that has an active port.
+    /// The named card, or the first that has an active port with an address of this network namespace.
     pub fn open(&self) -> Result<Device> {
-        let devices = self.open_all()?;
-        let is_active = |device: &&Device| {
-            device
-                .port(PortNumber::FIRST)
-                .is_ok_and(|port| port.state == PortState::Active)
+        let trouble = |device: &Device| {
+            let (port, gids) = (
+                device.port(PortNumber::FIRST),
+                device.gids(PortNumber::FIRST),
+            );
+            (
+                !gids.is_ok_and(|table| GidChoice::Auto.pick(&table).is_ok()),
+                !port.is_ok_and(|port| port.state == PortState::Active),
+            )
         };
-        let device = devices.iter().find(is_active).or(devices.first());
-        device
-            .cloned()
-            .ok_or_else(|| anyhow!("no card was found; pass `--device sim` for the software card"))
+        let best = self.open_all()?.into_iter().min_by_key(trouble);
+        best.context("no card was found; pass `--device sim` for the software card")
     }
+}
+
+/// Opens what it can, and remarks on the rest. It fails only if nothing opens.
+fn open_each<'a, T>(
+    names: impl Iterator<Item = &'a str>,
+    open: impl Fn(&str) -> mlx5_direct::Result<T>,
+) -> mlx5_direct::Result<Vec<T>> {
+    let (mut opened, mut failures) = (Vec::new(), Vec::new());
+    for name in names {
+        match open(name) {
+            Ok(device) => opened.push(device),
+            Err(error) => failures.push((name, error)),
+        }
+    }
+    let fatal = failures.pop_if(|_| opened.is_empty());
+    for (name, error) in failures {
+        remark(format_args!("warning: skipped {name}: {error}"));
+    }
+    fatal.map_or(Ok(opened), |(_, error)| Err(error))
 }
 
 /// Paces a loop that polls: it spins on a real card, gives way to a software one, and gives up on
@@ -114,7 +131,7 @@ impl Spinner {
 
     /// Called after a poll that gave nothing. Now and then it calls `check_health`.
     #[inline]
-    pub fn idle(&mut self, check_health: impl FnOnce() -> mlx5_direct::Result<()>) -> Result<()> {
+    pub fn idle(&mut self, check_health: impl FnOnce() -> Result<()>) -> Result<()> {
         // Rarely enough that no system call falls inside a measured round trip.
         let polls_between_checks = if self.simulated { 1 << 10 } else { 1 << 22 };
         if self.simulated {
@@ -143,7 +160,23 @@ impl Spinner {
                 done.status()?;
                 return Ok(done);
             }
-            self.idle(|| cq.check_health())?;
+            self.idle(|| Ok(cq.check_health()?))?;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_card_that_will_not_open_hides_no_other() {
+        let failure = Error::TimedOut { operation: "open" };
+        let open = |name: &str| name.parse::<u8>().map_err(|_| failure.clone());
+        assert_eq!(
+            open_each(["bad", "1", "bad", "2"].into_iter(), open),
+            Ok(vec![1, 2])
+        );
+        assert_eq!(open_each(["bad"].into_iter(), open), Err(failure.clone()));
     }
 }

@@ -53,6 +53,8 @@ struct Gid {
     #[serde(rename = "type")]
     kind: String,
     interface: Option<String>,
+    /// It belongs to another network namespace.
+    foreign: bool,
 }
 
 #[derive(Serialize)]
@@ -92,6 +94,7 @@ fn describe(device: &Device) -> Result<Card> {
         ("flow steering", card.flow_steering),
         ("checksum offload", card.ethernet.checksum),
         ("timestamps", card.clock_page),
+        ("real-time clock", card.real_time_clock),
     ];
     Ok(Card {
         simulated: info.is_simulated(),
@@ -127,6 +130,7 @@ fn describe_port(device: &Device, number: PortNumber) -> Result<Port> {
         address: entry.gid.to_ip().to_string(),
         kind: entry.gid_type.to_string(),
         interface: entry.interface,
+        foreign: entry.foreign,
     });
     Ok(Port {
         number: number.get(),
@@ -213,11 +217,16 @@ impl fmt::Display for Card {
                 address,
                 kind,
                 interface,
+                foreign,
             } in gids
             {
                 let line = format!(
                     "    GID {index:<3} {address:<28} {kind:<10} {}",
-                    interface.as_deref().unwrap_or("")
+                    interface.as_deref().unwrap_or(if *foreign {
+                        "(another namespace)"
+                    } else {
+                        ""
+                    })
                 );
                 writeln!(f, "{}", line.trim_end())?;
             }

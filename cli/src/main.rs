@@ -1,5 +1,8 @@
 //! The `mlx5-direct` command: list, check and measure ConnectX cards.
 
+// These macros panic when their reader has gone.
+#![deny(clippy::print_stderr, clippy::print_stdout)]
+
 mod bench;
 mod card;
 mod devices;
@@ -11,6 +14,8 @@ mod quantity;
 mod report;
 mod selftest;
 
+use std::env;
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -18,7 +23,7 @@ use anyhow::Result;
 use clap::{ArgAction, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
-use crate::report::Report;
+use crate::report::{Report, remark};
 
 #[derive(Parser)]
 #[command(name = "mlx5-direct", version, about)]
@@ -47,13 +52,38 @@ enum Command {
     Bench(bench::Args),
 }
 
+/// Joins the words that a shell makes of a list with a space after its commas, as in `--cpu 2, 3`.
+fn join_lists(words: impl Iterator<Item = OsString>) -> Vec<OsString> {
+    let mut joined = Vec::<OsString>::new();
+    for word in words {
+        let is_option = word.as_encoded_bytes().starts_with(b"-");
+        match joined.last_mut() {
+            Some(list) if list.as_encoded_bytes().ends_with(b",") && !is_option => list.push(word),
+            _ => joined.push(word),
+        }
+    }
+    joined
+}
+
+fn print_json_error(text: &str) -> io::Result<()> {
+    writeln!(io::stdout(), "{}", serde_json::json!({ "error": text }))
+}
+
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let words = join_lists(env::args_os());
+    let cli = Cli::try_parse_from(&words).unwrap_or_else(|error| {
+        if error.use_stderr() && words.iter().any(|word| word == "--json") {
+            let text = error.to_string();
+            drop(print_json_error(text.trim_start_matches("error: ").trim()));
+        }
+        error.exit()
+    });
     let level = [LevelFilter::WARN, LevelFilter::DEBUG, LevelFilter::TRACE]
         [usize::from(cli.verbose.min(2))];
     tracing_subscriber::fmt()
         .with_max_level(level)
         .with_writer(io::stderr)
+        .log_internal_errors(false)
         .init();
     let passed = match &cli.command {
         Command::Devices(args) => print(devices::run(args), cli.json),
@@ -78,13 +108,9 @@ fn print(outcome: Result<impl Report>, json: bool) -> bool {
             .and_then(|()| writeln!(out)),
         Ok(report) => write!(out, "{report}"),
         Err(error) => {
-            eprintln!("error: {error:#}");
+            remark(format_args!("error: {error:#}"));
             if json {
-                writeln!(
-                    out,
-                    "{}",
-                    serde_json::json!({ "error": format!("{error:#}") })
-                )
+                print_json_error(&format!("{error:#}"))
             } else {
                 Ok(())
             }
@@ -93,7 +119,7 @@ fn print(outcome: Result<impl Report>, json: bool) -> bool {
     match written {
         // A reader such as `head` has seen all that it wants.
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            eprintln!("error: cannot write the report: {error}");
+            remark(format_args!("error: cannot write the report: {error}"));
             false
         }
         _ => outcome.is_ok_and(|report| report.passed()),

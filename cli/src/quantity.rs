@@ -17,6 +17,11 @@ pub fn number(text: &str) -> Result<u64, String> {
     count.map_err(|error| format!("{error}; write a count as 1000, 200k or 1e6"))
 }
 
+/// A [`number`] that fits a narrower type.
+pub fn narrow<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
+    T::try_from(number(text)?).map_err(|_| "it is too large".into())
+}
+
 /// A number of things that is not zero.
 pub fn count(text: &str) -> Result<u64, String> {
     match number(text)? {

@@ -25,27 +25,96 @@ fn failure(args: &[&str]) -> String {
     String::from_utf8(output.stderr).unwrap()
 }
 
+/// Each software card, and whether it matches tags.
+const CARDS: [(&str, bool); 7] = [
+    (" SIM ", false),
+    ("sim-ib", true),
+    ("sim:cx4lx", false),
+    ("sim:cx5", false),
+    ("Sim: CX6DX", false),
+    ("sim:cx6-ib", true),
+    ("sim:vf", false),
+];
+
 #[test]
-fn ping_verifies_and_matches_every_message_on_both_link_types() {
-    for (device, size, bytes) in [
-        ("sim", "0", 0),
-        (" SIM ", "64", 64),
-        ("sim-ib", "16 KiB", 16384),
-    ] {
-        let ping = report(&["ping", "--device", device, "--count", "50", "--size", size]);
-        let keys = [
-            "simulated",
-            "size",
-            "round_trips",
-            "payloads_verified",
-            "matched_by_card",
-        ];
-        assert_eq!(
-            json!(keys.map(|key| &ping[key])),
-            json!([true, bytes, 50, 100, 100])
-        );
-        assert!(ping["round_trip_ns"]["p50"].as_u64() > Some(0));
+fn ping_verifies_every_message_on_every_card_and_says_who_matched() {
+    for (device, has_list) in CARDS {
+        for (size, bytes) in [("0", 0), ("64", 64), ("16 KiB", 16384)] {
+            let ping = report(&["ping", "--device", device, "--count", "50", "--size", size]);
+            let keys = [
+                "simulated",
+                "size",
+                "round_trips",
+                "payloads_verified",
+                "matched_by_card",
+                "matched_in_software",
+            ];
+            let by_card = if has_list { 100 } else { 0 };
+            assert_eq!(
+                json!(keys.map(|key| &ping[key])),
+                json!([true, bytes, 50, 100, by_card, 100 - by_card])
+            );
+            assert!(ping["round_trip_ns"]["p50"].as_u64() > Some(0));
+        }
     }
+    assert!(failure(&["ping", "--device", "sim:cx9"]).contains("cx6dx"));
+}
+
+#[test]
+fn a_tagged_bench_says_who_matched() {
+    for (device, has_list) in CARDS {
+        let bench = report(&["bench", "lat", "-d", device, "--op", "tagged", "-n", "20"]);
+        let count = |key: &str| bench["results"][0][key].as_u64().unwrap();
+        assert_eq!(count("matched_by_card") + count("matched_in_software"), 44);
+        assert_eq!(count("matched_by_card") > 0, has_list, "{bench}");
+    }
+}
+
+#[test]
+fn a_standard_error_that_nobody_reads_changes_no_exit_code() {
+    for (args, code) in [
+        (&["-vv", "ping", "-d", "sim", "-n", "1"][..], 0),
+        (&["ping", "-d", "no-such-card"], 1),
+        (&["ping", "--no-such-option"], 2),
+    ] {
+        let (_, unread) = std::io::pipe().unwrap();
+        let mut command = Command::new(env!("CARGO_BIN_EXE_mlx5-direct"));
+        let output = command.args(args).stderr(unread).output().unwrap();
+        assert_eq!(output.status.code(), Some(code), "{args:?}");
+    }
+}
+
+#[test]
+fn bad_usage_prints_an_object_too() {
+    for args in [
+        &["--json", "ping", "--count", "0"][..],
+        &["pnig", "--json"],
+        &["--json"],
+    ] {
+        let output = run(args);
+        assert_eq!(output.status.code(), Some(2));
+        assert!(serde_json::from_slice::<Value>(&output.stdout).unwrap()["error"].is_string());
+    }
+}
+
+#[test]
+fn every_number_and_list_is_read_as_people_type_it() {
+    let words = "bench rate -d sim -n 8 --depth 1k --batch 1e1 --op Send, read --size 8, 16";
+    let words: Vec<_> = words.split(' ').chain(["--port", " 1"]).collect();
+    let rows = &report(&words)["results"];
+    let last = ["op", "size", "depth", "batch"].map(|key| &rows[3][key]);
+    assert_eq!(json!(last), json!(["read", 16, 1000, 10]));
+    let spaced = [
+        "bench",
+        "rate",
+        "-d",
+        "sim",
+        "--op",
+        "send, read",
+        "--cpu",
+        "0, 1, 2",
+    ];
+    assert!(failure(&spaced).contains("one CPU, or two"));
 }
 
 #[test]
@@ -101,7 +170,7 @@ fn devices_shows_ports_gids_and_capabilities() {
             .iter()
             .any(|gid| gid["type"] == "RoCE v2")
     );
-    assert_eq!(card["capabilities"]["max_tags"], 127);
+    assert_eq!(card["capabilities"]["max_tags"], 0);
 }
 
 #[test]
@@ -169,17 +238,24 @@ fn bench_refuses_what_it_cannot_run() {
 }
 
 #[test]
-fn selftest_passes_on_both_link_types_and_skips_only_raw_frames_on_infiniband() {
-    for (device, skipped) in [("sim", &[][..]), ("sim-ib", &["raw-flow"])] {
+fn selftest_passes_on_every_card_and_skips_only_what_it_lacks() {
+    for (device, has_list) in CARDS {
         let selftest = report(&["selftest", "--device", device, "--timeout", "60"]);
         assert!(selftest["firmware"].is_string() && selftest["kernel"].is_string());
-        let checks = selftest["checks"].as_array().unwrap();
-        let not_passed: Vec<_> = checks
-            .iter()
-            .filter(|check| check["result"] != "pass")
-            .map(|check| &check["name"])
-            .collect();
-        assert_eq!(json!(not_passed), json!(skipped), "{selftest}");
+        for check in selftest["checks"].as_array().unwrap() {
+            // Here the cards with a list are those on InfiniBand.
+            let (key, lack) = if has_list {
+                ("detail", "InfiniBand")
+            } else {
+                ("name", "tag-")
+            };
+            let excused =
+                check[key].as_str().unwrap().contains(lack) && check["name"] != "tag-endpoint";
+            assert!(
+                check["result"] == "pass" || check["result"] == "skip" && excused,
+                "{device}: {check}"
+            );
+        }
     }
 }
 

@@ -48,17 +48,13 @@ impl Interface {
             });
         }
         let failed = |errno| Error::kernel("look up the interface", errno);
-        let index = Namespace::current()?.index(name);
-        let index = index.ok_or_else(|| failed(Errno::ENODEV))?;
+        let here = Namespace::current()?;
+        let index = here.index(name).ok_or_else(|| failed(Errno::ENODEV))?;
         // Asking the kernel loads its VLAN module, so ask only where sysfs does not rule one out.
-        let uevent = read(&Path::new("/sys/class/net").join(name).join("uevent"))?;
-        let says = |line: &str| {
-            uevent
-                .iter()
-                .flat_map(|text| text.lines())
-                .any(|it| it == line)
-        };
-        let may_be_vlan = says("DEVTYPE=vlan") || !says(&format!("IFINDEX={index}"));
+        let directory = Path::new("/sys/class/net").join(name);
+        let uevent = read(&directory.join("uevent"))?.unwrap_or_default();
+        let may_be_vlan =
+            uevent.lines().any(|line| line == "DEVTYPE=vlan") || !here.shows_in(&directory)?;
         let vlan = match may_be_vlan.then(|| vlan_id(name)).transpose() {
             Err(Errno::EINVAL | Errno::ENOPKG) => None,
             other => other.map_err(failed)?,
@@ -75,14 +71,13 @@ impl Interface {
 pub(crate) fn with_uppers(
     directory: &Path,
     mut names: Vec<String>,
-    index_here: impl Fn(&str) -> Option<u32>,
+    is_here: impl Fn(&Path) -> Result<bool>,
 ) -> Result<Vec<String>> {
     let (mut visited, mut here) = (0, Vec::new());
     let mut seen: HashSet<_> = names.iter().cloned().collect();
     while let Some(name) = names.get(visited) {
         let directory = directory.join(name);
-        let index = read(&directory.join("ifindex"))?.and_then(|text| text.parse().ok());
-        if index.is_some() && index == index_here(name) {
+        if is_here(&directory)? {
             here.push(name.clone());
         }
         for link in entries(&directory)? {
@@ -187,17 +182,10 @@ mod tests {
         ] {
             fs::create_dir_all(root.path().join(link)).unwrap();
         }
-        let all = ["ens1", "ens2", "bond0", "bond0.7", "eth0", "eth0.9"];
-        for (index, name) in all.iter().enumerate() {
-            fs::create_dir_all(root.path().join(name)).unwrap();
-            fs::write(root.path().join(name).join("ifindex"), format!("{index}\n")).unwrap();
-        }
-        let find = |here: &[&str]| {
-            let index = |name: &str| Some(here.iter().position(|it| *it == name)? as u32);
-            with_uppers(root.path(), vec!["ens1".into(), "ens2".into()], index).unwrap()
-        };
-        assert_eq!(find(&all), all[..4]);
-        // A namespace that still sees the host's sysfs, and has an `ens2` of its own.
-        assert!(find(&["ens2"]).is_empty());
+        let own = || vec!["ens1".into(), "ens2".into()];
+        let all = with_uppers(root.path(), own(), |_| Ok(true)).unwrap();
+        assert_eq!(all, ["ens1", "ens2", "bond0", "bond0.7"]);
+        let here = with_uppers(root.path(), own(), |it| Ok(it.ends_with("bond0.7"))).unwrap();
+        assert_eq!(here, ["bond0.7"]);
     }
 }

@@ -6,14 +6,18 @@
 
 use std::collections::HashMap;
 use std::net::IpAddr;
+use std::path::Path;
 
 use nix::ifaddrs::getifaddrs;
 
-use crate::types::{Error, Gid, Result};
+use super::sysfs::read;
+use crate::types::{Error, Gid, MacAddress, Result};
 
 #[derive(Debug, Default)]
 struct Link {
     index: u32,
+    /// The first six bytes of its hardware address.
+    mac: Option<[u8; 6]>,
     /// Every GID that the kernel could have made for it.
     gids: Vec<Gid>,
 }
@@ -36,7 +40,8 @@ impl Namespace {
             let link = links.entry(name.to_owned()).or_default();
             if let Some(hardware) = address.as_link_addr() {
                 link.index = hardware.ifindex() as u32;
-                link.gids.extend(hardware.addr().map(default_gid));
+                link.mac = hardware.addr();
+                link.gids.extend(link.mac.map(default_gid));
             }
             let v4 = address.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
             let v6 = address.as_sockaddr_in6().map(|it| IpAddr::from(it.ip()));
@@ -47,6 +52,20 @@ impl Namespace {
 
     pub(crate) fn index(&self, name: &str) -> Option<u32> {
         self.0.get(name).map(|link| link.index)
+    }
+
+    /// Whether this directory of `/sys/class/net` is that of an interface here, and not a namesake's.
+    pub(crate) fn shows_in(&self, directory: &Path) -> Result<bool> {
+        let name = directory.file_name().and_then(|name| name.to_str());
+        let Some(link) = name.and_then(|name| self.0.get(name)) else {
+            return Ok(false);
+        };
+        let mac = link.mac.map(|mac| MacAddress::new(mac).to_string());
+        Ok(
+            read(&directory.join("ifindex"))? == Some(link.index.to_string())
+                && read(&directory.join("address"))?
+                    .is_some_and(|address| address.starts_with(&mac.unwrap_or_default())),
+        )
     }
 
     /// Whether a GID that the kernel lists under this interface name is this namespace's.
@@ -92,5 +111,21 @@ mod tests {
         assert!(here.owns("lo", gid("fe80::200:ff:fe00:0")));
         assert!(!here.owns("lo", gid("192.0.2.1")));
         assert!(!here.owns("no such name", gid("127.0.0.1")));
+    }
+
+    #[test]
+    fn a_namesake_in_another_namespaces_sysfs_is_not_ours() {
+        let (here, sysfs) = (Namespace::current().unwrap(), tempfile::tempdir().unwrap());
+        let directory = sysfs.path().join("lo");
+        std::fs::create_dir(&directory).unwrap();
+        for (index, address, ours) in [
+            ("1", "00:00:00:00:00:00", true),
+            ("2", "00:00:00:00:00:00", false),
+            ("1", "02:00:5e:10:00:01", false),
+        ] {
+            std::fs::write(directory.join("ifindex"), index).unwrap();
+            std::fs::write(directory.join("address"), address).unwrap();
+            assert_eq!(here.shows_in(&directory), Ok(ours), "{index} {address}");
+        }
     }
 }

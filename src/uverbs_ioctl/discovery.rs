@@ -20,13 +20,13 @@ pub(super) fn device_directory(name: &str) -> PathBuf {
 /// what is missing. A container sees every device in sysfs, but has only some of their nodes.
 pub(crate) fn list_devices() -> Result<Vec<DeviceInfo>> {
     let here = Namespace::current()?;
-    let devices = list_under(Path::new(SYSFS), |name| here.index(name))?;
+    let devices = list_under(Path::new(SYSFS), |interface| here.shows_in(interface))?;
     keep_openable(devices, |node| DeviceFile::open(node).map(drop))
 }
 
 /// The devices that have `guid`, whether or not they will open.
 pub(crate) fn devices_with_guid(guid: Guid) -> Result<Vec<DeviceInfo>> {
-    let mut devices = list_under(Path::new(SYSFS), |_| None)?;
+    let mut devices = list_under(Path::new(SYSFS), |_| Ok(false))?;
     devices.retain(|device| device.guid == guid);
     Ok(devices)
 }
@@ -57,7 +57,7 @@ fn keep_openable(
 /// The devices that go by `name`, the best first. A bond may span several.
 pub(super) fn find_devices(name: &str) -> Result<Vec<DeviceInfo>> {
     let here = Namespace::current()?;
-    let devices = list_under(Path::new(SYSFS), |name| here.index(name))?;
+    let devices = list_under(Path::new(SYSFS), |interface| here.shows_in(interface))?;
     choose(devices, name, |device| {
         interfaces_with_gids(&device_directory(&device.name), &here)
     })
@@ -128,7 +128,7 @@ fn interfaces_with_gids(directory: &Path, here: &Namespace) -> Result<Vec<String
     Ok(names)
 }
 
-fn list_under(sysfs: &Path, index_here: impl Fn(&str) -> Option<u32>) -> Result<Vec<DeviceInfo>> {
+fn list_under(sysfs: &Path, is_here: impl Fn(&Path) -> Result<bool>) -> Result<Vec<DeviceInfo>> {
     let verbs = sysfs.join("class/infiniband_verbs");
     let mut nodes = entries(&verbs)?;
     nodes.sort_by_key(|node| node.trim_start_matches("uverbs").parse::<u32>().ok());
@@ -145,7 +145,7 @@ fn list_under(sysfs: &Path, index_here: impl Fn(&str) -> Option<u32>) -> Result<
             devices.push(DeviceInfo {
                 node: Some(Path::new("/dev/infiniband").join(node)),
                 bus_address: link_name(&parent),
-                interfaces: with_uppers(&sysfs.join("class/net"), own, &index_here)?,
+                interfaces: with_uppers(&sysfs.join("class/net"), own, &is_here)?,
                 ..describe(&name, &Sysfs::Kernel(directory))?
             });
         }
@@ -235,7 +235,6 @@ mod tests {
             "0002:c903:0000:0001",
         );
         write(root, &format!("{pci}/net/ens{node}/ifindex"), "2");
-        write(root, &format!("class/net/ens{node}/ifindex"), "2");
         write(root, &format!("{pci}/numa_node"), "-1");
         symlink(driver, root.join(&pci).join("driver")).unwrap();
         symlink(
@@ -251,7 +250,7 @@ mod tests {
         add(root.path(), 10, "rocep59s0", "mlx5_core");
         add(root.path(), 2, "mlx5_0", "mlx5_core");
         add(root.path(), 3, "mlx4_0", "mlx4_core");
-        let devices = list_under(root.path(), |_| Some(2)).unwrap();
+        let devices = list_under(root.path(), |_| Ok(true)).unwrap();
         let names: Vec<_> = devices.iter().map(|device| device.name.as_str()).collect();
         assert_eq!(names, ["mlx5_0", "rocep59s0"]);
         assert_eq!(devices[0].guid.get(), 0x0002_c903_0000_0001);
@@ -287,7 +286,7 @@ mod tests {
         for path in ["bond0/ifindex", "bond0/upper_bond0.7", "bond0.7/ifindex"] {
             write(root.path(), &format!("class/net/{path}"), "2");
         }
-        list_under(root.path(), |_| Some(2)).unwrap()
+        list_under(root.path(), |_| Ok(true)).unwrap()
     }
 
     fn names(devices: Result<Vec<DeviceInfo>>) -> Vec<String> {
@@ -353,7 +352,7 @@ mod tests {
             (Missing::RdmaDevice, "unused"),
         ] {
             assert_eq!(
-                list_under(root.path(), |_| Some(2)),
+                list_under(root.path(), |_| Ok(true)),
                 Err(Error::NoDevice(missing))
             );
             write(root.path(), fix, MELLANOX);

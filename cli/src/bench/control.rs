@@ -3,12 +3,16 @@
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{setsockopt, sockopt};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+use crate::report::remark;
 
 const DEFAULT_PORT: u16 = 7472;
 const LONGEST_LINE: u64 = 16 << 10;
@@ -22,6 +26,11 @@ impl Control {
 
     fn over_tcp(stream: TcpStream) -> Result<Self> {
         stream.set_nodelay(true)?;
+        // A host that loses its power or its link closes nothing. This notices in six seconds.
+        setsockopt(&stream, sockopt::KeepAlive, &true)?;
+        setsockopt(&stream, sockopt::TcpKeepIdle, &1)?;
+        setsockopt(&stream, sockopt::TcpKeepInterval, &1)?;
+        setsockopt(&stream, sockopt::TcpUserTimeout, &6000)?;
         Ok(Self::new(stream))
     }
 
@@ -43,7 +52,7 @@ impl Control {
         };
         let listener = TcpListener::bind(&addresses[..])
             .with_context(|| format!("cannot listen on {address:?}"))?;
-        eprintln!("listening on {}", listener.local_addr()?);
+        remark(format_args!("listening on {}", listener.local_addr()?));
         Self::over_tcp(listener.accept()?.0)
     }
 
@@ -91,6 +100,18 @@ impl Control {
         sent.map(|()| received)
     }
 
+    /// Fails if the peer has hung up, with its reason if it gave one. It does not wait.
+    pub fn check_peer(&mut self) -> Result<()> {
+        let hung_up = PollFlags::from_bits_retain(nix::libc::POLLRDHUP);
+        let stream = PollFd::new(self.0.get_ref().as_fd(), hung_up);
+        if poll(&mut [stream], PollTimeout::ZERO) != Ok(1) {
+            return Ok(());
+        }
+        loop {
+            self.receive::<IgnoredAny>()?;
+        }
+    }
+
     /// Returns once the peer has come this far too.
     pub fn meet(&mut self) -> Result<()> {
         self.exchange(&())
@@ -124,6 +145,18 @@ mod tests {
         ] {
             assert_eq!(resolve(text).unwrap(), [address.parse().unwrap()]);
         }
+    }
+
+    #[test]
+    fn a_peer_that_waits_is_alive_and_one_that_has_hung_up_is_not() {
+        let (mut near, mut far) = Control::pair().unwrap();
+        far.send(&()).unwrap();
+        near.check_peer().unwrap();
+        drop(far);
+        assert_eq!(
+            near.check_peer().unwrap_err().to_string(),
+            "the peer has gone"
+        );
     }
 
     #[test]

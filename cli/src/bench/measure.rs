@@ -11,6 +11,7 @@ use super::plan::{Kind, Operation, Plan};
 use super::traffic::{Tagged, Totals, Traffic, Verbs};
 use crate::card::Spinner;
 use crate::latency::Recorder;
+use crate::report::Matches;
 
 pub enum Measurement {
     Latency(Recorder),
@@ -30,7 +31,7 @@ impl Station {
         plan: Plan,
         control: &mut Control,
         bar: &ProgressBar,
-    ) -> Result<Measurement> {
+    ) -> Result<(Measurement, Matches)> {
         let (pd, connection) = (&self.pd, self.connection.clone());
         match plan.op {
             Operation::Tagged => self.run(
@@ -55,15 +56,16 @@ impl Station {
                 Tagged::connect(pd, connection, plan, control)?,
                 plan,
                 control,
-                Run::answer,
+                |run| run.answer(),
             ),
             _ => self.run(
                 Verbs::connect(pd, connection, plan, control)?,
                 plan,
                 control,
-                Run::answer,
+                |run| run.answer(),
             ),
         }
+        .map(drop)
     }
 
     /// Neither end starts before both are connected, or leaves before both are done.
@@ -72,38 +74,43 @@ impl Station {
         traffic: T,
         plan: Plan,
         control: &mut Control,
-        part: impl FnOnce(&mut Run<T>) -> Result<R>,
-    ) -> Result<R> {
+        part: impl FnOnce(&mut Run<'_, T>) -> Result<R>,
+    ) -> Result<(R, Matches)> {
         let mut run = Run {
             traffic,
+            control,
             plan,
             spinner: Spinner::new(self.pd.device()),
             posted: 0,
             totals: Totals::default(),
         };
-        control.meet()?;
+        run.control.meet()?;
         let result = part(&mut run)?;
-        control.meet()?;
-        Ok(result)
+        let ours = run.traffic.matches();
+        Ok((result, ours + run.control.exchange(&ours)?))
     }
 }
 
-struct Run<T> {
+struct Run<'a, T> {
     traffic: T,
+    control: &'a mut Control,
     plan: Plan,
     spinner: Spinner,
     posted: u64,
     totals: Totals,
 }
 
-impl<T: Traffic> Run<T> {
+impl<T: Traffic> Run<'_, T> {
     #[inline(always)]
     fn until(&mut self, done: impl Fn(Totals) -> bool) -> Result<()> {
         while !done(self.totals) {
             let before = self.totals;
             self.traffic.poll(&mut self.totals)?;
             if self.totals == before {
-                self.spinner.idle(|| self.traffic.check_health())?;
+                self.spinner.idle(|| {
+                    self.control.check_peer()?;
+                    Ok(self.traffic.check_health()?)
+                })?;
             } else {
                 self.spinner.progressed();
             }

@@ -26,13 +26,8 @@ pub struct Args {
     kind: Option<Kind>,
     #[command(flatten)]
     device: DeviceArg,
-    /// The traffic: one kind, or several apart by commas
-    #[arg(
-        long,
-        ignore_case = true,
-        value_delimiter = ',',
-        default_value = "send"
-    )]
+    /// The traffic: `send`, `write`, `read` or `tagged`, or several apart by commas
+    #[arg(long, value_delimiter = ',', default_value = "send", value_parser = Operation::parse)]
     op: Vec<Operation>,
     /// The bytes of each message: `64`, a list `8,4k`, or a doubling sweep `8..1M` [default: 8, and 64k for bw]
     #[arg(short, long, alias = "sizes", value_name = "BYTES", value_parser = Sizes::parse)]
@@ -44,16 +39,16 @@ pub struct Args {
     #[arg(long, value_parser = quantity::number)]
     warmup: Option<u64>,
     /// How many are in flight in rate and bw, as far as 1 GiB of buffers goes
-    #[arg(long, default_value_t = 128)]
+    #[arg(long, default_value_t = 128, value_parser = quantity::narrow::<u32>)]
     depth: u32,
     /// How many share a doorbell in rate and bw. Tagged messages have one each [default: 16, or the depth]
-    #[arg(long)]
+    #[arg(long, value_parser = quantity::narrow::<u32>)]
     batch: Option<u32>,
     /// Sends and writes of up to this size are copied into the request
     #[arg(long, value_name = "BYTES", default_value = "220", value_parser = quantity::size)]
     inline: usize,
     /// The CPU to run on. In loopback a second, as in `2,3`, is the far end's
-    #[arg(long, value_delimiter = ',')]
+    #[arg(long, value_delimiter = ',', value_parser = quantity::narrow::<usize>)]
     cpu: Vec<usize>,
     /// Serve one `--connect` on this TCP address or port
     #[arg(long, value_name = "[ADDRESS:]PORT", num_args = 0..=1, default_missing_value = "7472", conflicts_with = "connect")]
@@ -118,7 +113,7 @@ pub fn run(args: &Args) -> Result<Report> {
         "--cpu takes one CPU, or two in loopback"
     );
     ensure!(
-        loopback || args.device.profile().is_none(),
+        loopback || args.device.profile()?.is_none(),
         "the embedded card reaches no other process: leave out --listen and --connect, or use `cargo xtask vm`"
     );
     let device = args.device.open()?;
@@ -177,7 +172,8 @@ fn drive(
         for &plan in plans {
             bar.set_message(format!("{:?} of {} bytes", plan.op, plan.size));
             control.send(&Some(plan))?;
-            rows.push(Row::new(plan, station.measure(plan, control, &bar)?));
+            let (measurement, matches) = station.measure(plan, control, &bar)?;
+            rows.push(Row::new(plan, measurement, matches));
         }
         control.send(&None::<Plan>).map(|()| rows)
     })

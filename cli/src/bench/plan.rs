@@ -31,6 +31,12 @@ pub enum Operation {
     Tagged,
 }
 
+impl Operation {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        Self::from_str(text.trim(), true).map_err(|_| "write send, write, read or tagged".into())
+    }
+}
+
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Plan {
     pub kind: Kind,

@@ -1,13 +1,14 @@
 //! What a benchmark prints.
 
 use std::fmt;
+use std::ops::Add;
 
 use serde::Serialize;
 
 use super::measure::Measurement;
-use super::plan::{Kind, Plan};
+use super::plan::{Kind, Operation, Plan};
 use crate::latency::{Bucket, Percentiles, draw_histogram};
-use crate::report::{self, SIMULATED};
+use crate::report::{self, Matches, SIMULATED};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -25,6 +26,9 @@ pub struct Row {
     plan: Plan,
     #[serde(flatten)]
     figures: Figures,
+    /// Of tagged traffic: at both ends, and with the warm-up.
+    #[serde(flatten)]
+    matches: Option<Matches>,
 }
 
 #[derive(Serialize)]
@@ -41,7 +45,7 @@ enum Figures {
 }
 
 impl Row {
-    pub fn new(plan: Plan, measurement: Measurement) -> Self {
+    pub fn new(plan: Plan, measurement: Measurement, matches: Matches) -> Self {
         let figures = match measurement {
             Measurement::Latency(times) => Figures::Latency {
                 latency_ns: times.percentiles(),
@@ -55,7 +59,11 @@ impl Row {
                 }
             }
         };
-        Self { plan, figures }
+        Self {
+            plan,
+            figures,
+            matches: (plan.op == Operation::Tagged).then_some(matches),
+        }
     }
 }
 
@@ -85,7 +93,7 @@ impl fmt::Display for Report {
                 "depth", "batch", "messages/s", "Gb/s"
             )?,
         }
-        for Row { plan, figures } in &self.results {
+        for Row { plan, figures, .. } in &self.results {
             let op = format!("{:?}", plan.op).to_lowercase();
             write!(
                 f,
@@ -106,6 +114,14 @@ impl fmt::Display for Report {
                     )?;
                 }
             }
+        }
+        if let Some(matches) = self
+            .results
+            .iter()
+            .filter_map(|row| row.matches)
+            .reduce(Add::add)
+        {
+            writeln!(f, "tagged messages, with the warm-up: {matches}")?;
         }
         // A sweep's histograms would bury its table, and are in the JSON.
         if let [

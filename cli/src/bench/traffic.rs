@@ -9,6 +9,7 @@ use mlx5_direct::{
 
 use super::control::Control;
 use super::plan::{Kind, Operation, Plan};
+use crate::report::Matches;
 
 /// The messages that have finished so far.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -25,6 +26,10 @@ pub trait Traffic {
     fn poll(&mut self, totals: &mut Totals) -> Result<()>;
 
     fn check_health(&mut self) -> mlx5_direct::Result<()>;
+
+    fn matches(&self) -> Matches {
+        Matches::default()
+    }
 }
 
 #[inline(always)]
@@ -241,5 +246,9 @@ impl Traffic for Tagged {
 
     fn check_health(&mut self) -> mlx5_direct::Result<()> {
         self.endpoint.check_health()
+    }
+
+    fn matches(&self) -> Matches {
+        Matches::of(&self.endpoint)
     }
 }

@@ -27,7 +27,7 @@ pub(super) fn examine(device: &Device) -> Vec<Finding> {
                     .map_or("INTERFACE", |it| it);
                 findings.extend([
                     state(&place, &port, interface),
-                    gid(&place, &gids, interface),
+                    gid(&place, &port, &gids, interface),
                     mtu(&place, &port, interface),
                 ]);
             }
@@ -69,7 +69,21 @@ fn state(place: &str, port: &PortInfo, interface: &str) -> Finding {
     }
 }
 
-fn gid(place: &str, table: &[GidEntry], interface: &str) -> Finding {
+fn gid(place: &str, port: &PortInfo, table: &[GidEntry], interface: &str) -> Finding {
+    if port.gid_table_len == 0 {
+        return Finding::warn(
+            "gids",
+            format!("{place}: it has no GID table, so it carries raw frames but no RDMA"),
+            "in switchdev mode, use a virtual function; otherwise set devlink's `enable_roce` and reload",
+        );
+    }
+    if !table.is_empty() && table.iter().all(|entry| entry.foreign) {
+        return Finding::warn(
+            "gids",
+            format!("{place}: all its GIDs belong to other network namespaces"),
+            "give this namespace an interface on the card, with an address, or pass `--gid` one of theirs",
+        );
+    }
     let fix =
         format!("give the interface an address: `ip address add ADDRESS/PREFIX dev {interface}`");
     let Ok(entry) = GidChoice::Auto.pick(table) else {
@@ -138,7 +152,7 @@ mod tests {
     #[test]
     fn each_port_fault_has_its_own_fix() {
         let fix = |finding: Finding| finding.fix.unwrap();
-        let device = open(Profile::roce().tag_matching(true));
+        let device = open(Profile::roce());
         let mut port = device.port(PortNumber::FIRST).unwrap();
         (port.state, port.active_mtu) = (PortState::Down, Mtu::Bytes1024);
         assert!(fix(state("", &port, "eth7")).contains("ip link set eth7 up"));
@@ -147,9 +161,13 @@ mod tests {
         assert!(fix(state("", &port, "ib0")).contains("opensm"));
 
         let mut table = device.gids(PortNumber::FIRST).unwrap();
-        assert_eq!(gid("", &table, "eth7").result, Verdict::Ok);
+        assert_eq!(gid("", &port, &table, "eth7").result, Verdict::Ok);
         table.retain(|entry| entry.gid.is_link_local());
-        assert!(fix(gid("", &table, "eth7")).contains("ip address add"));
-        assert_eq!(gid("", &[], "eth7").result, Verdict::Fail);
+        assert!(fix(gid("", &port, &table, "eth7")).contains("ip address add"));
+        assert_eq!(gid("", &port, &[], "eth7").result, Verdict::Fail);
+        table.iter_mut().for_each(|entry| entry.foreign = true);
+        assert!(fix(gid("", &port, &table, "eth7")).contains("this namespace"));
+        port.gid_table_len = 0;
+        assert!(fix(gid("", &port, &[], "eth7")).contains("switchdev"));
     }
 }

@@ -9,7 +9,7 @@ use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::unistd::Pid;
 
-use super::Finding;
+use super::{Finding, Verdict};
 
 /// A machine, seen through the files below its root.
 pub(super) struct Host(PathBuf);
@@ -98,7 +98,7 @@ impl Host {
     }
 
     pub(super) fn nodes(&self) -> Vec<Finding> {
-        let mut names = self.names("sys/class/infiniband_verbs", "uverbs");
+        let names = self.names("sys/class/infiniband_verbs", "uverbs");
         if names.is_empty() {
             let detail = "the kernel offers no /dev/infiniband/uverbs node";
             return vec![Finding::fail(
@@ -107,11 +107,17 @@ impl Host {
                 "load the modules, then look in `dmesg` for mlx5 errors",
             )];
         }
-        names.extend(
+        let mut findings: Vec<_> = names.iter().map(|name| self.node(name)).collect();
+        // A container is usually given only some of the host's cards.
+        if findings.iter().any(|it| it.result == Verdict::Ok) {
+            let failures = findings.iter_mut().filter(|it| it.result == Verdict::Fail);
+            failures.for_each(|it| it.result = Verdict::Warn);
+        }
+        findings.extend(
             self.has("sys/class/misc/rdma_cm")
-                .then(|| "rdma_cm".to_owned()),
+                .then(|| self.node("rdma_cm")),
         );
-        names.iter().map(|name| self.node(name)).collect()
+        findings
     }
 
     fn node(&self, name: &str) -> Finding {
@@ -243,7 +249,6 @@ pub(super) fn memlock(limit: u64, exempt: bool) -> Finding {
 
 #[cfg(test)]
 mod tests {
-    use super::super::Verdict;
     use super::*;
 
     /// A machine with just these files.

@@ -74,7 +74,7 @@ pub struct Report {
 pub fn run(args: &Args) -> Result<Report> {
     let host = Host::new(Path::new("/"));
     let (mut checks, mut devices) = (Vec::new(), Vec::new());
-    if args.device.profile().is_some() {
+    if args.device.profile()?.is_some() {
         devices = args.device.open_all()?;
     } else {
         checks.extend(host.modules());
@@ -88,10 +88,16 @@ pub fn run(args: &Args) -> Result<Report> {
             |error| vec![Err(error)],
             |names| names.iter().map(|name| Device::open(name)).collect(),
         );
+        let any_opens = opened.iter().any(Result::is_ok);
+        let finding = if any_opens {
+            Finding::warn
+        } else {
+            Finding::fail
+        };
         for device in opened {
             match device {
                 Ok(device) => devices.push(device),
-                Err(error) => checks.push(Finding::fail(
+                Err(error) => checks.push(finding(
                     "device",
                     error.to_string(),
                     "fit a ConnectX-4 or later and fix the findings above, or pass `--device sim` for the software card",

@@ -250,6 +250,14 @@ pub fn timestamps(rig: &Rig) -> Result<String> {
         (pause * 9 / 10..most * 11 / 10).contains(&between),
         "the card counted {between:?} where the host saw {pause:?} to {most:?}"
     );
+    // Not every kernel maps the card's clock.
+    if let Ok(before) = clock.now() {
+        let (stamped, after) = (stamp()?, clock.now()?);
+        ensure!(
+            (before..=after).contains(&stamped),
+            "a stamp of {stamped} was made between readings of {before} and {after}"
+        );
+    }
     Ok(format!(
         "the card counted {between:.1?} across a pause of {pause:?}"
     ))

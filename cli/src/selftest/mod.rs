@@ -14,8 +14,8 @@ use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
 use anyhow::{Result, ensure};
-use mlx5_direct::ConnectOptions;
 use mlx5_direct::sim::Fabric;
+use mlx5_direct::{ConnectOptions, Error};
 use serde::Serialize;
 
 use self::rig::{Card, Rig, Skip};
@@ -113,7 +113,7 @@ pub struct Report {
 pub fn run(args: &Args) -> Result<Report> {
     const A_DAY: u64 = 24 * 3600;
     let checks = select(&args.only)?;
-    let card = match args.device.profile() {
+    let card = match args.device.profile()? {
         Some(profile) => Card::Embedded(Fabric::new().add_card(profile)),
         None => Card::Named(args.device.open()?.info().name.clone()),
     };
@@ -170,6 +170,11 @@ fn select(only: &[String]) -> Result<Vec<Check>> {
         .collect())
 }
 
+/// Whether the card or the host lacks what a check needs, as a port in switchdev mode lacks RDMA.
+fn is_lack(error: &anyhow::Error) -> bool {
+    error.is::<Skip>() || matches!(error.downcast_ref(), Some(Error::Unsupported { .. }))
+}
+
 /// Each check opens the card afresh on a thread of its own, so that one which hangs spoils no other.
 fn perform(
     (name, check): Check,
@@ -184,7 +189,7 @@ fn perform(
     });
     let (result, detail) = match reported.recv_timeout(timeout) {
         Ok(Ok(seen)) => (Verdict::Pass, seen),
-        Ok(Err(error)) if error.is::<Skip>() => (Verdict::Skip, error.to_string()),
+        Ok(Err(error)) if is_lack(&error) => (Verdict::Skip, error.to_string()),
         Ok(Err(error)) => (Verdict::Fail, format!("{error:#}")),
         Err(RecvTimeoutError::Timeout) => {
             (Verdict::Fail, format!("it did not end within {timeout:?}"))
@@ -347,6 +352,19 @@ mod tests {
                 "{outcome:?}"
             );
         }
+    }
+
+    #[test]
+    fn a_port_with_no_gid_table_passes_raw_frames_and_skips_rdma() {
+        let switchdev = Profile::roce().limits(|limits| limits.gids = 0);
+        let [frames, rdma] =
+            ["raw-flow", "rc-send"].map(|name| on(switchdev.clone(), name, TIMEOUT));
+        assert_eq!(
+            (frames.result, rdma.result),
+            (Verdict::Pass, Verdict::Skip),
+            "{frames:?}"
+        );
+        assert!(rdma.detail.contains("switchdev"), "{rdma:?}");
     }
 
     #[test]

@@ -198,13 +198,25 @@ pub fn connection(rig: &Rig) -> Result<String> {
     ))
 }
 
-/// A RoCE port's first GID is made from its MAC address.
+/// The MAC address of the card's interface. Where this namespace has none, the first GID is made from it.
 fn own_mac(rig: &Rig) -> Result<[u8; 6]> {
+    if let Card::Embedded(card) = &rig.card {
+        return Ok(card.mac());
+    }
+    let own = rig.device.info().interfaces.first();
+    let mac = nix::ifaddrs::getifaddrs()?
+        .filter(|entry| Some(&entry.interface_name) == own)
+        .find_map(|entry| entry.address?.as_link_addr()?.addr());
+    if let Some(mac) = mac {
+        return Ok(mac);
+    }
     let table = rig.device.gids(rig.connection.port)?;
     let first = table
         .iter()
         .find(|entry| entry.index == GidIndex::new(0))
-        .context("the port has no first GID")?;
+        .ok_or_else(|| {
+            skip("the port has no interface here and no GID, so its address is unknown")
+        })?;
     let [.., a, b, c, _, _, d, e, f] = first.gid.octets();
     Ok([a ^ 2, b, c, d, e, f])
 }

@@ -1,6 +1,5 @@
-//! `ping`: a tag-matched ping-pong between two QPs of one card.
+//! The ping-pong on the card's tag list, where the card must match every message.
 
-use std::fmt;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -8,38 +7,47 @@ use mlx5_direct::{
     Buffer, CompletionQueue, ConnectOptions, ListOptions, Op, Pool, ProtectionDomain, QpOptions,
     QueuePair, TagHeader, TagSrq, TagSrqOptions,
 };
-use serde::Serialize;
 
-use crate::card::{DeviceArg, PathArgs, Spinner};
-use crate::latency::{Percentiles, Recorder};
-use crate::payload::{payload, verify};
-use crate::quantity;
-use crate::report::{self, SIMULATED};
+use super::{Game, RoundTrip};
+use crate::card::Spinner;
+use crate::payload::payload;
+use crate::report::Matches;
 
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(flatten)]
-    device: DeviceArg,
-    /// How many round trips
-    #[arg(short = 'n', long, short_alias = 'c', default_value = "1000", value_parser = quantity::count)]
-    count: u64,
-    /// The bytes of each payload, such as 64 or 4k
-    #[arg(short, long, value_name = "BYTES", default_value = "64", value_parser = quantity::size)]
-    size: usize,
-    #[command(flatten)]
-    path: PathArgs,
+pub struct OnList {
+    near: Player,
+    far: Player,
 }
 
-#[derive(Serialize)]
-pub struct Report {
-    device: String,
-    simulated: bool,
-    size: usize,
-    round_trips: u64,
-    /// Each round trip has two.
-    payloads_verified: u64,
-    matched_by_card: u64,
-    round_trip_ns: Percentiles,
+impl OnList {
+    pub fn new(pd: &ProtectionDomain, connection: ConnectOptions, size: usize) -> Result<Self> {
+        let near = Player::new(pd, connection.clone(), size)?;
+        let far = Player::new(pd, connection, size)?;
+        near.qp.connect(&far.qp.endpoint()?)?;
+        far.qp.connect(&near.qp.endpoint()?)?;
+        Ok(Self { near, far })
+    }
+}
+
+impl Game for OnList {
+    fn round_trip(&mut self, [out, back]: [u64; 2]) -> Result<RoundTrip> {
+        let Self { near, far } = self;
+        far.expect(out)?;
+        near.expect(back)?;
+        let (ping, pong) = (near.compose(out)?, far.compose(back)?);
+        let start = Instant::now();
+        near.send(ping)?;
+        let ping = far.receive(out)?;
+        far.send(pong)?;
+        let pong = near.receive(back)?;
+        Ok((start.elapsed(), [ping, pong]))
+    }
+
+    fn matches(&self) -> Matches {
+        Matches {
+            matched_by_card: self.near.matched + self.far.matched,
+            matched_in_software: 0,
+        }
+    }
 }
 
 /// One end of the ping-pong.
@@ -143,91 +151,5 @@ impl Player {
                     .context("a receive came back without its buffer");
             }
         }
-    }
-}
-
-pub fn run(args: &Args) -> Result<Report> {
-    play(
-        &args.device.open()?,
-        args.path.connection(),
-        args.count,
-        args.size,
-    )
-}
-
-fn play(
-    device: &mlx5_direct::Device,
-    connection: ConnectOptions,
-    count: u64,
-    size: usize,
-) -> Result<Report> {
-    let limit =
-        (device.port(connection.port)?.max_message_bytes as usize).saturating_sub(TagHeader::BYTES);
-    ensure!(
-        size <= limit,
-        "--size is {size}, over the limit of {limit} bytes that a tagged message can carry"
-    );
-    let pd = device.create_pd()?;
-    let mut near = Player::new(&pd, connection.clone(), size)?;
-    let mut far = Player::new(&pd, connection, size)?;
-    near.qp.connect(&far.qp.endpoint()?)?;
-    far.qp.connect(&near.qp.endpoint()?)?;
-
-    let (mut times, mut payloads_verified) = (Recorder::new(), 0);
-    for round in report::progress(count)
-        .with_message("ping")
-        .wrap_iter(0..count)
-    {
-        let (out, back) = (round.wrapping_mul(2), round.wrapping_mul(2) + 1);
-        far.expect(out)?;
-        near.expect(back)?;
-        let (ping, pong) = (near.compose(out)?, far.compose(back)?);
-        let start = Instant::now();
-        near.send(ping)?;
-        let ping = far.receive(out)?;
-        far.send(pong)?;
-        let pong = near.receive(back)?;
-        times.record(start.elapsed());
-        for (tag, received) in [(out, ping), (back, pong)] {
-            verify(tag, &received, size)?;
-            payloads_verified += 1;
-        }
-    }
-    Ok(Report {
-        device: device.info().name.clone(),
-        simulated: device.info().is_simulated(),
-        size,
-        round_trips: count,
-        payloads_verified,
-        matched_by_card: near.matched + far.matched,
-        round_trip_ns: times.percentiles(),
-    })
-}
-
-impl report::Report for Report {}
-
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(
-            f,
-            "{}: {} round trips of {} bytes",
-            self.device, self.round_trips, self.size
-        )?;
-        writeln!(
-            f,
-            "{} payloads verified, {} matched by the card",
-            self.payloads_verified, self.matched_by_card
-        )?;
-        writeln!(
-            f,
-            "{:10}{}\nround trip{}",
-            "",
-            Percentiles::heading(),
-            self.round_trip_ns
-        )?;
-        if self.simulated {
-            writeln!(f, "{SIMULATED}")?;
-        }
-        Ok(())
     }
 }
