@@ -77,6 +77,8 @@ pub use listener::{Listener, Request};
 pub use multicast::Membership;
 pub use options::{MAX_ACCEPT_DATA, MAX_REJECT_DATA, MAX_REQUEST_DATA, Options};
 pub use route::{Resolver, Route};
+#[cfg(feature = "tokio")]
+pub use tagged::connect_tagged_async;
 pub use tagged::{TAG_DATA, TagLink, connect_tagged};
 
 #[cfg(doctest)]

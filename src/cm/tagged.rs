@@ -6,12 +6,15 @@
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 use super::{Event, Link, Options, Request, Resolver, Route, State};
-use crate::tagged::{PeerId, PeerTerms, TagEndpoint};
+use crate::tagged::{Parting, PeerId, PeerTerms, PeerTie, TagEndpoint};
 use crate::types::{Error, QpNumber, Result};
 use crate::verbs::qp::QpHandle;
-use crate::verbs::waiting::{Deadline, block};
+use crate::verbs::waiting::block;
+#[cfg(feature = "tokio")]
+use crate::verbs::waiting::suspend;
 
 /// The bytes at the start of the private data that a tag endpoint uses: its [`PeerTerms`], with the
 /// eager limit, and its second QP's number, big-endian. The caller's data follows.
@@ -20,15 +23,24 @@ pub const TAG_DATA: usize = PeerTerms::SIZE + 4;
 /// The connection behind one peer of a [`TagEndpoint`], which its calls take as an argument.
 ///
 /// Call [`next_event`](Self::next_event) whenever its descriptor is readable: that is what tells
-/// the endpoint when the peer goes. Dropping it disconnects. Once it has been established,
-/// [`TagEndpoint::remove_peer`] is left to the caller, since messages may still wait there.
+/// the endpoint at once when the peer goes. Dropping it disconnects at once, and the endpoint learns
+/// of that at its next health check. Once it has been established, [`TagEndpoint::remove_peer`] is
+/// left to the caller, since messages may still wait there. Before that, its end frees the place.
 #[derive(Debug)]
 pub struct TagLink {
     link: Link,
-    peer: PeerId,
+    tie: PeerTie,
     /// The connecting side's sending QP, until the answer has named its counterpart.
     unconnected: Option<QpHandle>,
-    was_established: bool,
+    /// A change that a wait has read, and that the endpoint has yet to follow.
+    unread: Option<Result<Event>>,
+}
+
+fn on_domain_of(endpoint: &TagEndpoint, options: &Options) -> Options {
+    Options {
+        pd: Some(endpoint.protection_domain().clone()),
+        ..options.clone()
+    }
 }
 
 /// Adds a peer to `endpoint` by connecting to a listener that calls [`Request::accept_tagged`].
@@ -38,17 +50,40 @@ pub fn connect_tagged(
     endpoint: &mut TagEndpoint,
     options: &Options,
 ) -> Result<TagLink> {
-    let options = &Options {
-        pd: Some(endpoint.protection_domain().clone()),
-        ..options.clone()
-    };
+    let options = &on_domain_of(endpoint, options);
     super::first_success("connect", address.to_socket_addrs(), |peer| {
         let deadline = options.deadline();
         let route = block(&mut Resolver::start(peer, options)?, deadline.left())?;
-        route
-            .start_tagged(endpoint, options)?
-            .established_by(endpoint, deadline)
+        let mut link = route.start_tagged(endpoint, options)?;
+        link.establish_within(endpoint, deadline.left())?;
+        Ok(link)
     })
+}
+
+/// As [`connect_tagged`], for a tokio runtime with I/O and time enabled. Dropping the future
+/// withdraws the request, and frees the peer's place.
+#[cfg(feature = "tokio")]
+pub async fn connect_tagged_async(
+    address: impl tokio::net::ToSocketAddrs,
+    endpoint: &mut TagEndpoint,
+    options: &Options,
+) -> Result<TagLink> {
+    let options = &on_domain_of(endpoint, options);
+    let mut attempt = async |peer| {
+        let deadline = options.deadline();
+        let route = suspend(&mut Resolver::start(peer, options)?, deadline.left()).await?;
+        let mut link = route.start_tagged(endpoint, options)?;
+        (link.establish_async_within(endpoint, deadline.left())).await?;
+        Ok(link)
+    };
+    let mut attempts =
+        super::attempts::Attempts::new("connect", tokio::net::lookup_host(address).await)?;
+    loop {
+        match attempt(attempts.peer).await {
+            Ok(link) => return Ok(link),
+            Err(error) => tokio::time::sleep(attempts.after(error)?).await,
+        }
+    }
 }
 
 impl Route {
@@ -57,12 +92,8 @@ impl Route {
         with_new_peer(endpoint, |endpoint, peer, sending, receiving| {
             let mut link = self.prepare_qp(&receiving, &introduce(endpoint, &sending, options))?;
             link.start()?;
-            Ok(TagLink {
-                link,
-                peer,
-                unconnected: Some(sending),
-                was_established: false,
-            })
+            let tie = endpoint.tie(peer);
+            Ok(TagLink::new(link, tie, Some(sending)))
         })
     }
 }
@@ -70,9 +101,23 @@ impl Route {
 impl Request {
     /// Adds the peer that called [`connect_tagged`] to `endpoint`, and waits for it to confirm.
     /// Of `options`, only the private data and the time-out count.
+    ///
+    /// A server that must not wait for one slow client calls [`start_tagged`](Self::start_tagged).
     pub fn accept_tagged(self, endpoint: &mut TagEndpoint, options: &Options) -> Result<TagLink> {
-        self.start_tagged(endpoint, options)?
-            .established_by(endpoint, options.deadline())
+        let mut link = self.start_tagged(endpoint, options)?;
+        link.establish(endpoint).map(|()| link)
+    }
+
+    /// As [`accept_tagged`](Self::accept_tagged), for a tokio runtime with I/O and time enabled.
+    /// Dropping the future ends the handshake, and frees the peer's place.
+    #[cfg(feature = "tokio")]
+    pub async fn accept_tagged_async(
+        self,
+        endpoint: &mut TagEndpoint,
+        options: &Options,
+    ) -> Result<TagLink> {
+        let mut link = self.start_tagged(endpoint, options)?;
+        link.establish_async(endpoint).await.map(|()| link)
     }
 
     /// As [`accept_tagged`](Self::accept_tagged), without waiting. [`Event::Established`] follows.
@@ -84,12 +129,7 @@ impl Request {
             link.start()?;
             // Its messages may arrive ahead of its confirmation.
             endpoint.start(peer, terms)?;
-            Ok(TagLink {
-                link,
-                peer,
-                unconnected: None,
-                was_established: false,
-            })
+            Ok(TagLink::new(link, endpoint.tie(peer), None))
         })
     }
 }
@@ -129,9 +169,18 @@ fn read_introduction(data: &[u8]) -> Result<(PeerTerms, QpNumber)> {
 }
 
 impl TagLink {
+    fn new(link: Link, tie: PeerTie, unconnected: Option<QpHandle>) -> Self {
+        Self {
+            link,
+            tie,
+            unconnected,
+            unread: None,
+        }
+    }
+
     /// The peer, for the endpoint's sends.
     pub fn peer(&self) -> PeerId {
-        self.peer
+        self.tie.peer
     }
 
     /// The peer's address.
@@ -154,11 +203,69 @@ impl TagLink {
     pub fn next_event(&mut self, endpoint: &mut TagEndpoint) -> Result<Option<Event>> {
         // A wrong endpoint must not cost an event.
         self.check_endpoint(endpoint)?;
-        let event = self.link.next_event();
+        let event = self.read_event();
         self.follow(endpoint, event)
     }
 
-    /// Ends the connection, and with it the endpoint's peer.
+    fn read_event(&mut self) -> Result<Option<Event>> {
+        match self.unread.take() {
+            Some(change) => change.map(Some),
+            None => self.link.next_event(),
+        }
+    }
+
+    /// Sleeps until [`next_event`](Self::next_event) has a change or a failure to give, or fails with
+    /// [`Error::TimedOut`]. The endpoint stays free for other threads and tasks meanwhile.
+    pub fn ready(&mut self, timeout: Duration) -> Result<()> {
+        if self.unread.is_none() {
+            match self.link.wait_event_timeout(timeout) {
+                Err(error @ Error::TimedOut { .. }) if self.state() != State::Closed => {
+                    return Err(error);
+                }
+                change => self.unread = Some(change),
+            }
+        }
+        Ok(())
+    }
+
+    /// As [`ready`](Self::ready) with no time-out, for a tokio runtime with I/O and time enabled.
+    /// It is cancel safe, so it can stand beside [`TagEndpoint::wait_async`] in a `select!`.
+    #[cfg(feature = "tokio")]
+    pub async fn ready_async(&mut self) {
+        if self.unread.is_none() {
+            self.unread = Some(self.link.wait_event_async().await);
+        }
+    }
+
+    /// Waits for the end of the handshake, up to [`Options::timeout`](field@Options::timeout).
+    pub fn establish(&mut self, endpoint: &mut TagEndpoint) -> Result<()> {
+        self.establish_within(endpoint, self.link.timeout())
+    }
+
+    /// As [`establish`](Self::establish). If the future is dropped, another call carries on.
+    #[cfg(feature = "tokio")]
+    pub async fn establish_async(&mut self, endpoint: &mut TagEndpoint) -> Result<()> {
+        self.establish_async_within(endpoint, self.link.timeout())
+            .await
+    }
+
+    /// Disconnects once all that was sent to the peer has arrived. It fails as
+    /// [`TagEndpoint::close_peer`] does, with [`Options::timeout`](field@Options::timeout) as the
+    /// limit, and disconnects then too.
+    pub fn close(&mut self, endpoint: &mut TagEndpoint) -> Result<()> {
+        let arrived = endpoint.close_peer(self.tie.peer, self.link.timeout());
+        arrived.and(self.disconnect(endpoint))
+    }
+
+    /// As [`close`](Self::close), for a tokio runtime with I/O and time enabled. If the future is
+    /// dropped, the connection stays open.
+    #[cfg(feature = "tokio")]
+    pub async fn close_async(&mut self, endpoint: &mut TagEndpoint) -> Result<()> {
+        let arrived = (endpoint.close_peer_async(self.tie.peer, self.link.timeout())).await;
+        arrived.and(self.disconnect(endpoint))
+    }
+
+    /// Ends the connection at once, and with it the endpoint's peer.
     pub fn disconnect(&mut self, endpoint: &mut TagEndpoint) -> Result<()> {
         self.check_endpoint(endpoint)?;
         let told = self.link.disconnect();
@@ -169,31 +276,39 @@ impl TagLink {
         if self.state() == State::Closed {
             Ok(())
         } else {
-            endpoint.queue_pairs(self.peer).map(drop)
+            endpoint.queue_pairs(self.tie.peer).map(drop)
         }
     }
 
-    fn established_by(mut self, endpoint: &mut TagEndpoint, deadline: Deadline) -> Result<Self> {
-        let handshake = self.link.establish_within(deadline.left());
-        self.follow(endpoint, handshake).map(|()| self)
+    fn establish_within(&mut self, endpoint: &mut TagEndpoint, timeout: Duration) -> Result<()> {
+        self.check_endpoint(endpoint)?;
+        let handshake = self.link.establish_within(timeout);
+        self.follow(endpoint, handshake)
+    }
+
+    #[cfg(feature = "tokio")]
+    async fn establish_async_within(
+        &mut self,
+        endpoint: &mut TagEndpoint,
+        timeout: Duration,
+    ) -> Result<()> {
+        self.check_endpoint(endpoint)?;
+        let handshake = self.link.establish_async_within(timeout).await;
+        self.follow(endpoint, handshake)
     }
 
     /// Brings the endpoint in line with the link, after a step with that `outcome`.
     fn follow<T>(&mut self, endpoint: &mut TagEndpoint, outcome: Result<T>) -> Result<T> {
         let outcome = outcome.and_then(|value| self.finish_connecting(endpoint).map(|()| value));
-        self.was_established |=
-            outcome.is_ok() && self.unconnected.is_none() && self.state() != State::Connecting;
+        if outcome.is_ok() && self.unconnected.is_none() && self.state() != State::Connecting {
+            self.tie.parting = Parting::Disconnect;
+        }
         if outcome.is_err() {
             // The first error is the one to report.
             let _ = self.link.disconnect();
         }
         if self.state() == State::Closed {
-            // Either fails only if the peer has been removed already.
-            let _ = if self.was_established {
-                endpoint.disconnect(self.peer)
-            } else {
-                endpoint.remove_peer(self.peer)
-            };
+            endpoint.part_with(self.tie.peer, self.tie.parting);
         }
         outcome
     }
@@ -205,7 +320,7 @@ impl TagLink {
         };
         let (terms, remote) = read_introduction(self.link.private_data())?;
         self.link.connect_alongside(&sending, remote)?;
-        endpoint.start(self.peer, terms)
+        endpoint.start(self.tie.peer, terms)
     }
 }
 

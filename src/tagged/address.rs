@@ -17,7 +17,7 @@ const VERSION: u8 = 1;
 pub struct PeerTerms {
     /// The longest eager message, without its header.
     pub eager_limit: u32,
-    /// How many messages may wait there for a receive. `None` marks a foreign peer, which knows the
+    /// How many messages may be on their way there. `None` marks a foreign peer, which knows the
     /// standard headers and nothing of credits.
     pub credits: Option<NonZeroU32>,
 }

@@ -1,18 +1,19 @@
-//! The life of a peer: creation, connection, failure and removal.
+//! The life of a peer: creation, connection and removal.
 
 use std::num::NonZeroU32;
 
 use super::address::{PeerAddress, PeerTerms};
+use super::credits::{Account, Allowance};
 use super::endpoint::TagEndpoint;
-use super::event::{PeerFault, TagError};
-use super::lists::{List, Slot};
-use super::memory::Window;
-use super::operation::Stage;
-use super::peer::{Credits, Ending, Peer, PeerId, State};
-use super::sending::MAX_INLINE;
-use crate::types::{Access, Error, QpAttributes, QpState, Result};
+use super::engine::UNTHROTTLED;
+use super::event::PeerFault;
+use super::lists::List;
+use super::outbox::{MAX_INLINE, Outbox};
+use super::peer::{Contact, Peer, PeerId, State};
+use crate::types::{Access, Error, Result};
 use crate::verbs::qp::{QpHandle, QpOptions};
 
+const CREATE: &str = "create a tag peer";
 const CONNECT: &str = "connect a tag peer";
 
 impl TagEndpoint {
@@ -22,48 +23,57 @@ impl TagEndpoint {
     /// A removed peer counts against [`TagOptions::peers`](field@super::TagOptions::peers) until
     /// the card has given its requests back.
     pub fn create_peer(&mut self) -> Result<PeerId> {
-        self.failure.clone().map_or(Ok(()), Err)?;
+        self.engine.failure.clone().map_or(Ok(()), Err)?;
+        self.part_with_peers();
         self.free_removed_peers();
         // No completion of a destroyed queue pair may remain when its number is used again.
         self.catch_up();
-        if self.peers.slab.is_full() {
-            let limit = u64::from(self.options.peers);
-            return Err(Error::OverLimit {
-                operation: "create a tag peer",
-                field: "the number of peers",
-                asked: limit + 1,
-                limit,
-            });
-        }
-        let (domain, cq, options) = (self.protection_domain(), &self.cq, &self.options);
-        let shared = QpOptions::default()
-            .srq(&self.inbox.srq)
-            .connection(options.connection.clone())
-            .access(options.connection.access | Access::REMOTE_READ);
-        let receiving = domain.create_qp(&shared.clone().send_depth(0), cq, cq)?;
-        let sending = shared
-            .send_depth(options.send_depth)
-            .send_segments(2)
-            .max_inline(MAX_INLINE as u32);
-        let (sending, _) = domain.create_qp(&sending, cq, cq)?.split();
-        let serial = self.operations.new_serial();
-        Ok(self.peers.insert(|slot| Peer {
-            id: PeerId { slot, serial },
-            state: State::Created,
-            sending,
-            receiving: receiving.handle(),
-            room: self.options.send_depth,
-            eager_limit: self.options.eager_limit,
-            credits: Credits::new(self.options.credits),
-            queued: List::default(),
-            offered: List::default(),
-            matched: List::default(),
-            replies: List::default(),
-        }))
+        let (engine, cq) = (&mut self.engine, &self.cq);
+        let (domain, options) = (&engine.domain, &engine.options);
+        let peers = engine.peers.len() + 1;
+        Error::check_limit(CREATE, "the number of peers", peers, options.peers)?;
+        let id = engine.peers.insert(|id| {
+            let shared = QpOptions::default()
+                .srq(&self.inbox.srq)
+                .connection(options.connection.clone())
+                .access(options.connection.access | Access::REMOTE_READ);
+            let receiving = domain.create_qp(&shared.clone().send_depth(0), cq, cq)?;
+            let sending = shared
+                .send_depth(options.send_depth)
+                .send_segments(2)
+                .max_inline(MAX_INLINE as u32);
+            let (sending, _) = domain.create_qp(&sending, cq, cq)?.split();
+            Ok(Peer {
+                id,
+                state: State::Created,
+                outbox: Outbox::new(sending, options.send_depth),
+                receiving: receiving.handle(),
+                eager_limit: options.eager_limit,
+                allowance: Allowance::default(),
+                account: Account::new(&engine.budget),
+                contact: Contact::Never,
+                unserved: false,
+                undelivered: false,
+                unconfirmed_fin: false,
+                held_back: false,
+                reported_use: None,
+                hold_notice: None,
+                end_notice: None,
+                queued: List::default(),
+                offered: List::default(),
+                expected: List::default(),
+                matched: List::default(),
+                replies: List::default(),
+            })
+        })?;
+        // A foreign peer is no longer alone, so it must not hold up the buffers.
+        engine.throttle = UNTHROTTLED;
+        self.refill();
+        Ok(id)
     }
 
-    fn peer(&self, operation: &'static str, id: PeerId) -> Result<&Peer> {
-        self.peers.get(id).ok_or_else(|| {
+    pub(super) fn peer(&self, operation: &'static str, id: PeerId) -> Result<&Peer> {
+        self.engine.peers.get(id).ok_or_else(|| {
             let reason = "was removed, or belongs to another endpoint";
             Error::invalid(operation, "the peer", reason)
         })
@@ -82,8 +92,8 @@ impl TagEndpoint {
     /// What this endpoint is prepared to receive from each peer.
     pub fn terms(&self) -> PeerTerms {
         PeerTerms {
-            eager_limit: self.options.eager_limit,
-            credits: NonZeroU32::new(self.options.credits),
+            eager_limit: self.engine.options.eager_limit,
+            credits: NonZeroU32::new(self.engine.options.credits),
         }
     }
 
@@ -91,7 +101,7 @@ impl TagEndpoint {
     pub fn address(&self, peer: PeerId) -> Result<PeerAddress> {
         let peer = self.peer("describe a tag peer", peer)?;
         Ok(PeerAddress {
-            sending: peer.sending.endpoint()?,
+            sending: peer.outbox.endpoint()?,
             receiving: peer.receiving.endpoint()?,
             terms: self.terms(),
         })
@@ -102,7 +112,7 @@ impl TagEndpoint {
     pub fn connect(&mut self, peer: PeerId, remote: &PeerAddress) -> Result<()> {
         let local = self.new_peer(peer)?;
         local.receiving.connect(&remote.sending)?;
-        local.sending.connect(&remote.receiving)?;
+        local.outbox.connect(&remote.receiving)?;
         self.start(peer, remote.terms)
     }
 
@@ -111,18 +121,20 @@ impl TagEndpoint {
     /// pair, connect the sending one alone.
     pub fn queue_pairs(&self, peer: PeerId) -> Result<(&QpHandle, &QpHandle)> {
         let peer = self.peer("get a tag peer's QPs", peer)?;
-        Ok((&peer.sending, &peer.receiving))
+        Ok((&peer.outbox, &peer.receiving))
     }
 
     /// Starts a new peer on the other side's [`terms`](Self::terms). Its
     /// [`queue_pairs`](Self::queue_pairs) must be connected before the next send or poll.
     pub fn start(&mut self, peer: PeerId, remote: PeerTerms) -> Result<()> {
         self.new_peer(peer)?;
-        let local = &mut self.peers.slab[peer.slot];
+        let engine = &mut self.engine;
+        let local = &mut engine.peers[peer.slot()];
         local.state = State::Connected;
         local.eager_limit = local.eager_limit.min(remote.eager_limit);
-        local.credits.agree(remote);
-        self.serve(peer.slot);
+        local.allowance = Allowance::new(remote);
+        local.account.agree(remote, &engine.budget);
+        engine.balance(peer.slot());
         Ok(())
     }
 
@@ -131,11 +143,14 @@ impl TagEndpoint {
         Ok(self.peer("get a tag peer's eager limit", peer)?.eager_limit)
     }
 
-    /// Ends the connection to a peer. Its pending operations fail, and
+    /// Ends the connection to a peer at once. Its pending operations fail, and
     /// [`Event::PeerFailed`](super::Event::PeerFailed) follows them.
+    /// [`close_peer`](Self::close_peer) first lets them end.
     pub fn disconnect(&mut self, peer: PeerId) -> Result<()> {
         self.peer("disconnect a tag peer", peer)?;
-        self.fail_peer(peer.slot, PeerFault::Disconnected);
+        self.engine.fail_peer(peer.slot(), PeerFault::Disconnected);
+        self.catch_up();
+        self.tend();
         Ok(())
     }
 
@@ -143,114 +158,15 @@ impl TagEndpoint {
     /// operations still complete, but no event reports its end.
     pub fn remove_peer(&mut self, peer: PeerId) -> Result<()> {
         self.disconnect(peer)?;
-        self.peers.removed.push(peer.slot);
-        if let State::Ended(ending) = &mut self.peers.slab[peer.slot].state {
-            ending.removed = true;
-            let operations = &mut self.operations;
-            // Once it has been polled, the notice's slot may hold anything.
-            if let Some(notice) = ending.notice
-                && let Some(Stage::Notice(about)) = operations.slab.get(notice).map(|it| &it.stage)
-                && *about == peer
-            {
-                operations.order.remove(&mut operations.done, notice);
-                operations.slab.remove(notice);
-            }
-        }
+        self.engine.remove(peer.slot());
         self.free_removed_peers();
         Ok(())
     }
 
     pub(super) fn free_removed_peers(&mut self) {
-        if self.peers.removed.is_empty() {
-            return;
-        }
-        self.catch_up();
-        let discarded: Vec<_> = (self.waiting.in_order())
-            .filter(|&message| (self.peers.get(self.waiting.envelope(message).peer)).is_none())
-            .collect();
-        for message in discarded {
-            self.inbox.recycle(self.waiting.remove(message).1.buffer);
-        }
-        for slot in std::mem::take(&mut self.peers.removed) {
-            if self.peers.slab[slot].is_idle() {
-                self.peers.remove(slot);
-            } else {
-                self.peers.removed.push(slot);
-            }
-        }
-        self.tend();
-    }
-
-    /// Ends the connection, unless it has ended already, and gives the first reason.
-    #[cold]
-    pub(super) fn fail_peer(&mut self, slot: Slot, fault: PeerFault) -> TagError {
-        let peer = &mut self.peers.slab[slot];
-        if let Some(first) = peer.fault() {
-            return TagError::PeerFailed(first);
-        }
-        peer.state = State::Ended(Ending {
-            fault,
-            quiet: stop_queue_pairs(peer),
-            notice: None,
-            removed: false,
-        });
-        self.wind_down(slot);
-        TagError::PeerFailed(fault)
-    }
-
-    /// Tries again to stop the queue pairs of failed peers, unless a failure of the card has.
-    pub(super) fn wind_down_peers(&mut self, card_failed: bool) {
-        for slot in self.peers.slab.slots() {
-            let Some(peer) = self.peers.slab.get(slot) else {
-                continue;
-            };
-            let State::Ended(Ending { quiet, .. }) = peer.state else {
-                continue;
-            };
-            let quiet = quiet || card_failed || stop_queue_pairs(peer);
-            if let State::Ended(ending) = &mut self.peers.slab[slot].state {
-                ending.quiet = quiet;
-            }
-            self.wind_down(slot);
+        if !self.engine.removed.is_empty() {
+            self.catch_up();
+            self.engine.free_removed();
         }
     }
-
-    /// Ends those of a failed peer's operations that the card has no part in any more.
-    #[cold]
-    pub(super) fn wind_down(&mut self, slot: Slot) {
-        let Some(fault) = self.peers.slab[slot].fault() else {
-            return;
-        };
-        let error = TagError::PeerFailed(fault);
-        while let Some(receive) = (self.operations.work).pop(&mut self.peers.slab[slot].replies) {
-            match self.operations.slab[receive].stage {
-                Stage::Fetching(_) => self.fail_receive(receive, error),
-                // Only its FIN is missing.
-                _ => self.end_receive(receive),
-            }
-        }
-        let (peer, operations) = (&mut self.peers.slab[slot], &mut self.operations);
-        let State::Ended(ending) = &mut peer.state else {
-            return;
-        };
-        if !ending.quiet || peer.room != self.options.send_depth {
-            return;
-        }
-        for sends in [&mut peer.offered, &mut peer.queued] {
-            while let Some(send) = operations.order.pop(sends) {
-                operations.end_send(send, Err(error));
-            }
-        }
-        if peer.matched.is_empty() && ending.notice.is_none() && !ending.removed {
-            let notice = operations.begin(0, Stage::Notice(peer.id), None, Window::default());
-            operations.slab[notice].completion.status = Err(error);
-            operations.report(*ending.notice.insert(notice));
-        }
-    }
-}
-
-/// Says whether both are in the error state now.
-fn stop_queue_pairs(peer: &Peer) -> bool {
-    let error = QpAttributes::for_state(QpState::Error);
-    peer.sending.modify(&error).is_ok() & peer.receiving.modify(&error).is_ok()
 }

@@ -1,32 +1,24 @@
-//! The endpoint: its creation, its poll, and its failure.
+//! The endpoint: its creation and its poll.
 
 use std::fmt;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
 
-use super::event::{Event, PeerFault, TagError};
+use super::engine::Engine;
+use super::event::Event;
+use super::health::Rounds;
 use super::inbox::Inbox;
-use super::matcher::{Receives, Waiting};
 use super::offload::Offload;
-use super::operation::{Body, Operations, Stage};
 use super::options::{TagMode, TagOptions};
-use super::peer::Peers;
-use super::sending::Gathering;
 use crate::mlx5::completion::Completion;
-use crate::types::{Cause, Error, Op, Result};
+use crate::types::{Op, Result};
 use crate::verbs::ProtectionDomain;
-use crate::verbs::cq::{CompletionQueue, Wake};
+use crate::verbs::cq::CompletionQueue;
 use crate::verbs::srq::{Srq, SrqOptions, TagSrq, TagSrqOptions};
-
-/// The longest sleep between two health checks.
-const HEALTH_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Where an endpoint's receives and messages are, and who has matched them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TagStatistics {
-    /// The sends whose completions have not been polled.
+    /// The sends whose completions have not been polled, and the injected messages that are queued.
     pub sends: u32,
     /// The receives whose completions have not been polled.
     pub receives: u32,
@@ -38,6 +30,8 @@ pub struct TagStatistics {
     pub card_matches: u64,
     /// The messages that software has matched so far.
     pub software_matches: u64,
+    /// The peers that may send nothing more until a waiting message is received.
+    pub held_back: u32,
 }
 
 /// Sends and receives by tag, with many peers.
@@ -50,46 +44,26 @@ pub struct TagStatistics {
 /// cancelling, probing and polling never allocate, lock or enter the kernel, except that the poll
 /// which finds a peer failed stops that peer's queue pairs.
 ///
-/// Dropping it discards what is pending, and the buffers go back to their pools.
+/// Dropping it stops its queue pairs at once and discards what is pending, and the buffers go back
+/// to their pools. [`close`](Self::close) first lets what was sent arrive.
 pub struct TagEndpoint {
-    pub(super) peers: Peers,
-    pub(super) offload: Option<Offload>,
+    pub(super) engine: Engine,
     pub(super) cq: CompletionQueue,
-    pub(super) operations: Operations,
-    pub(super) receives: Receives,
-    pub(super) waiting: Waiting<Body>,
     pub(super) inbox: Inbox,
-    pub(super) gathering: Gathering,
-    pub(super) card_matches: u64,
-    pub(super) software_matches: u64,
-    pub(super) failure: Option<Error>,
-    pub(super) options: TagOptions,
-    last_keepalive: Instant,
+    pub(super) rounds: Rounds,
 }
 
 impl ProtectionDomain {
     /// Creates a tag endpoint, with a completion queue of its own. Its sends and receives take
     /// memory of this domain.
     pub fn create_tag_endpoint(&self, options: &TagOptions) -> Result<TagEndpoint> {
-        static CREATED: AtomicU64 = AtomicU64::new(0);
         options.check()?;
         let (cq, srq, offload) = create_queues(self, options)?;
-        let slots = (options.receives + options.sends + options.peers) as usize;
-        let list_size = offload.as_ref().map_or(0, |offload| offload.capacity);
         Ok(TagEndpoint {
             inbox: Inbox::new(self, options, srq)?,
-            gathering: Gathering::new(self, options)?,
-            peers: Peers::new(options.peers as usize),
-            offload,
+            engine: Engine::new(self, options, offload)?,
+            rounds: Rounds::new(self, options),
             cq,
-            operations: Operations::new(slots, CREATED.fetch_add(1, Ordering::Relaxed) << 44),
-            receives: Receives::new(slots, options.receives as usize, list_size as usize),
-            waiting: Waiting::new(options.unexpected_buffers()),
-            card_matches: 0,
-            software_matches: 0,
-            failure: None,
-            options: options.clone(),
-            last_keepalive: Instant::now(),
         })
     }
 }
@@ -98,6 +72,8 @@ fn create_queues(
     domain: &ProtectionDomain,
     options: &TagOptions,
 ) -> Result<(CompletionQueue, Srq, Option<Offload>)> {
+    /// The kernel's own refusal, and what it makes of the firmware's.
+    const REFUSALS: [i32; 3] = [libc::EOPNOTSUPP, libc::EINVAL, libc::EIO];
     let (device, depth) = (domain.device(), Inbox::depth(domain, options));
     let sends = options.peers * options.send_depth;
     if let Some(card) = (device.capabilities().tag_matching).filter(|_| options.list_size != 0) {
@@ -112,7 +88,7 @@ fn create_queues(
                 return Ok((cq, untagged, Some(Offload::new(list, tagged.operations))));
             }
             // The capability is the card's, and need not hold for each kind of port.
-            Err(error) if error.errno() == Some(libc::EOPNOTSUPP) => {
+            Err(error) if error.errno().is_some_and(|it| REFUSALS.contains(&it)) => {
                 tracing::info!(%error, "matching tags in software");
             }
             Err(error) => return Err(error),
@@ -126,7 +102,7 @@ impl TagEndpoint {
     /// Who matches its messages.
     pub fn mode(&self) -> TagMode {
         let card = self.cq.device().capabilities().tag_matching;
-        match self.offload.as_ref().zip(card) {
+        match self.engine.offload.as_ref().zip(card) {
             Some((offload, card)) => TagMode::Offloaded {
                 list_size: offload.capacity,
                 rendezvous: card.rendezvous,
@@ -137,23 +113,25 @@ impl TagEndpoint {
 
     /// What it was created with.
     pub fn options(&self) -> &TagOptions {
-        &self.options
+        &self.engine.options
     }
 
     /// The domain whose memory it takes.
     pub fn protection_domain(&self) -> &ProtectionDomain {
-        self.inbox.srq.protection_domain()
+        &self.engine.domain
     }
 
     /// Its counts, as of the last poll.
     pub fn statistics(&self) -> TagStatistics {
+        let engine = &self.engine;
         TagStatistics {
-            sends: self.operations.sends,
-            receives: self.operations.receives,
-            offloaded: self.offload.as_ref().map_or(0, |offload| offload.listed),
-            waiting: self.waiting.len() as u32,
-            card_matches: self.card_matches,
-            software_matches: self.software_matches,
+            sends: engine.operations.sends,
+            receives: engine.operations.receives,
+            offloaded: engine.offload.as_ref().map_or(0, |offload| offload.listed),
+            waiting: engine.waiting.len(),
+            card_matches: engine.card_matches,
+            software_matches: engine.software_matches,
+            held_back: engine.held_back,
         }
     }
 
@@ -162,160 +140,83 @@ impl TagEndpoint {
     /// A removed card and a dead, silent peer report nothing, so call
     /// [`check_health`](Self::check_health) now and then.
     #[inline]
+    #[doc(alias = "ucp_worker_progress")]
     pub fn poll(&mut self) -> Option<Event> {
-        while self.operations.done.is_empty() {
-            let completion = self.cq.poll()?;
-            self.handle(completion);
+        if self.engine.operations.done.is_empty() {
+            self.work_until_event();
         }
-        self.operations.next_event()
+        self.engine.next_event()
+    }
+
+    #[inline(never)]
+    fn work_until_event(&mut self) {
+        while self.take_completions() && self.engine.operations.done.is_empty() {}
+        if !self.engine.stopping.is_empty() {
+            self.catch_up();
+        }
     }
 
     /// Deals with every completion that the card has written so far. Their events wait for a poll.
+    #[inline(never)]
     pub(super) fn catch_up(&mut self) {
-        // A CQE may end several requests, but no more requests are outstanding than the CQ holds.
-        for _ in 0..2 * self.cq.capacity() {
-            let Some(completion) = self.cq.poll() else {
+        loop {
+            let stopped = self.engine.stopping.len();
+            // A CQE may end several requests, but no more requests are outstanding than the CQ holds.
+            for _ in 0..2 * self.cq.capacity() {
+                if !self.take_some_completions() {
+                    break;
+                }
+            }
+            if self.engine.stopping.is_empty() {
                 return;
-            };
-            self.handle(completion);
+            }
+            self.engine.note_quiet(stopped);
         }
     }
 
+    #[inline(never)]
+    fn take_some_completions(&mut self) -> bool {
+        self.take_completions()
+    }
+
+    /// Deals with the next few completions, and says whether there were any.
+    #[inline(always)]
+    fn take_completions(&mut self) -> bool {
+        let Some(completion) = self.cq.poll() else {
+            return false;
+        };
+        self.handle(completion);
+        true
+    }
+
+    #[inline(always)]
     fn handle(&mut self, completion: Completion) {
         match completion.op() {
-            Op::Send | Op::Read => self.on_request_done(completion),
-            Op::Receive | Op::Unexpected | Op::WriteReceived => self.on_unmatched(completion),
-            Op::TagMatched | Op::TagReceive | Op::TagRendezvous => self.on_listed(completion),
-            op => match (completion.status(), &mut self.offload) {
-                (Ok(()), Some(offload)) if op == Op::TagSync => offload.confirm(),
-                // After `Stopped` the list's receives follow, with their memory.
-                (Err(failure), _)
-                    if !matches!(failure.cause, Cause::AlreadyMatched | Cause::Stopped) =>
-                {
-                    self.halt(failure.into());
-                }
-                _ => {}
-            },
+            Op::Send | Op::Read | Op::Nop => return self.engine.on_request_done(completion),
+            Op::Receive | Op::Unexpected | Op::WriteReceived => {
+                self.engine.on_arrival(&completion);
+                self.inbox.take_back(completion);
+            }
+            Op::TagMatched | Op::TagReceive | Op::TagRendezvous => {
+                self.engine.on_listed(completion);
+            }
+            _ => self.engine.on_list_operation(&completion),
         }
         self.tend();
     }
 
     /// Edits the card's list and posts spare buffers, after anything that may call for either.
-    #[inline]
+    #[inline(always)]
     pub(super) fn tend(&mut self) {
-        if self.failure.is_some() {
-            return;
-        }
-        if let Some(offload) = &mut self.offload {
-            offload.tend(&mut self.operations, &mut self.receives);
-            if !offload.allows_arrivals() {
-                return;
-            }
-        }
-        self.inbox.refill();
+        self.engine.tend_list();
+        self.refill();
     }
 
-    /// Ends every connection, and every receive that has no other way to end.
-    #[cold]
-    pub(super) fn halt(&mut self, error: Error) {
-        if self.failure.is_some() {
-            return;
+    #[inline(always)]
+    pub(super) fn refill(&mut self) {
+        if self.inbox.has_spare() && self.engine.failure.is_none() {
+            self.inbox.refill(self.engine.inbox_limit());
         }
-        self.failure = Some(error);
-        for slot in self.peers.slab.slots() {
-            if self.peers.slab.get(slot).is_some() {
-                self.fail_peer(slot, PeerFault::Stopped);
-            }
-        }
-        for slot in self.operations.slab.slots() {
-            if let Some(Stage::Pending | Stage::Cancelling | Stage::Claimed(_) | Stage::Filling) =
-                self.operations.slab.get(slot).map(|it| &it.stage)
-            {
-                self.fail_receive(slot, TagError::Stopped);
-            }
-        }
-        self.wind_down_peers(false);
-    }
-
-    /// Fails if the device, the completion queue or the card's list has failed. The next polls then
-    /// give back every pending operation. It makes a system call.
-    ///
-    /// It also looks for dead peers among those that owe an answer, and frees removed ones.
-    pub fn check_health(&mut self) -> Result<()> {
-        let verdict = self.cq.check_health();
-        let card_failed = matches!(
-            verdict,
-            Err(Error::DeviceRemoved { .. } | Error::CqFailed(_))
-        );
-        if let (true, Err(error)) = (card_failed, &verdict) {
-            self.catch_up();
-            self.halt(error.clone());
-        }
-        self.wind_down_peers(card_failed);
-        self.free_removed_peers();
-        if (self.options.keepalive).is_some_and(|period| self.last_keepalive.elapsed() >= period) {
-            self.last_keepalive = Instant::now();
-            self.test_connections();
-        }
-        self.failure.clone().map_or(verdict, Err)
-    }
-
-    /// Clears the descriptor, and asks for it to become readable when there is something to poll.
-    ///
-    /// For an event loop: arm, **then** poll until there is no event, then sleep on the descriptor.
-    /// A receive, a cancel or a probe may make an event without a wake-up, so poll after those too.
-    pub fn arm(&mut self) -> Result<()> {
-        self.cq.arm(Wake::Any)
-    }
-
-    /// Sleeps until there is an event. It checks the endpoint's health by itself, and after a
-    /// failure gives back every pending operation before it fails.
-    pub fn wait(&mut self) -> Result<Event> {
-        self.wait_timeout(Duration::MAX)
-    }
-
-    /// As [`wait`](Self::wait), but fails with [`Error::TimedOut`] once `timeout` has passed.
-    pub fn wait_timeout(&mut self, timeout: Duration) -> Result<Event> {
-        if let Some(event) = self.poll() {
-            return Ok(event);
-        }
-        let start = Instant::now();
-        loop {
-            // After a failure, requests that are being flushed still have events to come.
-            if let (Some(error), 0) = (&self.failure, self.operations.slab.len()) {
-                return Err(error.clone());
-            }
-            let left = timeout.saturating_sub(start.elapsed());
-            let slept = (self.cq.wait_timeout(left.min(HEALTH_INTERVAL)))
-                .map(|completion| self.handle(completion));
-            let is_due = |period| self.last_keepalive.elapsed() >= period;
-            let mut health = Ok(());
-            if slept.is_err() || self.options.keepalive.is_some_and(is_due) {
-                health = self.check_health();
-            }
-            if let Some(event) = self.poll() {
-                return Ok(event);
-            }
-            if slept.is_err() {
-                health?;
-            }
-            match slept {
-                Ok(()) | Err(Error::TimedOut { .. }) if !left.is_zero() => {}
-                Ok(()) | Err(Error::TimedOut { .. }) => {
-                    return Err(Error::TimedOut {
-                        operation: "wait for a tagged message",
-                    });
-                }
-                Err(error) => return Err(error),
-            }
-        }
-    }
-}
-
-/// See [`TagEndpoint::arm`].
-impl AsFd for TagEndpoint {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.cq.as_fd()
     }
 }
 
@@ -323,7 +224,7 @@ impl fmt::Debug for TagEndpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("TagEndpoint")
             .field("mode", &self.mode())
-            .field("peers", &self.peers.slab.len())
+            .field("peers", &self.engine.peers.len())
             .field("statistics", &self.statistics())
             .finish_non_exhaustive()
     }

@@ -20,14 +20,22 @@ pub enum Event {
     /// A peer has failed or been disconnected, and its pending operations have all completed. Its
     /// waiting messages stay until [`remove_peer`](super::TagEndpoint::remove_peer).
     PeerFailed(PeerId, PeerFault),
+    /// So many of a peer's messages wait here that it may send no more until some are received.
+    /// Nothing is lost, but a receive for a later message of that peer cannot complete meanwhile.
+    ///
+    /// It comes again only after half of what waited has been received.
+    /// [`TagStatistics::held_back`](super::TagStatistics::held_back) has the present state.
+    PeerHeldBack(PeerId),
 }
 
 impl Event {
     /// The completion of a send or receive that succeeded, or else what went wrong.
+    #[inline]
     pub fn into_result(self) -> Result<TagCompletion, TagError> {
         match self {
             Self::Sent(done) | Self::Received(done) => done.status().map(|()| done),
             Self::PeerFailed(_, fault) => Err(TagError::PeerFailed(fault)),
+            Self::PeerHeldBack(peer) => Err(TagError::PeerHeldBack(peer)),
         }
     }
 }
@@ -120,6 +128,12 @@ pub enum TagError {
     /// The whole endpoint has failed.
     #[error("the tag endpoint has stopped: `check_health` has the reason")]
     Stopped,
+    /// No operation has failed: this is what [`Event::into_result`] makes of [`Event::PeerHeldBack`].
+    #[error(
+        "{0:?} is held back, since its waiting messages fill their memory: receive them, or raise \
+         `borrowable_memory`"
+    )]
+    PeerHeldBack(PeerId),
 }
 
 /// What ended the connection to a peer.
@@ -156,6 +170,12 @@ pub enum PeerFault {
     /// The whole endpoint has failed.
     #[error("the tag endpoint has stopped: `check_health` has the reason")]
     Stopped,
+    /// It keeps no credits, and sent a message for which there was no room to wait.
+    #[error(
+        "it sent more messages than may wait for a receive: post receives sooner, or raise \
+         `borrowable_memory`"
+    )]
+    Flooded,
 }
 
 /// Why an endpoint did not take a send or receive.
@@ -192,6 +212,20 @@ pub enum TagRefusal {
     /// The whole endpoint has failed.
     #[error("the tag endpoint has stopped: `check_health` has the reason")]
     Stopped,
+    /// The memory is not of the endpoint's protection domain.
+    #[error(
+        "the memory belongs to another protection domain: make its pool or region with the \
+         endpoint's `protection_domain`"
+    )]
+    WrongDomain,
+    /// The message is too long for [`inject`](super::TagEndpoint::inject).
+    #[error("{len} bytes exceed the {limit} that can be injected: send them from a buffer")]
+    TooLongToInject {
+        /// The message's length.
+        len: usize,
+        /// [`MAX_INJECT`](super::TagEndpoint::MAX_INJECT), or the eager limit if that is less.
+        limit: u32,
+    },
 }
 
 /// A refused send or receive, with the memory that it would have taken.

@@ -1,17 +1,18 @@
-//! The buffers for messages that the card does not match.
+//! The buffers in which messages arrive that the card does not match. None keeps its message.
 
-use super::lists::Slot;
+use super::lists::{Slot, reserved};
 use super::options::TagOptions;
-use crate::types::Result;
+use crate::mlx5::completion::Completion;
+use crate::types::{Cause, Result};
 use crate::verbs::ProtectionDomain;
 use crate::verbs::memory::{Buffer, Pool};
 use crate::verbs::srq::Srq;
 
 pub(super) struct Inbox {
     pub(super) srq: Srq,
-    /// Those that are neither posted nor hold a message.
+    /// Those that are not posted.
     spare: Vec<Buffer>,
-    room: u32,
+    depth: u32,
     _pool: Pool,
 }
 
@@ -25,39 +26,41 @@ impl Inbox {
     }
 
     pub(super) fn new(domain: &ProtectionDomain, options: &TagOptions, srq: Srq) -> Result<Self> {
-        let count = options.unexpected_buffers();
-        let mut pool = domain.create_pool(count, options.unexpected_buffer_size())?;
-        let mut spare = Vec::with_capacity(count);
+        let depth = Self::depth(domain, options);
+        let mut pool = domain.create_pool(depth as usize, options.unexpected_buffer_size())?;
+        let mut spare = reserved(depth as usize)?;
         spare.extend(std::iter::from_fn(|| pool.take()));
         let mut inbox = Self {
-            room: srq.depth(),
             srq,
             spare,
+            depth,
             _pool: pool,
         };
-        inbox.refill();
+        inbox.refill(depth);
         Ok(inbox)
     }
 
-    #[inline]
-    pub(super) fn count_arrival(&mut self) {
-        self.room += 1;
+    #[inline(always)]
+    pub(super) fn has_spare(&self) -> bool {
+        !self.spare.is_empty()
     }
 
-    #[inline]
-    pub(super) fn recycle(&mut self, buffer: Buffer) {
-        self.spare.push(buffer);
+    /// Keeps the buffer of a message that has been dealt with, unless the queue has stopped.
+    pub(super) fn take_back(&mut self, completion: Completion) {
+        if !(completion.status()).is_err_and(|failure| failure.cause == Cause::Stopped) {
+            self.spare.extend(completion.into_buffer());
+        }
     }
 
-    #[inline]
-    pub(super) fn refill(&mut self) {
-        while self.room != 0
+    /// Posts spare buffers until `limit` are posted.
+    #[inline(never)]
+    pub(super) fn refill(&mut self, limit: u32) {
+        while self.spare.len() > self.depth.saturating_sub(limit) as usize
             && let Some(buffer) = self.spare.pop()
         {
             if let Err(refused) = self.srq.recv(Slot::NO_ID, buffer) {
                 return self.spare.push(refused.buffer);
             }
-            self.room -= 1;
         }
     }
 }

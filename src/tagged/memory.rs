@@ -5,6 +5,7 @@ use crate::mlx5::payload::{Memory, Source, Target};
 use crate::mlx5::tm::RendezvousHeader;
 use crate::mlx5::wqe::DataSegment;
 use crate::types::{Access, RemoteSlice};
+use crate::verbs::ProtectionDomain;
 use crate::verbs::memory::{Buffer, Frozen, Held, Part, Region};
 
 /// What a tagged send takes: a [`Buffer`], a [`Frozen`] one, or a [`Part`] of either or of a [`Region`].
@@ -25,37 +26,56 @@ pub trait Lent {
 
     fn is_readable(&self) -> bool;
 
+    fn domain(&self) -> &ProtectionDomain;
+
     /// The whole memory, and where in it those bytes start.
     fn into_held(self) -> (Held, usize);
 }
 
 impl Lent for Buffer {
+    #[inline]
     fn source_len(&self) -> usize {
         self.len()
     }
 
+    #[inline]
     fn target_len(&self) -> usize {
         self.capacity()
     }
 
+    #[inline]
     fn is_readable(&self) -> bool {
         self.remote().is_some()
     }
 
+    #[inline]
+    fn domain(&self) -> &ProtectionDomain {
+        Self::domain(self)
+    }
+
+    #[inline]
     fn into_held(self) -> (Held, usize) {
         (Held::Buffer(self), 0)
     }
 }
 
 impl Lent for Frozen {
+    #[inline]
     fn source_len(&self) -> usize {
         self.len()
     }
 
+    #[inline]
     fn is_readable(&self) -> bool {
         self.remote().is_some()
     }
 
+    #[inline]
+    fn domain(&self) -> &ProtectionDomain {
+        Self::domain(self)
+    }
+
+    #[inline]
     fn into_held(self) -> (Held, usize) {
         (Held::Frozen(self), 0)
     }
@@ -64,15 +84,23 @@ impl Lent for Frozen {
 macro_rules! lent_part {
     ($kind:ident, $whole:ident => $start:expr, $readable:expr) => {
         impl Lent for Part<$kind> {
+            #[inline]
             fn source_len(&self) -> usize {
                 self.len()
             }
 
+            #[inline]
             fn is_readable(&self) -> bool {
                 let $whole = self.get_ref();
                 $readable
             }
 
+            #[inline]
+            fn domain(&self) -> &ProtectionDomain {
+                self.get_ref().domain()
+            }
+
+            #[inline]
             fn into_held(self) -> (Held, usize) {
                 let (address, $whole) = (self.address(), self.into_inner());
                 let offset = address as usize - $start;
@@ -135,14 +163,23 @@ impl Window {
         }
     }
 
-    /// `bytes` fit a receive's window.
-    #[inline]
-    pub(super) fn write(&mut self, bytes: &[u8]) {
-        self.end_at(bytes.len());
+    /// Copies `bytes` in, from `at` on. The window has been made to end after them.
+    #[inline(always)]
+    pub(super) fn write(&mut self, at: usize, bytes: &[u8]) {
+        let start = self.offset + at;
         match &mut self.memory {
-            Some(Held::Buffer(buffer)) => buffer[self.offset..].copy_from_slice(bytes),
-            Some(Held::Region(region)) => region.write_at(self.offset, bytes).expect(INSIDE),
+            Some(Held::Buffer(buffer)) => buffer[start..][..bytes.len()].copy_from_slice(bytes),
+            Some(Held::Region(region)) => region.write_at(start, bytes).expect(INSIDE),
             _ => unreachable!("a receive has its buffer or region"),
+        }
+    }
+
+    /// Moves the memory to a new window.
+    #[inline(always)]
+    pub(super) fn take(&mut self) -> Self {
+        Self {
+            memory: self.memory.take(),
+            ..*self
         }
     }
 
@@ -235,3 +272,18 @@ impl Memory for Piece {
 
 impl Source for Piece {}
 impl Target for Piece {}
+
+/// The target of a read of no bytes.
+pub(super) struct NoBytes;
+
+impl Memory for NoBytes {
+    fn segments(&self) -> &[DataSegment] {
+        &[]
+    }
+
+    fn into_lease(self) -> Lease {
+        Lease::nothing()
+    }
+}
+
+impl Target for NoBytes {}

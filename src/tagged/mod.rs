@@ -5,24 +5,36 @@
 #![doc = include_str!("../../docs/tag-matching.md")]
 
 mod address;
+mod closing;
 mod connecting;
+mod credits;
+mod ending;
 mod endpoint;
+mod engine;
 mod event;
+mod flow;
+mod health;
 mod inbox;
 mod keyed;
+mod listed;
 mod lists;
-mod matcher;
 mod memory;
 mod offload;
 mod operation;
 mod options;
+mod outbox;
 mod peer;
+mod posted;
 mod receiving;
+mod rendezvous;
 mod sending;
+mod store;
+mod waiting;
 
 pub use address::{PeerAddress, PeerTerms};
 pub use endpoint::{TagEndpoint, TagStatistics};
 pub use event::{Envelope, Event, PeerFault, TagCompletion, TagError, TagRefusal, TagRefused};
+pub(crate) use health::{Parting, PeerTie};
 pub use memory::{TagSource, TagTarget};
 pub use options::{TagMode, TagOptions};
 pub use peer::PeerId;

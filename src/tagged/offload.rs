@@ -6,8 +6,8 @@
 //! of such a receive is therefore posted before any count that includes its message.**
 
 use super::lists::{List, Slot};
-use super::matcher::Receives;
 use super::operation::Operations;
+use super::posted::Receives;
 use crate::mlx5::tm::{ListOptions, UnexpectedCount};
 use crate::types::Refusal;
 use crate::verbs::srq::TagList;

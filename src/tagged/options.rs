@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::store::{BLOCK, blocks_for};
 use crate::mlx5::tm::TagHeader;
 use crate::mlx5::wqe::MAX_MESSAGE;
 use crate::types::{Error, Result, setters};
@@ -15,6 +16,9 @@ const MAX_REQUEST: usize = 64;
 /// Buffers that no credit covers. FINs and credits pass through them, and they keep the queue above
 /// [`TagSrq::MIN_UNTAGGED`](crate::TagSrq::MIN_UNTAGGED).
 const UNCREDITED_BUFFERS: usize = 64;
+
+/// A quarter of what the store's slots can name.
+const MAX_WAITING_MEMORY: usize = BLOCK << 30;
 
 /// Who matches an endpoint's messages. The API and the order are the same in each mode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,8 +48,9 @@ pub struct TagOptions {
     /// The longest message that travels with its header: 4,096 bytes. Longer ones go by rendezvous.
     /// Two peers use the smaller of their limits.
     pub eager_limit: u32,
-    /// How many of each peer's messages may wait here for a receive: 32. Its later sends wait at
-    /// its own end.
+    /// How many messages each peer may have on their way here: 32. Each peer also has a share of
+    /// memory in which that many of the longest eager messages, or more of shorter ones, can wait for
+    /// a receive.
     pub credits: u32,
     /// How many requests each peer's send queue holds: 64.
     pub send_depth: u32,
@@ -55,11 +60,14 @@ pub struct TagOptions {
     /// The smallest receive that is worth offloading: 1,024 bytes. One that is smaller than the
     /// eager limit is never offloaded either.
     pub offload_threshold: u32,
-    /// How often a health check tests the connection to a peer that owes a FIN or credits: every
-    /// second. With `None`, a send may wait for a dead peer until that peer is disconnected.
+    /// How often a health check tests the connection to a silent peer that a send or a receive waits
+    /// for: every second. With `None`, those wait for a dead peer until it is disconnected.
     pub keepalive: Option<Duration>,
     /// The port, the GID and the timers. Peers are allowed remote reads besides.
     pub connection: ConnectOptions,
+    /// The bytes for waiting messages that peers may borrow beyond their shares: 2.5 MiB, which holds
+    /// 10,240 messages of up to 32 bytes. A peer with no room left keeps its later sends at its own end.
+    pub borrowable_memory: usize,
 }
 
 impl Default for TagOptions {
@@ -75,6 +83,7 @@ impl Default for TagOptions {
             offload_threshold: 1024,
             keepalive: Some(Duration::from_secs(1)),
             connection: ConnectOptions::default(),
+            borrowable_memory: 10_240 * BLOCK,
         }
     }
 }
@@ -93,19 +102,40 @@ impl TagOptions {
         list_size: u32,
         offload_threshold: u32,
         keepalive: Option<Duration>,
-        connection: ConnectOptions
+        connection: ConnectOptions,
+        borrowable_memory: usize
     );
 
-    /// How many buffers the endpoint has for messages that the card does not match:
-    /// `peers × credits + 64`.
+    /// The most buffers that the endpoint has for the arrival of messages that the card does not
+    /// match: `peers × credits + 64`. It makes no more than 8,192.
     pub fn unexpected_buffers(&self) -> usize {
         self.peers as usize * self.credits as usize + UNCREDITED_BUFFERS
     }
 
-    /// The bytes of those buffers, each of which holds a header and an eager message. No flood of
-    /// messages takes more.
+    /// The bytes of those buffers, each of which holds a header and an eager message. They are pinned.
     pub fn unexpected_memory(&self) -> usize {
         (self.unexpected_buffers()).saturating_mul(self.unexpected_buffer_size())
+    }
+
+    /// The most bytes that waiting messages are charged together: every peer's share, and the
+    /// [`borrowable_memory`](field@Self::borrowable_memory). This memory is not pinned, and is touched only
+    /// as it is needed.
+    pub fn waiting_memory(&self) -> usize {
+        (self.waiting_blocks() as usize).saturating_mul(BLOCK)
+    }
+
+    pub(super) fn waiting_blocks(&self) -> u64 {
+        let credits = u64::from(self.peers) * u64::from(self.credits);
+        (credits.saturating_mul(self.largest_message_blocks()))
+            .saturating_add(self.borrowable_blocks())
+    }
+
+    pub(super) fn borrowable_blocks(&self) -> u64 {
+        (self.borrowable_memory / BLOCK) as u64
+    }
+
+    pub(super) fn largest_message_blocks(&self) -> u64 {
+        blocks_for(self.unexpected_buffer_size() - TagHeader::BYTES)
     }
 
     pub(super) fn unexpected_buffer_size(&self) -> usize {
@@ -113,6 +143,7 @@ impl TagOptions {
     }
 
     /// An eager message that overflows a listed receive may kill its sender's connection.
+    #[inline]
     pub(super) fn smallest_offloaded(&self) -> usize {
         MAX_REQUEST.max(self.eager_limit.max(self.offload_threshold) as usize)
     }
@@ -132,6 +163,9 @@ impl TagOptions {
         }
         let credited = self.unexpected_buffers() - UNCREDITED_BUFFERS;
         Error::check_limit(CREATE, "peers × credits", credited, 1 << 22)?;
-        Error::check_limit(CREATE, "eager_limit", self.eager_limit, 1 << 20)
+        Error::check_limit(CREATE, "eager_limit", self.eager_limit, 1 << 20)?;
+        let limit = MAX_WAITING_MEMORY;
+        Error::check_limit(CREATE, "borrowable_memory", self.borrowable_memory, limit)?;
+        Error::check_limit(CREATE, "waiting_memory()", self.waiting_memory(), limit)
     }
 }

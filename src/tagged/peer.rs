@@ -1,25 +1,46 @@
 //! What an endpoint keeps for each peer.
 
 use std::fmt;
+use std::num::{NonZeroU32, NonZeroU64};
+use std::ops::{Index, IndexMut};
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::address::PeerTerms;
+use super::credits::{Account, Allowance};
 use super::event::PeerFault;
 use super::lists::{List, Slab, Slot};
-use crate::types::QpNumber;
-use crate::verbs::qp::{QpHandle, Sender};
+use super::outbox::{Outbox, Purpose};
+use crate::mlx5::completion::Completion;
+use crate::mlx5::tm::TagHeader;
+use crate::types::{QpNumber, Refusal, Result};
+use crate::verbs::qp::QpHandle;
 
 /// Names one peer of one endpoint. It goes stale when the peer is removed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct PeerId {
-    pub(super) slot: Slot,
-    pub(super) serial: u64,
-}
+pub struct PeerId(NonZeroU64);
 
 impl PeerId {
+    /// The bits below the slot tell a peer from every other in the process.
+    const SERIAL_BITS: u32 = 47;
+
+    pub(super) const NOBODY: Self = Self(NonZeroU64::MAX);
+
+    pub(super) fn new(slot: Slot) -> Self {
+        static CREATED: AtomicU64 = AtomicU64::new(0);
+        let serial = CREATED.fetch_add(1, Ordering::Relaxed) % (1 << Self::SERIAL_BITS);
+        let bits = NonZeroU64::new(slot.id() << Self::SERIAL_BITS | serial);
+        Self(bits.expect("a peer's slot has 17 bits, and is not zero"))
+    }
+
+    #[inline(always)]
+    pub(super) fn slot(self) -> Slot {
+        NonZeroU32::new((self.0.get() >> Self::SERIAL_BITS) as u32).map_or(Slot::FIRST, Slot)
+    }
+
     /// A number below [`TagOptions::peers`](field@super::TagOptions::peers), for indexing a table.
     /// A new peer may get that of a removed one.
+    #[inline]
     pub fn index(self) -> usize {
-        self.slot.index()
+        self.slot().id() as usize - 1
     }
 }
 
@@ -29,85 +50,23 @@ impl fmt::Debug for PeerId {
     }
 }
 
-/// The two accounts between our endpoints. Each tagged message costs one credit, which comes back
-/// once the message holds no buffer of the receiver's.
-pub(super) struct Credits {
-    /// What the peer granted at the start. It is zero for a foreign peer, which keeps no accounts.
-    granted: u32,
-    /// What is left of that.
-    ours: u32,
-    /// What the peer has left, counting messages that are still on their way.
-    theirs: u32,
-    /// What the peer has spent and can have back.
-    owed: u32,
-}
-
-impl Credits {
-    pub(super) fn new(offered: u32) -> Self {
-        Self {
-            granted: 0,
-            ours: 0,
-            theirs: offered,
-            owed: 0,
-        }
-    }
-
-    pub(super) fn agree(&mut self, terms: PeerTerms) {
-        self.granted = terms.credits.map_or(0, Into::into);
-        self.ours = self.granted;
-    }
-
-    pub(super) fn are_kept(&self) -> bool {
-        self.granted != 0
-    }
-
-    pub(super) fn allow_send(&self) -> bool {
-        self.ours != 0 || !self.are_kept()
-    }
-
-    pub(super) fn spend(&mut self) {
-        self.ours = self.ours.saturating_sub(1);
-    }
-
-    pub(super) fn regain(&mut self, count: u32) -> Result<(), PeerFault> {
-        if count == 0 || count > self.granted - self.ours {
-            return Err(PeerFault::Credits);
-        }
-        self.ours += count;
-        Ok(())
-    }
-
-    pub(super) fn count_arrival(&mut self) -> Result<(), PeerFault> {
-        if self.theirs == 0 && self.are_kept() {
-            return Err(PeerFault::Credits);
-        }
-        self.theirs = self.theirs.saturating_sub(1);
-        Ok(())
-    }
-
-    pub(super) fn count_release(&mut self) {
-        self.owed = self.owed.saturating_add(1);
-    }
-
-    /// Credits go back in halves, but down to one at a time when waiting messages hold the rest.
-    /// So a peer never stalls while it has a buffer free here.
-    pub(super) fn are_due(&self) -> bool {
-        self.owed >= self.theirs.max(1) && self.are_kept()
-    }
-
-    pub(super) fn repay(&mut self) -> u32 {
-        self.theirs = self.theirs.saturating_add(self.owed);
-        std::mem::take(&mut self.owed)
-    }
+/// Whether anything more can come from a peer that has ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Silence {
+    /// The kernel has refused to stop its queue pairs.
+    Running,
+    /// They have stopped, so it can read no source any more.
+    Stopped,
+    /// All that they had received has been dealt with too.
+    Quiet,
 }
 
 /// How far the end of a connection has got.
 pub(super) struct Ending {
     pub(super) fault: PeerFault,
-    /// The queue pairs have stopped, so the peer can read no source any more.
-    pub(super) quiet: bool,
-    /// The event that reports the end, once there is one.
-    pub(super) notice: Option<Slot>,
+    pub(super) silence: Silence,
+    /// Its end has been queued as an event.
+    pub(super) reported: bool,
     pub(super) removed: bool,
 }
 
@@ -117,26 +76,83 @@ pub(super) enum State {
     Ended(Ending),
 }
 
+/// What the keep-alive knows of a peer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Contact {
+    /// Nothing has come from it, so its queue pairs may not be connected yet.
+    Never,
+    /// Something has come since the last round of tests.
+    Recent,
+    Silent,
+}
+
 pub(super) struct Peer {
     pub(super) id: PeerId,
     pub(super) state: State,
-    pub(super) sending: Sender,
+    pub(super) outbox: Outbox,
     pub(super) receiving: QpHandle,
-    /// What the send queue still takes.
-    pub(super) room: u32,
     pub(super) eager_limit: u32,
-    pub(super) credits: Credits,
+    pub(super) allowance: Allowance,
+    pub(super) account: Account,
+    pub(super) contact: Contact,
+    /// Whether a request's completion must be followed by `serve`: the send queue was full, or the
+    /// connection has ended.
+    pub(super) unserved: bool,
+    /// Something that was sent to it may not have arrived.
+    pub(super) undelivered: bool,
+    /// The card has sent it a FIN, whose arrival no completion reports.
+    pub(super) unconfirmed_fin: bool,
+    /// It may send nothing until a waiting message is received.
+    pub(super) held_back: bool,
+    /// What its messages took when that was last reported, until half of that has been received.
+    pub(super) reported_use: Option<u64>,
+    /// Its events that have not been polled: that it is held back, and that it has ended.
+    pub(super) hold_notice: Option<Slot>,
+    pub(super) end_notice: Option<Slot>,
     /// Sends that wait for a credit, or for room.
     pub(super) queued: List,
     /// Sends that wait for their FIN.
     pub(super) offered: List,
-    /// The receives that its messages have taken. They complete in this order.
+    /// The pending receives that take only its messages.
+    pub(super) expected: List,
+    /// The receives that its messages have taken, from the first that is not over. They complete in
+    /// this order.
     pub(super) matched: List,
     /// Those of them whose read or FIN waits for room.
     pub(super) replies: List,
 }
 
 impl Peer {
+    #[inline(always)]
+    pub(super) fn is_connected(&self) -> bool {
+        matches!(self.state, State::Connected)
+    }
+
+    /// Whether a new message may go straight to the send queue.
+    #[inline(always)]
+    pub(super) fn takes_message(&self) -> bool {
+        self.is_connected() && self.queued.is_empty() && !self.allowance.is_spent()
+    }
+
+    /// Spends a credit on a copy of a short message.
+    #[inline(always)]
+    pub(super) fn inject(&mut self, tag: u64, bytes: &[u8]) -> Result<(), Refusal> {
+        let header = TagHeader::eager(tag, 0).to_bytes();
+        self.outbox.inject(Purpose::Message, &header, bytes)?;
+        self.allowance.spend();
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn is_quiet(&self) -> bool {
+        matches!(&self.state, State::Ended(it) if it.silence == Silence::Quiet)
+    }
+
+    #[inline]
+    pub(super) fn is_removed(&self) -> bool {
+        matches!(self.state, State::Ended(Ending { removed: true, .. }))
+    }
+
     pub(super) fn fault(&self) -> Option<PeerFault> {
         match &self.state {
             State::Ended(ending) => Some(ending.fault),
@@ -144,68 +160,100 @@ impl Peer {
         }
     }
 
+    /// Whether some send waits for its FIN or its credits.
     pub(super) fn awaits_answer(&self) -> bool {
         !(self.queued.is_empty() && self.offered.is_empty())
     }
 
+    /// Whether no send to it, and no receive that it has taken, is under way.
     pub(super) fn is_idle(&self) -> bool {
-        self.sending.outstanding() == 0 && self.matched.is_empty() && !self.awaits_answer()
+        !self.outbox.awaits_completion() && self.matched.is_empty() && !self.awaits_answer()
     }
 }
 
 pub(super) struct Peers {
-    pub(super) slab: Slab<Peer>,
-    /// Those that the caller has removed, but whose requests the card may still have.
-    pub(super) removed: Vec<Slot>,
+    slab: Slab<Option<Peer>>,
     /// Sorted.
     by_queue_pair: Vec<(QpNumber, Slot)>,
 }
 
 impl Peers {
-    pub(super) fn new(capacity: usize) -> Self {
-        Self {
-            slab: Slab::new(capacity),
-            removed: Vec::new(),
+    pub(super) fn new(capacity: usize) -> Result<Self> {
+        Ok(Self {
+            slab: Slab::new(capacity)?,
             by_queue_pair: Vec::new(),
-        }
+        })
     }
 
-    pub(super) fn insert(&mut self, make: impl FnOnce(Slot) -> Peer) -> PeerId {
-        let slot = self.slab.insert_with(make);
-        let peer = &self.slab[slot];
-        for number in [peer.sending.number(), peer.receiving.number()] {
+    /// The places that are taken, by removed peers too.
+    pub(super) fn len(&self) -> usize {
+        self.slab.len()
+    }
+
+    /// Every slot that may hold a peer.
+    pub(super) fn slots(&self) -> impl Iterator<Item = Slot> + use<> {
+        self.slab.values.slots()
+    }
+
+    pub(super) fn insert(&mut self, make: impl FnOnce(PeerId) -> Result<Peer>) -> Result<PeerId> {
+        let slot = self.slab.allocate();
+        let peer = make(PeerId::new(slot)).inspect_err(|_| self.slab.free(slot))?;
+        for number in [peer.outbox.number(), peer.receiving.number()] {
             let at = (self.by_queue_pair).partition_point(|&(other, _)| other < number);
             self.by_queue_pair.insert(at, (number, slot));
         }
-        peer.id
+        Ok(self.slab[slot].insert(peer).id)
     }
 
     pub(super) fn remove(&mut self, slot: Slot) {
-        let peer = self.slab.remove(slot);
-        for number in [peer.sending.number(), peer.receiving.number()] {
-            if let Some(at) = self.position(number) {
+        let peer = &self[slot];
+        for number in [peer.outbox.number(), peer.receiving.number()] {
+            if let Ok(at) = self.by_queue_pair.binary_search(&(number, slot)) {
                 self.by_queue_pair.remove(at);
             }
         }
+        self.slab[slot] = None;
+        self.slab.free(slot);
+    }
+
+    #[inline(always)]
+    pub(super) fn at(&self, slot: Slot) -> Option<&Peer> {
+        self.slab.values.get(slot)?.as_ref()
     }
 
     /// `None` if the caller has removed it.
     #[inline]
     pub(super) fn get(&self, id: PeerId) -> Option<&Peer> {
-        self.slab.get(id.slot).filter(|peer| {
-            peer.id == id && !matches!(peer.state, State::Ended(Ending { removed: true, .. }))
-        })
+        (self.at(id.slot())).filter(|peer| peer.id == id && !peer.is_removed())
     }
 
-    #[inline]
-    fn position(&self, queue_pair: QpNumber) -> Option<usize> {
-        (self.by_queue_pair)
-            .binary_search_by_key(&queue_pair, |&(number, _)| number)
-            .ok()
+    /// A peer that still has its place, removed or not.
+    #[inline(always)]
+    pub(super) fn get_mut(&mut self, id: PeerId) -> Option<&mut Peer> {
+        (self.slab.values.get_mut(id.slot())?.as_mut()).filter(|peer| peer.id == id)
     }
 
-    #[inline]
-    pub(super) fn owner_of(&self, queue_pair: QpNumber) -> Option<Slot> {
-        Some(self.by_queue_pair[self.position(queue_pair)?].1)
+    /// The peer whose queue pair gave a completion, unless it has lost its place since.
+    #[inline(always)]
+    pub(super) fn of(&mut self, completion: &Completion) -> Option<&mut Peer> {
+        let found = (self.by_queue_pair)
+            .binary_search_by_key(&completion.queue_pair(), |&(number, _)| number);
+        self.slab[self.by_queue_pair[found.ok()?].1].as_mut()
+    }
+}
+
+impl Index<Slot> for Peers {
+    type Output = Peer;
+
+    #[inline(always)]
+    fn index(&self, slot: Slot) -> &Peer {
+        self.slab[slot].as_ref().expect("a peer in use")
+    }
+}
+
+impl IndexMut<Slot> for Peers {
+    #[inline(always)]
+    fn index_mut(&mut self, slot: Slot) -> &mut Peer {
+        self.slab[slot].as_mut().expect("a peer in use")
     }
 }

@@ -1,31 +1,27 @@
-//! All that goes through a peer's send queue: messages, reads, FINs and credits.
+//! Sends, and the order in which a peer's send queue takes messages, reads, FINs and credits.
 
 use super::endpoint::TagEndpoint;
-use super::event::{Envelope, PeerFault, TagRefusal, TagRefused};
-use super::lists::Slot;
+use super::engine::Engine;
+use super::event::{Envelope, PeerFault, TagError, TagRefusal, TagRefused};
+use super::lists::{Slot, reserved};
 use super::memory::{TagSource, Window};
-use super::operation::{Rendezvous, Stage};
+use super::operation::Stage;
 use super::options::TagOptions;
-use super::peer::{PeerId, State};
+use super::outbox::{MAX_INLINE, Purpose};
+use super::peer::{Contact, PeerId, State};
 use crate::mlx5::completion::Completion;
-use crate::mlx5::payload::InlineParts;
-use crate::mlx5::tm::{TagHeader, TagOpcode};
-use crate::types::{Op, Refusal, RemoteKey, RemoteSlice, Result};
+use crate::mlx5::tm::TagHeader;
+use crate::types::{Refusal, Result};
 use crate::verbs::ProtectionDomain;
 use crate::verbs::memory::{BufferList, Held, Pool};
-use crate::verbs::qp::Sender;
 
-/// What a WQE of two blocks holds.
-pub(super) const MAX_INLINE: usize = 92;
+/// The bytes of an injected message that has to wait.
+pub(super) struct InjectedCopy([u8; TagEndpoint::MAX_INJECT]);
 
-/// The tag of an untagged message whose context word returns credits.
-pub(super) const CREDIT_TAG: u64 = u64::from_be_bytes(*b"m5credit");
-
-/// A rendezvous's context word has its slot in the low bits, and some of its serial above them.
-const SLOT_BITS: u32 = 23;
-
-fn context_of(slot: Slot, serial: u64) -> u32 {
-    (serial << SLOT_BITS | slot.id()) as u32
+impl Default for InjectedCopy {
+    fn default() -> Self {
+        Self([0; _])
+    }
 }
 
 /// What puts a header in front of the caller's bytes without copying them.
@@ -36,14 +32,12 @@ pub(super) struct Gathering {
 
 impl Gathering {
     pub(super) fn new(domain: &ProtectionDomain, options: &TagOptions) -> Result<Self> {
-        let in_flight = options.sends.min(options.peers * options.send_depth);
-        // A test of a connection borrows a header's buffer too.
-        let headers = domain.create_pool((in_flight + options.peers) as usize, TagHeader::BYTES)?;
-        let lists = (0..in_flight).map(|_| BufferList::with_capacity(2));
-        Ok(Self {
-            lists: lists.collect(),
-            headers,
-        })
+        // One more may be on its way to a full queue.
+        let in_flight = 1 + options.sends.min(options.peers * options.send_depth) as usize;
+        let headers = domain.create_pool(in_flight, TagHeader::BYTES)?;
+        let mut lists = reserved(in_flight)?;
+        lists.resize_with(in_flight, || BufferList::with_capacity(2));
+        Ok(Self { lists, headers })
     }
 
     fn gather(&mut self, header: &[u8], window: &mut Window) -> BufferList {
@@ -62,22 +56,10 @@ impl Gathering {
     }
 }
 
-fn send_rendezvous(
-    sender: &mut Sender,
-    opcode: TagOpcode,
-    tag: u64,
-    Rendezvous { context, source }: Rendezvous,
-) -> Result<(), Refusal> {
-    let header = TagHeader {
-        opcode,
-        context,
-        tag,
-    };
-    let headers = InlineParts(&[&header.to_bytes(), &source.to_bytes()]);
-    (sender.send(Slot::NO_ID, headers)).map_err(|refused| refused.reason)
-}
-
 impl TagEndpoint {
+    /// The longest message that [`inject`](Self::inject) takes, unless the eager limit is less.
+    pub const MAX_INJECT: usize = MAX_INLINE - TagHeader::BYTES;
+
     /// Sends `source` to `peer`. It completes as [`Event::Sent`](super::Event::Sent).
     ///
     /// A message of up to the [eager limit](Self::eager_limit) completes once the peer's card has
@@ -85,6 +67,7 @@ impl TagEndpoint {
     /// memory must allow remote reads. **The key that the peer then learns opens the source's whole
     /// pool or region to it, for as long as that is registered.**
     #[inline]
+    #[doc(alias = "ucp_tag_send_nbx", alias = "fi_tsend", alias = "MPI_Isend")]
     pub fn send<S: TagSource>(
         &mut self,
         id: u64,
@@ -92,206 +75,227 @@ impl TagEndpoint {
         tag: u64,
         source: S,
     ) -> Result<(), TagRefused<S>> {
-        let len = source.source_len();
-        if let Err(reason) = self.admit_send(peer, len, || source.is_readable()) {
-            return Err(TagRefused {
-                reason,
-                buffer: source,
-            });
-        }
-        self.queue_send(id, Envelope { peer, tag, len }, Window::new(len, source));
-        Ok(())
+        let (engine, len) = (&mut self.engine, source.source_len());
+        let reason = match engine.admit_send(peer) {
+            Err(reason) => reason,
+            Ok(_) if *source.domain() != engine.domain => TagRefusal::WrongDomain,
+            Ok(limit) if len > limit as usize && !source.is_readable() => {
+                TagRefusal::NotReadable { len, limit }
+            }
+            Ok(_) => {
+                engine.send(id, Envelope { peer, tag, len }, Window::new(len, source));
+                return Ok(());
+            }
+        };
+        Err(TagRefused {
+            reason,
+            buffer: source,
+        })
     }
 
+    /// Sends a copy of up to [`MAX_INJECT`](Self::MAX_INJECT) bytes to `peer`. It needs no buffer,
+    /// and gives no event. Injected messages and sends keep their order.
+    ///
+    /// If the peer has no credit or its send queue no room, the copy waits in the endpoint, and
+    /// counts against [`TagOptions::sends`](field@TagOptions::sends) until a poll has posted it. If
+    /// the connection breaks, [`Event::PeerFailed`](super::Event::PeerFailed) tells.
     #[inline]
-    fn admit_send(
-        &self,
-        peer: PeerId,
-        len: usize,
-        is_readable: impl FnOnce() -> bool,
-    ) -> Result<(), TagRefusal> {
-        let peer = self.peers.get(peer).ok_or(TagRefusal::UnknownPeer)?;
-        match peer.state {
-            State::Connected => {}
-            _ if self.failure.is_some() => return Err(TagRefusal::Stopped),
-            State::Created => return Err(TagRefusal::NotConnected),
-            State::Ended(_) => return Err(TagRefusal::PeerFailed),
+    #[doc(alias = "fi_tinject", alias = "send_inline")]
+    pub fn inject(&mut self, peer: PeerId, tag: u64, bytes: &[u8]) -> Result<(), TagRefusal> {
+        if let Some(peer) = self.engine.peers.get_mut(peer)
+            && peer.takes_message()
+            && bytes.len() <= Self::MAX_INJECT.min(peer.eager_limit as usize)
+            && peer.inject(tag, bytes).is_ok()
+        {
+            return Ok(());
         }
-        let limit = peer.eager_limit;
-        if len > limit as usize && !is_readable() {
-            return Err(TagRefusal::NotReadable { len, limit });
+        self.engine.queue_injection(peer, tag, bytes)
+    }
+}
+
+impl Engine {
+    /// The peer's eager limit, if a send to it can be queued.
+    #[inline(always)]
+    fn admit_send(&mut self, id: PeerId) -> Result<u32, TagRefusal> {
+        match self.peers.get_mut(id) {
+            Some(peer) if peer.is_connected() && self.operations.sends != self.options.sends => {
+                Ok(peer.eager_limit)
+            }
+            _ => Err(self.refuse_send(id)),
         }
-        let limit = self.options.sends;
-        if self.operations.sends == limit {
-            return Err(TagRefusal::Full { limit });
+    }
+
+    #[cold]
+    fn refuse_send(&self, id: PeerId) -> TagRefusal {
+        match self.peers.get(id).map(|peer| &peer.state) {
+            None => TagRefusal::UnknownPeer,
+            Some(_) if self.failure.is_some() => TagRefusal::Stopped,
+            Some(State::Created) => TagRefusal::NotConnected,
+            Some(State::Ended(_)) => TagRefusal::PeerFailed,
+            Some(State::Connected) => TagRefusal::Full {
+                limit: self.options.sends,
+            },
         }
+    }
+
+    #[inline(always)]
+    fn send(&mut self, id: u64, envelope: Envelope, window: Window) {
+        self.operations.sends += 1;
+        let slot = (self.operations).begin(id, Stage::Sending, Some(envelope), window);
+        self.start_send(envelope.peer.slot(), slot);
+    }
+
+    #[inline(never)]
+    fn start_send(&mut self, peer: Slot, slot: Slot) {
+        if !self.peers[peer].takes_message() || self.post_send(peer, slot).is_err() {
+            self.queue(peer, slot);
+        }
+    }
+
+    #[inline(never)]
+    fn queue_injection(&mut self, peer: PeerId, tag: u64, bytes: &[u8]) -> Result<(), TagRefusal> {
+        let len = bytes.len();
+        let limit = (self.admit_send(peer)?).min(TagEndpoint::MAX_INJECT as u32);
+        if len > limit as usize {
+            return Err(TagRefusal::TooLongToInject { len, limit });
+        }
+        self.operations.sends += 1;
+        let envelope = Some(Envelope { peer, tag, len });
+        let slot = (self.operations).begin(0, Stage::Injecting, envelope, Window::default());
+        self.copies.entry(slot).0[..len].copy_from_slice(bytes);
+        self.queue(peer.slot(), slot);
         Ok(())
     }
 
-    fn queue_send(&mut self, id: u64, envelope: Envelope, window: Window) {
-        let (operations, peer) = (&mut self.operations, envelope.peer.slot);
-        operations.sends += 1;
-        let slot = operations.begin(id, Stage::Sending, Some(envelope), window);
-        (operations.order).push(&mut self.peers.slab[peer].queued, slot);
+    #[inline(never)]
+    fn queue(&mut self, peer: Slot, slot: Slot) {
+        (self.operations.order).push(&mut self.peers[peer].queued, slot);
         self.serve(peer);
+    }
+
+    /// Posts a send that is in no list, and that the peer has a credit for.
+    #[inline(always)]
+    fn post_send(&mut self, at: Slot, slot: Slot) -> Result<(), Refusal> {
+        let (peer, send) = (&mut self.peers[at], &mut self.operations.slab[slot]);
+        let (Envelope { tag, len, .. }, purpose) = (send.envelope(), Purpose::Operation(slot));
+        let window = &mut send.completion.window;
+        let header = TagHeader::eager(tag, 0).to_bytes();
+        if len > peer.eager_limit as usize {
+            self.offer(at, slot)?;
+        } else if len <= TagEndpoint::MAX_INJECT
+            && let Some(bytes) = window.bytes(len)
+        {
+            peer.outbox.send_copy(purpose, &header, bytes)?;
+        } else {
+            let gathered = self.gathering.gather(&header, window);
+            peer.outbox.send(purpose, gathered).map_err(|refused| {
+                self.gathering.scatter(refused.buffer, window);
+                refused.reason
+            })?;
+        }
+        self.peers[at].allowance.spend();
+        Ok(())
+    }
+
+    /// Posts the first of a peer's queued messages.
+    fn post_queued(&mut self, at: Slot, slot: Slot) -> Result<(), Refusal> {
+        let (peer, operations) = (&mut self.peers[at], &mut self.operations);
+        operations.order.pop(&mut peer.queued);
+        let posted = if let Stage::Injecting = operations.slab[slot].stage {
+            let Envelope { tag, len, .. } = operations.slab[slot].envelope();
+            (peer.inject(tag, &self.copies[slot].0[..len])).map(|()| operations.end_injection(slot))
+        } else {
+            self.post_send(at, slot)
+        };
+        posted.inspect_err(|_| (self.operations.order).push_front(&mut self.peers[at].queued, slot))
     }
 
     /// Posts what waits for a peer's send queue. Only messages need credits, and they go last, so
     /// that a peer which has run out still gets its reads, FINs and credits.
-    #[inline]
+    #[inline(never)]
     pub(super) fn serve(&mut self, slot: Slot) {
-        let peer = &self.peers.slab[slot];
-        let is_served =
-            peer.queued.is_empty() && peer.replies.is_empty() && !peer.credits.are_due();
-        if !is_served || matches!(peer.state, State::Ended(_)) {
-            self.post_all(slot);
-        }
-    }
-
-    fn post_all(&mut self, slot: Slot) {
         loop {
-            let peer = &self.peers.slab[slot];
-            let posted = match peer.state {
+            let peer = &mut self.peers[slot];
+            match peer.state {
                 State::Ended(_) => return self.wind_down(slot),
                 State::Created => return,
-                State::Connected if peer.room == 0 => return,
-                State::Connected if peer.credits.are_due() => self.post_credits(slot),
-                State::Connected => match (peer.replies.first(), peer.queued.first()) {
-                    (Some(receive), _) => self.post_reply(slot, receive),
-                    (None, Some(send)) if peer.credits.allow_send() => self.post_send(slot, send),
-                    (None, _) => return,
-                },
+                State::Connected => peer.unserved = false,
+            }
+            let posted = if let Some(count) = peer.account.due(&self.budget) {
+                self.post_credits(slot, count)
+            } else if let Some(receive) = peer.replies.first() {
+                self.post_reply(slot, receive)
+            } else if let Some(send) = peer.queued.first().filter(|_| !peer.allowance.is_spent()) {
+                self.post_queued(slot, send)
+            } else {
+                return;
             };
             match posted {
-                Ok(()) => self.peers.slab[slot].room -= 1,
+                Ok(()) => {}
+                Err(Refusal::Full) => return self.peers[slot].unserved = true,
                 Err(refusal) => _ = self.fail_peer(slot, PeerFault::Refused(refusal)),
             }
         }
     }
 
-    fn post_credits(&mut self, peer: Slot) -> Result<(), Refusal> {
-        let peer = &mut self.peers.slab[peer];
-        let header = TagHeader {
-            opcode: TagOpcode::NoTag,
-            context: peer.credits.repay(),
-            tag: CREDIT_TAG,
-        };
-        (peer.sending.send_inline(Slot::NO_ID, &header.to_bytes())).map_err(|it| it.reason)
-    }
-
-    fn post_reply(&mut self, peer: Slot, slot: Slot) -> Result<(), Refusal> {
-        let (peer, receive) = (&mut self.peers.slab[peer], &mut self.operations.slab[slot]);
-        let Envelope { tag, len, .. } = receive.envelope();
-        match receive.stage {
-            Stage::Fetching(Rendezvous { source, .. }) => {
-                let window = &mut receive.completion.window;
-                let read = (peer.sending).read(slot.id(), window.lend(len), source.remote());
-                read.map_err(|refused| {
-                    window.restore(refused.buffer);
-                    refused.reason
-                })?;
-                self.operations.work.remove(&mut peer.replies, slot);
-            }
-            Stage::Acknowledging(rendezvous) => {
-                send_rendezvous(&mut peer.sending, TagOpcode::Finished, tag, rendezvous)?;
-                self.operations.work.remove(&mut peer.replies, slot);
-                self.end_receive(slot);
-            }
-            _ => unreachable!("only a rendezvous needs a reply"),
-        }
-        Ok(())
-    }
-
-    fn post_send(&mut self, peer: Slot, slot: Slot) -> Result<(), Refusal> {
-        let (peer, send) = (&mut self.peers.slab[peer], &mut self.operations.slab[slot]);
-        let Envelope { tag, len, .. } = send.envelope();
-        let window = &mut send.completion.window;
-        let eager = len <= peer.eager_limit as usize;
-        if eager {
-            let header = TagHeader::eager(tag, 0).to_bytes();
-            match (window.bytes(len)).filter(|_| header.len() + len <= MAX_INLINE) {
-                Some(bytes) => (peer.sending.send(slot.id(), InlineParts(&[&header, bytes])))
-                    .map_err(|refused| refused.reason)?,
-                None => (peer.sending)
-                    .send(slot.id(), self.gathering.gather(&header, window))
-                    .map_err(|refused| {
-                        self.gathering.scatter(refused.buffer, window);
-                        refused.reason
-                    })?,
-            }
-        } else {
-            let rendezvous = Rendezvous {
-                context: context_of(slot, send.serial),
-                source: window.advertise(),
-            };
-            send_rendezvous(&mut peer.sending, TagOpcode::Rendezvous, tag, rendezvous)?;
-            send.stage = Stage::Offered;
-        }
-        peer.credits.spend();
-        self.operations.order.remove(&mut peer.queued, slot);
-        if !eager {
-            self.operations.order.push(&mut peer.offered, slot);
-        }
-        Ok(())
-    }
-
-    /// Reads no bytes from each peer that owes an answer and has no request under way. Its card
-    /// answers that whatever its program is doing.
-    pub(super) fn test_connections(&mut self) {
-        for slot in self.peers.slab.slots() {
-            let is_silent = self.peers.slab.get(slot).is_some_and(|peer| {
-                matches!(peer.state, State::Connected)
-                    && peer.room == self.options.send_depth
-                    && peer.awaits_answer()
-            });
-            if is_silent
-                && let Some(Ok(nothing)) = self.gathering.headers.take().map(|it| it.part(..0))
-            {
-                let (peer, nowhere) = (&mut self.peers.slab[slot], RemoteKey::new(0));
-                let read =
-                    (peer.sending).read(Slot::NO_ID, nothing, RemoteSlice::new(0, 0, nowhere));
-                peer.room -= u32::from(read.is_ok());
-            }
-        }
-    }
-
+    /// A request of a peer's send queue has completed.
+    #[inline(always)]
     pub(super) fn on_request_done(&mut self, completion: Completion) {
-        let Some(peer) = self.peers.owner_of(completion.queue_pair()) else {
+        let Some(peer) = self.peers.of(&completion) else {
             return;
         };
-        let status = (completion.status()).map_err(|it| self.fail_peer(peer, PeerFault::Card(it)));
-        self.peers.slab[peer].room += 1;
-        if let Some(slot) = Slot::from_id(completion.id()) {
-            let (op, operation) = (completion.op(), &mut self.operations.slab[slot]);
-            let window = &mut operation.completion.window;
-            match completion.into_memory() {
-                Some(Held::List(list)) => self.gathering.scatter(list, window),
-                None => {}
-                lent => window.memory = lent,
-            }
-            match (op, status, &operation.stage) {
-                (Op::Read, Ok(()), &Stage::Fetching(rendezvous)) => {
-                    self.queue_reply(slot, Stage::Acknowledging(rendezvous));
-                }
-                (Op::Read, Err(error), _) => self.fail_receive(slot, error),
-                _ => self.operations.end_send(slot, status),
+        let (at, unserved) = (peer.id.slot(), peer.unserved);
+        let purpose = peer.outbox.complete(completion.id());
+        if !completion.is_ok() {
+            return self.on_request_failed(at, purpose, completion);
+        }
+        if peer.contact == Contact::Never {
+            peer.contact = Contact::Recent;
+        }
+        if let Purpose::Operation(slot) = purpose {
+            self.take_back_memory(slot, completion);
+            match self.operations.slab[slot].stage {
+                Stage::Fetching(rendezvous) => self.reply(slot, Stage::Acknowledging(rendezvous)),
+                _ => self.operations.report(slot),
             }
         }
-        self.serve(peer);
+        if unserved {
+            self.serve(at);
+        }
     }
 
-    pub(super) fn on_fin(&mut self, peer: Slot, context: u32) -> Result<(), PeerFault> {
-        let (peer, operations) = (&mut self.peers.slab[peer], &mut self.operations);
-        let slot = Slot::from_id((context % (1 << SLOT_BITS)).into()).filter(|&slot| {
-            operations.slab.get(slot).is_some_and(|send| {
-                matches!(send.stage, Stage::Offered)
-                    && send.envelope().peer == peer.id
-                    && context_of(slot, send.serial) == context
-            })
-        });
-        let slot = slot.ok_or(PeerFault::StrayFin)?;
-        operations.order.remove(&mut peer.offered, slot);
-        operations.end_send(slot, Ok(()));
-        Ok(())
+    #[inline(always)]
+    fn take_back_memory(&mut self, slot: Slot, completion: Completion) {
+        let window = &mut self.operations.slab[slot].completion.window;
+        match completion.into_memory() {
+            None => {}
+            Some(Held::List(list)) => self.gathering.scatter(list, window),
+            lent => window.memory = lent,
+        }
+    }
+
+    #[cold]
+    fn on_request_failed(&mut self, peer: Slot, purpose: Purpose, completion: Completion) {
+        let fault = (completion.status()).map_or_else(PeerFault::Card, |()| PeerFault::Stopped);
+        let error = self.fail_peer(peer, fault);
+        self.peers[peer].undelivered |= purpose != Purpose::Upkeep;
+        if let Purpose::Operation(slot) = purpose {
+            self.take_back_memory(slot, completion);
+            match self.operations.slab[slot].stage {
+                Stage::Fetching(_) => self.fail_receive(slot, error),
+                _ => self.fail_send(slot, error),
+            }
+        }
+        self.wind_down(peer);
+    }
+
+    /// Ends a send or an injected message that is in no list.
+    pub(super) fn fail_send(&mut self, slot: Slot, error: TagError) {
+        let send = &mut self.operations.slab[slot];
+        if let Stage::Injecting = send.stage {
+            return self.operations.end_injection(slot);
+        }
+        send.completion.status = Err(error);
+        self.operations.report(slot);
     }
 }

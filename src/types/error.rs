@@ -188,6 +188,12 @@ pub enum Error {
         /// The peer.
         peer: SocketAddr,
     },
+    /// A connection failed before all that was sent on it was known to have arrived.
+    #[error("some of what was sent may not have arrived: {reason}")]
+    Undelivered {
+        /// What ended the connection.
+        reason: String,
+    },
     /// A blocking call ran out of time.
     #[error("cannot {operation}: timed out")]
     TimedOut {

@@ -219,3 +219,86 @@ fn a_peer_that_is_no_tag_endpoint_is_refused_and_leaves_nothing_behind() -> Outc
         pair_from(net, server, client).map(drop)
     })
 }
+
+#[test]
+fn a_link_that_is_dropped_in_its_handshake_frees_its_peers_place() -> Outcome {
+    on_any_net(|net| {
+        let (mut server, mut client) = (endpoint(net.server, 4096)?, endpoint(net.client, 4096)?);
+        let mut listener = net.listen()?;
+        let options = net.client_options();
+        let route = cm::Route::resolve(listener.local_addr(), &options)?;
+        let connecting = route.start_tagged(&mut client, &options)?;
+        let request = listener.request_timeout(PATIENCE)?;
+        drop(request.start_tagged(&mut server, &net.server_options())?);
+        drop(connecting);
+        pair_from(net, server, client).map(drop)
+    })
+}
+
+#[test]
+fn a_link_that_is_dropped_later_ends_its_peer() -> Outcome {
+    on_any_net(|net| {
+        let [mut server, _client] = pair(net)?;
+        drop(server.link);
+        let event = server.endpoint.wait_timeout(PATIENCE)?;
+        assert!(matches!(
+            event,
+            tagged::Event::PeerFailed(_, PeerFault::Disconnected)
+        ));
+        Ok(())
+    })
+}
+
+#[test]
+fn a_link_does_not_keep_a_dropped_endpoints_source_readable() -> Outcome {
+    on_any_net(|net| {
+        let [mut server, mut client] = pair(net)?;
+        let source = filled(&mut client.pool, &[b'A'; LARGE]);
+        client.endpoint.send(1, client.link.peer(), 7, source)?;
+        // It comes behind the request.
+        drop(pass(&mut client, &mut server, b"")?);
+        drop(client.endpoint);
+        let _reused = [(); 4].map(|()| filled(&mut client.pool, &[b'X'; LARGE]));
+        let target = filled(&mut server.pool, b"");
+        server.endpoint.recv(2, 7, EXACT, target)?;
+        let received = server.endpoint.wait_timeout(PATIENCE)?.into_result();
+        assert!(matches!(received, Err(TagError::PeerFailed(_))));
+        Ok(())
+    })
+}
+
+#[test]
+fn tasks_connect_send_and_close() -> Outcome {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    on_any_net(|net| {
+        let (mut server, mut client) = (endpoint(net.server, 4096)?, endpoint(net.client, 4096)?);
+        let mut listener = net.listen()?;
+        let (address, mut pool) = (listener.local_addr(), net.server.pd.create_pool(1, 8)?);
+        let sending = async {
+            let options = net.client_options();
+            let mut link = cm::connect_tagged_async(address, &mut client, &options).await?;
+            (0..100u64).try_for_each(|tag| client.inject(link.peer(), tag, b"order"))?;
+            anyhow::Ok(link.close_async(&mut client).await?)
+        };
+        let serving = async {
+            let (request, options) = (listener.request_async().await?, net.server_options());
+            let mut link = request.accept_tagged_async(&mut server, &options).await?;
+            tokio::select! {
+                event = server.wait_async() => panic!("{event:?}"),
+                () = link.ready_async() => {}
+            }
+            assert_eq!(link.next_event(&mut server)?, Some(Event::Disconnected));
+            anyhow::Ok(link.peer())
+        };
+        let (sent, peer) = runtime.block_on(async { tokio::join!(sending, serving) });
+        let peer = sent.and(peer)?;
+        assert!(matches!(server.wait()?, tagged::Event::PeerFailed(..)));
+        for tag in 0..100 {
+            server.recv_from(tag, peer, tag, EXACT, filled(&mut pool, b""))?;
+            assert_eq!(server.wait()?.into_result()?.data(), b"order");
+        }
+        Ok(())
+    })
+}

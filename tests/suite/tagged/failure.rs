@@ -1,13 +1,14 @@
 //! Peers, lists and cards that fail.
 
 use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
 use mlx5_direct::sim::{Defect, Fault, Profile};
 use mlx5_direct::tagged::{ANY, EXACT, Event, PeerFault, TagError, TagRefusal};
 use mlx5_direct::{Cause, Error};
 
-use super::{BIG, HUB, LONG, Star, in_each_mode, options, stepped};
-use crate::harness::{Outcome, filled};
+use super::{BIG, HUB, LONG, Star, in_each_mode, options, shares_only, stepped};
+use crate::harness::{Outcome, PATIENCE, filled};
 
 /// The ids of the hub's next `count` events, which must all be failures that return their buffers.
 #[track_caller]
@@ -25,13 +26,13 @@ fn failures(star: &mut Star, count: usize) -> BTreeSet<u64> {
 
 #[test]
 fn a_dead_peer_fails_its_own_operations_and_no_others() -> Outcome {
-    in_each_mode(options().credits(2), 2, |star, _| {
+    in_each_mode(shares_only(1).eager_limit(32), 2, |star, _| {
         let dead = star[HUB].peers[1];
-        // Two wait for their FINs and two for credits, so only a test of the connection can tell.
+        // One waits for its FIN and three for credits, so only a test of the connection can tell.
         (0..4).for_each(|id| star[HUB].send_to(1, id, 1, LONG));
         star[HUB].send_to(0, 4, 1, LONG);
         star[HUB].recv(5, 2, EXACT, BIG);
-        star.until_waiting(2, 2);
+        star.until_waiting(2, 1);
         star.nodes.pop();
 
         assert_eq!(failures(star, 4), (0..4).collect());
@@ -147,8 +148,8 @@ fn a_card_that_matches_wrongly_stops_the_endpoint() -> Outcome {
         (1..=2).for_each(|tag| _ = star[HUB].recv(tag, tag, EXACT, BIG));
         star.run_card();
         star[1].send(3, 1, 8);
-        assert_eq!(star.fault(HUB, star[HUB].peers[0]), PeerFault::Stopped);
         (1..=2).for_each(|id| assert_eq!(star.received(HUB, id).status(), Err(TagError::Stopped)));
+        assert_eq!(star.fault(HUB, star[HUB].peers[0]), PeerFault::Stopped);
         let error = star[HUB].endpoint.check_health().unwrap_err();
         assert!(error.to_string().contains("wrong receive"), "{error}");
         Ok(())
@@ -163,6 +164,85 @@ fn dropping_a_busy_endpoint_returns_its_buffers_to_their_pool() -> Outcome {
         let hub = star.nodes.remove(HUB);
         drop(hub.endpoint);
         assert_eq!(hub.pool.available(), hub.pool.count());
+        Ok(())
+    })
+}
+
+#[test]
+fn a_dropped_endpoint_is_dead_to_its_peers_even_if_its_queue_pairs_live_on() -> Outcome {
+    in_each_mode(options(), 1, |star, _| {
+        star[1].send(1, 7, LONG);
+        star.until_waiting(HUB, 1);
+        let mut gone = star.nodes.remove(1);
+        let (sending, receiving) = gone.endpoint.queue_pairs(gone.peers[0])?;
+        let _alive = (sending.clone(), receiving.clone());
+        drop(gone.endpoint);
+        let reused: Vec<_> = std::iter::from_fn(|| gone.pool.take()).collect();
+        assert_eq!(reused.len(), gone.pool.count());
+
+        star[HUB].recv(2, 7, EXACT, BIG);
+        star[HUB].send(3, 7, 8);
+        assert_eq!(failures(star, 2), [2, 3].into());
+        Ok(())
+    })
+}
+
+#[test]
+fn a_wait_that_always_has_an_event_finds_a_dead_peer() -> Outcome {
+    let options = options().keepalive(Some(Duration::from_millis(20)));
+    in_each_mode(options, 1, |star, _| {
+        star[HUB].send(1, 7, LONG);
+        star.until_waiting(1, 1);
+        star.nodes.pop();
+        let (hub, start) = (&mut star[HUB], Instant::now());
+        while start.elapsed() < PATIENCE {
+            let handle = hub.recv(2, 0, ANY, 8);
+            hub.endpoint.cancel(handle);
+            // This reads the CQ, as the polls of a server with real traffic do.
+            hub.endpoint.probe(0, ANY);
+            if let Event::Sent(done) = hub.endpoint.wait()? {
+                assert!(matches!(done.status(), Err(TagError::PeerFailed(_))));
+                return Ok(());
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        anyhow::bail!("the send to the dead peer is still pending")
+    })
+}
+
+#[test]
+fn an_endpoint_that_only_receives_finds_a_dead_peer() -> Outcome {
+    in_each_mode(options(), 1, |star, _| {
+        star.check_link(1);
+        star[HUB].recv(1, 0, ANY, BIG);
+        star.nodes.pop();
+        let event = star[HUB].endpoint.wait_timeout(PATIENCE)?;
+        assert!(matches!(event, Event::PeerFailed(_, PeerFault::Card(_))));
+        assert_eq!(star[HUB].counts().receives, 1);
+        Ok(())
+    })
+}
+
+#[test]
+fn another_domains_memory_is_refused_and_the_connection_lives() -> Outcome {
+    in_each_mode(options(), 1, |star, rig| {
+        let (other, peer) = (rig.a.pd.device().create_pd()?, star[HUB].peers[0]);
+        let mut pool = other.create_pool(1, BIG)?;
+        let region = other.create_region(BIG, mlx5_direct::Access::REMOTE_READ)?;
+        let (hub, buffer) = (&mut star[HUB].endpoint, filled(&mut pool, &[0; 200]));
+        let sent = hub.send(1, peer, 0, buffer).unwrap_err();
+        let received = hub.recv(2, 0, ANY, sent.buffer).unwrap_err();
+        let reasons = [
+            sent.reason,
+            received.reason,
+            (hub.send(3, peer, 0, received.buffer.freeze()).unwrap_err()).reason,
+            (hub.send(4, peer, 0, region.clone().part(..)?).unwrap_err()).reason,
+            (hub.recv_from(5, peer, 0, ANY, region.part(..)?)
+                .unwrap_err())
+            .reason,
+        ];
+        assert_eq!(reasons, [TagRefusal::WrongDomain; 5]);
+        star.check_link(1);
         Ok(())
     })
 }

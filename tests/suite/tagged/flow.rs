@@ -1,10 +1,10 @@
 //! Capacities, floods and back-pressure.
 
 use mlx5_direct::sim::Profile;
-use mlx5_direct::tagged::{ANY, EXACT, TagMode, TagRefusal};
+use mlx5_direct::tagged::{ANY, EXACT, Event, TagEndpoint, TagMode, TagOptions, TagRefusal};
 
-use super::{BIG, EAGER_LIMIT, HUB, LONG, Star, in_each_mode, options, stepped};
-use crate::harness::{Outcome, filled};
+use super::{BIG, EAGER_LIMIT, HUB, LONG, Star, in_each_mode, options, shares_only, stepped};
+use crate::harness::{Outcome, filled, pattern};
 
 #[test]
 fn a_full_endpoint_refuses_and_hands_the_buffer_back() -> Outcome {
@@ -28,10 +28,12 @@ fn a_full_endpoint_refuses_and_hands_the_buffer_back() -> Outcome {
 #[test]
 fn a_flood_waits_at_its_sender_while_other_messages_and_fins_get_through() -> Outcome {
     const FLOOD: u64 = 200;
-    in_each_mode(options().peers(2).credits(4), 2, |star, _| {
+    in_each_mode(shares_only(4).peers(2), 2, |star, _| {
         (0..FLOOD).for_each(|id| star[1].send(id, 1, EAGER_LIMIT));
         (0..4).for_each(|id| drop(star.sent(1, id)));
-        star.until_waiting(HUB, 4);
+        star.held_back(HUB, star[HUB].peers[0]);
+        let counts = star[HUB].counts();
+        assert_eq!((counts.waiting, counts.held_back), (4, 1));
         star.check_link(2);
         // The flooder's own FINs pass its queued sends, from the card and from software.
         for waits in [false, true] {
@@ -53,11 +55,137 @@ fn a_flood_waits_at_its_sender_while_other_messages_and_fins_get_through() -> Ou
     })
 }
 
+/// Has a spoke inject 8-byte messages with the next tags until its endpoint is full for good.
+fn flood(star: &mut Star, spoke: usize, tags: &mut std::ops::RangeFrom<u64>) {
+    let peer = star[spoke].peers[0];
+    loop {
+        let first = tags.start;
+        while (star[spoke].endpoint).inject(peer, tags.start, &tags.start.to_le_bytes()) == Ok(()) {
+            tags.next();
+        }
+        let queued = star[spoke].counts().sends;
+        for node in [HUB, spoke, HUB, spoke] {
+            star.run_card();
+            star[node].endpoint.probe(0, ANY);
+        }
+        if tags.start == first && star[spoke].counts().sends == queued {
+            return;
+        }
+    }
+}
+
+#[test]
+fn ten_thousand_short_messages_from_one_peer_can_be_received_last_first() -> Outcome {
+    for options in [0, 127].map(|size| TagOptions::default().list_size(size)) {
+        stepped(0, Profile::infiniband(), options, 2, |star, _| {
+            let (mut tags, peer) = (0.., star[HUB].peers[0]);
+            flood(star, 1, &mut tags);
+            star.held_back(HUB, peer);
+            let counts = star[HUB].counts();
+            assert!(
+                counts.waiting >= 10_000 && counts.held_back == 1,
+                "{counts:?}"
+            );
+            let memory = star[HUB].endpoint.options().waiting_memory();
+            assert!(counts.waiting as usize * 256 <= memory);
+
+            // The other peer has its share still.
+            (0..32).for_each(|id| star[2].send(id, !0, BIG));
+            star.until_waiting(HUB, counts.waiting + 32);
+
+            let waiting = u64::from(counts.waiting);
+            for tag in (0..waiting).rev().chain(waiting..tags.start) {
+                star[HUB].recv(tag, tag, EXACT, 8);
+                assert_eq!(star.received(HUB, tag).data(), tag.to_le_bytes());
+            }
+            assert_eq!(star[HUB].counts().waiting, 32);
+            assert_eq!(star[1].counts().sends, 0);
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn what_one_peer_repays_goes_to_another_that_is_held_back() -> Outcome {
+    let options = shares_only(2).borrowable_memory(100 * 256).sends(8);
+    stepped(0, Profile::infiniband(), options, 2, |star, _| {
+        for spoke in [1, 2] {
+            flood(star, spoke, &mut (0..));
+            star.held_back(HUB, star[HUB].peers[spoke - 1]);
+        }
+        let counts = star[HUB].counts();
+        assert!((104..=108).contains(&counts.waiting) && counts.held_back == 2);
+        let greedy = star[HUB].peers[0];
+        star[HUB].endpoint.remove_peer(greedy)?;
+        star.until(|star| (star[2].counts().sends == 0).then_some(()));
+        assert_eq!(star[HUB].counts().held_back, 0);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_slow_receiver_hears_once_that_its_peer_is_held_back() -> Outcome {
+    let options = shares_only(2).borrowable_memory(40 * 256).sends(8);
+    stepped(0, Profile::infiniband(), options, 1, |star, _| {
+        let (mut tags, mut notices) = (0.., 0);
+        // It takes one message at a time, but once it catches up.
+        for burst in [1, 1, 1, 1, 1, 40, 1, 1] {
+            flood(star, 1, &mut tags);
+            assert_eq!(star[HUB].counts().held_back, 1);
+            (0..burst).for_each(|id| _ = star[HUB].recv(id, 0, ANY, 8));
+            let events = std::iter::from_fn(|| star[HUB].endpoint.poll());
+            notices += (events.filter(|it| matches!(it, Event::PeerHeldBack(_)))).count();
+        }
+        assert_eq!(notices, 2);
+        Ok(())
+    })
+}
+
+#[test]
+fn injected_messages_keep_their_place_among_sends_and_give_no_event() -> Outcome {
+    const LONGEST: usize = TagEndpoint::MAX_INJECT;
+    in_each_mode(options().credits(4).send_depth(4), 1, |star, _| {
+        let peer = star[1].peers[0];
+        let too_long = star[1].endpoint.inject(peer, 0, &[0; LONGEST + 1]);
+        let (len, limit) = (LONGEST + 1, LONGEST as u32);
+        assert_eq!(too_long, Err(TagRefusal::TooLongToInject { len, limit }));
+        for id in 0..=LONGEST as u64 {
+            match id % 10 {
+                9 => star[1].send(id, 1, id as usize),
+                _ => (star[1].endpoint).inject(peer, 1, &pattern(id, id as usize))?,
+            }
+        }
+        for id in 0..=LONGEST as u64 {
+            star[HUB].recv(id, 1, EXACT, BIG);
+            drop(star.expect(HUB, id, id, id as usize));
+        }
+        (0..7).for_each(|tens| drop(star.sent(1, 10 * tens + 9)));
+        assert!(star[1].endpoint.poll().is_none());
+        assert_eq!(star[1].counts().sends, 0);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_waiting_message_of_any_length_is_kept_whole() -> Outcome {
+    in_each_mode(options().eager_limit(BIG as u32), 1, |star, _| {
+        let lengths = [0, 32, 33, 255, 256, 257, 512, 1000, BIG - 1, BIG];
+        (lengths.iter()).for_each(|&len| star[1].send(len as u64, len as u64, len));
+        star.until_waiting(HUB, lengths.len() as u32);
+        for len in lengths.into_iter().rev() {
+            star[HUB].recv(1, len as u64, EXACT, len);
+            drop(star.expect(HUB, 1, len as u64, len));
+        }
+        Ok(())
+    })
+}
+
 #[test]
 fn one_free_credit_keeps_a_peer_going() -> Outcome {
-    in_each_mode(options().credits(8).send_depth(1), 1, |star, _| {
+    in_each_mode(shares_only(8).send_depth(1), 1, |star, _| {
         for id in 0..7 {
-            star[1].send(id, 1, 8);
+            star[1].send(id, 1, EAGER_LIMIT);
             drop(star.sent(1, id));
         }
         (0..10).for_each(|_| star.check_link(1));

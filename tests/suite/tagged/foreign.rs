@@ -6,7 +6,7 @@ use mlx5_direct::{
     BadTagHeader, Cause, PoolOptions, QpOptions, RendezvousHeader, TagHeader, TagOpcode,
 };
 
-use super::{BIG, EAGER_LIMIT, HUB, LONG, Star, in_each_mode, options, stepped};
+use super::{BIG, EAGER_LIMIT, HUB, LONG, Star, in_each_mode, options, shares_only, stepped};
 use crate::harness::{ALL_ACCESS, End, Outcome, Rig, connect, filled, pattern};
 
 const FOREIGN: PeerTerms = PeerTerms::foreign(EAGER_LIMIT as u32);
@@ -29,6 +29,11 @@ impl Stranger {
     fn send(&mut self, bytes: &[u8]) -> Outcome {
         let buffer = filled(&mut self.end.pool, bytes);
         Ok(self.end.qp.sender().send(0, buffer)?)
+    }
+
+    fn flood(&mut self, count: u64) -> Outcome {
+        let sender = self.end.qp.sender();
+        Ok((0..count).try_for_each(|id| sender.send_inline(0, &eager(1, id, 8)))?)
     }
 
     /// The next message to the stranger.
@@ -112,18 +117,63 @@ fn both_kinds_of_message_pass_both_ways_on_the_standard_headers() -> Outcome {
 }
 
 #[test]
-fn a_foreign_flood_stops_at_the_memory_limit_and_loses_nothing() -> Outcome {
-    let limited = options().peers(1).credits(4);
-    let buffers = limited.unexpected_buffers() as u32;
+fn a_lone_foreign_peers_flood_is_slowed_and_loses_nothing() -> Outcome {
+    let limited = shares_only(4).peers(1).borrowable_memory(150 * 256);
+    let most = limited.waiting_memory() as u32 / 256;
     in_each_mode(limited, 0, |star, rig| {
         let mut stranger = Stranger::new(star, rig, FOREIGN)?;
-        (0..200).try_for_each(|id| stranger.send(&eager(1, id, 8)))?;
-        star.until_waiting(HUB, buffers);
-        for id in 0..200 {
-            assert!(star[HUB].counts().waiting <= buffers);
+        stranger.flood(250)?;
+        star.held_back(HUB, stranger.peer);
+        for id in 0..250 {
+            assert!(star[HUB].counts().waiting <= most);
             star[HUB].recv(id, 1, EXACT, BIG);
             drop(star.expect(HUB, id, id, 8));
         }
+        assert_eq!(star[HUB].counts().held_back, 0);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_foreign_flood_among_other_peers_fails_its_sender_alone() -> Outcome {
+    in_each_mode(
+        shares_only(4).borrowable_memory(10 * 256),
+        1,
+        |star, rig| {
+            let mut stranger = Stranger::new(star, rig, FOREIGN)?;
+            stranger.flood(250)?;
+            assert_eq!(star.fault(HUB, stranger.peer), PeerFault::Flooded);
+            // Its share of eight blocks, and the ten that it could borrow.
+            assert_eq!(star[HUB].counts().waiting, 18);
+            (0..4).for_each(|id| star[1].send(id, 2, EAGER_LIMIT));
+            star.until_waiting(HUB, 22);
+            for id in 0..18 {
+                star[HUB].recv(id, 1, EXACT, BIG);
+                drop(star.expect(HUB, id, id, 8));
+            }
+            Ok(())
+        },
+    )
+}
+
+/// The stranger does what 0.1.0 does: it spends one credit on each message, and takes no more back
+/// than it has spent.
+#[test]
+fn a_peer_that_only_counts_credits_gets_the_same_room() -> Outcome {
+    in_each_mode(options().credits(4), 0, |star, rig| {
+        let terms = PeerTerms::from_bytes(b"m5t\x01\0\0\x01\0\0\0\0\x04")?;
+        let (mut stranger, mut credits) = (Stranger::new(star, rig, terms)?, 4);
+        for id in 0..100 {
+            if credits == 0 {
+                let (header, _) = TagHeader::parse(&stranger.message(star)).map(|it| (it.0, ()))?;
+                assert_eq!(header.tag.to_be_bytes(), *b"m5credit");
+                credits = header.context;
+                assert!((1..=4).contains(&credits));
+            }
+            stranger.send(&eager(1, id, 8))?;
+            credits -= 1;
+        }
+        star.until_waiting(HUB, 100);
         Ok(())
     })
 }
@@ -190,10 +240,11 @@ fn a_fin_cannot_end_a_rendezvous_with_another_peer() -> Outcome {
 
 #[test]
 fn a_peer_that_overdraws_its_credits_fails_alone() -> Outcome {
-    in_each_mode(options().credits(4), 1, |star, rig| {
+    in_each_mode(shares_only(4), 1, |star, rig| {
         let terms = star[HUB].endpoint.terms();
         let mut stranger = Stranger::new(star, rig, terms)?;
-        (0..40).try_for_each(|id| stranger.send(&eager(1, id, 8)))?;
+        (0..40).try_for_each(|id| stranger.send(&eager(1, id, EAGER_LIMIT)))?;
+        star.held_back(HUB, stranger.peer);
         assert_eq!(star.fault(HUB, stranger.peer), PeerFault::Credits);
         star.check_link(1);
         assert_eq!(star[HUB].counts().waiting, 4);

@@ -1,11 +1,13 @@
 //! The tag endpoint.
 
+mod closing;
 mod failure;
 mod flow;
 mod foreign;
 mod libibverbs;
 mod matching;
 mod model;
+mod one_peer;
 mod reference;
 mod set_up;
 
@@ -33,6 +35,11 @@ fn options() -> TagOptions {
         .peers(4)
         .eager_limit(EAGER_LIMIT as u32)
         .keepalive(Some(Duration::ZERO))
+}
+
+/// Each peer has its share alone, in which `credits` messages of the eager limit can wait.
+fn shares_only(credits: u32) -> TagOptions {
+    options().credits(credits).borrowable_memory(0)
 }
 
 /// An endpoint, with buffers that its peers may read.
@@ -154,7 +161,7 @@ impl Star {
 
     #[track_caller]
     fn received(&mut self, node: usize, id: u64) -> TagCompletion {
-        match self.next(node) {
+        match self.next_completion(node) {
             Event::Received(done) if done.id() == id => done,
             other => panic!("{other:?} instead of receive {id}"),
         }
@@ -162,7 +169,7 @@ impl Star {
 
     #[track_caller]
     fn sent(&mut self, node: usize, id: u64) -> TagCompletion {
-        match self.next(node) {
+        match self.next_completion(node) {
             Event::Sent(done) if done.id() == id => done,
             other => panic!("{other:?} instead of send {id}"),
         }
@@ -174,6 +181,21 @@ impl Star {
             Event::PeerFailed(failed, fault) if failed == peer => fault,
             other => panic!("{other:?} instead of the end of {peer:?}"),
         }
+    }
+
+    #[track_caller]
+    fn held_back(&mut self, node: usize, peer: PeerId) {
+        match self.next(node) {
+            Event::PeerHeldBack(held) if held == peer => {}
+            other => panic!("{other:?} instead of {peer:?} being held back"),
+        }
+    }
+
+    /// The next event that is about an operation.
+    #[track_caller]
+    fn next_completion(&mut self, node: usize) -> Event {
+        let is_completion = |event: &Event| !matches!(event, Event::PeerHeldBack(_));
+        self.until(|star| star[node].endpoint.poll().filter(is_completion))
     }
 
     /// The next event is that receive `id` has what `send` sent.

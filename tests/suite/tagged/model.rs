@@ -21,6 +21,9 @@ const MASKS: [u64; 6] = [EXACT, EXACT, EXACT, ANY, 1, 6];
 /// The sends, receives, cancels and probes of one episode, before it winds down.
 const EPISODE: u64 = 150;
 
+/// Messages of this length go by `inject`.
+const INJECTED: usize = 40;
+
 /// A send or receive that has not completed.
 struct Open {
     address: *const u8,
@@ -37,6 +40,8 @@ struct Episode<'a> {
     open: HashMap<(usize, u64), Open>,
     handles: Vec<(usize, usize, ReceiveHandle)>,
     operations: u64,
+    /// How often a peer was reported held back.
+    holds: u64,
     /// Operations may fail, so only their return is checked.
     faulty: bool,
 }
@@ -52,7 +57,16 @@ impl Episode<'_> {
 
     fn pattern(&mut self) -> Pattern {
         let (tag, mask) = (self.below(6) as u64, self.pick(&MASKS));
-        Pattern { tag, mask }
+        Pattern::any_sender(tag, mask)
+    }
+
+    /// A pattern for a receive or probe at `to`, which now and then names `from`.
+    fn wanted(&mut self, from: usize) -> Pattern {
+        let from = (self.below(5) == 0).then_some(from);
+        Pattern {
+            from,
+            ..self.pattern()
+        }
     }
 
     /// The seed of a message's bytes, and the id of its send.
@@ -63,16 +77,22 @@ impl Episode<'_> {
     fn send(&mut self, from: usize, to: usize, tag: u64, len: usize) {
         let (history, node) = (&mut self.histories[to], &mut self.star[from]);
         let id = Self::message_id(to, history.messages.len());
-        let buffer = filled(&mut node.pool, &pattern(id, len));
-        let (address, peer) = (buffer.as_ptr(), node.peers[to.saturating_sub(1)]);
-        if let Err(refused) = node.endpoint.send(id, peer, tag, buffer) {
-            return assert!(self.faulty, "{refused}");
+        let peer = node.peers[to.saturating_sub(1)];
+        if len == INJECTED {
+            if let Err(refusal) = node.endpoint.inject(peer, tag, &pattern(id, len)) {
+                return assert!(self.faulty, "{refusal}");
+            }
+        } else {
+            let buffer = filled(&mut node.pool, &pattern(id, len));
+            let (address, receive) = (buffer.as_ptr(), None);
+            if let Err(refused) = node.endpoint.send(id, peer, tag, buffer) {
+                return assert!(self.faulty, "{refused}");
+            }
+            self.open.insert((from, id), Open { address, receive });
         }
         history.steps.push(Step::Sent(history.messages.len()));
         history.messages.push(Message { from, tag, len });
         history.taken_by.push(None);
-        let receive = None;
-        self.open.insert((from, id), Open { address, receive });
         self.operations += 1;
     }
 
@@ -81,10 +101,12 @@ impl Episode<'_> {
         let (index, buffer) = (history.receives.len(), filled(&mut node.pool, &[]));
         let address = buffer.as_ptr();
         let target = buffer.part(..capacity).expect("a part");
-        let handle = match node
-            .endpoint
-            .recv(index as u64, wanted.tag, wanted.mask, target)
-        {
+        let (id, Pattern { tag, mask, from }) = (index as u64, wanted);
+        let posted = match from.map(|from| node.peers[from.saturating_sub(1)]) {
+            Some(peer) => node.endpoint.recv_from(id, peer, tag, mask, target),
+            None => node.endpoint.recv(id, tag, mask, target),
+        };
+        let handle = match posted {
             Ok(handle) => handle,
             Err(refused) => return assert!(self.faulty, "{refused}"),
         };
@@ -110,9 +132,12 @@ impl Episode<'_> {
         Message { from, tag, len }
     }
 
-    fn probe(&mut self, at: usize) {
-        let wanted = self.pattern();
-        let seen = self.star[at].endpoint.probe(wanted.tag, wanted.mask);
+    fn probe(&mut self, at: usize, from: usize) {
+        let (wanted, node) = (self.wanted(from), &mut self.star[at]);
+        let seen = match wanted.from.map(|from| node.peers[from.saturating_sub(1)]) {
+            Some(peer) => node.endpoint.probe_from(peer, wanted.tag, wanted.mask),
+            None => node.endpoint.probe(wanted.tag, wanted.mask),
+        };
         let seen = seen.map(|envelope| Self::message_of(at, envelope));
         self.histories[at].steps.push(Step::Probed(wanted, seen));
         self.operations += 1;
@@ -123,6 +148,10 @@ impl Episode<'_> {
         let done = match self.star[at].endpoint.poll() {
             None => return Ok(false),
             Some(Event::Sent(done) | Event::Received(done)) => done,
+            Some(Event::PeerHeldBack(_)) => {
+                self.holds += 1;
+                return Ok(true);
+            }
             Some(_) if self.faulty => return Ok(true),
             Some(other) => bail!("{other:?}"),
         };
@@ -185,20 +214,29 @@ impl Episode<'_> {
         let (from, to) = self.pick(&[(spoke, HUB), (spoke, HUB), (spoke, HUB), (HUB, spoke)]);
         match self.below(20) {
             0..4 => {
-                let len = self.pick(&[0, 8, 8, 100, EAGER_LIMIT, EAGER_LIMIT + 1, 1500]);
+                let len = self.pick(&[
+                    0,
+                    8,
+                    INJECTED,
+                    INJECTED,
+                    100,
+                    EAGER_LIMIT,
+                    EAGER_LIMIT + 1,
+                    1500,
+                ]);
                 let tag = self.pattern().tag;
                 self.send(from, to, tag, len);
             }
             4..8 => {
                 let capacity = self.pick(&[8, 200, EAGER_LIMIT, 1000, LONG, BIG, BIG, BIG]);
-                let wanted = self.pattern();
+                let wanted = self.wanted(from);
                 self.recv(to, wanted, capacity);
             }
             8 if !self.handles.is_empty() => {
                 let back = self.below(self.handles.len().min(8));
                 self.cancel(self.handles[self.handles.len() - 1 - back]);
             }
-            9 if self.below(3) == 0 => self.probe(to),
+            9 if self.below(3) == 0 => self.probe(to, from),
             10 if self.below(20) == 0 => self.settle()?,
             11..15 => {
                 let at = self.pick(&[from, to]);
@@ -218,7 +256,8 @@ impl Episode<'_> {
             .count() as u32
     }
 
-    /// Runs until nothing moves. Every message that has a credit must then be waiting or complete.
+    /// Runs until nothing moves. Every message must then be waiting or complete, unless its sender has
+    /// used its share and is known to be held back.
     fn settle(&mut self) -> Outcome {
         let mut still = 0;
         while still < 3 {
@@ -232,13 +271,14 @@ impl Episode<'_> {
         }
         for (to, node) in self.star.iter().enumerate().filter(|_| !self.faulty) {
             let credits = node.endpoint.options().credits;
-            let due: u32 = (0..=SPOKES)
-                .map(|from| self.undelivered(from, to).min(credits))
-                .sum();
+            let undelivered = (0..=SPOKES).map(|from| self.undelivered(from, to));
+            let due: u32 = undelivered.clone().map(|it| it.min(credits)).sum();
+            let (all, counts) = (undelivered.sum(), node.counts());
             ensure!(
-                node.counts().waiting == due,
-                "node {to} has {:?}, not {due}",
-                node.counts()
+                counts.waiting == all
+                    || (due..all).contains(&counts.waiting)
+                        && counts.held_back * self.holds as u32 != 0,
+                "node {to} has {counts:?}, with {all} undelivered"
             );
         }
         Ok(())
@@ -256,7 +296,7 @@ impl Episode<'_> {
         self.settle()?;
         while let Some(at) = self.star.iter().position(|node| node.counts().waiting != 0) {
             for _ in 0..self.star[at].counts().waiting {
-                self.recv(at, Pattern { tag: 0, mask: ANY }, BIG);
+                self.recv(at, Pattern::any_sender(0, ANY), BIG);
             }
             self.settle()?;
         }
@@ -267,14 +307,7 @@ impl Episode<'_> {
     fn check_that_the_card_resumes(&mut self) -> Outcome {
         self.send(1, HUB, 0, 8);
         self.fabric.run_until_idle();
-        self.recv(
-            HUB,
-            Pattern {
-                tag: 1,
-                mask: EXACT,
-            },
-            BIG,
-        );
+        self.recv(HUB, Pattern::any_sender(1, EXACT), BIG);
         self.settle()?;
         self.take_all_messages()?;
         let before = self.star[HUB].counts().card_matches;
@@ -322,6 +355,7 @@ fn episode(seed: u64, script: impl FnOnce(&mut Episode) -> Outcome) -> Outcome {
         .offload_threshold(0)
         .list_size(pick(&[1, 3, 7, 31]))
         .credits(pick(&[1, 2, 5, 16]))
+        .borrowable_memory(pick(&[0, 0, 1024, 8192]) as usize)
         .send_depth(pick(&[1, 3, 16]));
     let outcome = stepped(seed, profile, options, SPOKES, |star, rig| {
         script(&mut Episode {
@@ -332,6 +366,7 @@ fn episode(seed: u64, script: impl FnOnce(&mut Episode) -> Outcome) -> Outcome {
             open: HashMap::new(),
             handles: Vec::new(),
             operations: 0,
+            holds: 0,
             faulty: false,
         })
     });
@@ -358,7 +393,7 @@ fn seeds(episodes: u64) -> anyhow::Result<impl Iterator<Item = u64>> {
 
 #[test]
 fn every_outcome_is_one_that_the_reference_matcher_allows() -> Outcome {
-    let (mut operations, mut by_card, mut by_software) = (0, 0, 0);
+    let (mut operations, mut by_card, mut by_software, mut holds) = (0, 0, 0, 0);
     for seed in seeds(640)? {
         episode(seed, |run| {
             run.run_to(EPISODE)?;
@@ -368,14 +403,17 @@ fn every_outcome_is_one_that_the_reference_matcher_allows() -> Outcome {
             run.check_returns()?;
             for Node { endpoint, pool, .. } in run.star.iter() {
                 ensure!(pool.available() == pool.count());
+                ensure!(endpoint.statistics().sends + endpoint.statistics().held_back == 0);
                 by_card += endpoint.statistics().card_matches;
                 by_software += endpoint.statistics().software_matches;
             }
             operations += run.operations;
+            holds += run.holds;
             run.histories.iter().try_for_each(History::check)
         })?;
     }
     println!("{operations} operations: {by_card} matches by the card, {by_software} in software");
+    println!("{holds} peers were held back");
     Ok(())
 }
 

@@ -11,6 +11,7 @@ use anyhow::ensure;
 pub struct Pattern {
     pub tag: u64,
     pub mask: u64,
+    pub from: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,8 +22,13 @@ pub struct Message {
 }
 
 impl Pattern {
+    pub fn any_sender(tag: u64, mask: u64) -> Self {
+        let from = None;
+        Self { tag, mask, from }
+    }
+
     fn takes(self, message: Message) -> bool {
-        (self.tag ^ message.tag) & self.mask == 0
+        (self.tag ^ message.tag) & self.mask == 0 && self.from.is_none_or(|it| it == message.from)
     }
 }
 
@@ -203,7 +209,7 @@ impl History {
 #[test]
 fn the_check_refuses_what_mpi_forbids() {
     use Step::*;
-    let any = Pattern { tag: 0, mask: 0 };
+    let any = Pattern::any_sender(0, 0);
     let allows = |senders: [usize; 2], took: &[Option<usize>], steps: &[Step]| {
         let history = History {
             steps: steps.to_vec(),

@@ -41,23 +41,16 @@ fn the_mode_follows_the_card_and_the_options() -> Outcome {
 
 #[test]
 fn a_port_that_refuses_a_tag_list_matches_in_software() -> Outcome {
-    stepped(
-        0,
-        Profile::roce().tag_matching(true),
-        options(),
-        0,
-        |_, rig| {
-            rig.a
-                .card()
-                .fabric()
-                .fail_next("CREATE_SRQ", libc::EOPNOTSUPP);
-            assert_eq!(
-                rig.a.pd.create_tag_endpoint(&options())?.mode(),
-                TagMode::Software
-            );
-            Ok(())
-        },
-    )
+    let profile = Profile::roce().tag_matching(true);
+    stepped(0, profile, options(), 0, |_, rig| {
+        // The kernel gives the first, and makes the others of the firmware's refusals.
+        for errno in [libc::EOPNOTSUPP, libc::EINVAL, libc::EIO] {
+            rig.a.card().fabric().fail_next("CREATE_SRQ", errno);
+            let endpoint = rig.a.pd.create_tag_endpoint(&options())?;
+            assert_eq!(endpoint.mode(), TagMode::Software);
+        }
+        Ok(())
+    })
 }
 
 #[test]
@@ -94,6 +87,11 @@ fn bad_options_name_their_field() -> Outcome {
                 "eager_limit is 4294967295, over",
             ),
             (base().peers(1 << 16).credits(1 << 20), "peers × credits"),
+            (base().borrowable_memory(usize::MAX), "borrowable_memory is"),
+            (
+                base().peers(1 << 11).credits(1 << 11).eager_limit(1 << 20),
+                "waiting_memory() is",
+            ),
         ] {
             let error = rig
                 .a
@@ -102,6 +100,20 @@ fn bad_options_name_their_field() -> Outcome {
                 .unwrap_err()
                 .to_string();
             assert!(error.contains(complaint), "{error}");
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn the_largest_options_give_an_endpoint_or_an_error() -> Outcome {
+    stepped(0, Profile::infiniband(), options(), 0, |_, rig| {
+        let largest = options().receives(1 << 22).sends(1 << 20);
+        for options in [largest.clone(), largest.borrowable_memory(1 << 37)] {
+            match rig.a.pd.create_tag_endpoint(&options) {
+                Ok(mut endpoint) => assert!(endpoint.poll().is_none()),
+                Err(error) => assert_eq!(error.errno(), Some(libc::ENOMEM)),
+            }
         }
         Ok(())
     })

@@ -1,0 +1,178 @@
+//! The end of a peer. It goes in steps, so that nothing which had arrived is lost, and no memory is
+//! given back while the peer can reach it:
+//!
+//! 1. Its queue pairs are stopped.
+//! 2. The CQ is emptied of what they had received, FINs included. The peer is then *quiet*.
+//! 3. Once the card has given its requests back too, what still waits for the peer fails.
+//! 4. Its end is reported, after the receives that its messages took.
+
+use super::engine::Engine;
+use super::event::{PeerFault, TagError};
+use super::keyed::Pattern;
+use super::lists::Slot;
+use super::operation::Stage;
+use super::peer::{Ending, Peer, Silence, State};
+use crate::types::{Error, QpAttributes, QpState, Refusal};
+
+impl Engine {
+    /// Ends the connection, unless it has ended already, and gives the first reason.
+    #[cold]
+    pub(super) fn fail_peer(&mut self, slot: Slot, fault: PeerFault) -> TagError {
+        let peer = &mut self.peers[slot];
+        if let Some(first) = peer.fault() {
+            return TagError::PeerFailed(first);
+        }
+        peer.unserved = true;
+        peer.state = State::Ended(Ending {
+            fault,
+            silence: Silence::Running,
+            reported: false,
+            removed: false,
+        });
+        self.stop(slot, false);
+        self.review(slot);
+        self.wind_down(slot);
+        TagError::PeerFailed(fault)
+    }
+
+    /// Stops the queue pairs of a peer that has ended, unless a failure of the card has.
+    fn stop(&mut self, slot: Slot, card_failed: bool) {
+        let peer = &mut self.peers[slot];
+        let is_running = matches!(&peer.state, State::Ended(it) if it.silence == Silence::Running);
+        if is_running
+            && (card_failed || stop_queue_pairs(peer))
+            && let State::Ended(ending) = &mut peer.state
+        {
+            ending.silence = Silence::Stopped;
+            self.stopping.push(slot);
+        }
+    }
+
+    /// Tries again to stop the peers that have ended, and takes them as far as they can go.
+    pub(super) fn wind_down_peers(&mut self, card_failed: bool) {
+        for slot in self.peers.slots() {
+            if self.peers.at(slot).is_some() {
+                self.stop(slot, card_failed);
+                self.wind_down(slot);
+            }
+        }
+    }
+
+    /// The CQ has been emptied since the first `count` stopping peers stopped.
+    pub(super) fn note_quiet(&mut self, count: usize) {
+        for at in 0..count {
+            let slot = self.stopping[at];
+            if let State::Ended(ending) = &mut self.peers[slot].state {
+                ending.silence = Silence::Quiet;
+            }
+            self.wind_down(slot);
+        }
+        self.stopping.drain(..count);
+    }
+
+    /// Ends those of a failed peer's operations that the card has no part in any more.
+    #[cold]
+    pub(super) fn wind_down(&mut self, slot: Slot) {
+        let Some(fault) = self.peers[slot].fault() else {
+            return;
+        };
+        let error = TagError::PeerFailed(fault);
+        while let Some(receive) = (self.operations.work).pop(&mut self.peers[slot].replies) {
+            self.peers[slot].undelivered = true;
+            match self.operations.slab[receive].stage {
+                Stage::Fetching(_) => self.fail_receive(receive, error),
+                // Only its FIN is missing.
+                _ => self.end_receive(receive),
+            }
+        }
+        let peer = &mut self.peers[slot];
+        // A silent request that has failed says so before this completes.
+        if peer.outbox.ends_in_silence()
+            && (self.failure.is_some()
+                || (peer.outbox.break_silence()).is_err_and(|it| it != Refusal::Full))
+        {
+            peer.outbox.forget_silence();
+            peer.undelivered = true;
+        }
+        if !peer.is_quiet() || peer.outbox.awaits_completion() {
+            return;
+        }
+        peer.undelivered |= peer.awaits_answer();
+        while let Some(send) = peer.offered.first() {
+            (self.operations).end_offer(&mut peer.offered, send, Err(error));
+        }
+        while let Some(send) = (self.operations.order).pop(&mut self.peers[slot].queued) {
+            self.fail_send(send, error);
+        }
+        if !self.peers[slot].expected.is_empty() {
+            while let Some(receive) = self.peers[slot].expected.first() {
+                self.fail_receive(receive, error);
+            }
+            // They may have kept later receives off the list.
+            self.tend_list();
+        }
+        let peer = &mut self.peers[slot];
+        if let State::Ended(ending) = &mut peer.state
+            && peer.matched.is_empty()
+            && !(ending.reported || ending.removed)
+        {
+            ending.reported = true;
+            peer.end_notice = Some(self.operations.announce(Stage::PeerEnded(peer.id)));
+        }
+    }
+
+    /// Forgets a peer that has ended, with its waiting messages and the news of it.
+    pub(super) fn remove(&mut self, slot: Slot) {
+        let peer = &mut self.peers[slot];
+        if let State::Ended(ending) = &mut peer.state {
+            ending.removed = true;
+        }
+        for notice in [peer.hold_notice.take(), peer.end_notice.take()] {
+            notice.inspect(|&notice| self.operations.retract(notice));
+        }
+        peer.account.close();
+        while self.peers[slot].account.used() != 0
+            && let Some(message) = self.waiting.find(Pattern::new(0, super::ANY, Some(slot)))
+        {
+            self.waiting.withdraw(message);
+            self.release(message, None);
+        }
+        self.balance(slot);
+        self.removed.push(slot);
+    }
+
+    /// Frees the places of the removed peers that have nothing under way.
+    pub(super) fn free_removed(&mut self) {
+        let peers = &mut self.peers;
+        self.removed.retain(|&slot| {
+            let peer = &peers[slot];
+            let is_over = peer.is_quiet() && peer.is_idle();
+            if is_over {
+                peers.remove(slot);
+            }
+            !is_over
+        });
+    }
+}
+
+/// A link or the caller may hold handles that keep the queue pairs alive, so they are stopped here.
+/// Otherwise they would go on acknowledging messages, and serving reads of memory that is given back.
+impl Drop for Engine {
+    fn drop(&mut self) {
+        for slot in self.peers.slots() {
+            let may_run = |peer: &Peer| !peer.is_quiet() && !stop_queue_pairs(peer);
+            if self.peers.at(slot).is_some_and(may_run) {
+                let health = self.domain.device().check_health();
+                if !matches!(health, Err(Error::DeviceRemoved { .. })) {
+                    (self.operations).abandon_offers(&mut self.peers[slot].offered);
+                }
+            }
+        }
+    }
+}
+
+/// Says whether both are in the error state now.
+fn stop_queue_pairs(peer: &Peer) -> bool {
+    let error = QpAttributes::for_state(QpState::Error);
+    peer.outbox.modify(&error).is_ok() & peer.receiving.modify(&error).is_ok()
+}

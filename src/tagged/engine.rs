@@ -1,0 +1,173 @@
+//! All of an endpoint but the queues that it polls and refills, so that it can deal with a message
+//! while those lend it.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::credits::Budget;
+use super::event::{Event, PeerFault, TagError};
+use super::lists::{Links, List, Slot, Table, reserved};
+use super::offload::Offload;
+use super::operation::{Operations, Stage};
+use super::options::TagOptions;
+use super::peer::Peers;
+use super::posted::Receives;
+use super::sending::{Gathering, InjectedCopy};
+use super::waiting::Waiting;
+use crate::mlx5::completion::Completion;
+use crate::types::{Cause, Error, Failure, Op, Result};
+use crate::verbs::ProtectionDomain;
+
+/// A limit on the posted buffers that is none.
+pub(super) const UNTHROTTLED: u32 = u32::MAX;
+
+pub(super) struct Engine {
+    pub(super) peers: Peers,
+    pub(super) offload: Option<Offload>,
+    pub(super) operations: Operations,
+    pub(super) receives: Receives,
+    pub(super) waiting: Waiting,
+    pub(super) budget: Budget,
+    pub(super) gathering: Gathering,
+    /// The bytes of queued injections, by operation.
+    pub(super) copies: Table<InjectedCopy>,
+    /// The peers that wait for credits until the reserve grows, longest first.
+    pub(super) starved: List,
+    pub(super) starved_links: Links,
+    /// The peers whose queue pairs have stopped since the CQ was last emptied.
+    pub(super) stopping: Vec<Slot>,
+    /// Those that the caller has removed, but whose requests the card may still have.
+    pub(super) removed: Vec<Slot>,
+    /// The most buffers to keep posted, which stands in for the credits of a lone foreign peer.
+    pub(super) throttle: u32,
+    pub(super) held_back: u32,
+    pub(super) card_matches: u64,
+    pub(super) software_matches: u64,
+    pub(super) failure: Option<Error>,
+    pub(super) domain: ProtectionDomain,
+    pub(super) options: TagOptions,
+}
+
+impl Engine {
+    pub(super) fn new(
+        domain: &ProtectionDomain,
+        options: &TagOptions,
+        offload: Option<Offload>,
+    ) -> Result<Self> {
+        static CREATED: AtomicU64 = AtomicU64::new(0);
+        let peers = options.peers as usize;
+        // Each peer may have two notices to be polled.
+        let slots = (options.receives + options.sends) as usize + 2 * peers;
+        let list_size = offload.as_ref().map_or(0, |offload| offload.capacity);
+        Ok(Self {
+            peers: Peers::new(peers)?,
+            offload,
+            operations: Operations::new(slots, CREATED.fetch_add(1, Ordering::Relaxed) << 44)?,
+            receives: Receives::new(slots, options.receives as usize, list_size as usize)?,
+            waiting: Waiting::new(options.waiting_blocks() as usize)?,
+            budget: Budget::new(options),
+            gathering: Gathering::new(domain, options)?,
+            copies: Table::new(slots)?,
+            starved: List::default(),
+            starved_links: Links::new(peers)?,
+            stopping: reserved(peers)?,
+            removed: reserved(peers)?,
+            throttle: UNTHROTTLED,
+            held_back: 0,
+            card_matches: 0,
+            software_matches: 0,
+            failure: None,
+            domain: domain.clone(),
+            options: options.clone(),
+        })
+    }
+
+    /// The next event that has been queued.
+    #[inline(always)]
+    pub(super) fn next_event(&mut self) -> Option<Event> {
+        let operations = &mut self.operations;
+        let slot = operations.order.pop(&mut operations.done)?;
+        Some(match operations.slab[slot].stage {
+            Stage::Received => {
+                operations.receives -= 1;
+                Event::Received(operations.take_completion(slot))
+            }
+            Stage::Sending => {
+                operations.sends -= 1;
+                Event::Sent(operations.take_completion(slot))
+            }
+            _ => self.take_notice(slot),
+        })
+    }
+
+    #[cold]
+    fn take_notice(&mut self, slot: Slot) -> Event {
+        self.operations.slab.free(slot);
+        match self.operations.slab[slot].stage {
+            Stage::HeldBack(id) => {
+                self.peers[id.slot()].hold_notice = None;
+                Event::PeerHeldBack(id)
+            }
+            Stage::PeerEnded(id) => {
+                let peer = &mut self.peers[id.slot()];
+                peer.end_notice = None;
+                Event::PeerFailed(id, peer.fault().expect("a peer that has ended"))
+            }
+            _ => unreachable!("only what is over is reported"),
+        }
+    }
+
+    /// The card has done a list operation, or written a CQE that fits nothing.
+    pub(super) fn on_list_operation(&mut self, completion: &Completion) {
+        match (completion.status(), &mut self.offload) {
+            (Ok(()), Some(offload)) if completion.op() == Op::TagSync => offload.confirm(),
+            // After `Stopped` the list's receives follow, with their memory.
+            (Err(failure @ Failure { cause, .. }), _)
+                if !matches!(cause, Cause::AlreadyMatched | Cause::Stopped) =>
+            {
+                self.halt(failure.into());
+            }
+            _ => {}
+        }
+    }
+
+    /// Edits the card's list, after anything that may call for that.
+    #[inline(always)]
+    pub(super) fn tend_list(&mut self) {
+        if let Some(offload) = &mut self.offload
+            && self.failure.is_none()
+        {
+            offload.tend(&mut self.operations, &mut self.receives);
+        }
+    }
+
+    /// The most buffers that the card may have for messages that it does not match.
+    #[inline(always)]
+    pub(super) fn inbox_limit(&self) -> u32 {
+        match &self.offload {
+            Some(offload) if !offload.allows_arrivals() => 0,
+            _ => self.throttle,
+        }
+    }
+
+    /// Ends every connection, and every receive that has no other way to end.
+    #[cold]
+    pub(super) fn halt(&mut self, error: Error) {
+        if self.failure.is_some() {
+            return;
+        }
+        self.failure = Some(error);
+        for slot in self.peers.slots() {
+            if self.peers.at(slot).is_some() {
+                self.fail_peer(slot, PeerFault::Stopped);
+            }
+        }
+        for slot in self.operations.slab.values.slots() {
+            if let Stage::Pending | Stage::Cancelling | Stage::Claimed(_) | Stage::Filling =
+                self.operations.slab[slot].stage
+            {
+                self.fail_receive(slot, TagError::Stopped);
+            }
+        }
+        self.wind_down_peers(false);
+    }
+}

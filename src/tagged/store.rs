@@ -1,0 +1,187 @@
+//! Copies of the messages that no receive could take at once, in blocks that never fragment.
+
+use super::event::Envelope;
+use super::lists::{Slab, Slot};
+use super::memory::Window;
+use super::peer::PeerId;
+use super::rendezvous::Rendezvous;
+use crate::types::Result;
+
+/// The unit in which messages are charged: a record with its places in the indexes, or this much data.
+pub(super) const BLOCK: usize = 256;
+
+/// The data that fits a message's record.
+const IN_RECORD: usize = 32;
+
+/// The blocks that an eager message of `len` bytes takes.
+#[inline]
+pub(super) fn blocks_for(len: usize) -> u64 {
+    if len <= IN_RECORD {
+        1
+    } else {
+        1 + len.div_ceil(BLOCK) as u64
+    }
+}
+
+/// What follows the header of a message that has just arrived.
+#[derive(Clone, Copy)]
+pub(super) enum Contents<'a> {
+    Eager(&'a [u8]),
+    Rendezvous(Rendezvous),
+}
+
+impl Contents<'_> {
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        match self {
+            Self::Eager(data) => data.len(),
+            Self::Rendezvous(rendezvous) => rendezvous.source.len as usize,
+        }
+    }
+
+    #[inline]
+    pub(super) fn blocks(&self) -> u64 {
+        match self {
+            Self::Eager(data) => blocks_for(data.len()),
+            Self::Rendezvous(_) => 1,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Body {
+    /// The data is in the record.
+    Short,
+    /// The first block of the data.
+    Long(Option<Slot>),
+    Rendezvous(Rendezvous),
+}
+
+struct Record {
+    envelope: Envelope,
+    body: Body,
+    short: [u8; IN_RECORD],
+}
+
+impl Default for Record {
+    fn default() -> Self {
+        let peer = PeerId::NOBODY;
+        Self {
+            envelope: Envelope {
+                peer,
+                tag: 0,
+                len: 0,
+            },
+            body: Body::Short,
+            short: [0; IN_RECORD],
+        }
+    }
+}
+
+struct Block {
+    data: [u8; BLOCK],
+    next: Option<Slot>,
+}
+
+impl Default for Block {
+    fn default() -> Self {
+        Self {
+            data: [0; BLOCK],
+            next: None,
+        }
+    }
+}
+
+/// The [credits](super::credits) keep it within its capacity.
+pub(super) struct Store {
+    records: Slab<Record>,
+    blocks: Slab<Block>,
+}
+
+impl Store {
+    pub(super) fn new(blocks: usize) -> Result<Self> {
+        Ok(Self {
+            records: Slab::new(blocks)?,
+            blocks: Slab::new(blocks)?,
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn keep(&mut self, envelope: Envelope, contents: Contents) -> Slot {
+        let slot = self.records.allocate();
+        let record = &mut self.records[slot];
+        record.envelope = envelope;
+        record.body = match contents {
+            Contents::Eager(data) if data.len() <= IN_RECORD => {
+                record.short[..data.len()].copy_from_slice(data);
+                Body::Short
+            }
+            Contents::Eager(data) => Body::Long(chain(&mut self.blocks, data)),
+            Contents::Rendezvous(rendezvous) => Body::Rendezvous(rendezvous),
+        };
+        slot
+    }
+
+    #[inline(always)]
+    pub(super) fn envelope(&self, message: Slot) -> Envelope {
+        self.records[message].envelope
+    }
+
+    #[inline(always)]
+    pub(super) fn rendezvous(&self, message: Slot) -> Option<Rendezvous> {
+        match self.records[message].body {
+            Body::Rendezvous(rendezvous) => Some(rendezvous),
+            _ => None,
+        }
+    }
+
+    /// Frees a message, and gives the blocks that it took. An eager one is first copied to
+    /// `target`, which is long enough.
+    #[inline(always)]
+    pub(super) fn release(&mut self, message: Slot, target: Option<&mut Window>) -> u64 {
+        let record = &self.records[message];
+        let len = record.envelope.len;
+        let blocks = match (record.body, target) {
+            (Body::Short, Some(target)) => {
+                target.write(0, &record.short[..len]);
+                1
+            }
+            (Body::Long(first), target) => {
+                unchain(&mut self.blocks, first, len, target);
+                blocks_for(len)
+            }
+            _ => 1,
+        };
+        self.records.free(message);
+        blocks
+    }
+}
+
+#[inline(never)]
+fn chain(blocks: &mut Slab<Block>, data: &[u8]) -> Option<Slot> {
+    data.chunks(BLOCK).rfold(None, |next, chunk| {
+        let slot = blocks.allocate();
+        let block = &mut blocks[slot];
+        block.data[..chunk.len()].copy_from_slice(chunk);
+        block.next = next;
+        Some(slot)
+    })
+}
+
+#[inline(never)]
+fn unchain(
+    blocks: &mut Slab<Block>,
+    mut next: Option<Slot>,
+    len: usize,
+    mut target: Option<&mut Window>,
+) {
+    let mut offset = 0;
+    while let Some(slot) = next {
+        let block = &blocks[slot];
+        if let Some(target) = &mut target {
+            target.write(offset, &block.data[..BLOCK.min(len - offset)]);
+        }
+        (next, offset) = (block.next, offset + BLOCK);
+        blocks.free(slot);
+    }
+}
