@@ -1,11 +1,6 @@
 //! Whether the running kernel is new enough.
 //!
-//! | Linux | Brought |
-//! |---|---|
-//! | 5.7 | UARs allocated by ioctl |
-//! | 5.10 | The GID table by ioctl |
-//! | 5.12 | Pinned pages, huge ones included, are copied at a fork |
-//! | 5.14 | `MADV_POPULATE_READ` and `MADV_POPULATE_WRITE` |
+//! `docs/hosts.md` lists what each version brought.
 #![allow(unsafe_code)]
 
 use std::ptr;

@@ -223,7 +223,11 @@ impl<'a> Command<'a> {
         let mut message = ArrayVec::new();
         let mut append = |bytes: &[u8]| message.extend(bytes.iter().copied());
         if self.code & FLAG_EXTENDED != 0 {
-            let words = |bytes: &[u8]| (bytes.len() / 8) as u16;
+            let words = |bytes: &[u8]| {
+                // The kernel finds the driver's part by these counts, so none may be rounded.
+                debug_assert!(bytes.len().is_multiple_of(8));
+                (bytes.len() / 8) as u16
+            };
             let (in_words, out_words) = (words(self.request), words(self.response));
             append(
                 CommandHeader {

@@ -37,12 +37,12 @@ impl DeviceFile {
     pub(super) unsafe fn ioctl(&self, request: u32, header: *mut u8) -> Result<(), Errno> {
         match self {
             Self::Kernel(file) => {
-                // SAFETY: the caller's promise.
+                // SAFETY: `header` and its attributes' addresses are valid for the method.
                 Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), request as _, header) })
                     .map(drop)
             }
             #[cfg(feature = "sim")]
-            // SAFETY: the caller's promise.
+            // SAFETY: the embedded card touches only what the kernel would, which is valid.
             Self::Sim(file) => unsafe { file.ioctl(request, header) }.map_err(|e| errno_of(&e)),
         }
     }
@@ -55,7 +55,7 @@ impl DeviceFile {
         match self {
             Self::Kernel(file) => nix::unistd::write(file, command).map(drop),
             #[cfg(feature = "sim")]
-            // SAFETY: the caller's promise.
+            // SAFETY: every address in `command` is valid for it, and the card uses no other.
             Self::Sim(file) => unsafe { file.write(command) }
                 .map(drop)
                 .map_err(|e| errno_of(&e)),

@@ -9,7 +9,7 @@ use mlx5_sim::{Profile, UnknownProfile};
 /// One of Debian's kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Kernel {
-    /// The oldest that the driver supports, from Debian 12
+    /// From Debian 12
     #[value(name = "6.1")]
     V6_1,
     /// From Debian 13
