@@ -31,6 +31,8 @@ pub struct Port {
     pub mac: Mac,
     /// Whether the link is up.
     pub up: bool,
+    /// The longest RDMA payload that it passes, in bytes.
+    pub mtu: u16,
 }
 
 /// The protocol that a GID table entry speaks.

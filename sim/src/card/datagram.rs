@@ -10,6 +10,7 @@ use super::memory::Buffer;
 use super::port::ipv4_of;
 use super::qp::{MASK_24, Qp};
 use super::receive::Message;
+use super::wire::Traffic;
 use super::wqe::{AddressVector, Control, Segments, Setback, layouts, opcode};
 use super::{
     Address, CardId, Defect, EventKind, Gid, GidEntry, GidKind, GlobalRoute, Link, Network,
@@ -37,8 +38,9 @@ layouts! {
     }
 }
 
-struct Datagram<'a> {
-    payload: Buffer<'a>,
+#[derive(Clone)]
+pub(super) struct Datagram {
+    payload: Vec<u8>,
     immediate: Option<u32>,
     solicited: bool,
     qkey: u32,
@@ -77,7 +79,11 @@ impl AddressVector {
     }
 }
 
-impl Datagram<'_> {
+impl Datagram {
+    pub fn len(&self) -> usize {
+        self.payload.len()
+    }
+
     /// Writes the network header into the first 40 bytes of a receive, and gives the four bits that
     /// describe it in the completion.
     fn write_header(&self, room: &mut [u8; 40]) -> u8 {
@@ -142,7 +148,7 @@ impl Network {
     pub fn answer_from_subnet_manager(&mut self, card: CardId, datagram: &[u8]) {
         if self.port(card).is_ok_and(|port| port.up) {
             let datagram = Datagram {
-                payload: Buffer::of(datagram),
+                payload: datagram.to_vec(),
                 immediate: None,
                 solicited: false,
                 qkey: GSI_QKEY,
@@ -210,7 +216,7 @@ impl Network {
             None => None,
         };
         let datagram = Datagram {
-            payload,
+            payload: payload.to_vec(),
             immediate,
             solicited: control.flags & Control::SOLICITED != 0,
             qkey: match vector.qkey.get() {
@@ -238,43 +244,46 @@ impl Network {
         if destination == MULTICAST {
             let spared = (blocks_loopback && !self.cards[card].has(Defect::IgnoreBlockLoopback))
                 .then_some(qp);
-            self.multicast(card, spared, &datagram);
+            for to in self.cards.ids() {
+                if self.cards[to].profile.link == self.cards[card].profile.link {
+                    self.send(card, to, Traffic::Multicast(spared, datagram.clone()));
+                }
+            }
         } else if on_infiniband && destination == GSI && address.lid == SUBNET_MANAGER_LID {
-            self.raise(card, EventKind::SubnetRequest(datagram.payload.to_vec()));
-        } else if let Some(to) = self
-            .route(card, &address)
-            .filter(|&to| self.linked(card, to))
-        {
-            self.receive_datagram(to, destination, &datagram);
+            self.raise(card, EventKind::SubnetRequest(datagram.payload));
+        } else if let Some(to) = self.route(card, &address) {
+            self.send(card, to, Traffic::Datagram(destination, datagram));
         }
         Ok(())
     }
 
-    fn multicast(&mut self, from: CardId, spared: Option<QpNumber>, datagram: &Datagram) {
+    pub(super) fn receive_multicast(
+        &mut self,
+        card: CardId,
+        spared: Option<QpNumber>,
+        datagram: &Datagram,
+    ) {
         let Some((_, GlobalRoute { gid: group, .. })) = datagram.global else {
             return;
         };
-        for to in self.cards.ids() {
-            if self.cards[to].profile.link != self.cards[from].profile.link
-                || !self.linked(from, to)
-            {
-                continue;
-            }
-            let members = self.cards[to]
-                .multicast
-                .range((group, QpNumber(0))..=(group, MULTICAST));
-            for member in members
-                .map(|&(_, qp)| qp)
-                .filter(|&qp| Some(qp) != spared)
-                .collect::<Vec<_>>()
-            {
-                self.receive_datagram(to, member, datagram);
-            }
+        let members: Vec<_> = self.cards[card]
+            .multicast
+            .range((group, QpNumber(0))..=(group, MULTICAST))
+            .map(|&(_, qp)| qp)
+            .filter(|&qp| Some(qp) != spared)
+            .collect();
+        for member in members {
+            self.receive_datagram(card, member, datagram);
         }
     }
 
     /// Delivers a datagram, or drops it without a word if the queue pair cannot take it.
-    fn receive_datagram(&mut self, card: CardId, destination: QpNumber, datagram: &Datagram) {
+    pub(super) fn receive_datagram(
+        &mut self,
+        card: CardId,
+        destination: QpNumber,
+        datagram: &Datagram,
+    ) {
         let number = if destination == GSI {
             self.cards[card].gsi.unwrap_or(GSI)
         } else {
@@ -300,7 +309,7 @@ impl Network {
         let description = u32::from(datagram.global.is_some()) << 4
             | u32::from(datagram.write_header(&mut header));
         let mut payload = Buffer::of(&header);
-        payload.append(&datagram.payload);
+        payload.push(&datagram.payload);
 
         let kind = if datagram.immediate.is_some() {
             Kind::SendImmediate

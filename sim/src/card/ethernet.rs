@@ -9,6 +9,7 @@ use super::frame::{Headers, TYPE_OFFSET, VLAN_TAG};
 use super::memory::Buffer;
 use super::qp::MASK_24;
 use super::receive::Message;
+use super::wire::Traffic;
 use super::wqe::{Control, EthernetSegment, Segments, Setback, opcode};
 use super::{
     CardId, HeaderMatch, InlineHeaders, Link, Network, QpConfig, QpNumber, QpState, QueueState,
@@ -302,8 +303,8 @@ impl Network {
         frame.resize(frame.len().max(MIN_FRAME), 0);
         // The switch floods, and each card's steering drops what is not for it.
         for to in self.cards.ids() {
-            if to != from && self.linked(from, to) {
-                self.inject_frame(to, &frame);
+            if to != from {
+                self.send(from, to, Traffic::Frame(frame.clone()));
             }
         }
         let card = &mut self.cards[from];

@@ -17,9 +17,10 @@ pub enum Fault {
         /// How many arrivals are turned away.
         times: u32,
     },
-    /// The next `times` transmissions from this card are lost. Reliable ones are retried.
+    /// The next `times` packets from this card are lost, acknowledgements and read responses included.
+    /// Reliable connections recover while they have retries left.
     LosePackets {
-        /// How many transmissions are lost.
+        /// How many packets, datagrams or frames are lost.
         times: u32,
     },
     /// The next reliable request from this card fails as though its retries had run out.
@@ -36,6 +37,15 @@ pub enum Fault {
     Removal,
     /// The card has this defect from now on.
     Break(Defect),
+    /// The next RDMA write that this card serves lands whole, immediate data included, and still fails.
+    ///
+    /// Its queue pair answers nothing more until it is reset, so the sender runs out of retries.
+    UnacknowledgedWrite,
+    /// Of the next RDMA write to this card that spans two 64-byte lines, only the first part lands.
+    ///
+    /// The seed picks the line at which it ends. Its queue pair then falls silent, as after
+    /// [`UnacknowledgedWrite`](Self::UnacknowledgedWrite).
+    TornWrite,
 }
 
 /// A way in which a card is broken, to show that a check can fail.

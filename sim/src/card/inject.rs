@@ -32,6 +32,8 @@ pub(super) struct Faults {
     pub retries_exhausted: Pending,
     pub remote_access: Pending,
     pub local_protection: Pending,
+    pub torn_write: Pending,
+    pub unacknowledged_write: Pending,
     /// While last-WQE-reached events are held back, the queue pairs that are owed one.
     pub held_last_wqe: Option<BTreeSet<QpNumber>>,
 }
@@ -60,6 +62,8 @@ impl Network {
             Fault::RetriesExhausted => faults.retries_exhausted.add(1),
             Fault::RemoteAccessError => faults.remote_access.add(1),
             Fault::LocalProtectionError => faults.local_protection.add(1),
+            Fault::TornWrite => faults.torn_write.add(1),
+            Fault::UnacknowledgedWrite => faults.unacknowledged_write.add(1),
             Fault::QpFatal(qp) => {
                 let working = self.qps.select(|qp| {
                     qp.card == card && !matches!(qp.state, QpState::Reset | QpState::Error)
@@ -121,7 +125,7 @@ impl Network {
         self.cards[card].faults.removed = true;
         self.cards[card].port.up = false;
         for qp in self.qps.select(|qp| qp.card == card) {
-            self.cancel_wait(qp);
+            self.cancel_timer(qp);
             self.flushing.remove(&qp);
         }
     }

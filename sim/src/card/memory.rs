@@ -240,13 +240,6 @@ impl<'a> Buffer<'a> {
         self.len += bytes.len();
     }
 
-    /// Appends another buffer, after which this one is only a source.
-    pub fn append(&mut self, other: &Buffer<'a>) {
-        self.writable = false;
-        self.runs.extend_from_slice(&other.runs);
-        self.len += other.len;
-    }
-
     /// Drops up to `count` bytes from the front.
     pub fn skip(&mut self, mut count: usize) {
         for (start, len) in &mut self.runs {

@@ -235,24 +235,7 @@ impl Network {
         list: &[DataSegment],
         len: usize,
     ) -> std::result::Result<Buffer<'static>, Syndrome> {
-        let mut sink = Buffer::sink();
-        let mut list = list.iter();
-        while sink.len() < len {
-            let segment = match list.next() {
-                Some(segment) if !segment.is_end() => segment,
-                _ => return Err(Syndrome::LocalLength),
-            };
-            let len = segment.len().min((len - sink.len()) as u64);
-            let span = Span {
-                key: segment.key(),
-                address: segment.address.get(),
-                len,
-            };
-            if !self.reach(by, span, Access::LOCAL_WRITE, &mut sink) {
-                return Err(Syndrome::LocalProtection);
-            }
-        }
-        Ok(sink)
+        self.scatter_part(by, list, 0, len)
     }
 
     pub(super) fn max_message(&self, card: CardId) -> u64 {

@@ -27,18 +27,22 @@ mod fault;
 mod flow_config;
 mod frame;
 mod ids;
+mod inbound;
 mod inject;
 mod memory;
 mod mkey;
 mod models;
 mod moderation;
 mod network;
+mod packet;
 mod port;
 mod profile;
 mod qp;
 mod qp_config;
 mod receive;
 mod rendezvous;
+mod requester;
+mod responder;
 mod send;
 mod srq;
 mod steering;
@@ -47,6 +51,7 @@ mod tag_list;
 mod tag_match;
 mod umr;
 mod violation;
+mod wire;
 mod wqe;
 
 pub use config::*;
@@ -62,6 +67,7 @@ pub use network::Network;
 pub use profile::*;
 pub use qp_config::*;
 pub use violation::{Rule, Violation};
+pub use wire::Impairment;
 
 #[cfg(test)]
 mod tests;

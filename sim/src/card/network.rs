@@ -16,6 +16,7 @@ use super::qp::Qp;
 use super::srq::Srq;
 use super::steering::Steering;
 use super::table::Table;
+use super::wire::Wire;
 use super::{
     CardId, CounterSet, CqNumber, Defect, Doorbells, Event, EventKind, Gid, GidEntry, Memory,
     PdNumber, Port, Profile, QpNumber, Rule, SrqNumber, UarPage, Violation, XrcdNumber,
@@ -91,6 +92,8 @@ pub(super) enum Task {
     Queue(QpNumber),
     /// A tag list with completions that it has put off.
     Tags(SrqNumber),
+    /// Traffic that was delayed, and is due.
+    Wire,
 }
 
 /// Several cards and the fabric between them.
@@ -104,6 +107,7 @@ pub struct Network {
     pub(super) qps: Table<QpNumber, Qp>,
     pub(super) counters: Table<CounterSet, u32>,
     pub(super) steering: Steering,
+    pub(super) wire: Wire,
     pub(super) ready: Vec<Task>,
     pub(super) timers: BTreeSet<(Duration, QpNumber)>,
     /// When moderation must let each completion queue's event go.
@@ -138,6 +142,7 @@ impl Network {
             qps: Table::new("queue pair", 0x0a_1b2c),
             counters: Table::new("counter set", 1),
             steering: Steering::new(),
+            wire: Wire::default(),
             ready: Vec::new(),
             timers: BTreeSet::new(),
             held_events: BTreeSet::new(),
@@ -254,6 +259,7 @@ impl Network {
         match self.ready.swap_remove(choice) {
             Task::Queue(qp) => self.run_queue(qp),
             Task::Tags(srq) => self.run_tags(srq),
+            Task::Wire => self.run_wire(),
         }
         true
     }
@@ -272,9 +278,11 @@ impl Network {
         while let Some(&(due, qp)) = self.timers.first()
             && due <= self.now
         {
-            self.cancel_wait(qp);
+            self.cancel_timer(qp);
+            self.qps[qp].progress.requester.timer_expired = true;
             self.schedule(qp);
         }
+        self.schedule_wire();
     }
 
     /// The time last set.
@@ -303,7 +311,8 @@ impl Network {
             .map(|&(due, _)| due)
             .filter(|&due| due != Duration::MAX);
         let event = self.held_events.first().map(|&(due, _)| due);
-        [flush, timer, event].into_iter().flatten().min()
+        let arrival = self.wire.next_arrival();
+        [flush, timer, event, arrival].into_iter().flatten().min()
     }
 
     /// The oldest event.
@@ -318,22 +327,22 @@ impl Network {
 
     pub(super) fn schedule(&mut self, number: QpNumber) {
         let qp = &mut self.qps[number];
-        if !qp.scheduled && qp.waiting_until.is_none() {
+        if !qp.scheduled {
             qp.scheduled = true;
             self.ready.push(Task::Queue(number));
         }
     }
 
-    /// Keeps a queue from sending for a while.
-    pub(super) fn wait(&mut self, qp: QpNumber, delay: Duration) {
-        self.cancel_wait(qp);
+    /// Sets the one timer of a requester, which waits for an answer or for its receiver to be ready.
+    pub(super) fn start_timer(&mut self, qp: QpNumber, delay: Duration) {
+        self.cancel_timer(qp);
         let due = self.now.saturating_add(delay);
-        self.qps[qp].waiting_until = Some(due);
+        self.qps[qp].timer = Some(due);
         self.timers.insert((due, qp));
     }
 
-    pub(super) fn cancel_wait(&mut self, qp: QpNumber) {
-        if let Some(due) = self.qps[qp].waiting_until.take() {
+    pub(super) fn cancel_timer(&mut self, qp: QpNumber) {
+        if let Some(due) = self.qps[qp].timer.take() {
             self.timers.remove(&(due, qp));
         }
     }

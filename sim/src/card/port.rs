@@ -19,6 +19,7 @@ impl Port {
                 Link::Ethernet => 0,
             },
             up: true,
+            mtu: 4096,
         }
     }
 
@@ -48,6 +49,11 @@ impl Network {
     /// The card's port.
     pub fn port(&self, card: CardId) -> Result<Port> {
         Ok(self.cards.get(card)?.port)
+    }
+
+    /// Sets the longest RDMA payload that the port passes. Longer packets are lost, in both directions.
+    pub fn set_port_mtu(&mut self, card: CardId, bytes: u16) {
+        self.cards[card].port.mtu = bytes;
     }
 
     /// Sets or clears a GID. InfiniBand starts with entry 0, Ethernet with none.

@@ -7,7 +7,10 @@ use super::error::{CommandError, Result, require};
 use super::ethernet::EthernetQueue;
 use super::mkey::Accessor;
 use super::network::Task;
+use super::packet::Psn;
 use super::rendezvous::Transfer;
+use super::requester::Requester;
+use super::responder::Responder;
 use super::wqe::{BLOCK, MAX_WQE};
 use super::{
     CardId, Defect, EventKind, Link, Network, PdNumber, QpAttributes, QpChanges, QpConfig, QpEvent,
@@ -22,14 +25,13 @@ pub(super) const MASK_24: u32 = 0xff_ffff;
 pub(super) struct Progress {
     /// The send record, as last read.
     pub posted: u16,
-    /// The next WQE to run.
+    /// The oldest WQE that has not ended.
     pub sent: u16,
     /// The end of the last WQE that software has been told of.
     pub reported: u16,
     pub received: u16,
-    /// How often the present request has timed out, and how often it has been turned away.
-    pub timeouts: u8,
-    pub refusals: u8,
+    pub requester: Requester,
+    pub responder: Responder,
     pub established: bool,
     /// The WQE after a window's bind, until it has been checked for its fence.
     pub after_bind: Option<u16>,
@@ -47,7 +49,8 @@ pub(super) struct Qp {
     /// The card at the other end of its address.
     pub peer_card: Option<CardId>,
     pub scheduled: bool,
-    pub waiting_until: Option<Duration>,
+    /// When its requester stops waiting.
+    pub timer: Option<Duration>,
 }
 
 impl QpConfig {
@@ -182,7 +185,7 @@ impl Network {
             progress: Progress::default(),
             peer_card: None,
             scheduled: false,
-            waiting_until: None,
+            timer: None,
         };
         let number = self
             .qps
@@ -226,7 +229,7 @@ impl Network {
         Ok(())
     }
 
-    /// Makes a transition. Entering `Sqd` raises the drained event.
+    /// Makes a transition. `Sqd` raises the drained event once the requests under way have ended.
     pub fn modify_qp(&mut self, qp: QpNumber, to: QpState, changes: &QpChanges) -> Result<()> {
         use QpState::{Error, Init, Reset, Rtr, Rts, SqError, Sqd};
         let queue = self.qps.get(qp)?;
@@ -246,15 +249,18 @@ impl Network {
                 attributes.send_psn &= MASK_24;
                 attributes.receive_psn &= MASK_24;
                 self.check_attributes(card, &attributes, queue.is_connected() && to != Init)?;
+                if let Some(psn) = changes.receive_psn {
+                    self.qps[qp].progress.responder.expected = Psn::new(psn);
+                }
                 self.qps[qp].attributes = attributes;
                 self.qps[qp].peer_card = self.route(card, &attributes.address);
             }
             _ => return Err(CommandError::BadState),
         }
         self.enter(qp, to);
-        if (from, to) == (Rts, Sqd) {
-            // A request runs whole or not at all, so none is ever under way.
-            self.raise(card, EventKind::Qp(qp, QpEvent::SendQueueDrained));
+        if from != to {
+            self.qps[qp].progress.requester.draining = to == Sqd;
+            self.check_idle(qp);
         }
         Ok(())
     }
@@ -324,7 +330,10 @@ impl Network {
             } else {
                 state
             },
-            attributes,
+            attributes: QpAttributes {
+                receive_psn: progress.responder.expected.get(),
+                ..attributes
+            },
             send_counter: progress.sent,
             receive_counter: progress.received,
         })
@@ -365,8 +374,9 @@ impl Network {
 
     fn reset(&mut self, number: QpNumber) {
         self.qps[number].state = QpState::Reset;
+        self.abandon_inbound(number, false);
         self.abandon_matches(number, false);
-        self.cancel_wait(number);
+        self.cancel_timer(number);
         self.flushing.remove(&number);
         let qp = &mut self.qps[number];
         qp.attributes = QpAttributes::default();
@@ -392,7 +402,11 @@ impl Network {
             return;
         }
         let (card, receive, flushes) = (qp.card, qp.config.receive, qp.flushes());
-        self.cancel_wait(number);
+        // The WQEs that were under way are fetched again, to be flushed.
+        qp.progress.requester = Requester::default();
+        qp.progress.responder.forget_replies();
+        self.cancel_timer(number);
+        self.abandon_inbound(number, true);
         self.abandon_matches(number, true);
         match receive {
             Receive::Shared(_) | Receive::Xrc(_) => self.report_last_wqe(card, number),

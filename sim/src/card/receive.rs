@@ -183,29 +183,48 @@ impl Network {
         fits
     }
 
-    /// Delivers a message to a buffer. If it cannot, the receive fails, and as a rule its queue too.
-    pub(super) fn land(
+    /// `len` bytes of a buffer, from `offset` on. Without them the receive fails, and as a rule its queue too.
+    pub(super) fn room_in(
         &mut self,
         posted: &Posted,
-        mut message: Message,
-        defect: Option<Defect>,
-    ) -> Result<(), Syndrome> {
-        let (qp, len) = (posted.by.qp, message.payload.len());
-        let sink = match self.scatter(posted.by, posted.entry.split_at(posted.header).1, len) {
-            Ok(sink) => sink,
-            Err(syndrome) => {
+        offset: usize,
+        len: usize,
+    ) -> Result<Buffer<'static>, Syndrome> {
+        let (qp, list) = (posted.by.qp, posted.entry.split_at(posted.header).1);
+        self.scatter_part(posted.by, list, offset, len)
+            .inspect_err(|&syndrome| {
                 self.fail_receive(posted, syndrome);
                 // A frame that is too long only uses up its WQE: DPDK counts the error and goes on.
                 let is_frame = self.qps[qp].config.transport == Transport::Ethernet;
                 if !(is_frame && syndrome == Syndrome::LocalLength) {
-                    self.fail_qp(qp, None);
+                    self.fail_responder(qp, None);
                 }
-                return Err(syndrome);
-            }
-        };
+            })
+    }
+
+    /// Delivers a whole message to a buffer.
+    pub(super) fn land(
+        &mut self,
+        posted: &Posted,
+        message: Message,
+        defect: Option<Defect>,
+    ) -> Result<(), Syndrome> {
+        self.land_at(posted, 0, message, defect)
+    }
+
+    /// Delivers the end of a message, whose first `offset` bytes are in the buffer already.
+    pub(super) fn land_at(
+        &mut self,
+        posted: &Posted,
+        offset: usize,
+        mut message: Message,
+        defect: Option<Defect>,
+    ) -> Result<(), Syndrome> {
+        let (qp, len) = (posted.by.qp, message.payload.len());
+        let sink = self.room_in(posted, offset, len)?;
         let config = &self.qps[qp].config;
         // A datagram's source would be lost under its payload.
-        let scatter = if self.qps[qp].is_connected() {
+        let scatter = if self.qps[qp].is_connected() && offset == 0 {
             config.responder_scatter
         } else {
             Scatter::Off
@@ -217,7 +236,7 @@ impl Network {
         if corrupt {
             sink.corrupt();
         }
-        self.complete_receive(posted, len, message.arrival);
+        self.complete_receive(posted, offset + len, message.arrival);
         Ok(())
     }
 
@@ -233,7 +252,7 @@ impl Network {
         self.report_receive(posted, arrival);
     }
 
-    fn fail_receive(&mut self, posted: &Posted, syndrome: Syndrome) {
+    pub(super) fn fail_receive(&mut self, posted: &Posted, syndrome: Syndrome) {
         let failure = self.failure(
             Kind::ResponderError,
             posted.by.qp,

@@ -3,13 +3,16 @@
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromZeros, IntoBytes};
 
+use super::connected::Work;
 use super::cqe::Kind;
 use super::memory::Buffer;
 use super::mkey::Span;
+use super::packet::{Header, Operation};
+use super::requester::Origin;
 use super::tag_list::Code;
 use super::tag_match::{Match, TagHeader};
-use super::wqe::{Setback, layouts};
-use super::{Access, Defect, Mkey, Network, QpEvent, QpNumber, Quirks};
+use super::wqe::{DataSegment, layouts};
+use super::{Mkey, Network, QpEvent, QpNumber, Quirks};
 
 /// The longest request that the card handles by itself, in bytes.
 const MAX_REQUEST: usize = 64;
@@ -58,68 +61,52 @@ impl Network {
         None
     }
 
-    /// Takes the oldest rendezvous of a queue pair one step on.
-    pub(super) fn run_transfer(&mut self, qp: QpNumber) {
-        let Some(mut transfer) = self.qps[qp].progress.transfers.pop_front() else {
-            return;
+    /// Starts the next step of a queue pair's oldest rendezvous: the read, or else the FIN.
+    pub(super) fn start_transfer_step(&mut self, qp: QpNumber) {
+        let Transfer { request, matched } = &self.qps[qp].progress.transfers[0];
+        let work = match matched {
+            Some(matched) => Work {
+                header: Header::of(Operation::Read(Span {
+                    key: Mkey(request.key.get()),
+                    address: request.address.get(),
+                    len: request.len.get().into(),
+                })),
+                len: request.len.get() as usize,
+                by: matched.by,
+                list: matched.buffer.as_bytes().to_vec(),
+            },
+            None => self.fin(qp, *request),
         };
-        let fetches = transfer.matched.is_some();
-        let attempt = if fetches {
-            self.fetch(qp, &mut transfer)
-        } else {
-            self.send_fin(qp, transfer.request)
-        };
-        let result = self.settle(qp, attempt);
-        if fetches || result.is_none() {
-            self.qps[qp].progress.transfers.push_front(transfer);
-        }
-        if let Some(Err(_)) = result {
-            self.fail_qp(qp, Some(QpEvent::Fatal));
-        }
-        if !self.qps[qp].can_receive() {
-            self.abandon_matches(qp, true);
-        }
+        self.start_request(qp, Origin::Rendezvous, work);
     }
 
-    fn fetch(&mut self, qp: QpNumber, transfer: &mut Transfer) -> Result<(), Setback> {
-        let (Some(matched), request) = (&transfer.matched, transfer.request) else {
-            return Ok(());
-        };
-        let (card, len) = (matched.by.card, request.len.get() as usize);
-        let sink = self.scatter(matched.by, &[matched.buffer], len)?;
-        let exchange = self.transmit(qp, None, len, true)?;
-        let span = Span {
-            key: Mkey(request.key.get()),
-            address: request.address.get(),
-            len: len as u64,
-        };
-        let source = self.serve(exchange, span, Access::REMOTE_READ)?;
-        self.acknowledge(exchange);
-        sink.fill(&source);
-        if self.cards[card].has(Defect::CorruptRendezvous) {
-            sink.corrupt();
-        }
-        if let Some(matched) = transfer.matched.take() {
-            self.finish_match(matched, Code::DataArrived, len, None);
-        }
-        Ok(())
-    }
-
-    fn send_fin(&mut self, qp: QpNumber, mut fin: Request) -> Result<(), Setback> {
+    fn fin(&self, qp: QpNumber, mut fin: Request) -> Work {
         fin.header.operation = TagHeader::FIN;
-        let short = self.cards[self.qps[qp].card]
-            .profile
-            .quirks
-            .contains(Quirks::SHORT_FIN);
-        let bytes = if short {
+        let by = self.accessor(qp);
+        let quirks = self.cards[by.card].profile.quirks;
+        let bytes = if quirks.contains(Quirks::SHORT_FIN) {
             fin.header.as_bytes()
         } else {
             fin.as_bytes()
         };
-        let exchange = self.transmit(qp, None, bytes.len(), false)?;
-        let arrival = self.message(exchange, Kind::Send, 0, false);
-        self.serve_send(exchange, Buffer::of(bytes), arrival)?;
-        self.acknowledge(exchange);
-        Ok(())
+        let count = DataSegment::INLINE | bytes.len() as u32;
+        Work {
+            header: Header::of(Operation::Send(Kind::Send)),
+            len: bytes.len(),
+            by,
+            list: [&count.to_be_bytes(), bytes].concat(),
+        }
+    }
+
+    pub(super) fn end_transfer_step(&mut self, qp: QpNumber, succeeded: bool) {
+        if !succeeded {
+            return self.fail_qp(qp, Some(QpEvent::Fatal));
+        }
+        let transfers = &mut self.qps[qp].progress.transfers;
+        let len = transfers[0].request.len.get() as usize;
+        match transfers[0].matched.take() {
+            Some(matched) => self.finish_match(matched, Code::DataArrived, len, None),
+            None => _ = transfers.pop_front(),
+        }
     }
 }

@@ -1,72 +1,112 @@
-//! Running a send queue: fetching WQEs, retrying, completing and flushing.
-
-use std::time::Duration;
+//! Running a send queue: fetching WQEs, completing and flushing.
 
 use zerocopy::big_endian::{U16, U32};
 
 use super::cqe::{Completion, Kind, Syndrome};
+use super::packet::Psn;
 use super::qp::Qp;
+use super::requester::Origin;
 use super::wqe::{BLOCK, Control, MAX_WQE, SEGMENT, Segments, Setback, opcode};
 use super::{Network, QpEvent, QpNumber, QpState, Rule, Transport};
 
-/// The RNR retry count that means for ever.
-const ENDLESS: u8 = 7;
-
-/// The time that an RNR timer code stands for.
-fn rnr_delay(code: u8) -> Duration {
-    let tens_of_microseconds = match code {
-        0 => 1 << 16,
-        1 => 1,
-        even if even.is_multiple_of(2) => 1 << (even / 2),
-        odd => 3 << ((odd - 3) / 2),
-    };
-    Duration::from_micros(10 * tens_of_microseconds)
+/// What the card remembers of a WQE until it ends. Indexes are in blocks.
+#[derive(Clone, Copy)]
+pub(super) struct Slot {
+    index: u16,
+    pub end: u16,
+    opcode: u8,
+    pub signalled: bool,
 }
 
-/// The time that a local acknowledgement time-out code stands for.
-fn ack_timeout(code: u8) -> Duration {
-    if code == 0 {
-        Duration::MAX
-    } else {
-        Duration::from_nanos(4096 << code)
+/// One step of a queue pair's work.
+#[derive(Clone, Copy)]
+enum Job {
+    /// Send a packet of a response.
+    Reply,
+    /// Take in a response, or a time-out.
+    News,
+    /// Send a packet of a request.
+    Packet,
+    Rendezvous,
+    Wqe,
+}
+
+impl Qp {
+    /// The index of the next WQE to fetch.
+    fn fetched(&self) -> u16 {
+        let under_way = self.progress.requester.last_wqe_end();
+        under_way.unwrap_or(self.progress.sent)
+    }
+
+    fn sending_job(&self) -> Option<Job> {
+        let (progress, requester) = (&self.progress, &self.progress.requester);
+        let posted = self.fetched() != progress.posted;
+        match self.state {
+            _ if requester.has_packet() => Some(Job::Packet),
+            QpState::Rts if !progress.transfers.is_empty() => {
+                requester.is_idle().then_some(Job::Rendezvous)
+            }
+            QpState::Rts if posted => {
+                let psn = Psn::new(self.attributes.send_psn);
+                requester.has_room(psn).then_some(Job::Wqe)
+            }
+            QpState::SqError | QpState::Error if posted && self.flushes() => Some(Job::Wqe),
+            _ => None,
+        }
+    }
+
+    /// Whether a WQE must wait for the requests that are under way.
+    fn holds_back(&self, control: &Control) -> bool {
+        let requester = &self.progress.requester;
+        let depth = 1 << self.attributes.log_initiator_depth;
+        match control.opcode {
+            opcode::NOP | opcode::UMR | opcode::TAG_LIST => !requester.is_idle(),
+            _ if control.flags & Control::ANY_FENCE != 0 => requester.fetches() > 0,
+            opcode::READ | opcode::COMPARE_SWAP | opcode::FETCH_ADD => requester.fetches() >= depth,
+            _ => false,
+        }
     }
 }
 
 impl Network {
     pub(super) fn schedule_if_busy(&mut self, number: QpNumber) {
         let qp = &self.qps[number];
-        let progress = &qp.progress;
-        let sends = progress.sent != progress.posted;
-        let busy = match qp.state {
-            QpState::Rts => sends || !progress.transfers.is_empty(),
-            QpState::SqError | QpState::Error => sends && qp.flushes(),
-            _ => false,
-        };
-        if busy {
+        let replies = qp.progress.responder.has_reply();
+        let requests = qp.progress.requester.has_news() || qp.sending_job().is_some();
+        if !requests {
+            self.await_answer(number);
+        }
+        if requests || replies {
             self.schedule(number);
         }
     }
 
-    /// Runs or flushes one WQE.
+    /// Does one of the things that a queue pair has to do. The seed picks which.
     pub(super) fn run_queue(&mut self, number: QpNumber) {
         let qp = &mut self.qps[number];
         qp.scheduled = false;
-        if self.cards[qp.card].faults.removed || qp.waiting_until.is_some() {
+        if self.cards[qp.card].faults.removed {
             return;
         }
-        let sends = qp.progress.sent != qp.progress.posted;
-        match qp.state {
-            QpState::Rts if !qp.progress.transfers.is_empty() => self.run_transfer(number),
-            QpState::Rts if sends => self.run_wqe(number),
-            QpState::SqError | QpState::Error if qp.flushes() => {
-                if sends {
-                    self.run_wqe(number);
-                }
-                if self.flush_receive(number) {
-                    self.schedule(number);
-                }
-            }
-            _ => {}
+        let flushes = qp.state == QpState::Error && qp.flushes();
+        let job = match (
+            qp.sending_job(),
+            qp.progress.requester.has_news().then_some(Job::News),
+            qp.progress.responder.has_reply().then_some(Job::Reply),
+        ) {
+            (only, None, None) | (None, only, None) | (None, None, only) => only,
+            (a, b, c) => self.rng.choice([a.or(b), b.or(c), c.or(a)]).flatten(),
+        };
+        match job {
+            Some(Job::Reply) => _ = self.send_reply(number),
+            Some(Job::News) => self.take_news(number),
+            Some(Job::Packet) => self.send_packet(number),
+            Some(Job::Rendezvous) => self.start_transfer_step(number),
+            Some(Job::Wqe) => self.run_wqe(number),
+            None => {}
+        }
+        if flushes && self.flush_receive(number) {
+            self.schedule(number);
         }
         self.schedule_if_busy(number);
     }
@@ -91,12 +131,9 @@ impl Network {
     }
 
     fn run_wqe(&mut self, number: QpNumber) {
-        let Qp {
-            state,
-            ref progress,
-            ..
-        } = self.qps[number];
-        let (index, available) = (progress.sent, progress.posted.wrapping_sub(progress.sent));
+        let qp = &self.qps[number];
+        let (state, index) = (qp.state, qp.fetched());
+        let available = qp.progress.posted.wrapping_sub(index);
         let mut wqe = [0; MAX_WQE];
         let mut fetched = self.read_blocks(number, index, wqe.split_at_mut(BLOCK).0);
         let control: Control = zerocopy::transmute!(wqe.as_chunks::<SEGMENT>().0[0]);
@@ -115,30 +152,62 @@ impl Network {
             return;
         }
 
-        let mut done = self.completion(Kind::Requester, number);
+        let qp = &mut self.qps[number];
+        if qp.holds_back(&control) {
+            qp.progress.requester.blocked = true;
+            return;
+        }
+
+        let slot = Slot {
+            index,
+            end: index.wrapping_add(blocks),
+            opcode: control.opcode,
+            signalled: control.flags & Control::SIGNALLED != 0,
+        };
         let outcome = match state {
-            QpState::Rts => self.execute(number, &control, &wqe, &mut done),
+            QpState::Rts => self.execute(number, slot, &control, &wqe),
             _ => Err(Syndrome::Flushed.into()),
         };
-        let Some(outcome) = self.settle(number, outcome) else {
-            return;
+        let syndrome = match outcome {
+            Ok(()) => return,
+            Err(Setback::Failed(syndrome)) => syndrome,
+            Err(Setback::Malformed(rule, detail)) => {
+                let detail = format!("queue {:#x}, WQE {index}: {detail}", number.0);
+                self.violate(self.qps[number].card, rule, detail);
+                Syndrome::LocalOperation
+            }
         };
+        self.fail_in_turn(number, Origin::Wqe(slot), syndrome);
+    }
+
+    /// Ends the oldest WQE. A read or an atomic brings the completion that it has begun.
+    pub(super) fn end_wqe(
+        &mut self,
+        number: QpNumber,
+        slot: Slot,
+        outcome: Result<Option<Completion>, Syndrome>,
+    ) {
+        let Slot { index, opcode, .. } = slot;
         let qp = &mut self.qps[number];
-        qp.progress.sent = index.wrapping_add(blocks);
+        qp.progress.sent = slot.end;
+        let working = |qp: &Qp| matches!(qp.state, QpState::Rts | QpState::Sqd);
         match outcome {
-            Ok(()) if control.flags & Control::SIGNALLED == 0 => {}
-            Ok(()) => self.complete_send(number, control.opcode, index, done),
+            Ok(_) if !slot.signalled => {}
+            Ok(done) => {
+                let done = done.unwrap_or_else(|| self.completion(Kind::Requester, number));
+                self.complete_send(number, opcode, index, done);
+            }
             Err(syndrome) => {
                 let (user_index, transport) = (qp.config.user_index, qp.config.transport);
                 if matches!(transport, Transport::Ud | Transport::Uc | Transport::Gsi)
-                    && qp.state == QpState::Rts
+                    && working(qp)
                 {
                     qp.state = QpState::SqError;
                 }
                 let failure =
                     self.failure(Kind::RequesterError, number, user_index, index, syndrome);
-                self.complete_send(number, control.opcode, index, failure);
-                if self.qps[number].state == QpState::Rts {
+                self.complete_send(number, opcode, index, failure);
+                if working(&self.qps[number]) {
                     self.fail_qp(number, None);
                 }
             }
@@ -165,10 +234,9 @@ impl Network {
             let Qp {
                 state,
                 ref progress,
-                waiting_until,
                 ..
             } = self.qps[number];
-            if state != QpState::Rts || waiting_until.is_some() {
+            if state != QpState::Rts || !progress.requester.is_idle() {
                 return;
             } else if progress.sent == end {
                 let done = self.completion(Kind::Requester, number);
@@ -180,12 +248,13 @@ impl Network {
         }
     }
 
+    /// Runs a WQE to its end or, if it needs the other end of a connection, starts it.
     fn execute(
         &mut self,
         number: QpNumber,
+        slot: Slot,
         control: &Control,
         wqe: &[u8; MAX_WQE],
-        done: &mut Completion,
     ) -> Result<(), Setback> {
         self.check_fence(number, control);
         let Qp {
@@ -195,7 +264,7 @@ impl Network {
             ..
         } = self.qps[number];
         let transport = config.transport;
-        if control.index.get() != progress.sent {
+        if control.index.get() != slot.index {
             return Err(Setback::Malformed(
                 Rule::ControlIndex,
                 format!("it carries index {}", control.index),
@@ -208,7 +277,7 @@ impl Network {
             ));
         }
         let (len, card) = (control.len(), &mut self.cards[card]);
-        let room = progress.posted.wrapping_sub(progress.sent) as usize * BLOCK;
+        let room = progress.posted.wrapping_sub(slot.index) as usize * BLOCK;
         if len == 0 || len > room || len > card.profile.limits.send_wqe_size as usize {
             return Err(Setback::Malformed(
                 Rule::WqeSize,
@@ -222,58 +291,18 @@ impl Network {
             (opcode::TAG_LIST, _) => self.run_list_operation(number, segments),
             _ if card.faults.local_protection.strikes() => Err(Syndrome::LocalProtection.into()),
             (_, Transport::Rc | Transport::Uc | Transport::Xrc) => {
-                self.run_connected(number, control, segments, done)
+                let work = self.parse_request(number, control, segments)?;
+                self.start_request(number, Origin::Wqe(slot), work);
+                return Ok(());
             }
             (_, Transport::Ud | Transport::Gsi | Transport::Smi) => {
                 self.send_datagram(number, control, segments)
             }
             (_, Transport::Ethernet) => self.send_frames(number, control, segments),
             (other, Transport::Umr) => Err(Setback::bad_opcode(other, transport)),
-        }
-    }
-
-    /// Turns an attempt into the request's result, or into `None` and a timer for the next attempt.
-    pub(super) fn settle(
-        &mut self,
-        number: QpNumber,
-        attempt: Result<(), Setback>,
-    ) -> Option<Result<(), Syndrome>> {
-        let qp = &mut self.qps[number];
-        let (attributes, progress) = (&qp.attributes, &mut qp.progress);
-        let result = match attempt {
-            Ok(()) => Ok(()),
-            Err(Setback::Failed(syndrome)) => Err(syndrome),
-            Err(Setback::Malformed(rule, detail)) => {
-                let (card, detail) = (
-                    qp.card,
-                    format!("queue {:#x}, WQE {}: {detail}", number.0, progress.sent),
-                );
-                self.violate(card, rule, detail);
-                Err(Syndrome::LocalOperation)
-            }
-            // The attempt itself failed the queue, which is connected to itself or shares a broken CQ.
-            Err(_) if qp.state != QpState::Rts => Err(Syndrome::Flushed),
-            Err(Setback::NoAnswer) => {
-                progress.timeouts += 1;
-                let delay = ack_timeout(attributes.timeout);
-                self.wait(number, delay);
-                return None;
-            }
-            Err(Setback::NotReady(_))
-                if attributes.rnr_retry != ENDLESS && progress.refusals >= attributes.rnr_retry =>
-            {
-                Err(Syndrome::RnrRetriesExhausted)
-            }
-            Err(Setback::NotReady(code)) => {
-                progress.refusals = progress.refusals.saturating_add(1);
-                progress.timeouts = 0;
-                self.wait(number, rnr_delay(code));
-                return None;
-            }
-        };
-        let progress = &mut self.qps[number].progress;
-        (progress.timeouts, progress.refusals) = (0, 0);
-        Some(result)
+        }?;
+        self.end_wqe(number, slot, Ok(None));
+        Ok(())
     }
 }
 

@@ -126,6 +126,9 @@ impl Network {
     /// Destroys a shared receive queue that no queue pair uses.
     pub fn destroy_srq(&mut self, srq: SrqNumber) -> Result<()> {
         let Srq { config, tags, .. } = self.srqs.remove(srq)?;
+        if matches!(config.kind, SrqKind::Xrc { .. }) {
+            self.abandon_srq(srq);
+        }
         self.count_srq_as_user(&config, -1);
         if tags.is_some() {
             self.ready.retain(|task| *task != Task::Tags(srq));

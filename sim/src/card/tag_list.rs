@@ -86,6 +86,8 @@ pub(super) struct TagList {
     dormant_from: Option<u64>,
     unexpected: u16,
     handled: u16,
+    /// Unexpected messages that have passed the list, and are counted when their last packet comes.
+    arriving: u32,
     /// Second steps of eager matches that are still to be made.
     pub deliveries: VecDeque<Delivery>,
     /// Completions that are made but not yet written.
@@ -104,6 +106,7 @@ impl TagList {
             dormant_from: None,
             unexpected: 0,
             handled: 0,
+            arriving: 0,
             deliveries: VecDeque::new(),
             held: VecDeque::new(),
             scheduled: false,
@@ -128,7 +131,7 @@ impl TagList {
             .entry(listed.mask)
             .or_default()
             .insert((listed.tag, listed.age), index);
-        if self.handled != self.unexpected {
+        if !self.in_step() {
             self.dormant_from.get_or_insert(self.added);
         }
         self.added += 1;
@@ -184,8 +187,20 @@ impl TagList {
         self.entries[usize::from(index)] = Entry::Free;
     }
 
-    pub fn count_unexpected(&mut self) {
-        self.unexpected = self.unexpected.wrapping_add(1);
+    /// Whether software has seen every message that the list has failed to match.
+    fn in_step(&self) -> bool {
+        self.handled == self.unexpected && self.arriving == 0
+    }
+
+    pub fn begin_unexpected(&mut self) {
+        self.arriving += 1;
+    }
+
+    /// Ends an unexpected message. One that failed is not counted.
+    pub fn end_unexpected(&mut self, landed: bool) {
+        self.arriving -= 1;
+        self.unexpected = self.unexpected.wrapping_add(landed.into());
+        self.report(self.handled);
     }
 
     /// Takes software's count, and says whether it is a possible one.
@@ -193,7 +208,7 @@ impl TagList {
         let possible =
             handled.wrapping_sub(self.handled) <= self.unexpected.wrapping_sub(self.handled);
         self.handled = handled;
-        if handled == self.unexpected {
+        if self.in_step() {
             self.dormant_from = None;
         }
         possible

@@ -1,21 +1,18 @@
 //! A message's arrival at a tag-matching queue, and the order of its completions.
 
+use zerocopy::FromBytes;
 use zerocopy::big_endian::{U16, U32, U64};
-use zerocopy::{FromZeros, IntoBytes};
 
-use super::connected::Exchange;
 use super::cqe::{Completion, Kind, Syndrome};
+use super::inbound::{Fragment, Sink};
 use super::memory::Buffer;
 use super::mkey::Accessor;
 use super::network::Task;
-use super::receive::Message;
+use super::packet::Refusal;
+use super::responder::Exchange;
 use super::tag_list::Code;
-use super::wqe::{DataSegment, Setback, layouts};
+use super::wqe::{DataSegment, layouts};
 use super::{Defect, Network, QpEvent, QpNumber, Quirks, SrqNumber};
-
-/// A payload up to this size waits in the card between the two steps of its match, so that software
-/// which reads the buffer after the first step finds nothing there.
-const HELD_PAYLOAD: usize = 64 << 10;
 
 layouts! {
     /// The start of every message to a tag-matching queue.
@@ -54,40 +51,58 @@ impl Match {
     }
 }
 
-/// The second step of a match whose payload has reached the card.
+/// A match whose payload is arriving.
+pub(super) struct Filling {
+    pub matched: Match,
+    /// The bytes at the start of the message that the buffer does not get.
+    skip: usize,
+    completes: Steps,
+}
+
+/// How a match is reported.
+#[derive(Clone, Copy)]
+enum Steps {
+    One(Code),
+    /// This code with its first packet, and another after its last.
+    Two(Code),
+}
+
+/// The second step of a match. The last packet waits in the card until then, so that software which
+/// reads the buffer after the first step does not find the whole message.
 pub(super) struct Delivery {
     matched: Match,
-    len: usize,
-    /// `None` if it is in the buffer already.
-    payload: Option<Vec<u8>>,
+    offset: usize,
+    payload: Vec<u8>,
 }
 
 impl Network {
-    pub(super) fn matches_tags(&self, exchange: Exchange) -> bool {
-        matches!(exchange.srq, Some(srq) if self.srqs[srq].tags.is_some())
+    /// The queue that serves a request, if it matches tags.
+    pub(super) fn tag_list_of(&self, exchange: Exchange) -> Option<SrqNumber> {
+        exchange.srq.filter(|&srq| self.srqs[srq].tags.is_some())
     }
 
-    pub(super) fn receive_tagged(
+    /// Matches a message at its first packet. A rendezvous that the card takes over needs no sink.
+    pub(super) fn open_tagged(
         &mut self,
         exchange: Exchange,
         srq: SrqNumber,
-        mut message: Message,
-    ) -> Result<(), Setback> {
+        first: Fragment,
+        mut arrival: Completion,
+    ) -> Result<Option<Sink>, Refusal> {
         if self.lacks_untagged_buffers(srq) {
-            return Err(Setback::NotReady(
-                self.qps[exchange.responder].attributes.min_rnr_timer,
-            ));
+            return Err(self.not_ready(exchange));
         }
         if !self.has_quirk(srq, Quirks::LAGGING_DATA) {
             while self.deliver_next(srq) {}
         }
-        let mut header = TagHeader::new_zeroed();
-        message.payload.read(header.as_mut_bytes());
-        let whole = message.payload.len() >= size_of::<TagHeader>();
-        if !whole || !matches!(header.operation, TagHeader::EAGER | TagHeader::RENDEZVOUS) {
-            message.arrival.set_code(Code::Untagged);
-            return self.receive_untagged(exchange, message);
-        }
+        let header = TagHeader::read_from_prefix(first.bytes).map(|(header, _)| header);
+        let Some(header) = header
+            .ok()
+            .filter(|header| matches!(header.operation, TagHeader::EAGER | TagHeader::RENDEZVOUS))
+        else {
+            arrival.set_code(Code::Untagged);
+            return Ok(Some(Sink::Receive(self.open_receive(exchange, arrival)?)));
+        };
 
         let card = &self.cards[self.srqs[srq].card];
         let (quirks, broken) = (card.profile.quirks, card.has(Defect::WrongTagMatch));
@@ -99,20 +114,17 @@ impl Network {
         };
         let Some((index, buffer)) = found.and_then(|index| Some((index, tags.claim(index)?)))
         else {
-            message.arrival.set_code(Code::Unexpected);
-            self.receive_untagged(exchange, message)?;
-            self.tags(srq).count_unexpected();
-            return Ok(());
+            arrival.set_code(Code::Unexpected);
+            let mut receiving = self.open_receive(exchange, arrival)?;
+            receiving.counted_by = Some(srq);
+            self.tags(srq).begin_unexpected();
+            return Ok(Some(Sink::Receive(receiving)));
         };
 
         let by = Accessor {
             pd: self.srqs[srq].config.pd,
             ..self.accessor(exchange.responder)
         };
-        let Message {
-            mut payload,
-            arrival,
-        } = message;
         let matched = Match {
             srq,
             by,
@@ -121,43 +133,52 @@ impl Network {
             header,
             arrival,
         };
-        if header.operation == TagHeader::EAGER {
-            payload.skip(size_of::<TagHeader>());
-            let first = (exchange.packets > 1 || quirks.contains(Quirks::TWO_STEP_EAGER))
-                .then_some(Code::Matched);
-            return self.fill_match(exchange, matched, &payload, first, Code::MatchedWithData);
-        }
-        // Software must fetch what the card cannot, so the buffer gets the whole request.
-        let Some(matched) = self.offload_rendezvous(matched, &payload) else {
-            return Ok(());
+        let steps = |quirk, two, one| {
+            if !first.last || quirks.contains(quirk) {
+                Steps::Two(two)
+            } else {
+                Steps::One(one)
+            }
         };
-        let first = quirks
-            .contains(Quirks::TWO_STEP_SOFTWARE_RENDEZVOUS)
-            .then_some(Code::MatchedForSoftware);
-        self.fill_match(exchange, matched, &payload, first, Code::MatchedWithRequest)
+        let filling = if header.operation == TagHeader::EAGER {
+            Some(Filling {
+                matched,
+                skip: size_of::<TagHeader>(),
+                completes: steps(Quirks::TWO_STEP_EAGER, Code::Matched, Code::MatchedWithData),
+            })
+        } else {
+            // Software must fetch what the card cannot, so the buffer gets the whole request.
+            self.offload_rendezvous(matched, &Buffer::of(first.bytes))
+                .map(|matched| Filling {
+                    matched,
+                    skip: 0,
+                    completes: steps(
+                        Quirks::TWO_STEP_SOFTWARE_RENDEZVOUS,
+                        Code::MatchedForSoftware,
+                        Code::MatchedWithRequest,
+                    ),
+                })
+        };
+        Ok(filling.map(Sink::Match))
     }
 
-    /// Delivers a matched payload: in two steps if there is a `first` code, else in one with `only`.
-    fn fill_match(
+    /// Takes one packet of a matched message, and gives the sink back if more are to come.
+    pub(super) fn fill_match(
         &mut self,
         exchange: Exchange,
-        matched: Match,
-        payload: &Buffer,
-        first: Option<Code>,
-        only: Code,
-    ) -> Result<(), Setback> {
-        let (srq, len) = (matched.srq, payload.len());
-        let survivable = self.has_quirk(srq, Quirks::SURVIVABLE_EAGER_OVERFLOW);
-        let kept = if survivable {
-            len.min(matched.capacity())
-        } else {
-            len
-        };
-        let sink = match self.scatter(matched.by, &[matched.buffer], kept) {
+        filling: Filling,
+        fragment: Fragment,
+    ) -> Result<Option<Sink>, Refusal> {
+        let (matched, is_first) = (&filling.matched, fragment.offset == 0);
+        let offset = fragment.offset.saturating_sub(filling.skip);
+        let bytes = &fragment.bytes[filling.skip.saturating_sub(fragment.offset)..];
+        let sink = match self.room_in_match(matched, offset, bytes.len()) {
             Ok(sink) => sink,
             Err(syndrome) => {
-                self.report_match(&matched, Code::Matched);
-                self.finish_match(matched, Code::Cancelled, 0, None);
+                if is_first {
+                    self.report_match(matched, Code::Matched);
+                }
+                self.cancel_match(filling.matched, true);
                 let why = if syndrome == Syndrome::LocalLength {
                     QpEvent::InvalidRequest
                 } else {
@@ -166,52 +187,81 @@ impl Network {
                 return Err(self.refuse(exchange, why));
             }
         };
-        let Some(first) = first else {
-            self.finish_match(matched, only, len, Some((&sink, payload)));
-            return Ok(());
-        };
-        self.report_match(&matched, first);
-        let held = (len <= HELD_PAYLOAD).then(|| payload.to_vec());
-        if held.is_none() {
-            sink.fill(payload);
+        match filling.completes {
+            Steps::One(code) => {
+                let data = Some((&sink, &Buffer::of(bytes)));
+                self.finish_match(filling.matched, code, bytes.len(), data);
+                return Ok(None);
+            }
+            Steps::Two(code) if is_first => self.report_match(matched, code),
+            Steps::Two(_) => {}
         }
+        if !fragment.last {
+            sink.fill(&Buffer::of(bytes));
+            return Ok(Some(Sink::Match(filling)));
+        }
+        let srq = matched.srq;
         self.tags(srq).deliveries.push_back(Delivery {
-            matched,
-            len,
-            payload: held,
+            matched: filling.matched,
+            offset,
+            payload: bytes.to_vec(),
         });
         self.schedule_tags(srq);
-        Ok(())
+        Ok(None)
+    }
+
+    /// `len` bytes of a match's buffer from `offset` on or, with the quirk, as many of them as exist.
+    fn room_in_match(
+        &mut self,
+        matched: &Match,
+        offset: usize,
+        mut len: usize,
+    ) -> Result<Buffer<'static>, Syndrome> {
+        if self.has_quirk(matched.srq, Quirks::SURVIVABLE_EAGER_OVERFLOW) {
+            len = len.min(matched.capacity().saturating_sub(offset));
+        }
+        self.scatter_part(matched.by, &[matched.buffer], offset, len)
     }
 
     fn deliver_next(&mut self, srq: SrqNumber) -> bool {
         let Some(Delivery {
             matched,
-            len,
+            offset,
             payload,
         }) = self.tags(srq).deliveries.pop_front()
         else {
             return false;
         };
-        let Some(payload) = payload.filter(|_| !self.is_removed(matched.by.card)) else {
-            self.finish_match(matched, Code::DataArrived, len, None);
+        let (len, source) = (offset + payload.len(), Buffer::of(&payload));
+        if self.is_removed(matched.by.card) {
+            self.cancel_match(matched, false);
             return true;
-        };
-        match self.scatter(matched.by, &[matched.buffer], len.min(matched.capacity())) {
-            Ok(sink) => self.finish_match(
-                matched,
-                Code::DataArrived,
-                len,
-                Some((&sink, &Buffer::of(&payload))),
-            ),
+        }
+        match self.room_in_match(&matched, offset, payload.len()) {
+            Ok(sink) if offset == 0 => {
+                self.finish_match(matched, Code::DataArrived, len, Some((&sink, &source)));
+            }
+            Ok(sink) => {
+                sink.fill(&source);
+                self.finish_match(matched, Code::DataArrived, len, None);
+            }
             // The key went between the two steps.
             Err(_) => {
                 let qp = matched.by.qp;
-                self.finish_match(matched, Code::Cancelled, 0, None);
+                self.cancel_match(matched, true);
                 self.fail_qp(qp, Some(QpEvent::Fatal));
             }
         }
         true
+    }
+
+    /// Frees the entry of a match that cannot finish, with a last completion if `report` is set.
+    pub(super) fn cancel_match(&mut self, matched: Match, report: bool) {
+        if report {
+            self.finish_match(matched, Code::Cancelled, 0, None);
+        } else {
+            self.tags(matched.srq).release(matched.index);
+        }
     }
 
     /// Writes the first of a match's two completions.
@@ -310,12 +360,9 @@ impl Network {
             return;
         };
         while self.deliver_next(srq) {}
-        for transfer in std::mem::take(&mut self.qps[qp].progress.transfers) {
-            match transfer.matched {
-                Some(matched) if report => self.finish_match(matched, Code::Cancelled, 0, None),
-                Some(matched) => self.tags(srq).release(matched.index),
-                None => {}
-            }
+        let transfers = std::mem::take(&mut self.qps[qp].progress.transfers);
+        for matched in transfers.into_iter().filter_map(|it| it.matched) {
+            self.cancel_match(matched, report);
         }
         self.write_held(srq);
     }

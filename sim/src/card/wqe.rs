@@ -124,6 +124,8 @@ layouts! {
 impl Control {
     pub const SOLICITED: u8 = 0x02;
     pub const SIGNALLED: u8 = 0x08;
+    /// The field that holds the fence mode.
+    pub const ANY_FENCE: u8 = 0xe0;
 
     pub fn qp(&self) -> u32 {
         self.qp_and_size.get() >> 8
@@ -143,7 +145,7 @@ impl DataSegment {
     /// The key that ends a short scatter list.
     const END: u32 = 0x100;
     /// In the byte count: the data follows in the WQE.
-    const INLINE: u32 = 1 << 31;
+    pub const INLINE: u32 = 1 << 31;
 
     pub fn key(&self) -> Mkey {
         Mkey(self.key.get())
@@ -164,10 +166,6 @@ impl DataSegment {
 
 /// Why a request did not complete well.
 pub(super) enum Setback {
-    /// Nothing came back.
-    NoAnswer,
-    /// The receiver has no buffer, and names the time to wait by this code.
-    NotReady(u8),
     Failed(Syndrome),
     /// The WQE breaks a rule.
     Malformed(Rule, String),
@@ -186,6 +184,7 @@ pub(super) enum Piece<'a> {
 }
 
 /// The segments of a WQE that have not been read yet.
+#[derive(Clone, Copy)]
 pub(super) struct Segments<'a>(pub &'a [u8]);
 
 impl<'a> Segments<'a> {

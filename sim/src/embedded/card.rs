@@ -10,7 +10,7 @@ use super::events::Source;
 use super::identity::Identity;
 use super::uverbs::Device;
 use super::{Fabric, LiveObjects, QueueMemory};
-use crate::card::{CardId, Fault, Link, Network};
+use crate::card::{CardId, Fault, Impairment, Link, Network};
 
 /// One software card with one port. It keeps its [`Fabric`] alive, and clones are handles on the same card.
 #[derive(Clone, Debug)]
@@ -121,6 +121,31 @@ impl Card {
         let mut kernel = self.fabric.lock();
         kernel.host.network.hold_last_wqe_events(self.id(), hold);
         kernel.deliver_events();
+    }
+
+    /// Sets what is wrong with the path from this card to another, in that direction alone.
+    ///
+    /// It replaces what was set before, so [`Impairment::none`] mends the path. What is on its way still arrives.
+    ///
+    /// # Panics
+    ///
+    /// If `to` is on another fabric.
+    #[track_caller]
+    pub fn impair_path_to(&self, to: &Card, impairment: Impairment) {
+        assert!(
+            self.fabric == to.fabric,
+            "no path joins the cards of two fabrics"
+        );
+        let mut kernel = self.fabric.lock();
+        kernel.catch_up();
+        kernel.host.network.impair(self.id(), to.id(), impairment);
+    }
+
+    /// As [`impair_path_to`](Self::impair_path_to), in both directions.
+    #[track_caller]
+    pub fn impair_paths_with(&self, other: &Card, impairment: Impairment) {
+        self.impair_path_to(other, impairment);
+        other.impair_path_to(self, impairment);
     }
 
     /// Whether the card has been removed.

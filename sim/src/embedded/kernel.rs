@@ -138,6 +138,7 @@ impl Kernel {
             .step_real_time(card, self.epoch.as_nanos() as i64);
         let device = Device::new(&mut self.host.network, card, profile, pins, bar)?;
         let identity = device.identity.clone();
+        self.host.network.set_port_mtu(card, 128 << identity.mtu);
         self.host.devices.push(device);
         self.set_time(self.host.network.time());
         self.host.cm.interfaces.push(Interface {

@@ -7,6 +7,7 @@ mod ethernet;
 mod golden;
 mod keys;
 mod moderation;
+mod packets;
 mod queues;
 mod rig;
 mod robustness;

@@ -243,7 +243,7 @@ fn a_two_step_match_delivers_its_data_with_the_second_step() {
             (first.kind(), first.bytes[41], first.field(8, 8)),
             (6, 1, 1)
         );
-        assert_eq!(t.rig.read(buffer, len) == data, len > 65536);
+        assert_ne!(t.rig.read(buffer, len), data);
         let second = t.drain().remove(0);
         assert_eq!(
             (
@@ -392,4 +392,38 @@ fn a_broken_card_matches_the_wrong_entry_and_spoils_what_it_fetches() {
         buffers.map(|buffer| t.rig.read(buffer, 2)),
         [[0, 0], [1, 0xfe]]
     );
+}
+
+#[test]
+fn an_entry_added_while_an_unexpected_message_arrives_is_late() {
+    let mut t = Tagged::with(Quirks::empty());
+    let buffer = pointer(t.rig.b.key, t.rig.alloc(4000), 4000);
+    t.rig.write(t.srq.ring + 16, &buffer);
+    t.eager(1, &pattern(3000));
+    t.rig.net.step();
+    let lost = Fault::LosePackets { times: 2 };
+    t.rig.net.inject(t.rig.a.card, lost).unwrap();
+    assert_eq!(t.codes(), NONE);
+    t.add(1, u64::MAX, 8);
+    t.eager(1, b"");
+    assert_eq!(t.codes(), [3, 3]);
+}
+
+#[test]
+fn a_match_that_is_cut_off_is_cancelled() {
+    for rendezvous in [false, true] {
+        let mut t = Tagged::with(Quirks::empty());
+        let (buffer, data) = (t.add(1, u64::MAX, 9000), pattern(9000));
+        if rendezvous {
+            t.rendezvous(1, t.rig.a.key, &data);
+        } else {
+            t.eager(1, &data);
+        }
+        while t.rig.read(buffer, 1) == [0] {
+            assert!(t.rig.net.step());
+        }
+        t.rig.set_state(&t.receiver, QpState::Error);
+        assert_eq!(t.codes(), [1, 0xc]);
+        assert_eq!(t.rig.read(buffer + 8999, 1), [0]);
+    }
 }
