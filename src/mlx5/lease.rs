@@ -134,27 +134,31 @@ impl Lease {
 impl Drop for Lease {
     #[inline(always)]
     fn drop(&mut self) {
-        /// # Safety
-        /// The caller gives up one hold on `header`.
-        #[cold]
-        #[inline(never)]
-        unsafe fn release(header: NonNull<Header>) {
-            // SAFETY: a held header is live, and its kind says what it begins.
-            unsafe {
-                match header.as_ref().kind() {
-                    OwnerKind::Pooled => Node::release(header.cast()),
-                    _ => (header.cast::<HeapHeader>().as_ref().release)(header),
-                }
-            }
-        }
-
-        let Some(header) = self.header() else { return };
-        if header.state() == thread_pointer() {
-            // SAFETY: a header that names a thread begins a node with one holder and that thread's lane.
-            unsafe { Node::push(self.0.cast()) }
-        } else {
+        if self.0 != Self::NOTHING {
             // SAFETY: this lease is one hold.
             unsafe { release(self.0) }
+        }
+    }
+}
+
+/// Ends a hold.
+///
+/// Inlined, this makes the drop glue of a completion too large to inline where a panic unwinds, so
+/// the completion stays in memory: a poll then measured 175 instructions instead of 61.
+///
+/// # Safety
+/// The caller gives up one hold on `header`.
+#[inline(never)]
+unsafe fn release(header: NonNull<Header>) {
+    // SAFETY: a held header is live. One that names a thread begins a node with one holder and that
+    // thread's lane, and otherwise its kind says what it begins.
+    unsafe {
+        if header.as_ref().state() == thread_pointer() {
+            return Node::push(header.cast());
+        }
+        match header.as_ref().kind() {
+            OwnerKind::Pooled => Node::release(header.cast()),
+            _ => (header.cast::<HeapHeader>().as_ref().release)(header),
         }
     }
 }

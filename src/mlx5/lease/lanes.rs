@@ -228,6 +228,8 @@ impl Node {
     ///
     /// # Safety
     /// The caller gives up one hold.
+    #[cold]
+    #[inline(never)]
     pub(super) unsafe fn release(pointer: NonNull<Self>) {
         // SAFETY: a held node is live (rule 4).
         let node = unsafe { pointer.as_ref() };
