@@ -67,7 +67,9 @@ impl Waitable for Sends<'_> {
             return Ok(Some(()));
         }
         // After the peer's disconnect, the completions that follow say what arrived.
-        if self.0.state() != State::Closed {
+        if self.0.state() == State::Closed {
+            self.0.with_link(|link| link.flush())?;
+        } else {
             link?;
         }
         health.map(|()| None)

@@ -259,11 +259,12 @@ impl Connection {
         self.with_link(check)
     }
 
-    fn with_link<T>(&mut self, action: impl FnOnce(&mut Link) -> T) -> T {
+    pub(super) fn with_link<T>(&mut self, action: impl FnOnce(&mut Link) -> T) -> T {
         let result = action(&mut self.link);
-        if self.link.state() == State::Closed {
-            // The card cannot flush a request that was staged and never rung for.
-            self.qp.sender().ring();
+        if self.link.state() == State::Closed && self.link.flush().is_ok() {
+            // The QP sends nothing now. The card flushes neither a staged request that it has not
+            // heard of, nor an unsignalled one that it has finished, until a later one follows.
+            self.qp.sender().flush();
         }
         result
     }
@@ -303,6 +304,8 @@ impl Waitable for Connection {
                 // The requests of a closed connection are still to come back, flushed.
                 if self.link.state() != State::Closed || self.owed() == 0 {
                     link?;
+                } else {
+                    self.with_link(|link| link.flush())?;
                 }
                 return Ok(None);
             }

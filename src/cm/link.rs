@@ -309,12 +309,19 @@ impl Link {
     /// for those that must arrive first, as [`Connection::close`](super::Connection::close) does.
     /// Doing it again does nothing.
     pub fn disconnect(&mut self) -> Result<()> {
-        match self.close() {
-            State::Established => return self.id.disconnect(),
+        let flushed = self.flush();
+        match std::mem::replace(&mut self.state, State::Closed) {
+            // Destroying the id tells the peer too.
+            State::Established => self.id.disconnect().inspect_err(|_| self.id.abort())?,
             State::Prepared | State::Connecting => self.id.abort(),
             State::Closed => {}
         }
-        Ok(())
+        flushed
+    }
+
+    /// Moves its QPs to the error state, unless they are there.
+    pub(super) fn flush(&self) -> Result<()> {
+        self.unflushed.flush()
     }
 
     pub(super) fn verdict(&self) -> Result<()> {
@@ -407,12 +414,6 @@ impl Link {
             },
             _ => error,
         })
-    }
-
-    /// Flushes the QPs, and returns the state before.
-    fn close(&mut self) -> State {
-        self.unflushed.flush();
-        std::mem::replace(&mut self.state, State::Closed)
     }
 
     fn fail(&mut self, error: Error) -> Error {

@@ -1,6 +1,5 @@
 //! The QPs of one link, which are flushed together when it ends.
 
-use std::mem;
 use std::sync::{Arc, Mutex, Weak};
 
 use crate::os::lock;
@@ -39,13 +38,22 @@ impl Unflushed {
         .map_err(|errno| Error::kernel("watch a connection", errno))
     }
 
-    pub(super) fn flush(&self) {
+    /// A QP that the kernel refuses to flush stays for the next call.
+    pub(super) fn flush(&self) -> Result<()> {
         // Held throughout, so that once the link has closed, no other thread is still flushing.
         let qps = &mut *lock(&self.qps);
-        for qp in mem::take(qps) {
-            // This fails on a dead device, whose CQs give the buffers back instead.
-            let _ = qp.modify(&QpAttributes::for_state(QpState::Error));
-        }
+        let mut result = Ok(());
+        qps.retain(
+            |qp| match qp.modify(&QpAttributes::for_state(QpState::Error)) {
+                // After those failures the CQs give the buffers back instead.
+                Ok(()) | Err(Error::DeviceRemoved { .. } | Error::CqFailed(_)) => false,
+                Err(error) => {
+                    result = Err(error);
+                    true
+                }
+            },
+        );
+        result
     }
 }
 
@@ -55,7 +63,8 @@ impl Connected for Unflushed {
         let has_ended = |error: Error| error.errno() == Some(libc::EINVAL);
         let is_flushed = lock(&self.qps).is_empty();
         if !is_flushed && self.id.qp_attributes(QpState::Init).is_err_and(has_ended) {
-            self.flush();
+            // The link tries again when it reads the event.
+            let _ = self.flush();
         }
     }
 }

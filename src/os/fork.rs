@@ -27,8 +27,20 @@ static NEWEST: AtomicPtr<Place> = AtomicPtr::new(ptr::null_mut());
 
 static FORKS: AtomicUsize = AtomicUsize::new(0);
 
-/// Differs between a process that has a device open and its children. It makes no system call.
+fn install_handler() -> Result<(), Errno> {
+    static INSTALLED: OnceLock<i32> = OnceLock::new();
+    // SAFETY: the handler takes no lock and does not allocate.
+    let install = || unsafe { libc::pthread_atfork(None, None, Some(cover_in_child)) };
+    match *INSTALLED.get_or_init(install) {
+        0 => Ok(()),
+        errno => Err(Errno::from_raw(errno)),
+    }
+}
+
+/// Differs between a process and the children that it forks later. It makes no system call.
 pub(crate) fn generation() -> usize {
+    // If this fails, so does opening any device.
+    let _ = install_handler();
     FORKS.load(Ordering::Relaxed)
 }
 
@@ -81,12 +93,7 @@ pub(crate) struct DoorbellPages {
 
 impl DoorbellPages {
     pub(crate) fn new(mapping: MmapRaw) -> Result<Self, Errno> {
-        static INSTALLED: OnceLock<i32> = OnceLock::new();
-        // SAFETY: the handler takes no lock and does not allocate.
-        let install = || unsafe { libc::pthread_atfork(None, None, Some(cover_in_child)) };
-        if let errno @ 1.. = *INSTALLED.get_or_init(install) {
-            return Err(Errno::from_raw(errno));
-        }
+        install_handler()?;
         let place = take_place(mapping.len());
         place.start.store(mapping.as_mut_ptr(), Ordering::SeqCst);
         Ok(Self { mapping, place })

@@ -78,14 +78,14 @@ mod runtime {
     use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
     use std::sync::Mutex;
     use std::task::{Context, Poll, ready};
-    use std::{io, mem, process};
+    use std::{io, mem};
 
     use tokio::io::Interest;
     use tokio::io::unix::AsyncFd;
     use tokio::runtime::Id;
 
     use super::Watch;
-    use crate::os::lock;
+    use crate::os::{fork, lock};
 
     /// The descriptor's place in the runtime that last awaited it. It is kept between sleeps.
     #[derive(Debug, Default)]
@@ -104,7 +104,7 @@ mod runtime {
         fd: Option<AsyncFd<RawFd>>,
         _copy: Option<OwnedFd>,
         runtime: Id,
-        process: u32,
+        fork_generation: usize,
     }
 
     impl Registration {
@@ -118,7 +118,7 @@ mod runtime {
                 fd: Some(fd),
                 _copy: copy,
                 runtime,
-                process: process::id(),
+                fork_generation: fork::generation(),
             })
         }
     }
@@ -126,7 +126,7 @@ mod runtime {
     impl Drop for Registration {
         fn drop(&mut self) {
             // A forked child shares the runtime's epoll set, and would take the parent's entry out.
-            if self.process != process::id() {
+            if self.fork_generation != fork::generation() {
                 mem::forget(self.fd.take());
             }
         }

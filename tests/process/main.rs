@@ -13,6 +13,7 @@ mod panics;
 mod privileges;
 mod shortages;
 mod unbind;
+mod waiting;
 
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};

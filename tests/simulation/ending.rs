@@ -17,7 +17,7 @@ pub struct End {
 }
 
 /// A place that may hold a handle.
-trait Holder {
+pub trait Holder {
     fn is_held(&self) -> bool;
     fn release(&mut self) -> Box<dyn Any>;
     fn kind(&self) -> &'static str;

@@ -11,16 +11,19 @@ mod memory;
 mod polling;
 mod posting;
 mod scenes;
+mod sessions;
 mod world;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::process::Command;
+use std::sync::Once;
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use nix::unistd::alarm;
 
+use sessions::Sessions;
 use world::{Failures, Tally, World};
 
 const SEEDS: &str = "MLX5_TEST_SEEDS";
@@ -39,8 +42,29 @@ fn nothing_is_lost_under_random_faults() -> Result<()> {
     let met = in_workers(0..400, 200, |seed, tally| {
         run(seed, Failures::Random, tally);
     })?;
+    check_coverage(&met, COVERAGE)
+}
+
+#[test]
+fn connections_tags_and_futures_lose_nothing_under_random_faults() -> Result<()> {
+    let met = in_workers(0..200, 200, |seed, tally| {
+        println!("\nrunning seed {seed}");
+        alarm::set(PATIENCE_SECONDS);
+        // Tokio's first runtime opens descriptors that it keeps.
+        static FIRST_RUNTIME: Once = Once::new();
+        FIRST_RUNTIME.call_once(|| drop(Sessions::new(seed, false, tally)));
+        let before = open_descriptors();
+        let mut sessions = Sessions::new(seed, is_traced(seed), tally);
+        sessions.work();
+        sessions.end();
+        assert_eq!(open_descriptors(), before, "descriptors were left open");
+    })?;
+    check_coverage(&met, sessions::COVERAGE)
+}
+
+fn check_coverage(met: &BTreeMap<String, u64>, coverage: &str) -> Result<()> {
     if env::var(SEEDS).is_err() {
-        for wanted in COVERAGE.split(' ') {
+        for wanted in coverage.split(' ') {
             ensure!(met.contains_key(wanted), "no seed met {wanted}");
         }
     }
@@ -62,16 +86,23 @@ fn nothing_is_lost_when_each_command_fails_in_turn() -> Result<()> {
 fn run(seed: u64, failures: Failures, tally: &mut Tally) -> u64 {
     println!("\nrunning seed {seed} with command failures {failures:?}");
     alarm::set(PATIENCE_SECONDS);
-    let descriptors = || fs::read_dir("/proc/self/fd").expect("procfs").count();
-    let before = descriptors();
-    let traced = env::var(SEEDS).is_ok_and(|seeds| seeds == format!("{seed}..{}", seed + 1));
-    let mut world = World::new(seed, failures, traced, tally);
+    let before = open_descriptors();
+    let mut world = World::new(seed, failures, is_traced(seed), tally);
     world.work();
     let end = world.end();
     if !end.leaked {
-        assert_eq!(descriptors(), before, "descriptors were left open");
+        assert_eq!(open_descriptors(), before, "descriptors were left open");
     }
     end.commands
+}
+
+fn open_descriptors() -> usize {
+    fs::read_dir("/proc/self/fd").expect("procfs").count()
+}
+
+/// A seed that runs alone prints each action.
+fn is_traced(seed: u64) -> bool {
+    env::var(SEEDS).is_ok_and(|seeds| seeds == format!("{seed}..{}", seed + 1))
 }
 
 /// Reads `7` or `0..100_000`.

@@ -320,3 +320,22 @@ fn exhausted_retries_name_both_gids_and_end_the_connection() -> Outcome {
         Ok(())
     })
 }
+
+#[test]
+fn an_unsignalled_send_that_had_arrived_comes_back_when_the_peer_goes() -> Outcome {
+    on_any_net(|net| {
+        let (mut server, mut client) = net.pair()?;
+        let buffer = filled(&mut server.pd().create_pool(1, 64)?, b"");
+        server.receiver().recv(1, buffer)?;
+        let buffer = filled(&mut client.pd().create_pool(1, 64)?, b"unconfirmed");
+        (client.sender()).post(Request::send(2, buffer).unsignalled())?;
+        assert_eq!(succeeded(&mut server)?.data(), b"unconfirmed");
+        drop(server);
+        let (ids, error) = drain(&mut client);
+        assert!(
+            ids == [2] && matches!(error, Error::Disconnected { .. }),
+            "{error}"
+        );
+        Ok(())
+    })
+}
