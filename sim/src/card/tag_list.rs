@@ -291,6 +291,11 @@ impl Network {
             self.violate(self.srqs[srq].card, Rule::TagCount, detail);
         }
         if segment.flags & TagSegment::SIGNALLED == 0 {
+            // UCX reports its count with such syncs for ever, and never waits for their slots.
+            let progress = &mut self.qps[qp].progress;
+            if operation == TagSegment::SYNC && progress.reported == progress.sent {
+                progress.reported = progress.sent.wrapping_add(1);
+            }
             return Ok(());
         }
 

@@ -5,6 +5,7 @@ use super::rig::*;
 const SYNC: u8 = 0;
 const ADD: u8 = 1;
 const REMOVE: u8 = 2;
+const SIGNALLED_OPERATION: u8 = 0x80;
 
 pub struct Tagged {
     pub rig: Rig,
@@ -59,7 +60,18 @@ impl Tagged {
     }
 
     fn operate(&mut self, operation: u8, index: u16, count: Option<u16>, rest: &[u8]) {
-        let flags = if count.is_some() { 0xc0 } else { 0x80 };
+        self.post_operation(operation, SIGNALLED_OPERATION, index, count, rest);
+    }
+
+    fn post_operation(
+        &mut self,
+        operation: u8,
+        flags: u8,
+        index: u16,
+        count: Option<u16>,
+        rest: &[u8],
+    ) {
+        let flags = if count.is_some() { flags | 0x40 } else { flags };
         let head = [
             &[operation << 4, flags][..],
             &index.to_be_bytes(),
@@ -425,5 +437,17 @@ fn a_match_that_is_cut_off_is_cancelled() {
         t.rig.set_state(&t.receiver, QpState::Error);
         assert_eq!(t.codes(), [1, 0xc]);
         assert_eq!(t.rig.read(buffer + 8999, 1), [0]);
+    }
+}
+
+#[test]
+fn of_unsignalled_operations_only_syncs_free_their_own_slots() {
+    for (operation, broken) in [(SYNC, None), (REMOVE, Some(Rule::RingOverrun))] {
+        let mut tagged = Tagged::with(Quirks::empty());
+        for _ in 0..=1 << Qp::LOG_BLOCKS {
+            tagged.post_operation(operation, 0, 0, Some(0), &[]);
+            tagged.rig.net.run_until_idle();
+        }
+        assert_eq!(tagged.rig.broken_rules().first().copied(), broken);
     }
 }
