@@ -21,9 +21,7 @@ const TOLERATED: &[&[&str]] = &[
         "access_flags^0x40:",
         "success from the kernel, EOPNOTSUPP embedded",
     ],
-    // Only the PCI face offers RSS and segmentation, for the kernel's netdev. The driver has neither.
-    &["query-device", ".rss_caps is"],
-    &["query-device", ".max_wq_type_rq is"],
+    // Only the PCI face offers segmentation, for the kernel's netdev. The driver has none.
     &["query-device", ".tso_caps is"],
     // The connection manager draws each connection's first sequence number at random.
     &["cm-qp-attributes", ".rq_psn is"],

@@ -139,6 +139,7 @@ impl Network {
         entry_size: CqeSize,
     ) -> Result<()> {
         self.check_cq_ring(self.cqs.card(cq)?, &ring, log_size, entry_size)?;
+        self.write_sessions();
         self.read_consumer_index(cq);
         require(
             self.cqs[cq].unread() < 1 << log_size,
@@ -165,6 +166,7 @@ impl Network {
     /// Destroys a completion queue that no queue uses.
     pub fn destroy_cq(&mut self, cq: CqNumber) -> Result<()> {
         let Cq { card, config, .. } = self.cqs.remove(cq)?;
+        self.forget_compression(cq);
         self.held_events.retain(|&(_, held)| held != cq);
         if let Ok(uar) = self.uar(card, config.uar) {
             uar.cqs.remove(&cq);
@@ -172,8 +174,46 @@ impl Network {
         Ok(())
     }
 
-    /// Writes a completion, and raises the event that it is armed for.
+    /// Writes a completion, unless compression holds it back for a moment.
     pub(super) fn complete(&mut self, number: CqNumber, completion: Completion) {
+        if let Some(completion) = self.hold(number, completion) {
+            self.complete_now(number, completion);
+        }
+    }
+
+    /// How many free slots lie in a row before the end of the ring. A dead queue has none.
+    pub(super) fn free_run(&mut self, number: CqNumber) -> u32 {
+        self.read_consumer_index(number);
+        let cq = &self.cqs[number];
+        if cq.failed || self.is_removed(cq.card) {
+            return 0;
+        }
+        let size = 1u32 << cq.config.log_size;
+        size.saturating_sub(cq.unread())
+            .min(size - cq.produced % size)
+    }
+
+    /// Fills the last 64 bytes of the slot that lies `ahead` of the next one to be written.
+    pub(super) fn write_ahead(&mut self, number: CqNumber, ahead: u32, bytes: &[u8; 64]) -> bool {
+        let Cq {
+            card,
+            ref config,
+            produced,
+            ..
+        } = self.cqs[number];
+        let slot = produced.wrapping_add(ahead) & ((1 << config.log_size) - 1);
+        let at = u64::from(slot + 1) * config.entry_size.bytes() - bytes.len() as u64;
+        let written = self.cards[card].dma.publish(&config.ring, at, bytes);
+        self.pinned(card, "completion ring", written).is_some()
+    }
+
+    pub(super) fn skip_slots(&mut self, number: CqNumber, count: u32) {
+        let cq = &mut self.cqs[number];
+        cq.produced = cq.produced.wrapping_add(count);
+    }
+
+    /// Writes a completion, and raises the event that it is armed for.
+    pub(super) fn complete_now(&mut self, number: CqNumber, completion: Completion) {
         let solicited = completion.solicited;
         if !self.write_entry(number, completion) {
             return;

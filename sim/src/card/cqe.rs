@@ -92,6 +92,8 @@ pub(super) struct Completion {
     pub front: Option<[u8; 64]>,
     pub solicited: bool,
     pub syndrome: Option<Syndrome>,
+    /// The queue that received its frame. Only such completions are ever compressed.
+    pub frame_queue: Option<QpNumber>,
 }
 
 impl Completion {
@@ -150,6 +152,7 @@ impl Network {
             front: None,
             solicited: false,
             syndrome: None,
+            frame_queue: None,
         }
     }
 
@@ -173,6 +176,7 @@ impl Network {
             front: None,
             solicited: true,
             syndrome: Some(syndrome),
+            frame_queue: None,
         }
     }
 }

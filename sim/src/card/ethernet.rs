@@ -9,11 +9,13 @@ use super::frame::{Headers, TYPE_OFFSET, VLAN_TAG};
 use super::memory::Buffer;
 use super::qp::MASK_24;
 use super::receive::Message;
+use super::steering::Delivery;
 use super::wire::Traffic;
 use super::wqe::{Control, EthernetSegment, Segments, Setback, opcode};
 use super::{
-    CardId, HeaderMatch, InlineHeaders, Link, Network, QpConfig, QpNumber, QpState, QueueState,
-    Receive, RqConfig, RqOptions, Rule, SqConfig, TisNumber, Transport, TransportDomain,
+    CardId, EthernetFeatures, HeaderMatch, InlineHeaders, Link, Network, QpConfig, QpNumber,
+    QpState, QueueState, Receive, RqConfig, RqOptions, Rule, SqConfig, Strides, TisNumber,
+    Transport, TransportDomain,
 };
 
 /// The shortest frame on a wire, without its check sequence.
@@ -29,6 +31,9 @@ pub(super) struct EthernetQueue {
     pub tis: Option<TisNumber>,
     pub flush_in_error: bool,
     pub options: RqOptions,
+    pub strides: Option<Strides>,
+    /// Of the WQE at the head of a striding ring.
+    pub strides_used: u32,
 }
 
 /// An Ethernet segment with what trails it.
@@ -86,15 +91,21 @@ impl Completion {
         self.cqe.vlan = U16::new(tag);
     }
 
-    fn describe_frame(&mut self, frame: &[u8], headers: &Headers, flow_tag: u32) {
+    /// The VLAN tag that the card took off.
+    pub(super) fn vlan(&self) -> Option<u16> {
+        (self.cqe.header_types & 1 != 0).then(|| self.cqe.vlan.get())
+    }
+
+    fn describe_frame(&mut self, frame: &[u8], headers: &Headers, delivery: &Delivery) {
+        self.frame_queue = Some(delivery.queue);
         let cqe = &mut self.cqe;
         // No tunnel, no TLS and no coalescing, then the hash.
         cqe.head = [0; 16];
-        cqe.head[12..].copy_from_slice(&headers.flow_hash().to_be_bytes());
-        cqe.hash_type = 0;
+        cqe.head[12..].copy_from_slice(&delivery.hash.value.to_be_bytes());
+        cqe.hash_type = delivery.hash.kind;
         cqe.immediate = U32::ZERO;
         // A frame's completion has the flow tag where others have the queue's number.
-        cqe.opcode_and_qp = U32::new(flow_tag & MASK_24);
+        cqe.opcode_and_qp = U32::new(delivery.flow_tag & MASK_24);
         cqe.verdicts = Self::LINK_OK;
         if let Some(packet) = &headers.packet {
             cqe.verdicts |= if packet.header_is_sound(frame) {
@@ -146,7 +157,7 @@ impl Network {
             EthernetQueue {
                 tis,
                 flush_in_error,
-                options: RqOptions::default(),
+                ..EthernetQueue::default()
             },
         )
     }
@@ -158,12 +169,16 @@ impl Network {
             ring,
             log_size,
             log_stride,
+            strides,
             record,
             cq,
             user_index,
             flush_in_error,
             options,
         } = config;
+        if let Some(strides) = strides {
+            self.check_strides(card, strides, log_size, log_stride)?;
+        }
         let config = QpConfig {
             ring,
             record,
@@ -179,9 +194,10 @@ impl Network {
             card,
             config,
             EthernetQueue {
-                tis: None,
                 flush_in_error,
                 options,
+                strides,
+                ..EthernetQueue::default()
             },
         )
     }
@@ -194,6 +210,9 @@ impl Network {
             (_, QueueState::Reset) => QpState::Reset,
             (_, QueueState::Error) => QpState::Error,
         };
+        if to == QueueState::Reset {
+            self.qps[queue].ethernet.strides_used = 0;
+        }
         self.enter(queue, state);
         Ok(())
     }
@@ -260,10 +279,12 @@ impl Network {
         control: &Control,
         mut segments: Segments,
     ) -> std::result::Result<(), Setback> {
-        let sends = matches!(
-            control.opcode,
-            opcode::SEND | opcode::SEGMENTED_SEND | opcode::MULTI_PACKET
-        );
+        let features = self.cards[self.qps[queue].card].profile.ethernet();
+        let sends = match control.opcode {
+            opcode::SEND | opcode::SEGMENTED_SEND => true,
+            opcode::MULTI_PACKET => features.contains(EthernetFeatures::MULTI_PACKET_SEND),
+            _ => false,
+        };
         let Some(tis) = self.qps[queue].ethernet.tis.filter(|_| sends) else {
             return Err(Setback::bad_opcode(control.opcode, Transport::Ethernet));
         };
@@ -271,6 +292,10 @@ impl Network {
         let framing = take_ethernet_segment(&mut segments)?;
         let mut packets = Vec::new();
         if control.opcode == opcode::MULTI_PACKET {
+            if control.modifier != 0 || framing.segment.inline_size != 0 {
+                let detail = "a multi-packet send has no modifier, inline header or VLAN tag";
+                return Err(Setback::Malformed(Rule::Segment, detail.into()));
+            }
             while let Some(piece) = segments.next_piece()? {
                 let mut packet = Buffer::source();
                 self.gather_piece(by, piece, &mut packet)?;
@@ -318,16 +343,21 @@ impl Network {
         let Some(headers) = Headers::parse(frame).filter(|_| frame.len() <= MAX_FRAME) else {
             return;
         };
-        for (queue, flow_tag) in self.steer(card, &headers, sender) {
+        let verdict = self.steer(card, &headers, sender);
+        // A frame that the card sends is not counted as received, unless it really loops back.
+        if sender.is_none() || !verdict.deliveries.is_empty() {
+            self.count_frame(&verdict.counters, frame);
+        }
+        for delivery in verdict.deliveries {
+            let queue = delivery.queue;
             if self.check_rq(card, queue).is_err() || !self.qps[queue].can_receive() {
                 continue;
             }
-            let Some(posted) = self.take_receive(queue, None) else {
-                continue;
-            };
-            let options = self.qps[queue].ethernet.options;
+            let EthernetQueue {
+                options, strides, ..
+            } = self.qps[queue].ethernet;
             let mut arrival = self.arrival(Kind::Send, queue);
-            arrival.describe_frame(frame, &headers, flow_tag);
+            arrival.describe_frame(frame, &headers, &delivery);
             let mut payload = Buffer::of(&frame[..TYPE_OFFSET]);
             if options.strip_vlan && headers.fields.flags.get() & HeaderMatch::CUSTOMER_VLAN != 0 {
                 arrival.set_vlan(headers.fields.vlan.get());
@@ -341,8 +371,13 @@ impl Network {
             if let Some(check_sequence) = &check_sequence {
                 payload.push(check_sequence);
             }
-            // The sender is not told of a failure.
-            self.land(&posted, Message { payload, arrival }, None).ok();
+            let message = Message { payload, arrival };
+            if let Some(strides) = strides {
+                self.land_in_strides(queue, strides, message);
+            } else if let Some(posted) = self.take_receive(queue, None) {
+                // The sender is not told of a failure.
+                self.land(&posted, message, None).ok();
+            }
         }
     }
 }

@@ -6,8 +6,8 @@ use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::{
-    CounterSet, CqNumber, FlowGroupId, FlowTableId, Mac, PdNumber, QpNumber, Region, RqtNumber,
-    TirNumber, TisNumber, TransportDomain, UarPage,
+    CounterSet, CqNumber, FlowCounterId, FlowGroupId, FlowTableId, Mac, PdNumber, QpNumber, Region,
+    RqtNumber, RssConfig, Strides, TirNumber, TisNumber, TransportDomain, UarPage,
 };
 
 /// A new Ethernet send queue.
@@ -44,6 +44,8 @@ pub struct RqConfig {
     pub log_size: u8,
     /// The logarithm of an entry's size in bytes.
     pub log_stride: u8,
+    /// How it cuts each entry's buffer up, if one entry takes many frames.
+    pub strides: Option<Strides>,
     /// The address of its doorbell record, whose first word counts receives.
     pub record: u64,
     /// Where it completes.
@@ -83,7 +85,7 @@ pub enum QueueState {
 pub enum TirTarget {
     /// In one receive queue.
     Direct(QpNumber),
-    /// In one of a table's queues, always the same for one flow.
+    /// In the queue of a table that the low bits of the hash choose.
     Indirect(RqtNumber),
 }
 
@@ -94,6 +96,8 @@ pub struct TirConfig {
     pub domain: TransportDomain,
     /// Its queues.
     pub target: TirTarget,
+    /// How it hashes frames. Without this, their hash is 0.
+    pub rss: Option<RssConfig>,
     /// It takes unicast frames sent from its own domain.
     pub unicast_loopback: bool,
     /// It takes multicast frames sent from its own domain.
@@ -179,4 +183,6 @@ pub struct FlowEntry {
     pub flow_tag: u32,
     /// Each gets a copy. With none, the frame is dropped.
     pub destinations: Vec<Destination>,
+    /// Each counts the frame, even if it is dropped.
+    pub counters: Vec<FlowCounterId>,
 }

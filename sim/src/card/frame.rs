@@ -19,15 +19,21 @@ const IPV4_CHECKSUM: usize = 10;
 const TCP_CHECKSUM: usize = 16;
 const UDP_CHECKSUM: usize = 6;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Layer3 {
+/// An IP version, numbered as in a CQE.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layer3 {
+    /// IPv6.
     Ipv6 = 1,
+    /// IPv4.
     Ipv4 = 2,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Layer4 {
+/// A transport whose header the card reads, numbered as in a CQE.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layer4 {
+    /// TCP.
     Tcp = 1,
+    /// UDP.
     Udp = 2,
 }
 
@@ -164,33 +170,6 @@ impl Headers {
 
     pub fn is_multicast(&self) -> bool {
         self.fields.destination_mac[0] & 1 != 0
-    }
-
-    /// A hash of the addresses and ports, the same for every frame of a flow.
-    pub fn flow_hash(&self) -> u32 {
-        let HeaderMatch {
-            source_ip,
-            destination_ip,
-            tcp_source_port,
-            tcp_destination_port,
-            udp_source_port,
-            udp_destination_port,
-            ..
-        } = self.fields;
-        let ports = [
-            tcp_source_port,
-            tcp_destination_port,
-            udp_source_port,
-            udp_destination_port,
-        ];
-        crc32fast::hash(
-            &[
-                &source_ip,
-                &destination_ip,
-                zerocopy::IntoBytes::as_bytes(&ports),
-            ]
-            .concat(),
-        )
     }
 }
 

@@ -49,6 +49,8 @@ numbers! {
     FlowTableId,
     /// A run of a flow table's entries that share a mask.
     FlowGroupId,
+    /// A counter of the frames that match flow entries.
+    FlowCounterId,
     /// A set of queue counters.
     CounterSet,
 }

@@ -14,6 +14,7 @@
 #![cfg_attr(not(feature = "pci"), allow(dead_code))]
 
 mod clock;
+mod compression;
 mod config;
 mod connected;
 mod cq;
@@ -22,9 +23,11 @@ mod datagram;
 mod doorbell;
 mod error;
 mod ethernet;
+mod ethernet_features;
 mod event;
 mod fault;
 mod flow_config;
+mod flow_counter;
 mod frame;
 mod ids;
 mod inbound;
@@ -43,9 +46,11 @@ mod receive;
 mod rendezvous;
 mod requester;
 mod responder;
+mod rss;
 mod send;
 mod srq;
 mod steering;
+mod striding;
 mod table;
 mod tag_list;
 mod tag_match;
@@ -54,11 +59,16 @@ mod violation;
 mod wire;
 mod wqe;
 
+pub use compression::{MAX_COMPRESSED, MiniCqeFormat};
 pub use config::*;
 pub use error::CommandError;
+pub use ethernet_features::EthernetFeatures;
 pub use event::{CqFailure, Event, EventKind, QpEvent};
 pub use fault::{Defect, Fault};
 pub use flow_config::*;
+#[cfg(feature = "pci")]
+pub use flow_counter::{FlowCount, MAX_FLOW_COUNTERS};
+pub use frame::{Layer3, Layer4};
 pub use ids::*;
 pub use memory::{Memory, Region};
 pub use models::UnknownProfile;
@@ -66,6 +76,8 @@ pub use moderation::Moderation;
 pub use network::Network;
 pub use profile::*;
 pub use qp_config::*;
+pub use rss::{HashedFields, RssConfig};
+pub use striding::Strides;
 pub use violation::{Rule, Violation};
 pub use wire::Impairment;
 

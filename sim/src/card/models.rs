@@ -6,7 +6,7 @@
 
 use std::str::FromStr;
 
-use super::{InlineHeaders, Limits, Profile};
+use super::{EthernetFeatures, InlineHeaders, Limits, Profile};
 
 /// What tells one product from another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +54,8 @@ const NAMED: [Named; 7] = [
 impl Profile {
     /// A ConnectX-4 Lx on Ethernet, named `cx4lx`.
     ///
-    /// Not from a report: it wants the Ethernet header inline, which is what DPDK assumes of it.
+    /// Not from a report: it wants the Ethernet header inline, and has no enhanced multi-packet
+    /// send, as DPDK's guide says. It strides and compresses, without the later additions to either.
     pub fn connectx4_lx() -> Self {
         Self {
             model: Model {
@@ -64,6 +65,7 @@ impl Profile {
             },
             limits: reported_limits(1 << 18, 1 << 24, 256),
             inline_headers: InlineHeaders::Layer2,
+            ethernet_features: EthernetFeatures::STRIDING | EthernetFeatures::COMPRESSION,
             ..Self::roce()
         }
     }

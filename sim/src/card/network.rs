@@ -5,6 +5,7 @@ use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::compression::Compression;
 use super::cq::Cq;
 use super::cqe::Garbage;
 use super::doorbell::Uar;
@@ -108,6 +109,7 @@ pub struct Network {
     pub(super) counters: Table<CounterSet, u32>,
     pub(super) steering: Steering,
     pub(super) wire: Wire,
+    pub(super) compression: Compression,
     pub(super) ready: Vec<Task>,
     pub(super) timers: BTreeSet<(Duration, QpNumber)>,
     /// When moderation must let each completion queue's event go.
@@ -143,6 +145,7 @@ impl Network {
             counters: Table::new("counter set", 1),
             steering: Steering::new(),
             wire: Wire::default(),
+            compression: Compression::default(),
             ready: Vec::new(),
             timers: BTreeSet::new(),
             held_events: BTreeSet::new(),
@@ -250,6 +253,9 @@ impl Network {
         if self.ready.is_empty() || self.steps_since_flush >= FLUSH_STEPS {
             self.steps_since_flush = 0;
             self.find_receives_to_flush();
+            if self.write_sessions() {
+                return true;
+            }
         }
         let choice = match self.ready.len() {
             0 => return false,
@@ -295,7 +301,7 @@ impl Network {
     /// A failed queue flushes receives that are posted later, and nothing announces those. A face
     /// that polls finds them by stepping; one that traps doorbells is given a deadline to look again.
     pub fn next_deadline(&self) -> Option<Duration> {
-        if !self.ready.is_empty() {
+        if !self.ready.is_empty() || !self.compression.is_idle() {
             return Some(self.now);
         }
         let trapped =

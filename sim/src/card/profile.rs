@@ -1,7 +1,7 @@
 //! What kind of card to imitate.
 
-use super::Defect;
 use super::models::Model;
+use super::{Defect, EthernetFeatures};
 
 /// The kind of link that a card's one port has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -123,6 +123,7 @@ pub struct Profile {
     pub(crate) log_tag_list_size: Option<u8>,
     pub(crate) rendezvous_offload: bool,
     pub(crate) inline_headers: InlineHeaders,
+    pub(crate) ethernet_features: EthernetFeatures,
     pub(crate) limits: Limits,
     pub(crate) quirks: Quirks,
     pub(crate) defects: Vec<Defect>,
@@ -145,6 +146,7 @@ impl Profile {
             log_tag_list_size: Some(7),
             rendezvous_offload: true,
             inline_headers: InlineHeaders::NotRequired,
+            ethernet_features: EthernetFeatures::all(),
             limits: Limits::default(),
             quirks: Quirks::empty(),
             defects: Vec::new(),

@@ -373,6 +373,8 @@ impl Network {
     }
 
     fn reset(&mut self, number: QpNumber) {
+        // Software purges the CQ next, so nothing of this queue may still be on its way there.
+        self.write_sessions();
         self.qps[number].state = QpState::Reset;
         self.abandon_inbound(number, false);
         self.abandon_matches(number, false);

@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 
 use super::error::{CommandError, Result, require};
+use super::flow_counter::FlowCount;
 use super::frame::Headers;
+use super::rss::FrameHash;
 use super::table::Table;
 use super::{
-    CardId, Defect, Destination, FlowEntry, FlowGroupConfig, FlowGroupId, FlowTableId, HeaderMatch,
-    Link, Network, QpNumber, RqtNumber, TirConfig, TirNumber, TirTarget, TisNumber,
-    TransportDomain,
+    CardId, Defect, Destination, FlowCounterId, FlowEntry, FlowGroupConfig, FlowGroupId,
+    FlowTableId, HeaderMatch, Link, Network, QpNumber, RqtNumber, RssConfig, TirConfig, TirNumber,
+    TirTarget, TisNumber, TransportDomain,
 };
 
 const UNLIMITED: u32 = u32::MAX;
@@ -27,6 +29,20 @@ struct FlowGroup {
     config: FlowGroupConfig,
 }
 
+/// One copy of a frame, and what its completion will say of the way there.
+pub(super) struct Delivery {
+    pub queue: QpNumber,
+    pub flow_tag: u32,
+    pub hash: FrameHash,
+}
+
+/// What the tables decide for a frame.
+#[derive(Default)]
+pub(super) struct Verdict {
+    pub deliveries: Vec<Delivery>,
+    pub counters: Vec<FlowCounterId>,
+}
+
 pub(super) struct Steering {
     domains: Table<TransportDomain, ()>,
     pub send_interfaces: Table<TisNumber, TransportDomain>,
@@ -34,6 +50,7 @@ pub(super) struct Steering {
     queue_tables: Table<RqtNumber, Vec<QpNumber>>,
     tables: Table<FlowTableId, FlowTable>,
     groups: Table<FlowGroupId, FlowGroup>,
+    pub counters: Table<FlowCounterId, FlowCount>,
     roots: BTreeMap<CardId, FlowTableId>,
 }
 
@@ -50,7 +67,15 @@ impl Steering {
             queue_tables: Table::new("receive queue table", 0x400),
             tables: Table::new("flow table", 0x500),
             groups: Table::new("flow group", 0x600),
+            counters: Table::new("flow counter", 0x700),
             roots: BTreeMap::new(),
+        }
+    }
+
+    fn count_entry_as_user(&mut self, entry: &FlowEntry, change: i32) {
+        self.groups.count_user(entry.group, change);
+        for &counter in &entry.counters {
+            self.counters.count_user(counter, change);
         }
     }
 
@@ -156,6 +181,12 @@ impl Network {
     ) -> Result<()> {
         let config = self.steering.receive_interfaces.get_mut(tir)?;
         (config.unicast_loopback, config.multicast_loopback) = (unicast, multicast);
+        Ok(())
+    }
+
+    /// Sets how a receive interface hashes frames.
+    pub fn set_tir_rss(&mut self, tir: TirNumber, rss: Option<RssConfig>) -> Result<()> {
+        self.steering.receive_interfaces.get_mut(tir)?.rss = rss;
         Ok(())
     }
 
@@ -291,13 +322,12 @@ impl Network {
                 }
             }
         }
-        let group = entry.group;
-        if self.steering.tables[table]
-            .entries
-            .insert(index, entry)
-            .is_none()
-        {
-            self.steering.groups.count_user(group, 1);
+        for &counter in &entry.counters {
+            self.steering.counters.on(card, counter)?;
+        }
+        self.steering.count_entry_as_user(&entry, 1);
+        if let Some(replaced) = self.steering.tables[table].entries.insert(index, entry) {
+            self.steering.count_entry_as_user(&replaced, -1);
         }
         Ok(())
     }
@@ -305,22 +335,20 @@ impl Network {
     /// Deletes an entry.
     pub fn delete_flow_entry(&mut self, table: FlowTableId, index: u32) -> Result<()> {
         let entry = self.steering.tables.get_mut(table)?.entries.remove(&index);
-        self.steering.groups.count_user(
-            entry.ok_or(CommandError::NoSuchObject("flow entry"))?.group,
-            -1,
-        );
+        let entry = entry.ok_or(CommandError::NoSuchObject("flow entry"))?;
+        self.steering.count_entry_as_user(&entry, -1);
         Ok(())
     }
 
-    /// The queues that get a frame, each with its flow tag. `sender` is the domain that it loops back from.
+    /// Takes a frame through the tables. `sender` is the domain that it loops back from.
     pub(super) fn steer(
         &self,
         card: CardId,
         headers: &Headers,
         sender: Option<TransportDomain>,
-    ) -> Vec<(QpNumber, u32)> {
+    ) -> Verdict {
         let steering = &self.steering;
-        let mut queues = Vec::new();
+        let mut verdict = Verdict::default();
         // Each stop has the flow tag so far, and the level of the table before it.
         let mut stops: Vec<_> = steering
             .roots
@@ -346,6 +374,7 @@ impl Network {
                         .filter(|_| !self.cards[card].has(Defect::IgnoreFlowRules))
                     {
                         Some(entry) => {
+                            verdict.counters.extend(&entry.counters);
                             let flow_tag = if entry.flow_tag == 0 {
                                 flow_tag
                             } else {
@@ -365,13 +394,20 @@ impl Network {
                         ),
                     }
                 }
-                Destination::Tir(tir) => queues.extend(
-                    self.queue_behind(card, tir, headers, sender)
-                        .map(|queue| (queue, flow_tag)),
-                ),
+                Destination::Tir(tir) => {
+                    verdict
+                        .deliveries
+                        .extend(self.queue_behind(card, tir, headers, sender).map(
+                            |(queue, hash)| Delivery {
+                                queue,
+                                flow_tag,
+                                hash,
+                            },
+                        ))
+                }
             }
         }
-        queues
+        verdict
     }
 
     fn queue_behind(
@@ -380,20 +416,24 @@ impl Network {
         tir: TirNumber,
         headers: &Headers,
         sender: Option<TransportDomain>,
-    ) -> Option<QpNumber> {
+    ) -> Option<(QpNumber, FrameHash)> {
         let tir = self.steering.receive_interfaces.on(card, tir).ok()?;
         let loops_back = if headers.is_multicast() {
             tir.multicast_loopback
         } else {
             tir.unicast_loopback
         };
-        match tir.target {
-            _ if sender == Some(tir.domain) && !loops_back => None,
-            TirTarget::Direct(queue) => Some(queue),
+        if sender == Some(tir.domain) && !loops_back {
+            return None;
+        }
+        let hash = tir.rss.map(|rss| rss.hash(headers)).unwrap_or_default();
+        let queue = match tir.target {
+            TirTarget::Direct(queue) => queue,
             TirTarget::Indirect(rqt) => {
                 let queues = &self.steering.queue_tables[rqt];
-                Some(queues[(headers.flow_hash() as usize).checked_rem(queues.len())?])
+                queues[(hash.value as usize).checked_rem(queues.len())?]
             }
-        }
+        };
+        Some((queue, hash))
     }
 }

@@ -18,6 +18,7 @@ pub(super) enum Source {
     Cq(CqNumber),
     Qp(QpNumber),
     Srq(SrqNumber),
+    Wq(QpNumber),
 }
 
 // The kernel's `ib_event_type`.
@@ -33,6 +34,7 @@ const PORT_ERROR: u32 = 10;
 const SRQ_ERROR: u32 = 14;
 const SRQ_LIMIT: u32 = 15;
 const QP_LAST_WQE: u32 = 16;
+const WQ_FATAL: u32 = 19;
 
 impl Source {
     fn raises(self, kind: u32) -> bool {
@@ -40,6 +42,7 @@ impl Source {
             Self::Cq(_) => kind == CQ_ERROR,
             Self::Qp(_) => matches!(kind, QP_FATAL..=QP_DRAINED | QP_LAST_WQE),
             Self::Srq(_) => matches!(kind, SRQ_ERROR | SRQ_LIMIT),
+            Self::Wq(_) => kind == WQ_FATAL,
         }
     }
 }
@@ -130,6 +133,11 @@ impl Events {
             EventKind::CqError(cq, _) => self.post(Source::Cq(cq), CQ_ERROR),
             EventKind::SrqLimit(srq) => self.post(Source::Srq(srq), SRQ_LIMIT),
             EventKind::SrqError(srq) => self.post(Source::Srq(srq), SRQ_ERROR),
+            EventKind::Qp(wq, QpEvent::Fatal)
+                if self.subscriptions.contains_key(&Source::Wq(wq)) =>
+            {
+                self.post(Source::Wq(wq), WQ_FATAL)
+            }
             EventKind::Qp(qp, event) => self.post(
                 Source::Qp(qp),
                 match event {

@@ -64,6 +64,12 @@ pub struct LiveObjects {
     pub xrcds: usize,
     /// Flow rules.
     pub flows: usize,
+    /// Receive work queues.
+    pub wqs: usize,
+    /// Indirection tables.
+    pub indirection_tables: usize,
+    /// Counter sets.
+    pub counters: usize,
     /// rdma_cm ids. Only the fabric counts them.
     pub cm_ids: usize,
 }

@@ -52,7 +52,8 @@ opcodes! {
     CreateRqTable = 0x916, ModifyRqTable = 0x917, DestroyRqTable = 0x918,
     SetFlowRoot = 0x92f, CreateFlowTable = 0x930, DestroyFlowTable = 0x931,
     CreateFlowGroup = 0x933, DestroyFlowGroup = 0x934, SetFlowEntry = 0x936,
-    DeleteFlowEntry = 0x938, ModifyFlowTable = 0x93c,
+    DeleteFlowEntry = 0x938, AllocFlowCounter = 0x939, DeallocFlowCounter = 0x93a,
+    QueryFlowCounter = 0x93b, ModifyFlowTable = 0x93c,
 }
 
 /// The status of a refused command.

@@ -10,6 +10,7 @@ mod cm_support;
 mod completion_queues;
 mod controls;
 mod ethernet;
+mod fast_path;
 mod keys;
 mod queues;
 mod rdma_cm;

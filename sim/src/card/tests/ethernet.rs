@@ -96,6 +96,7 @@ fn receiver(
         ring: range(rq.ring, 1024),
         log_size: 4,
         log_stride: 6,
+        strides: None,
         record: rq.record,
         cq: rq.cq.number,
         user_index: 2,
@@ -112,6 +113,7 @@ fn receiver(
             TirConfig {
                 domain,
                 target,
+                rss: None,
                 unicast_loopback: false,
                 multicast_loopback: false,
             },
@@ -139,6 +141,7 @@ fn receiver(
         value: with_port(port),
         flow_tag: port.into(),
         destinations: vec![Destination::Tir(tir)],
+        counters: Vec::new(),
     };
     net.set_flow_entry(table, 1, entry).unwrap();
     net.set_root_flow_table(card, Some(table)).unwrap();

@@ -12,7 +12,7 @@ use super::ioctl::Attributes;
 use super::methods::create_cq;
 use super::object::{Body, Cq, Kind, Resource, ring};
 use super::write::{Buffers, Call};
-use crate::card::{CqConfig, CqeSize, Moderation, Region, UarPage};
+use crate::card::{CqConfig, CqeSize, MiniCqeFormat, Moderation, Region, UarPage};
 use crate::embedded::descriptor::{Descriptor, Role};
 use crate::embedded::errno::*;
 use crate::embedded::events::{Source, Subscription};
@@ -124,6 +124,26 @@ pub(super) fn create_native(session: &mut Session<'_>, attributes: &Attributes) 
     )
 }
 
+fn mini_cqe_format(
+    session: &Session<'_>,
+    command: &Mlx5CreateCq,
+    size: CqeSize,
+) -> Result<Option<MiniCqeFormat>> {
+    if command.compression != 1 {
+        return Ok(None);
+    }
+    let features = session.device.profile.ethernet();
+    require(features.compresses(size, MiniCqeFormat::Hash), EOPNOTSUPP)?;
+    let format = match command.compression_format {
+        1 => MiniCqeFormat::Hash,
+        2 => MiniCqeFormat::Checksum,
+        4 => MiniCqeFormat::ChecksumAndStride,
+        _ => return Err(EINVAL),
+    };
+    require(features.compresses(size, format), EOPNOTSUPP)?;
+    Ok(Some(format))
+}
+
 /// Returns the entries granted: one less than the ring has.
 fn create(session: &mut Session<'_>, request: &CqRequest, driver: &Buffers) -> Result<u32> {
     let most = 1 << session.device.profile.limits.log_cq_size;
@@ -157,10 +177,8 @@ fn create(session: &mut Session<'_>, request: &CqRequest, driver: &Buffers) -> R
         Some(number) => UarPage(number),
         None => *session.context()?.static_uars.first().ok_or(EINVAL)?,
     };
-    require(
-        command.compression != 1 && command.flags & PAD_TO_128 == 0,
-        EOPNOTSUPP,
-    )?;
+    let compression = mini_cqe_format(session, &command, entry_size)?;
+    require(command.flags & PAD_TO_128 == 0, EOPNOTSUPP)?;
     let uar_address = session.hold_uar(uar)?;
 
     let config = CqConfig {
@@ -176,6 +194,9 @@ fn create(session: &mut Session<'_>, request: &CqRequest, driver: &Buffers) -> R
     };
     let number = session.network.create_cq(session.device.card, config)?;
     session.acquired.push(Resource::Cq(number));
+    if let Some(format) = compression {
+        session.network.compress(number, format);
+    }
     // Without the clock the kernel takes the flag all the same, and refuses the first QP.
     if command.flags & REAL_TIME != 0 && session.device.profile.real_time_clock {
         session.network.stamp_in_real_time(number)?;

@@ -1,13 +1,16 @@
 //! Flow steering: a chain of tables, one for each priority.
 
-use super::Session;
+use std::collections::BTreeSet;
+
 use super::abi::{CreateFlow, FlowHandle};
 use super::flow_spec::Pattern;
 use super::object::{Body, Kind, Resource};
 use super::qp_request::QpType;
 use super::write::Call;
+use super::{Session, counters};
 use crate::card::{
-    CardId, Destination, FlowEntry, FlowGroupConfig, FlowGroupId, FlowTableId, Network, TirNumber,
+    CardId, Destination, FlowCounterId, FlowEntry, FlowGroupConfig, FlowGroupId, FlowTableId,
+    Network, TirNumber,
 };
 use crate::embedded::caller::cleared_from;
 use crate::embedded::errno::*;
@@ -30,11 +33,18 @@ const LOG_TABLE_SIZE: u8 = 16;
 const MAX_SPECS: u8 = 10;
 const LARGEST_SPEC: usize = 88;
 
+/// What one rule does with a frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Actions {
+    tir: Option<TirNumber>,
+    counter: Option<FlowCounterId>,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(super) struct RuleId {
     level: usize,
     index: u32,
-    tir: Option<TirNumber>,
+    actions: Actions,
 }
 
 /// The rules of one priority that have the same pattern. Each gets its own copy of a frame.
@@ -42,7 +52,7 @@ pub(super) struct RuleId {
 struct Entry {
     pattern: Pattern,
     group: FlowGroupId,
-    rules: Vec<Option<TirNumber>>,
+    rules: Vec<Actions>,
 }
 
 #[derive(Debug)]
@@ -83,7 +93,7 @@ impl Steering {
         card: CardId,
         level: usize,
         pattern: Pattern,
-        tir: Option<TirNumber>,
+        actions: Actions,
     ) -> Result<RuleId> {
         if self.levels.is_empty() {
             self.build(network, card)?;
@@ -115,19 +125,32 @@ impl Steering {
                 })
             }
         };
-        entries[index].rules.push(tir);
+        entries[index].rules.push(actions);
         self.program(network, level, index)?;
-        Ok(RuleId { level, index, tir })
+        Ok(RuleId {
+            level,
+            index,
+            actions,
+        })
     }
 
     pub fn remove(
         &mut self,
         network: &mut Network,
-        RuleId { level, index, tir }: RuleId,
+        RuleId {
+            level,
+            index,
+            actions,
+        }: RuleId,
     ) -> Result {
         let Level { table, entries } = &mut self.levels[level];
         let Entry { rules, group, .. } = &mut entries[index];
-        rules.remove(rules.iter().position(|&rule| rule == tir).ok_or(EINVAL)?);
+        rules.remove(
+            rules
+                .iter()
+                .position(|&rule| rule == actions)
+                .ok_or(EINVAL)?,
+        );
         if !rules.is_empty() {
             return self.program(network, level, index);
         }
@@ -143,15 +166,15 @@ impl Steering {
             group,
             rules,
         } = &self.levels[level].entries[index];
-        let mut tirs: Vec<_> = rules.iter().flatten().copied().collect();
-        tirs.sort_unstable();
-        tirs.dedup();
+        let tirs: BTreeSet<_> = rules.iter().filter_map(|rule| rule.tir).collect();
+        let counters: BTreeSet<_> = rules.iter().filter_map(|rule| rule.counter).collect();
         let destinations = tirs.into_iter().map(Destination::Tir).collect();
         let entry = FlowEntry {
             group: *group,
             value: pattern.value,
             flow_tag: pattern.tag,
             destinations,
+            counters: counters.into_iter().collect(),
         };
         Ok(network.set_flow_entry(self.levels[level].table, index, entry)?)
     }
@@ -178,18 +201,22 @@ pub(super) fn create(session: &mut Session<'_>, call: &Call) -> Result {
     require(cleared_from(rest, 0), EOPNOTSUPP)?;
     let handle = session.new_handle()?;
     require(command.port == 1, EINVAL)?;
-    let number = session.parent_qp(command.qp)?;
-    let qp = session.qp(number)?;
-    require(matches!(qp.kind, QpType::Ud | QpType::RawPacket), EINVAL)?;
-    let tir = qp.ethernet.and_then(|queues| queues.tir);
+    let tir = match session.parent(command.qp, Kind::Qp)? {
+        Body::RssQp(tir) => Some(tir),
+        _ => {
+            let (_, qp) = session.find_qp(command.qp)?;
+            require(matches!(qp.kind, QpType::Ud | QpType::RawPacket), EINVAL)?;
+            qp.ethernet.and_then(|queues| queues.tir)
+        }
+    };
     let mut pattern = Pattern::parse(specs, command.spec_count)?;
     session.notes.add(&pattern);
 
-    // The driver's data can only name flow counters, which the card lacks.
-    require(
-        !(1..8).contains(&call.driver.input.len()) && cleared_from(&call.driver.input, 0),
-        EOPNOTSUPP,
-    )?;
+    let counter = pattern
+        .counters
+        .map(|handle| session.parent_counters(handle))
+        .transpose()?;
+    let described = counters::described(&call.driver)?;
     require(command.priority <= LAST_PRIORITY, ENOMEM)?;
     require(
         command.flags & !(DONT_TRAP | EGRESS) == 0 && !(leftovers && command.flags & EGRESS != 0),
@@ -218,11 +245,18 @@ pub(super) fn create(session: &mut Session<'_>, call: &Call) -> Result {
     } else {
         Some(tir.ok_or(EINVAL)?)
     };
-    let rule =
-        session
-            .device
-            .steering
-            .add(session.network, session.device.card, level, pattern, tir)?;
+    // The kernel builds a leftovers rule afresh, without the caller's specifications.
+    let counter = counter.filter(|_| !leftovers);
+    if let Some(counter) = counter {
+        session.bind_counter(counter, described, &call.driver)?;
+    }
+    let rule = session.device.steering.add(
+        session.network,
+        session.device.card,
+        level,
+        pattern,
+        Actions { tir, counter },
+    )?;
     session.acquired.push(Resource::Rule(rule));
     session.created = Some(Body::Flow);
     call.core.fill(&FlowHandle {

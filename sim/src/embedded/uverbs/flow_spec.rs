@@ -25,6 +25,7 @@ const UDP: u32 = 0x41;
 const INNER: u32 = 0x100;
 const TAG: u32 = 0x1000;
 const DROP: u32 = 0x1001;
+const COUNT: u32 = 0x1003;
 
 /// A rule's headers and actions.
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,6 +34,8 @@ pub(super) struct Pattern {
     pub value: HeaderMatch,
     pub tag: u32,
     pub drop: bool,
+    /// The handle of a counter set.
+    pub counters: Option<u32>,
     /// The first specification asks for a multicast destination, which moves the rule behind all others.
     pub multicast_only: bool,
 }
@@ -156,6 +159,9 @@ impl Pattern {
             TAG if body.len() == 8 => {
                 self.tag = zero_extended(body);
                 require(self.tag < 1 << 24, EINVAL)?;
+            }
+            COUNT if body.len() == 8 && self.counters.is_none() => {
+                self.counters = Some(zero_extended(body))
             }
             DROP if body.is_empty() => self.drop = true,
             // Tunnels, IPsec, GRE and MPLS, and the inner headers of any of them.

@@ -6,7 +6,7 @@ use super::ioctl::Shape::*;
 use super::ioctl::{Attributes, DRIVER_IN, DRIVER_OUT, Method, Presence, Shape};
 use super::object::Kind;
 use super::write::{self, Call};
-use super::{Session, context, cq, dma_buf, qp_request, query, srq};
+use super::{Session, context, counters, cq, dma_buf, qp_request, query, srq, work_queue};
 use crate::embedded::descriptor::Role;
 use crate::embedded::errno::*;
 
@@ -118,6 +118,29 @@ attributes! {
         LKEY = 7: OUT_32, Mandatory;
         RKEY = 8: OUT_32, Mandatory;
     }
+    create_wq {
+        HANDLE = 0: NewHandle, Mandatory;
+        PD = 1: Handle(Kind::Pd), Mandatory;
+        CQ = 2: Handle(Kind::Cq), Optional;
+        USER_HANDLE = 3: IN_64, Mandatory;
+        TYPE = 4: IN_64, Mandatory;
+        EVENTS = 5: Descriptor(Role::AsyncEvents), Optional;
+        MAX_WR = 6: IN_32, Mandatory;
+        MAX_SGE = 7: IN_32, Mandatory;
+        OPTIONS = 8: FLAGS, Mandatory;
+        GRANTED_WR = 9: OUT_32, Mandatory;
+        GRANTED_SGE = 10: OUT_32, Mandatory;
+        NUMBER = 11: OUT_32, Optional;
+        ..DRIVER_INPUT, ..DRIVER_OUTPUT
+    }
+    create_counters {
+        HANDLE = 0: NewHandle, Mandatory;
+    }
+    read_counters {
+        HANDLE = 0: Handle(Kind::Counters), Mandatory;
+        VALUES = 1: Out(0, ANY), Mandatory;
+        OPTIONS = 2: FLAGS, Optional;
+    }
     alloc_events {
         DESCRIPTOR = 0: NewDescriptor, Mandatory;
     }
@@ -172,6 +195,12 @@ pub(super) fn lookup(object: u16, method: u16) -> Option<Method> {
         (8, 0) => destroy!("DEALLOC_MW", Window, 0),
         (9, 0) => destroy!("DESTROY_FLOW", Flow, 0),
         (10, 0) => destroy!("CLOSE_XRCD", Xrcd, 0),
+        (11, 0) => destroy!("DESTROY_RWQ_IND_TBL", IndirectionTable, 0),
+        (12, 0) => native("CREATE_WQ", create_wq::ALL, work_queue::create_native),
+        (12, 1) => destroy!("DESTROY_WQ", Wq, 0, OUT_32),
+        (15, 0) => native("CREATE_COUNTERS", create_counters::ALL, counters::create),
+        (15, 1) => destroy!("DESTROY_COUNTERS", Counters, 0),
+        (15, 2) => native("READ_COUNTERS", read_counters::ALL, counters::read),
         (16, 0) => native(
             "ALLOC_ASYNC_EVENTS",
             alloc_events::ALL,

@@ -3,6 +3,7 @@
 pub(super) mod abi;
 mod address;
 mod context;
+mod counters;
 mod cq;
 mod dma_buf;
 mod flow;
@@ -18,6 +19,7 @@ mod qp_request;
 mod query;
 mod srq;
 mod window;
+mod work_queue;
 mod write;
 
 use std::collections::BTreeMap;
@@ -37,7 +39,9 @@ use super::inspect::QueueMemory;
 use super::numbers::Table;
 use super::pins::{Pin, Pins};
 use super::script::Notes;
-use crate::card::{CardId, CounterSet, Network, PdNumber, Profile, QpNumber, UarPage, XrcdNumber};
+use crate::card::{
+    CardId, CounterSet, FlowCounterId, Network, PdNumber, Profile, QpNumber, UarPage, XrcdNumber,
+};
 
 /// What the kernel keeps for a card, across all its open files.
 pub(super) struct Device {
@@ -59,6 +63,8 @@ pub(super) struct Device {
     xrc_domains: BTreeMap<XrcdNumber, memory::XrcDomain>,
     qps: BTreeMap<QpNumber, qp_create::Qp>,
     steering: flow::Steering,
+    /// The counter sets that have rules.
+    flow_counters: BTreeMap<FlowCounterId, counters::Binding>,
     last_key_variant: u8,
 }
 
@@ -91,6 +97,7 @@ impl Device {
             xrc_domains: BTreeMap::new(),
             qps: BTreeMap::new(),
             steering: flow::Steering::default(),
+            flow_counters: BTreeMap::new(),
             last_key_variant: 0,
         })
     }

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::flow::RuleId;
 use super::{OpenFile, Session};
 use crate::card::{
-    CqNumber, CqeSize, Mkey, PdNumber, QpNumber, SrqKind, SrqNumber, TirNumber, TisNumber,
-    TransportDomain, UarPage, XrcdNumber,
+    CqNumber, CqeSize, FlowCounterId, Mkey, PdNumber, QpNumber, RqtNumber, SrqKind, SrqNumber,
+    TirNumber, TisNumber, TransportDomain, UarPage, XrcdNumber,
 };
 use crate::embedded::caller::Caller;
 use crate::embedded::errno::*;
@@ -26,8 +26,9 @@ pub(super) enum Kind {
     Flow,
     Xrcd,
     Uar,
-    /// RSS is not simulated, so no handle is ever of this kind.
+    Wq,
     IndirectionTable,
+    Counters,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -46,6 +47,12 @@ pub(super) struct Srq {
 }
 
 #[derive(Clone, Copy, Debug)]
+pub(super) struct IndirectionTable {
+    pub number: RqtNumber,
+    pub log_size: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
 pub(super) enum Body {
     Pd(PdNumber),
     Cq(Cq),
@@ -57,6 +64,10 @@ pub(super) enum Body {
     Flow,
     Xrcd(XrcdNumber),
     Uar,
+    Wq(QpNumber),
+    IndirectionTable(IndirectionTable),
+    RssQp(TirNumber),
+    Counters(FlowCounterId),
 }
 
 impl Body {
@@ -64,7 +75,7 @@ impl Body {
         match self {
             Self::Pd(_) => Kind::Pd,
             Self::Cq(_) => Kind::Cq,
-            Self::Qp(_) => Kind::Qp,
+            Self::Qp(_) | Self::RssQp(_) => Kind::Qp,
             Self::Srq(_) => Kind::Srq,
             Self::Ah => Kind::Ah,
             Self::Mr => Kind::Mr,
@@ -72,6 +83,9 @@ impl Body {
             Self::Flow => Kind::Flow,
             Self::Xrcd(_) => Kind::Xrcd,
             Self::Uar => Kind::Uar,
+            Self::Wq(_) => Kind::Wq,
+            Self::IndirectionTable(_) => Kind::IndirectionTable,
+            Self::Counters(_) => Kind::Counters,
         }
     }
 }
@@ -99,7 +113,10 @@ pub(super) enum Resource {
     TransportDomain(TransportDomain),
     Tis(TisNumber),
     Tir(TirNumber),
+    QueueTable(RqtNumber),
     Rule(RuleId),
+    FlowCounter(FlowCounterId),
+    CounterBinding(FlowCounterId),
 }
 
 #[derive(Debug)]
@@ -126,7 +143,7 @@ impl OpenFile {
             *match object.body {
                 Body::Pd(_) => &mut live.pds,
                 Body::Cq(_) => &mut live.cqs,
-                Body::Qp(_) => &mut live.qps,
+                Body::Qp(_) | Body::RssQp(_) => &mut live.qps,
                 Body::Srq(_) => &mut live.srqs,
                 Body::Ah => &mut live.ahs,
                 Body::Mr => &mut live.mrs,
@@ -134,6 +151,9 @@ impl OpenFile {
                 Body::Flow => &mut live.flows,
                 Body::Xrcd(_) => &mut live.xrcds,
                 Body::Uar => &mut live.uars,
+                Body::Wq(_) => &mut live.wqs,
+                Body::IndirectionTable(_) => &mut live.indirection_tables,
+                Body::Counters(_) => &mut live.counters,
             } += 1;
         }
     }
@@ -143,9 +163,7 @@ impl OpenFile {
 macro_rules! parents {
     ($($name:ident: $variant:ident($type:ty),)*) => {$(
         pub(super) fn $name(&mut self, handle: u32) -> Result<$type> {
-            let Body::$variant(found) = self.find(handle, Kind::$variant)? else { return Err(EINVAL) };
-            self.file.objects[handle].children += 1;
-            self.acquired.push(Resource::Parent(handle));
+            let Body::$variant(found) = self.parent(handle, Kind::$variant)? else { return Err(EINVAL) };
             Ok(found)
         }
     )*};
@@ -156,8 +174,17 @@ impl Session<'_> {
         parent_pd: Pd(PdNumber),
         parent_cq: Cq(Cq),
         parent_srq: Srq(Srq),
-        parent_qp: Qp(QpNumber),
         parent_xrcd: Xrcd(XrcdNumber),
+        parent_wq: Wq(QpNumber),
+        parent_table: IndirectionTable(IndirectionTable),
+        parent_counters: Counters(FlowCounterId),
+    }
+
+    pub(super) fn parent(&mut self, handle: u32, kind: Kind) -> Result<Body> {
+        let found = self.find(handle, kind)?;
+        self.file.objects[handle].children += 1;
+        self.acquired.push(Resource::Parent(handle));
+        Ok(found)
     }
 
     /// The handle that the object being created will have. Nothing can be created without a context and a card.
@@ -292,6 +319,13 @@ impl Session<'_> {
             Resource::TransportDomain(domain) => network.dealloc_transport_domain(domain)?,
             Resource::Tis(tis) => network.destroy_tis(tis)?,
             Resource::Tir(tir) => network.destroy_tir(tir)?,
+            Resource::QueueTable(table) => network.destroy_rqt(table)?,
+            Resource::FlowCounter(counter) => network.dealloc_flow_counter(counter)?,
+            Resource::CounterBinding(counter) => {
+                _ = drop_hold(&mut device.flow_counters, counter, |binding| {
+                    &mut binding.rules
+                })
+            }
             Resource::Rule(rule) => device.steering.remove(network, rule)?,
         }
         Ok(())

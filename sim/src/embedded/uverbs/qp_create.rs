@@ -91,8 +91,9 @@ struct Rings {
 
 impl Session<'_> {
     pub(super) fn find_qp(&mut self, handle: u32) -> Result<(QpNumber, &mut Qp)> {
+        // An RSS QP has no attributes to change or to query.
         let Body::Qp(number) = self.find(handle, Kind::Qp)? else {
-            return Err(EINVAL);
+            return Err(ENOSYS);
         };
         Ok((number, self.qp(number)?))
     }
@@ -107,6 +108,10 @@ impl Session<'_> {
         request: &QpRequest,
         driver: &Buffers,
     ) -> Result<(QpNumber, QpCaps)> {
+        if let Some(table) = request.table {
+            self.create_rss_qp(request, table, driver)?;
+            return Ok((QpNumber(0), request.caps));
+        }
         let (data, flags, user_index) = self.check_driver_data(request, driver)?;
         let mut qp = Qp {
             kind: request.kind,
@@ -470,6 +475,7 @@ impl Session<'_> {
                 },
                 log_size: log_size as u8,
                 log_stride: data.rq_shift as u8,
+                strides: None,
                 record: data.record,
                 cq: cq.number,
                 user_index,
@@ -485,6 +491,7 @@ impl Session<'_> {
             let config = TirConfig {
                 domain,
                 target: TirTarget::Direct(queue),
+                rss: None,
                 unicast_loopback: flags.contains(DriverFlags::UNICAST_LOOPBACK),
                 multicast_loopback: flags.contains(DriverFlags::MULTICAST_LOOPBACK),
             };

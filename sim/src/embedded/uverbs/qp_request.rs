@@ -6,7 +6,7 @@ use super::Session;
 use super::abi::{CreateQp, CreateQpEx, OpenQp, QpCaps, QpResponse};
 use super::ioctl::Attributes;
 use super::methods::create_qp;
-use super::object::{Body, Cq, Kind, Resource, Srq};
+use super::object::{Body, Cq, IndirectionTable, Resource, Srq};
 use super::write::Call;
 use crate::card::{PdNumber, QpNumber, SrqKind, XrcdNumber};
 use crate::embedded::errno::*;
@@ -47,6 +47,7 @@ pub(super) struct QpRequest {
     pub send_cq: Option<Cq>,
     pub recv_cq: Option<Cq>,
     pub srq: Option<Srq>,
+    pub table: Option<IndirectionTable>,
     pub source_qp: Option<QpNumber>,
     pub events: Subscription,
 }
@@ -62,6 +63,7 @@ impl QpRequest {
             send_cq: None,
             recv_cq: None,
             srq: None,
+            table: None,
             source_qp: None,
             events,
         }
@@ -81,6 +83,16 @@ impl Session<'_> {
             0xff => Ok(QpType::Driver),
             _ => Err(EINVAL),
         }
+    }
+
+    /// Makes it a request for an RSS QP, which has no other way to receive.
+    fn take_table(&mut self, request: &mut QpRequest, handle: u32, receives: bool) -> Result {
+        request.table = Some(self.parent_table(handle)?);
+        let caps = request.caps;
+        require(
+            !receives && caps.max_recv_wr == 0 && caps.max_recv_sge == 0,
+            EINVAL,
+        )
     }
 
     /// The SRQ of a QP. One of the XRC kind is never attached: senders name it.
@@ -121,9 +133,12 @@ fn create_by_write(session: &mut Session<'_>, call: &Call, command: &CreateQpEx)
     let mut request = QpRequest::new(session.qp_type(fields.kind.into())?, fields.caps, events);
     let handle = session.new_handle()?;
     if command.comp_mask != 0 {
-        session.find(command.indirection_table, Kind::IndirectionTable)?;
-    }
-    if request.kind == QpType::XrcTarget {
+        session.take_table(&mut request, command.indirection_table, fields.has_srq != 0)?;
+        request.send_cq = (fields.caps.max_send_wr != 0)
+            .then(|| session.parent_cq(fields.send_cq))
+            .transpose()?;
+        request.pd = Some(session.parent_pd(fields.pd)?);
+    } else if request.kind == QpType::XrcTarget {
         request.domain = Some(session.parent_xrcd(fields.pd).map_err(|_| EINVAL)?);
     } else {
         if request.kind == QpType::XrcInitiator {
@@ -187,8 +202,15 @@ pub(super) fn create_native(session: &mut Session<'_>, attributes: &Attributes) 
             EINVAL,
         )?;
         request.pd = Some(session.parent_pd(needed(create_qp::PD)?)?);
-        request.send_cq = Some(session.parent_cq(needed(create_qp::SEND_CQ)?)?);
-        request.recv_cq = (!initiator)
+        if let Some(table) = attributes.handle(create_qp::INDIRECTION_TABLE) {
+            let receives = attributes.has(create_qp::RECV_CQ) || attributes.has(create_qp::SRQ);
+            session.take_table(&mut request, table, receives)?;
+        }
+        let rss = request.table.is_some();
+        request.send_cq = (!rss || request.caps.max_send_wr != 0)
+            .then(|| session.parent_cq(needed(create_qp::SEND_CQ)?))
+            .transpose()?;
+        request.recv_cq = (!initiator && !rss)
             .then(|| session.parent_cq(needed(create_qp::RECV_CQ)?))
             .transpose()?;
     }

@@ -8,14 +8,21 @@ use super::Session;
 use super::abi::*;
 use super::ioctl::Attributes;
 use super::methods::{gid_entry, gid_table, query_port};
+use super::work_queue::{HashMask, LOG_MAX_TABLE, TOEPLITZ};
 use super::write::Call;
-use crate::card::{self, GidKind, Moderation, SUBNET_MANAGER_LID};
+use crate::card::{
+    self, EthernetFeatures, GidKind, MAX_COMPRESSED, Moderation, SUBNET_MANAGER_LID, Strides,
+};
 use crate::embedded::caller::cleared_from;
 use crate::embedded::errno::*;
 use crate::embedded::identity::{ACK_DELAY, PKEYS};
 
 const MELLANOX_OUI: u32 = 0x02c9;
 const SEGMENT: u32 = 16;
+/// A set of QP types, with the one bit.
+const RAW_PACKET_QPS: u32 = 1 << 8;
+/// The limit for WQs and their tables, which only memory bounds.
+const MANY: u32 = 1 << 16;
 const EDR: u8 = 32;
 
 bitflags::bitflags! {
@@ -51,7 +58,7 @@ pub(super) fn device_extended(session: &mut Session<'_>, call: &Call) -> Result 
         !(1..8).contains(&call.driver.out_len) && cleared_from(&call.driver.input, 0),
         EINVAL,
     )?;
-    let driver_response = driver_attributes(call.driver.out_len);
+    let driver_response = driver_attributes(session, call.driver.out_len);
     call.driver
         .put(&driver_response.as_bytes()[..driver_response.response_length as usize])?;
 
@@ -72,6 +79,10 @@ pub(super) fn device_extended(session: &mut Session<'_>, call: &Call) -> Result 
         cq_moderation_caps: [u16::MAX, Moderation::MAX_PERIOD, 0, 0],
         ..DeviceResponseEx::new_zeroed()
     };
+    if session.device.identity.ethernet {
+        response.rss_caps = [RAW_PACKET_QPS, MANY, 1 << LOG_MAX_TABLE, 0];
+        response.max_wq_type_rq = MANY;
+    }
     if let Some(log_size) = profile.log_tag_list_size {
         response.tag_caps = TagCaps {
             max_rendezvous_header: if profile.rendezvous_offload { 64 } else { 0 },
@@ -86,7 +97,11 @@ pub(super) fn device_extended(session: &mut Session<'_>, call: &Call) -> Result 
 }
 
 /// The driver's part, which ends after the last field that fits whole.
-fn driver_attributes(room: usize) -> Mlx5DeviceResponse {
+fn driver_attributes(session: &Session<'_>, room: usize) -> Mlx5DeviceResponse {
+    const COMPRESSES_128: u32 = 1;
+    const MULTI_PACKET_AND_ENHANCED: u32 = 0b110;
+    const HASH_AND_CHECKSUM: u32 = 0b11;
+    const CHECKSUM_AND_STRIDE: u32 = 0b100;
     const SCATTER_TO_CQE_FOR_DCT: u32 = 1 << 3;
     macro_rules! starts {
         ($($field:ident),*) => { [$(offset_of!(Mlx5DeviceResponse, $field),)* size_of::<Mlx5DeviceResponse>()] };
@@ -106,11 +121,37 @@ fn driver_attributes(room: usize) -> Mlx5DeviceResponse {
         reg_c0
     );
     let response_length = ends.into_iter().rfind(|&end| end <= room).unwrap_or(0) as u32;
-    Mlx5DeviceResponse {
+    let mut response = Mlx5DeviceResponse {
         response_length,
         flags: SCATTER_TO_CQE_FOR_DCT,
         ..Mlx5DeviceResponse::new_zeroed()
+    };
+    if session.device.identity.ethernet {
+        response.rss_caps = [HashMask::all().bits(), TOEPLITZ.into()];
     }
+    let features = session.device.profile.ethernet();
+    let given = |feature, bits| if features.contains(feature) { bits } else { 0 };
+    response.multi_packet_wqes = given(
+        EthernetFeatures::MULTI_PACKET_SEND,
+        MULTI_PACKET_AND_ENHANCED,
+    );
+    response.flags |= given(EthernetFeatures::COMPRESSION_128, COMPRESSES_128);
+    if features.contains(EthernetFeatures::COMPRESSION) {
+        let formats =
+            HASH_AND_CHECKSUM | given(EthernetFeatures::STRIDE_INDEX, CHECKSUM_AND_STRIDE);
+        response.cqe_compression = [MAX_COMPRESSED.into(), formats];
+    }
+    if features.contains(EthernetFeatures::STRIDING) {
+        response.striding_caps = [
+            (*Strides::LOG_SIZES.start()).into(),
+            (*Strides::LOG_SIZES.end()).into(),
+            features.log_min_strides().into(),
+            Strides::LOG_MAX_COUNT.into(),
+            RAW_PACKET_QPS,
+            0,
+        ];
+    }
+    response
 }
 
 pub(super) fn port(session: &mut Session<'_>, call: &Call) -> Result {

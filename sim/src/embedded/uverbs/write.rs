@@ -9,7 +9,7 @@ use super::abi::*;
 use super::object::Kind;
 use super::{
     Session, address, context, cq, flow, memory, qp_modify, qp_query, qp_request, query, srq,
-    window,
+    window, work_queue,
 };
 use crate::embedded::caller::{Caller, cleared_from, zero_extended};
 use crate::embedded::errno::*;
@@ -229,6 +229,11 @@ pub(super) fn lookup(command: u32) -> Result<WriteCommand> {
         (true, 26) => core("MODIFY_QP", 0, 0, qp_modify::modify_extended),
         (true, 50) => core("CREATE_FLOW", 0, 0, flow::create),
         (true, 51) => core("DESTROY_FLOW", 0, 0, flow::destroy),
+        (true, 52) => core("CREATE_WQ", 0, 0, work_queue::create_by_write),
+        (true, 53) => core("MODIFY_WQ", 0, 0, work_queue::modify),
+        (true, 54) => core("DESTROY_WQ", 0, 0, work_queue::destroy),
+        (true, 55) => core("CREATE_RWQ_IND_TBL", 0, 0, work_queue::create_table),
+        (true, 56) => core("DESTROY_RWQ_IND_TBL", 0, 0, work_queue::destroy_table),
         (true, 57) => core("MODIFY_CQ", 0, 0, cq::moderate),
         _ => return Err(EOPNOTSUPP),
     })

@@ -1,6 +1,9 @@
 //! What the card says that it can do.
 
-use crate::card::{BLUEFLAME_REGISTER_SIZE, InlineHeaders, Link, Profile};
+use crate::card::{
+    BLUEFLAME_REGISTER_SIZE, EthernetFeatures, InlineHeaders, Link, MAX_COMPRESSED,
+    MAX_FLOW_COUNTERS, Profile,
+};
 use crate::pci::command::{Answer, Command, Outcome, unimplemented};
 use crate::pci::events::LOG_MAX_QUEUES;
 use crate::pci::layout::Layout;
@@ -78,6 +81,17 @@ fn general(profile: &Profile) -> GeneralCaps {
     ] {
         caps.set(feature, ethernet);
     }
+    for (field, feature) in [
+        (C::STRIDING_RQ, EthernetFeatures::STRIDING),
+        (C::EXT_STRIDE_NUM_RANGE, EthernetFeatures::FEW_STRIDES),
+        (C::CQE_COMPRESSION, EthernetFeatures::COMPRESSION),
+        (C::CQE_COMPRESSION_128, EthernetFeatures::COMPRESSION_128),
+        (C::MINI_CQE_STRIDE_INDEX, EthernetFeatures::STRIDE_INDEX),
+    ] {
+        caps.set(field, profile.ethernet().contains(feature));
+    }
+    caps.set(C::CQE_COMPRESSION_MAX_NUM, MAX_COMPRESSED);
+    caps.set(C::MAX_FLOW_COUNTERS, MAX_FLOW_COUNTERS);
     for limit in [
         C::LOG_MAX_XRCD,
         C::LOG_MAX_MCG,
@@ -158,7 +172,13 @@ fn ethernet(profile: &Profile) -> EthernetCaps {
         InlineHeaders::Layer2 => LAYER_2,
         InlineHeaders::NotRequired => NOT_REQUIRED,
     };
+    let multi_packet = profile
+        .ethernet()
+        .contains(EthernetFeatures::MULTI_PACKET_SEND);
     EthernetCaps::zeroed()
+        // DPDK looks at the enhanced form only if the card also reports the older one.
+        .with(EthernetCaps::MULTI_PKT_SEND_WQE, multi_packet.into())
+        .with(EthernetCaps::ENHANCED_MULTI_PKT_SEND_WQE, multi_packet)
         .with(EthernetCaps::CSUM_CAP, true)
         .with(EthernetCaps::VLAN_CAP, true)
         .with(EthernetCaps::SCATTER_FCS, true)
@@ -190,6 +210,7 @@ fn flow_table() -> FlowTableCaps {
     let mut caps = C::zeroed();
     for feature in [
         C::SUPPORTED,
+        C::FLOW_COUNTER,
         C::FLOW_MODIFY,
         C::MODIFY_ROOT,
         C::IDENTIFIED_MISS_TABLE,
@@ -199,5 +220,6 @@ fn flow_table() -> FlowTableCaps {
         caps.set(feature, true);
     }
     caps.with(C::LOG_MAX_SIZE, LOG_MANY)
+        .with(C::LOG_MAX_FLOW_COUNTER, LOG_MANY)
         .with(C::MAX_LEVEL, u8::MAX)
 }

@@ -1,7 +1,9 @@
 //! Commands on completion queues.
 
 use super::{Firmware, ring};
-use crate::card::{CqConfig, CqNumber, CqeSize, Moderation, Network, Region, UarPage};
+use crate::card::{
+    CqConfig, CqNumber, CqeSize, MiniCqeFormat, Moderation, Network, Region, UarPage,
+};
 use crate::pci::command::{Answer, Command, Outcome, Refusal, no_such, refuse_if, unimplemented};
 use crate::pci::events::EqNumber;
 use crate::pci::layout::Layout;
@@ -10,7 +12,10 @@ use crate::pci::layout::queues::CqCommand;
 impl Firmware {
     pub(super) fn create_cq(&mut self, network: &mut Network, command: &Command) -> Outcome {
         let input: CqCommand = command.parse()?;
-        refuse_if(input.get(CqCommand::COMPRESSION), "compressed completions")?;
+        let compression = mini_cqe_format(&input)?;
+        if let Some(format) = compression {
+            network.check_compression(self.card, entry_size(&input)?, format)?;
+        }
         let events = EqNumber(input.get(CqCommand::EQ));
         if !self.events.contains(events) {
             return Err(no_such("event queue", events.0));
@@ -25,6 +30,9 @@ impl Firmware {
         };
         let cq = network.create_cq(self.card, config)?;
         network.moderate_cq(cq, moderation(&input))?;
+        if let Some(format) = compression {
+            network.compress(cq, format);
+        }
         self.cq_events.insert(cq, events);
         Answer::created(cq)
     }
@@ -71,5 +79,21 @@ fn entry_size(input: &CqCommand) -> Result<CqeSize, Refusal> {
         0 => Ok(CqeSize::Bytes64),
         1 => Ok(CqeSize::Bytes128),
         _ => Err(unimplemented("padded completions")),
+    }
+}
+
+fn mini_cqe_format(input: &CqCommand) -> Result<Option<MiniCqeFormat>, Refusal> {
+    if !input.get(CqCommand::COMPRESSION) {
+        return Ok(None);
+    }
+    refuse_if(
+        input.get(CqCommand::ENHANCED_COMPRESSION),
+        "enhanced compression",
+    )?;
+    match input.get(CqCommand::MINI_CQE_FORMAT) {
+        0 => Ok(Some(MiniCqeFormat::Hash)),
+        1 => Ok(Some(MiniCqeFormat::Checksum)),
+        3 => Ok(Some(MiniCqeFormat::ChecksumAndStride)),
+        _ => Err(unimplemented("flow tags in mini-CQEs")),
     }
 }

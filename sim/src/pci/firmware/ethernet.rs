@@ -3,7 +3,7 @@
 use super::{Firmware, work_ring};
 use crate::card::{
     Network, QpChanges, QpConfig, QpNumber, QpState, QueueState, RqConfig, RqOptions, SqConfig,
-    TisNumber, Transport,
+    Strides, TisNumber, Transport,
 };
 use crate::pci::command::{Answer, Command, Outcome, Refusal, Status, no_such, refuse_if};
 use crate::pci::layout::Layout;
@@ -84,6 +84,7 @@ impl Firmware {
             ring: work_ring::<RqCommand>(command, &queue)?,
             log_size: queue.get(WorkQueue::LOG_SIZE),
             log_stride: queue.get(WorkQueue::LOG_STRIDE),
+            strides: strides(&queue),
             record: queue.get(WorkQueue::RECORD),
             cq: input.get(RqCommand::CQ).into(),
             user_index: input.get(RqCommand::USER_INDEX),
@@ -171,6 +172,18 @@ impl Firmware {
             _ => QueueState::Error,
         })
     }
+}
+
+fn strides(queue: &WorkQueue) -> Option<Strides> {
+    const CYCLIC_STRIDING: u8 = 3;
+    (queue.get(WorkQueue::TYPE) == CYCLIC_STRIDING).then(|| Strides {
+        log_size: queue.get(WorkQueue::LOG_STRIDE_SIZE) + 6,
+        log_count: match queue.get(WorkQueue::LOG_STRIDES) {
+            code @ ..10 => code + 9,
+            code => code - 7,
+        },
+        two_byte_shift: queue.get(WorkQueue::TWO_BYTE_SHIFT),
+    })
 }
 
 fn state(code: u8) -> Result<QueueState, Refusal> {

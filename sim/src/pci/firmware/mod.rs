@@ -202,6 +202,9 @@ impl Firmware {
             DestroyFlowGroup => steering::destroy_group(network, command),
             SetFlowEntry => steering::set_entry(network, command),
             DeleteFlowEntry => steering::delete_entry(network, command),
+            AllocFlowCounter => steering::allocate_counter(network, card, command),
+            QueryFlowCounter => steering::query_counter(network, command),
+            DeallocFlowCounter => Answer::after(network.dealloc_flow_counter(command.number())),
         }
     }
 
@@ -301,8 +304,11 @@ fn work_ring<L: Layout>(
     command: &Command,
     queue: &WorkQueue,
 ) -> Result<Region, super::command::Refusal> {
-    const CYCLIC: u8 = 1;
-    refuse_if(queue.get(WorkQueue::TYPE) > CYCLIC, "striding queues")?;
+    const LINKED_STRIDING: u8 = 2;
+    refuse_if(
+        queue.get(WorkQueue::TYPE) == LINKED_STRIDING,
+        "striding queues in linked-list form",
+    )?;
     Ok(ring::<L>(
         command,
         queue.get(WorkQueue::LOG_PAGE_SIZE),

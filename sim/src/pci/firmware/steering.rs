@@ -3,13 +3,15 @@
 use zerocopy::transmute;
 
 use crate::card::{
-    self, CardId, FlowEntry, FlowGroupConfig, FlowTableId, Network, QpNumber, TirConfig, TirTarget,
+    self, CardId, FlowCount, FlowEntry, FlowGroupConfig, FlowTableId, HashedFields, Layer3, Layer4,
+    Network, QpNumber, RssConfig, TirConfig, TirTarget,
 };
 use crate::pci::command::{Answer, Command, Outcome, Refusal, refuse_if, unimplemented};
 use crate::pci::layout::Layout;
 use crate::pci::layout::ethernet::{
-    CreateFlowGroupIn, DeleteFlowEntryIn, Destination, DestroyFlowGroupIn, FlowCommand,
-    FlowTableCommand, Match, RqTableCommand, RqTableEntry, SetFlowEntryIn, TirCommand,
+    AllocFlowCounterIn, CreateFlowGroupIn, DeleteFlowEntryIn, Destination, DestroyFlowGroupIn,
+    FlowCommand, FlowTableCommand, Match, QueryFlowCounterIn, QueryFlowCounterOut, RqTableCommand,
+    RqTableEntry, SetFlowEntryIn, TirCommand,
 };
 
 pub fn create_tir(network: &mut Network, card: CardId, command: &Command) -> Outcome {
@@ -21,15 +23,34 @@ pub fn create_tir(network: &mut Network, card: CardId, command: &Command) -> Out
         } else {
             TirTarget::Direct(input.get(TirCommand::RQ).into())
         },
+        rss: rss(&input),
         unicast_loopback: input.get(TirCommand::UNICAST_LOOPBACK),
         multicast_loopback: input.get(TirCommand::MULTICAST_LOOPBACK),
     };
     Answer::created(network.create_tir(card, config)?)
 }
 
-/// The card spreads flows by a hash of its own, so a new key or new fields change nothing.
+/// No source describes the card's other function, an XOR, so under that nothing is hashed.
+fn rss(input: &TirCommand) -> Option<RssConfig> {
+    const TOEPLITZ: u8 = 2;
+    let (ipv6, udp) = (
+        input.get(TirCommand::HASHES_IPV6),
+        input.get(TirCommand::HASHES_UDP),
+    );
+    (input.get(TirCommand::HASH_FUNCTION) == TOEPLITZ).then(|| RssConfig {
+        key: input.get(TirCommand::KEY),
+        fields: HashedFields::from_bits_truncate(input.get(TirCommand::HASHED_FIELDS)),
+        version: if ipv6 { Layer3::Ipv6 } else { Layer3::Ipv4 },
+        transport: if udp { Layer4::Udp } else { Layer4::Tcp },
+        symmetric: input.get(TirCommand::SYMMETRIC),
+    })
+}
+
 pub fn modify_tir(network: &mut Network, command: &Command) -> Outcome {
     let input: TirCommand = command.parse()?;
+    if input.get(TirCommand::SET_HASH) {
+        network.set_tir_rss(command.number(), rss(&input))?;
+    }
     if input.get(TirCommand::SET_LOOPBACK) {
         let (unicast, multicast) = (
             input.get(TirCommand::UNICAST_LOOPBACK),
@@ -103,8 +124,9 @@ pub fn destroy_group(network: &mut Network, command: &Command) -> Outcome {
 pub fn set_entry(network: &mut Network, command: &Command) -> Outcome {
     const DROP: u16 = 2;
     const FORWARD: u16 = 4;
+    const COUNT: u16 = 8;
     let input: SetFlowEntryIn = command.parse()?;
-    let count = match input.get(SetFlowEntryIn::ACTION) {
+    let count = match input.get(SetFlowEntryIn::ACTION) & !COUNT {
         DROP => 0,
         FORWARD => input.get(SetFlowEntryIn::DESTINATIONS),
         other => return Err(unimplemented(format_args!("flow actions {other:#x}"))),
@@ -112,7 +134,13 @@ pub fn set_entry(network: &mut Network, command: &Command) -> Outcome {
     let destinations = command
         .list::<SetFlowEntryIn, Destination>()
         .take(count as usize);
+    let counters = command
+        .list::<SetFlowEntryIn, Destination>()
+        .skip(input.get(SetFlowEntryIn::DESTINATIONS) as usize)
+        .take(input.get(SetFlowEntryIn::COUNTERS) as usize)
+        .map(|counter| counter.get(Destination::NUMBER).into());
     let entry = FlowEntry {
+        counters: counters.collect(),
         group: input.get(SetFlowEntryIn::GROUP).into(),
         value: transmute!(input.get(SetFlowEntryIn::VALUE).get(Match::OUTER)),
         flow_tag: input.get(SetFlowEntryIn::TAG),
@@ -139,4 +167,29 @@ fn destination(given: Destination) -> Result<card::Destination, Refusal> {
             "flow destinations of type {other}"
         ))),
     }
+}
+
+pub fn allocate_counter(network: &mut Network, card: CardId, command: &Command) -> Outcome {
+    let input: AllocFlowCounterIn = command.parse()?;
+    refuse_if(
+        input.get(AllocFlowCounterIn::BULK) != 0,
+        "flow counters in bulk",
+    )?;
+    Answer::created(network.alloc_flow_counter(card)?)
+}
+
+pub fn query_counter(network: &mut Network, command: &Command) -> Outcome {
+    let input: QueryFlowCounterIn = command.parse()?;
+    refuse_if(
+        input.get(QueryFlowCounterIn::BULK) != 0,
+        "flow counters in bulk",
+    )?;
+    let count = network.flow_count(input.get(QueryFlowCounterIn::COUNTER).into())?;
+    let output = QueryFlowCounterOut::zeroed()
+        .with(QueryFlowCounterOut::FRAMES, count.frames)
+        .with(QueryFlowCounterOut::BYTES, count.bytes);
+    if input.get(QueryFlowCounterIn::CLEAR) {
+        *count = FlowCount::default();
+    }
+    Answer::of(&output)
 }

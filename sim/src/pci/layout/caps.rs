@@ -28,6 +28,7 @@ layouts! {
         LOG_MAX_MSG: u8 = 0x1c3 / 5,
         STAT_RATE_SUPPORT: u16 = 0x1e0,
         CQE_VERSION: u8 = 0x1fc / 4,
+        STRIDING_RQ: bool = 0x201,
         SCTR_DATA_CQE: bool = 0x215,
         ETH_NET_OFFLOADS: bool = 0x21c,
         ROCE: bool = 0x21d,
@@ -52,6 +53,7 @@ layouts! {
         LOG_MAX_TRANSPORT_DOMAIN: u8 = 0x323 / 5,
         LOG_MAX_PD: u8 = 0x32b / 5,
         LOG_MAX_XRCD: u8 = 0x33b / 5,
+        MAX_FLOW_COUNTERS: u16 = 0x350,
         LOG_MAX_RQ: u8 = 0x363 / 5,
         LOG_MAX_SQ: u8 = 0x36b / 5,
         LOG_MAX_TIR: u8 = 0x373 / 5,
@@ -59,12 +61,17 @@ layouts! {
         LOG_MAX_RMP: u8 = 0x383 / 5,
         LOG_MAX_RQT: u8 = 0x38b / 5,
         LOG_MAX_RQT_SIZE: u8 = 0x393 / 5,
+        EXT_STRIDE_NUM_RANGE: bool = 0x3a0,
         LOG_MAX_WQ_SZ: u8 = 0x3db / 5,
         LOG_MAX_VLAN_LIST: u8 = 0x3eb / 5,
         LOG_MAX_CURRENT_MC_LIST: u8 = 0x3f3 / 5,
         LOG_MAX_CURRENT_UC_LIST: u8 = 0x3fb / 5,
         DEVICE_FREQUENCY_MHZ: u32 = 0x4c0,
         DEVICE_FREQUENCY_KHZ: u32 = 0x4e0,
+        MINI_CQE_STRIDE_INDEX: bool = 0x5bc,
+        CQE_COMPRESSION_128: bool = 0x5be,
+        CQE_COMPRESSION: bool = 0x5bf,
+        CQE_COMPRESSION_MAX_NUM: u16 = 0x5d0,
         TAG_MATCHING: bool = 0x5f0,
         RNDV_OFFLOAD_RC: bool = 0x5f1,
         LOG_TAG_MATCHING_LIST_SZ: u8 = 0x5f3 / 5,
@@ -76,9 +83,11 @@ layouts! {
         VLAN_CAP: bool = 0x1,
         SELF_LB_EN_MODIFIABLE: bool = 0x8,
         MAX_LSO_CAP: u8 = 0xb / 5,
+        MULTI_PKT_SEND_WQE: u8 = 0x10 / 2,
         WQE_INLINE_MODE: u8 = 0x12 / 2,
         RSS_IND_TBL_CAP: u8 = 0x14 / 4,
         SCATTER_FCS: bool = 0x19,
+        ENHANCED_MULTI_PKT_SEND_WQE: bool = 0x1a,
     }
 
     AtomicCaps[0x800] {
@@ -105,12 +114,15 @@ layouts! {
     /// The flow-table page, as far as the receive tables.
     FlowTableCaps[0x400] {
         SUPPORTED: bool = 0x200,
+        FLOW_COUNTER: bool = 0x202,
         FLOW_MODIFY: bool = 0x203,
         MODIFY_ROOT: bool = 0x204,
         IDENTIFIED_MISS_TABLE: bool = 0x205,
         TABLE_MODIFY: bool = 0x206,
         LOG_MAX_SIZE: u8 = 0x222 / 6,
         MAX_LEVEL: u8 = 0x238,
+        /// The most counters of one entry.
+        LOG_MAX_FLOW_COUNTER: u8 = 0x290,
         MATCHES_IP_VERSION: bool = 0x303,
     }
 }

@@ -39,13 +39,20 @@ layouts! {
     /// Creates or modifies a transport interface for receiving, where steering ends.
     TirCommand[0x880] {
         SET_LOOPBACK: bool = 0xbb,
+        SET_HASH: bool = 0xbd,
         INDIRECT: bool = 0x123,
         RQ: u32 = 0x1e8 / 24,
+        SYMMETRIC: bool = 0x200,
         RQ_TABLE: u32 = 0x208 / 24,
+        HASH_FUNCTION: u8 = 0x220 / 4,
         /// Despite firmware's name for them, `self_lb_block`, a set bit lets frames loop back.
         MULTICAST_LOOPBACK: bool = 0x226,
         UNICAST_LOOPBACK: bool = 0x227,
         TRANSPORT_DOMAIN: u32 = 0x228 / 24,
+        KEY: [u8; 40] = 0x240,
+        HASHES_IPV6: bool = 0x380,
+        HASHES_UDP: bool = 0x381,
+        HASHED_FIELDS: u8 = 0x398,
     }
 
     /// Creates or modifies a table of receive queues. Its entries follow.
@@ -81,13 +88,14 @@ layouts! {
         GROUP: u32 = 0xc0,
     }
 
-    /// Followed by the destinations.
+    /// Followed by the destinations, and then by the counters.
     SetFlowEntryIn[0x1a00] {
         INDEX: u32 = 0x100,
         GROUP: u32 = 0x220,
         TAG: u32 = 0x248 / 24,
         ACTION: u16 = 0x270,
         DESTINATIONS: u32 = 0x288 / 24,
+        COUNTERS: u32 = 0x2a8 / 24,
         VALUE: Match = 0x400,
     }
 
@@ -98,6 +106,21 @@ layouts! {
     Destination[0x40] {
         TYPE: u8 = 0x0,
         NUMBER: u32 = 0x8 / 24,
+    }
+
+    AllocFlowCounterIn[0x80] {
+        BULK: u16 = 0x70,
+    }
+
+    QueryFlowCounterIn[0x100] {
+        CLEAR: bool = 0xc0,
+        BULK: u16 = 0xd0,
+        COUNTER: u32 = 0xe0,
+    }
+
+    QueryFlowCounterOut[0x100] {
+        FRAMES: u64 = 0x80,
+        BYTES: u64 = 0xc0,
     }
 
     /// All that a flow entry can match on.

@@ -35,6 +35,8 @@ layouts! {
         ENTRY_SIZE: u8 = 0x88 / 3,
         IGNORE_OVERRUN: bool = 0x8e,
         COMPRESSION: bool = 0x91,
+        MINI_CQE_FORMAT: u8 = 0x92 / 2,
+        ENHANCED_COMPRESSION: bool = 0x9f,
         PAGE_OFFSET: u8 = 0xd4 / 6,
         LOG_SIZE: u8 = 0xe3 / 5,
         UAR: u32 = 0xe8 / 24,
@@ -126,6 +128,11 @@ layouts! {
         LOG_STRIDE: u8 = 0x10c / 4,
         LOG_PAGE_SIZE: u8 = 0x113 / 5,
         LOG_SIZE: u8 = 0x11b / 5,
+        /// The logarithm of the strides in a WQE, less 9, modulo 16.
+        LOG_STRIDES: u8 = 0x134 / 4,
+        TWO_BYTE_SHIFT: bool = 0x138,
+        /// The logarithm of a stride's size, in units of 64 bytes.
+        LOG_STRIDE_SIZE: u8 = 0x13d / 3,
     }
 
     /// Creates, modifies or describes a plain shared receive queue, which firmware calls an RMP.
