@@ -1,5 +1,6 @@
 //! Developer commands: `cargo xtask --help`.
 
+mod count_peers;
 mod loom_mutants;
 mod machine_code;
 mod other_builds;
@@ -23,6 +24,8 @@ enum Task {
     VmTest(vm_test::Args),
     /// Run rdma-core's own Python tests on the software card
     Upstream(upstream::Args),
+    /// Count the instructions that UCX and DPDK run for a message, on the software card
+    CountPeers(count_peers::Args),
     /// Weaken each ordering and barrier of the rings in turn, and expect a loom model to fail
     LoomMutants(loom_mutants::Args),
     /// Check the barriers and doorbell stores in release builds for x86-64 and aarch64
@@ -43,6 +46,7 @@ fn main() -> anyhow::Result<ExitCode> {
         Task::Vm(args) => vm::command::run(args),
         Task::VmTest(args) => vm_test::run(args),
         Task::Upstream(args) => upstream::run(args),
+        Task::CountPeers(args) => count_peers::run(args),
         Task::LoomMutants(args) => loom_mutants::run(args),
         Task::MachineCode => machine_code::run(),
         Task::Aarch64(args) => other_builds::aarch64(args),
