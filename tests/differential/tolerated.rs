@@ -36,12 +36,6 @@ const TOLERATED: &[&[&str]] = &[
         "rq_wqe_shift=",
         "success from the kernel, EINVAL embedded",
     ],
-    // The kernel passes a DC target on although the card offers no DC.
-    &[
-        "create-qp",
-        "driver_request.flags^0x10:",
-        "success from the kernel, EINVAL embedded",
-    ],
     // The kernel then gives the card a receive ring of one entry, which lies inside the send ring.
     &[
         "create-qp",

@@ -30,6 +30,7 @@ impl Header {
         Self {
             operation,
             srq: None,
+            dc: None,
             immediate: 0,
             solicited: false,
             service_level: 0,
@@ -90,6 +91,7 @@ impl Network {
         let header = Header {
             operation,
             srq,
+            dc: None,
             immediate: control.immediate.get(),
             solicited: control.flags & Control::SOLICITED != 0,
             service_level: self.qps[qp].attributes.address.service_level,

@@ -65,6 +65,8 @@ pub(super) enum Syndrome {
     RemoteOperation = 0x14,
     RetriesExhausted = 0x15,
     RnrRetriesExhausted = 0x16,
+    /// The sender left in the middle of a message.
+    RemoteAborted = 0x22,
 }
 
 impl Syndrome {
@@ -74,6 +76,8 @@ impl Syndrome {
             // Real cards also give 0x32 and 0x52 to 0x56, by causes that are not published.
             Self::LocalProtection => 0x51,
             Self::Flushed => 0xf9,
+            // UCX takes this pair for an aborted message, and posts its buffer again.
+            Self::RemoteAborted => 0x99,
             Self::RemoteInvalidRequest => 0x8a,
             Self::RemoteAccess => 0x88,
             Self::RemoteOperation => 0x89,

@@ -54,7 +54,19 @@ impl AddressVector {
     const FULL_LENGTH: u32 = 1 << 31;
     const HAS_GRH: u32 = 1 << 30;
 
-    fn address(&self, link: Link) -> Address {
+    /// The card does not offer the compact form.
+    pub(super) fn take<'a>(segments: &mut Segments<'a>) -> std::result::Result<&'a Self, Setback> {
+        let vector: &Self = segments.take("address vector")?;
+        if vector.destination_qp.get() & Self::FULL_LENGTH == 0 {
+            return Err(Setback::Malformed(
+                Rule::Segment,
+                "bit 31 of its destination queue pair is clear".into(),
+            ));
+        }
+        Ok(vector)
+    }
+
+    pub(super) fn address(&self, link: Link) -> Address {
         let route = self.route.get();
         let global =
             (link == Link::Ethernet || route & Self::HAS_GRH != 0).then_some(GlobalRoute {
@@ -188,13 +200,7 @@ impl Network {
             opcode::SEND_IMMEDIATE => Some(control.immediate.get()),
             other => return Err(Setback::bad_opcode(other, transport)),
         };
-        let vector: &AddressVector = segments.take("address vector")?;
-        if vector.destination_qp.get() & AddressVector::FULL_LENGTH == 0 {
-            return Err(Setback::Malformed(
-                Rule::Segment,
-                "bit 31 of its destination queue pair is clear".into(),
-            ));
-        }
+        let vector = AddressVector::take(&mut segments)?;
         let mut payload = Buffer::source();
         if config.source_qp.is_some_and(|source| source != GSI) {
             // A queue that sends under another's number has the WQEs of IP over InfiniBand.

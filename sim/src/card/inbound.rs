@@ -21,6 +21,16 @@ pub(super) struct Inbound {
     sink: Sink,
 }
 
+impl Inbound {
+    /// The posted buffer that it was filling.
+    pub fn into_posted(self) -> Option<Posted> {
+        match self.sink {
+            Sink::Receive(receiving) => Some(receiving.posted),
+            Sink::Memory { .. } | Sink::Match(_) => None,
+        }
+    }
+}
+
 /// Where a message's bytes go.
 pub(super) enum Sink {
     /// Where a write says. One that a fault has struck is cut off after so many bytes.
@@ -270,6 +280,7 @@ impl Network {
     /// Ends the message that a stopping queue pair was taking. Its buffer is flushed if `report` is
     /// set. Otherwise nothing is said, and a shared receive queue has lost that entry.
     pub(super) fn abandon_inbound(&mut self, qp: QpNumber, report: bool) {
+        self.end_dc_connections(qp, report.then_some(Syndrome::Flushed));
         let responder = &mut self.qps[qp].progress.responder;
         let mut posted = responder.spare.take();
         match responder.inbound.take().map(|inbound| inbound.sink) {

@@ -20,6 +20,7 @@ mod connected;
 mod cq;
 mod cqe;
 mod datagram;
+mod dc;
 mod doorbell;
 mod error;
 mod ethernet;

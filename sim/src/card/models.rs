@@ -56,6 +56,7 @@ impl Profile {
     ///
     /// Not from a report: it wants the Ethernet header inline, and has no enhanced multi-packet
     /// send, as DPDK's guide says. It strides and compresses, without the later additions to either.
+    /// It has no DC.
     pub fn connectx4_lx() -> Self {
         Self {
             model: Model {
@@ -66,6 +67,7 @@ impl Profile {
             limits: reported_limits(1 << 18, 1 << 24, 256),
             inline_headers: InlineHeaders::Layer2,
             ethernet_features: EthernetFeatures::STRIDING | EthernetFeatures::COMPRESSION,
+            dc: false,
             ..Self::roce()
         }
     }

@@ -116,6 +116,8 @@ pub struct Network {
     pub(super) held_events: BTreeSet<(Duration, CqNumber)>,
     /// Failed queues that must flush receives posted from now on.
     pub(super) flushing: BTreeSet<QpNumber>,
+    /// How many DC connections have been opened.
+    pub(super) dc_connections: u64,
     pub(super) rng: fastrand::Rng,
     pub(super) garbage: Garbage,
     now: Duration,
@@ -150,6 +152,7 @@ impl Network {
             timers: BTreeSet::new(),
             held_events: BTreeSet::new(),
             flushing: BTreeSet::new(),
+            dc_connections: 0,
             garbage: Garbage::new(&mut rng),
             rng,
             now: Duration::ZERO,

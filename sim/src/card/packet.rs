@@ -1,6 +1,7 @@
 //! The packets of the connected services. They never leave the process, so they have no byte layout.
 
 use super::cqe::{Kind, Syndrome};
+use super::dc::Greeting;
 use super::mkey::Span;
 use super::qp::MASK_24;
 use super::{CardId, QpNumber, SrqNumber, Transport};
@@ -29,7 +30,7 @@ impl Psn {
 }
 
 /// One end of a connection.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Endpoint {
     pub card: CardId,
     pub qp: QpNumber,
@@ -57,6 +58,8 @@ pub(super) struct Header {
     pub operation: Operation,
     /// The shared receive queue that an XRC request names.
     pub srq: Option<SrqNumber>,
+    /// The connection of a DC request.
+    pub dc: Option<Greeting>,
     /// Immediate data, or the key to invalidate.
     pub immediate: u32,
     pub solicited: bool,

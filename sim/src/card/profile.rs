@@ -119,6 +119,7 @@ pub struct Profile {
     /// The start of an InfiniBand port's P_Key table.
     pub(crate) partition_keys: Vec<u16>,
     pub(crate) blueflame: bool,
+    pub(crate) dc: bool,
     /// The logarithm of the tag list's size, when the card matches tags.
     pub(crate) log_tag_list_size: Option<u8>,
     pub(crate) rendezvous_offload: bool,
@@ -143,6 +144,7 @@ impl Profile {
             real_time_clock: false,
             partition_keys: vec![0xffff],
             blueflame: true,
+            dc: true,
             log_tag_list_size: Some(7),
             rendezvous_offload: true,
             inline_headers: InlineHeaders::NotRequired,
@@ -202,6 +204,13 @@ impl Profile {
     #[must_use]
     pub fn blueflame(mut self, offered: bool) -> Self {
         self.blueflame = offered;
+        self
+    }
+
+    /// Says whether the card offers DC, the dynamically connected transport.
+    #[must_use]
+    pub fn dc(mut self, offered: bool) -> Self {
+        self.dc = offered;
         self
     }
 

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::dc::DcState;
 use super::error::{CommandError, Result, require};
 use super::ethernet::EthernetQueue;
 use super::mkey::Accessor;
@@ -32,6 +33,7 @@ pub(super) struct Progress {
     pub received: u16,
     pub requester: Requester,
     pub responder: Responder,
+    pub dc: DcState,
     pub established: bool,
     /// The WQE after a window's bind, until it has been checked for its fence.
     pub after_bind: Option<u16>,
@@ -49,7 +51,7 @@ pub(super) struct Qp {
     /// The card at the other end of its address.
     pub peer_card: Option<CardId>,
     pub scheduled: bool,
-    /// When its requester stops waiting.
+    /// When its requester, or a DC target, stops waiting.
     pub timer: Option<Duration>,
 }
 
@@ -72,6 +74,10 @@ impl Qp {
             self.config.transport,
             Transport::Rc | Transport::Uc | Transport::Xrc
         )
+    }
+
+    pub fn is_dc_target(&self) -> bool {
+        self.config.transport == Transport::DcTarget
     }
 
     pub fn can_receive(&self) -> bool {
@@ -104,6 +110,7 @@ impl Network {
             transport == Transport::Rc || !config.rendezvous_offload,
             "rendezvous offload",
         )?;
+        self.check_dc(card, &config)?;
         let number = self.create_queue(card, config, EthernetQueue::default())?;
         if transport == Transport::Gsi {
             self.cards[card].gsi = Some(number);
@@ -244,11 +251,12 @@ impl Network {
             | (Init, Rtr)
             | (Rtr | Rts | Sqd | SqError, Rts)
             | (Rts | Sqd, Sqd) => {
+                let has_path = queue.is_connected() || queue.is_dc_target();
                 let mut attributes = queue.attributes;
                 changes.apply(&mut attributes);
                 attributes.send_psn &= MASK_24;
                 attributes.receive_psn &= MASK_24;
-                self.check_attributes(card, &attributes, queue.is_connected() && to != Init)?;
+                self.check_attributes(card, &attributes, has_path && to != Init)?;
                 if let Some(psn) = changes.receive_psn {
                     self.qps[qp].progress.responder.expected = Psn::new(psn);
                 }
@@ -392,7 +400,8 @@ impl Network {
         if matches!(state, QpState::Reset | QpState::Error) {
             return;
         }
-        if let Some(event) = event {
+        // Linux has no way to pass on an event about a DC target.
+        if let Some(event) = event.filter(|_| !self.qps[number].is_dc_target()) {
             self.raise(card, EventKind::Qp(number, event));
         }
         self.break_down(number);
@@ -411,6 +420,7 @@ impl Network {
         self.abandon_inbound(number, true);
         self.abandon_matches(number, true);
         match receive {
+            _ if self.qps[number].is_dc_target() => {}
             Receive::Shared(_) | Receive::Xrc(_) => self.report_last_wqe(card, number),
             Receive::Own { .. } if flushes && !self.is_removed(card) => {
                 self.flushing.insert(number);

@@ -16,6 +16,10 @@ pub enum Transport {
     Ud,
     /// XRC: a target when it has a domain, otherwise an initiator.
     Xrc,
+    /// A DC initiator: a reliable sender whose every request names its target.
+    DcInitiator,
+    /// A DC target: it serves any initiator that has its access key, from a shared receive queue.
+    DcTarget,
     /// Queue pair 0. What it sends goes nowhere.
     Smi,
     /// Queue pair 1, which gets every datagram sent to that number on its card.
@@ -91,6 +95,8 @@ pub struct QpConfig {
     pub source_qp: Option<QpNumber>,
     /// Receive entries start with a 16-byte signature segment.
     pub signatures: bool,
+    /// The key that requests to a DC target must carry.
+    pub access_key: u64,
 }
 
 impl QpConfig {
@@ -113,6 +119,7 @@ impl QpConfig {
             rendezvous_offload: false,
             source_qp: None,
             signatures: false,
+            access_key: 0,
         }
     }
 }

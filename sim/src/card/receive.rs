@@ -224,7 +224,8 @@ impl Network {
         let sink = self.room_in(posted, offset, len)?;
         let config = &self.qps[qp].config;
         // A datagram's source would be lost under its payload.
-        let scatter = if self.qps[qp].is_connected() && offset == 0 {
+        let scatter = if (self.qps[qp].is_connected() || self.qps[qp].is_dc_target()) && offset == 0
+        {
             config.responder_scatter
         } else {
             Scatter::Off

@@ -154,6 +154,9 @@ impl Network {
     /// Where a queue pair's packets go, if any card has its address.
     pub(super) fn destination(&self, qp: QpNumber) -> Option<Endpoint> {
         let queue = &self.qps[qp];
+        if queue.config.transport == Transport::DcInitiator {
+            return self.dc_destination(qp);
+        }
         Some(Endpoint {
             card: queue.peer_card?,
             qp: QpNumber(queue.attributes.remote_qp),
@@ -291,6 +294,9 @@ impl Network {
         let requester = self.requester(qp);
         requester.timer_expired = false;
         let was_paused = std::mem::take(&mut requester.paused);
+        if self.qps[qp].is_dc_target() {
+            return self.end_stalled_dc_connections(qp);
+        }
         // A host that has not run the card for a while has lost no packet.
         if !was_paused && !self.is_behind(self.destination(qp)) {
             self.retry(qp);

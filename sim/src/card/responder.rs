@@ -70,7 +70,17 @@ impl Responder {
 
 impl Network {
     pub(super) fn responder(&mut self, exchange: Exchange) -> &mut Responder {
-        &mut self.qps[exchange.responder].progress.responder
+        let queue = &mut self.qps[exchange.responder];
+        if queue.is_dc_target() {
+            queue.progress.dc.responder(exchange.requester)
+        } else {
+            &mut queue.progress.responder
+        }
+    }
+
+    /// The responses that wait to leave. A DC target's connections share one line.
+    fn replies(&mut self, exchange: Exchange) -> &mut VecDeque<Reply> {
+        &mut self.qps[exchange.responder].progress.responder.replies
     }
 
     pub(super) fn receive_request(&mut self, packet: &Packet, header: Header, position: Position) {
@@ -78,8 +88,7 @@ impl Network {
         let reliable = packet.transport != Transport::Uc;
         // The responses in its inbox came down the wire first.
         while self.take_answer(qp) {}
-        // A reliable request counts only if the answer would find its way back.
-        if !self.qps[qp].can_receive() || reliable && self.destination(qp) != Some(packet.from) {
+        if !self.qps[qp].can_receive() {
             return;
         }
         let exchange = Exchange {
@@ -87,6 +96,14 @@ impl Network {
             responder: qp,
             srq: header.srq.or(self.qps[qp].srq()),
         };
+        let admitted = match header.dc {
+            Some(greeting) => self.accept_dc(exchange, greeting),
+            // A reliable request counts only if the answer would find its way back.
+            None => !reliable || self.destination(qp) == Some(packet.from),
+        };
+        if !admitted {
+            return;
+        }
         let responder = self.responder(exchange);
         if responder.severed {
             return;
@@ -121,11 +138,16 @@ impl Network {
             }
             Err(_) => self.give_up_message(exchange),
         }
+        if header.dc.is_some() {
+            self.watch_dc_connection(exchange, matches!(outcome, Err(Refusal::Failed(_))));
+        }
     }
 
     fn note_first_packet(&mut self, qp: QpNumber) {
         let queue = &mut self.qps[qp];
-        if queue.state == QpState::Rtr && !std::mem::replace(&mut queue.progress.established, true)
+        if queue.state == QpState::Rtr
+            && !queue.is_dc_target()
+            && !std::mem::replace(&mut queue.progress.established, true)
         {
             let card = queue.card;
             self.raise(card, EventKind::Qp(qp, QpEvent::CommunicationEstablished));
@@ -142,6 +164,12 @@ impl Network {
     ) -> Result<u32, Refusal> {
         let in_message = self.responder(exchange).inbound.is_some();
         let queue = &self.qps[exchange.responder];
+        if header
+            .dc
+            .is_some_and(|greeting| greeting.access_key != queue.config.access_key)
+        {
+            return Err(Refusal::Failed(Syndrome::RemoteAccess));
+        }
         let (mtu, len) = (queue.attributes.mtu, packet.payload.len());
         // Ends that disagree on the path MTU notice once a packet is too long, or too short, for this one.
         let misfit = len > mtu.into() || !position.last && len < mtu.into();
@@ -208,7 +236,8 @@ impl Network {
         let (psn, content) = match operation {
             Operation::Read(span) => {
                 // The requester has gone back, and will ask for the later ones again.
-                responder.replies.retain(|reply| match reply.content {
+                self.replies(exchange).retain(|reply| match reply.content {
+                    _ if reply.exchange.requester != exchange.requester => true,
                     Content::Read(_) => reply.psn.since(psn) < 0,
                     _ => reply.psn.since(psn) <= 0,
                 });
@@ -226,12 +255,12 @@ impl Network {
 
     /// Sends a response at once, unless it is a read's or must wait behind one.
     fn reply(&mut self, exchange: Exchange, psn: Psn, content: Content) {
-        let responder = self.responder(exchange);
-        if responder.severed {
+        if self.responder(exchange).severed {
             return;
         }
-        let waits = responder.has_reply() || matches!(content, Content::Read(_));
-        responder.replies.push_back(Reply {
+        let replies = self.replies(exchange);
+        let waits = !replies.is_empty() || matches!(content, Content::Read(_));
+        replies.push_back(Reply {
             exchange,
             psn,
             content,
@@ -264,7 +293,7 @@ impl Network {
                     Some(source) => {
                         let rest = span.part(mtu, usize::MAX);
                         if rest.len > 0 {
-                            self.responder(exchange).replies.push_front(Reply {
+                            self.replies(exchange).push_front(Reply {
                                 exchange,
                                 psn: psn.plus(1),
                                 content: Content::Read(rest),
@@ -274,7 +303,8 @@ impl Network {
                     }
                     // The key went in the middle of the read.
                     None => {
-                        self.responder(exchange).forget_replies();
+                        self.replies(exchange)
+                            .retain(|reply| reply.exchange.requester != exchange.requester);
                         let refusal = self.refuse(exchange, QpEvent::AccessViolation);
                         (Response::Refused(refusal), Vec::new())
                     }
@@ -306,6 +336,10 @@ impl Network {
 
     /// Fails a queue pair over a request, after it has answered those before it.
     pub(super) fn fail_responder(&mut self, qp: QpNumber, event: Option<QpEvent>) {
+        // A DC target ends only that connection, once the refusal is on its way.
+        if self.qps[qp].is_dc_target() {
+            return;
+        }
         while self.send_reply(qp) {}
         let queue = &self.qps[qp];
         let card = queue.card;

@@ -295,11 +295,16 @@ impl Network {
                 self.start_request(number, Origin::Wqe(slot), work);
                 return Ok(());
             }
+            (_, Transport::DcInitiator) => {
+                return self.start_dc_request(number, slot, control, segments);
+            }
             (_, Transport::Ud | Transport::Gsi | Transport::Smi) => {
                 self.send_datagram(number, control, segments)
             }
             (_, Transport::Ethernet) => self.send_frames(number, control, segments),
-            (other, Transport::Umr) => Err(Setback::bad_opcode(other, transport)),
+            (other, Transport::Umr | Transport::DcTarget) => {
+                Err(Setback::bad_opcode(other, transport))
+            }
         }?;
         self.end_wqe(number, slot, Ok(None));
         Ok(())

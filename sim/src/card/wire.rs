@@ -223,7 +223,7 @@ impl Network {
 
     fn receive_packet(&mut self, packet: Packet) {
         let queue = self.qps.on(packet.to.card, packet.to.qp);
-        if queue.is_ok_and(|queue| queue.config.transport == packet.transport) {
+        if queue.is_ok_and(|queue| queue.config.transport == packet.transport.other_end()) {
             match packet.body {
                 Body::Request(header, position) => self.receive_request(&packet, header, position),
                 Body::Response(response) => self.receive_response(packet, response),

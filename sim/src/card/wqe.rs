@@ -86,8 +86,9 @@ layouts! {
     }
 
     AddressVector: 48 {
+        /// On DC, this and the next word are the access key.
         qkey: U32,
-        reserved: U32,
+        access_key_low: U32,
         /// Bit 31 says that the vector has its full length.
         destination_qp: U32,
         rate_and_level: u8,

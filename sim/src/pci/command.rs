@@ -36,6 +36,7 @@ opcodes! {
     Mad = 0x50d, InitToInit = 0x50e,
     ArmXrq = 0x703, CreateXrcSrq = 0x705, DestroyXrcSrq = 0x706, QueryXrcSrq = 0x707,
     ArmXrcSrq = 0x708, CreateXrq = 0x717, DestroyXrq = 0x718, QueryXrq = 0x719,
+    CreateDcTarget = 0x710, DestroyDcTarget = 0x711, DrainDcTarget = 0x712, QueryDcTarget = 0x713,
     QueryVportState = 0x750, QueryNicVport = 0x754, ModifyNicVport = 0x755, SetRoceAddress = 0x761,
     QueryHcaVport = 0x762, ModifyHcaVport = 0x763, QueryGid = 0x764, QueryPkey = 0x765,
     QueryVportCounter = 0x770, AllocQueueCounter = 0x771, DeallocQueueCounter = 0x772,

@@ -29,6 +29,7 @@ pub enum EventType {
     SrqFatal = 0x12,
     LastWqe = 0x13,
     SrqLimit = 0x14,
+    DcTargetDrained = 0x1c,
 }
 
 impl EventType {

@@ -145,10 +145,10 @@ impl Guest {
 
 #[test]
 fn what_the_card_lacks_is_refused_and_it_goes_on() {
-    const CREATE_DCT: u16 = 0x710;
+    const CREATE_UCTX: u16 = 0xa04;
     let mut guest = Guest::new();
     assert_eq!(
-        guest.run(CREATE_DCT, 0, &[]),
+        guest.run(CREATE_UCTX, 0, &[]),
         Err(Status::BadOperation as u8)
     );
     assert_eq!(

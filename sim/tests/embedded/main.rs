@@ -9,6 +9,7 @@ macro_rules! bytes {
 mod cm_support;
 mod completion_queues;
 mod controls;
+mod dc;
 mod ethernet;
 mod fast_path;
 mod keys;

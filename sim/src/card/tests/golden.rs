@@ -246,3 +246,94 @@ fn every_recorded_list_operation_completes_as_asked() {
         );
     }
 }
+
+fn recorded_keys() -> Value {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/data/keys.json");
+    serde_json::from_str(&std::fs::read_to_string(path).unwrap()).unwrap()
+}
+
+/// Runs a case's WQEs, after `swaps` have given them the rig's numbers, and expects every one to succeed.
+fn replay(rig: &mut Rig, qp: &mut Qp, case: &Value, swaps: &[(Vec<u8>, Vec<u8>)]) {
+    advance(rig, qp, number(&case["index"]));
+    let mut wqes = bytes(&case["wqe"]);
+    for (recorded, ours) in swaps {
+        for at in 0..=wqes.len() - recorded.len() {
+            if wqes[at..].starts_with(recorded) {
+                wqes[at..][..ours.len()].copy_from_slice(ours);
+            }
+        }
+    }
+    let mut rest = wqes.as_slice();
+    while !rest.is_empty() {
+        let wqe;
+        (wqe, rest) = rest.split_at((usize::from(rest[7]) * 16).next_multiple_of(64));
+        rig.post_wqe(qp, wqe);
+    }
+    let requests = case["requests"].as_array().unwrap();
+    let signalled = requests.iter().filter(|it| it["signalled"] == true).count();
+    assert_eq!(rig.statuses(qp), vec![0; signalled], "{case}");
+}
+
+/// The last `len` bytes of a recorded number, and of the one that takes its place.
+fn swap(recorded: u64, ours: impl Into<u64>, len: usize) -> (Vec<u8>, Vec<u8>) {
+    let end = |value: u64| value.to_be_bytes()[8 - len..].to_vec();
+    (end(recorded), end(ours.into()))
+}
+
+#[test]
+fn binds_and_invalidations() {
+    let recorded = recorded_keys();
+    let field = |name: &str| number(&recorded[name]);
+    for case in recorded["windows"].as_array().unwrap() {
+        let mut rig = Rig::new();
+        let (mut near, mut far) = rig.pair(Transport::Rc);
+        let window = MkeyConfig {
+            free: true,
+            umr: true,
+            translation: Translation::Indirect,
+            ..key_config(rig.a.pd)
+        };
+        let window = rig.net.create_mkey(rig.a.card, window).unwrap();
+        let peers = MkeyConfig {
+            invalidate: true,
+            ..key_config(rig.b.pd)
+        };
+        let peers = rig.net.create_mkey(rig.b.card, peers).unwrap();
+        for _ in 0..2 {
+            rig.post_receive(&mut far, 64);
+        }
+        let swaps = [
+            swap(field("window") >> 8, window.0 >> 8, 3),
+            swap(field("lkey"), rig.a.key.0, 4),
+            swap(field("rkey"), peers.0, 4),
+            swap(field("remote_address"), 0u64, 8),
+        ];
+        replay(&mut rig, &mut near, case, &swaps);
+    }
+}
+
+#[test]
+fn dc_requests() {
+    let recorded = recorded_keys();
+    let field = |name: &str| number(&recorded[name]);
+    for case in recorded["dc"].as_array().unwrap() {
+        let mut rig = Rig::new();
+        let (node, mut qp) = (rig.b, super::dc::initiator(&mut rig));
+        let mut target = super::dc::target(&mut rig, node);
+        rig.post_shared(node, &mut target.srq);
+        let gid = rig.net.gid(node.card, 0).unwrap().gid;
+        let swaps = [
+            swap(field("target"), target.qp.number.0, 3),
+            swap(
+                field("sl") << 24 | field("lid"),
+                rig.net.port(node.card).unwrap().lid,
+                4,
+            ),
+            (bytes(&recorded["gid"]), gid.into()),
+            swap(field("lkey"), rig.a.key.0, 4),
+            swap(field("rkey"), node.key.0, 4),
+            swap(field("remote_address"), 0u64, 8),
+        ];
+        replay(&mut rig, &mut qp, case, &swaps);
+    }
+}

@@ -2,6 +2,7 @@
 
 mod connected;
 mod datagram;
+mod dc;
 mod doorbells;
 mod ethernet;
 mod golden;

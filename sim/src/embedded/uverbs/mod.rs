@@ -5,6 +5,7 @@ mod address;
 mod context;
 mod counters;
 mod cq;
+mod dc;
 mod dma_buf;
 mod flow;
 mod flow_spec;

@@ -29,10 +29,26 @@ bitflags::bitflags! {
         const SIGNATURES = 1;
         const SCATTER = 1 << 1;
         const NAMES_REGISTER = 1 << 3;
+        const DC_TARGET = 1 << 4;
+        const DC_INITIATOR = 1 << 5;
         const UNICAST_LOOPBACK = 1 << 6;
         const MULTICAST_LOOPBACK = 1 << 7;
         const SCATTER_UNSIGNALLED = 1 << 8;
         const NAMES_UAR = 1 << 10;
+    }
+}
+
+impl DriverFlags {
+    /// The QP's true type. As in the kernel, a DC flag outranks the type that the command names.
+    fn qp_type(self, named: QpType) -> Result<QpType> {
+        match (
+            self.contains(Self::DC_INITIATOR),
+            self.contains(Self::DC_TARGET),
+        ) {
+            (true, false) => Ok(QpType::DcInitiator),
+            (false, true) => Ok(QpType::DcTarget),
+            _ => require(named != QpType::Driver, EINVAL).map(|()| named),
+        }
     }
 }
 
@@ -113,6 +129,10 @@ impl Session<'_> {
             return Ok((QpNumber(0), request.caps));
         }
         let (data, flags, user_index) = self.check_driver_data(request, driver)?;
+        let request = &QpRequest {
+            kind: flags.qp_type(request.kind)?,
+            ..*request
+        };
         let mut qp = Qp {
             kind: request.kind,
             flags: request.flags,
@@ -145,6 +165,10 @@ impl Session<'_> {
                 ..QpConfig::new(Transport::Xrc, self.device.kernel_pd)
             };
             self.network.create_qp(self.device.card, config)?
+        } else if request.kind == QpType::DcTarget {
+            // A target has no send ring, and its key travels in that ring's field.
+            let scatter = flags.contains(DriverFlags::SCATTER);
+            self.create_dc_target(request, user_index, data.sq_buffer, scatter)?
         } else {
             (qp.receive_entries, qp.receive_sge) = self.check_sizes(request, &data, flags)?;
             if qp.receive_entries == 0 {
@@ -202,7 +226,8 @@ impl Session<'_> {
             bfreg: register,
             rest: [0; 9],
         })?;
-        Ok((number, caps))
+        let hidden = request.kind == QpType::DcTarget;
+        Ok((if hidden { QpNumber(0) } else { number }, caps))
     }
 
     fn check_driver_data(
@@ -211,7 +236,10 @@ impl Session<'_> {
         driver: &Buffers,
     ) -> Result<(Mlx5CreateQp, DriverFlags, u32)> {
         let raw = request.kind == QpType::RawPacket;
-        require(request.kind != QpType::Driver, EOPNOTSUPP)?;
+        require(
+            request.kind != QpType::Driver || self.device.profile.dc,
+            EOPNOTSUPP,
+        )?;
         if request.kind == QpType::XrcTarget {
             // The verbs core keeps the driver's data from `mlx5_ib`, as if the kernel itself had asked.
             require(
@@ -267,7 +295,12 @@ impl Session<'_> {
     ) -> Result<(u32, u32)> {
         let most = 1 << self.device.profile.limits.log_queue_size;
         let initiator = request.kind == QpType::XrcInitiator;
-        require(request.caps.max_recv_wr <= most, EINVAL)?;
+        let caps = request.caps;
+        require(caps.max_recv_wr <= most, EINVAL)?;
+        require(
+            request.kind != QpType::DcInitiator || (caps.max_recv_wr, caps.max_recv_sge) == (0, 0),
+            EINVAL,
+        )?;
         require(
             data.sq_blocks <= most && (data.sq_blocks == 0 || data.sq_blocks.is_power_of_two()),
             EINVAL,
@@ -360,6 +393,7 @@ impl Session<'_> {
             QpType::Uc => Transport::Uc,
             QpType::Ud => Transport::Ud,
             QpType::XrcInitiator => Transport::Xrc,
+            QpType::DcInitiator => Transport::DcInitiator,
             _ => Transport::Rc,
         };
         let scatter = |cq: Option<Cq>, wanted: bool| match cq
@@ -402,7 +436,7 @@ impl Session<'_> {
             ),
             requester_scatter: scatter(
                 request.send_cq,
-                transport == Transport::Rc && every_result_seen,
+                matches!(transport, Transport::Rc | Transport::DcInitiator) && every_result_seen,
             ),
             block_multicast_loopback: request
                 .flags

@@ -4,6 +4,7 @@ use zerocopy::FromZeros;
 
 use super::Session;
 use super::abi::{AccessBits, Mlx5ModifyQp, ModifyQp, ModifyQpEx, QpMask};
+use super::dc::initiator_masks;
 use super::qp_create::EthernetQueues;
 use super::qp_request::{CreateFlags, QpType};
 use super::write::{Buffers, Call};
@@ -30,6 +31,9 @@ const SEQUENCE_MASK: u32 = 0xff_ffff;
 /// The verbs core allows the drained state too, but `mlx5_ib` then refuses it with the same errno.
 fn transition_masks(kind: QpType, from: QpState, to: QpState) -> Option<(QpMask, QpMask)> {
     use QpState::*;
+    if kind == QpType::DcInitiator {
+        return initiator_masks(from, to);
+    }
     let none = QpMask::empty();
     let when = |condition: bool, mask: QpMask| if condition { mask } else { none };
     let (raw, datagram) = (kind == QpType::RawPacket, kind == QpType::Ud);
@@ -125,13 +129,19 @@ fn modify(session: &mut Session<'_>, extended: &ModifyQpEx, driver: &Buffers) ->
     });
     let address = mask
         .contains(QpMask::PATH)
-        .then(|| session.resolve(&command.dest.into()))
+        .then(|| match kind {
+            QpType::DcInitiator | QpType::DcTarget => session.local_address(command),
+            _ => session.resolve(&command.dest.into()),
+        })
         .transpose()?;
     if mask.contains(QpMask::ALT_PATH) {
         require(!session.device.identity.ethernet, EINVAL)?;
         session.resolve(&command.alt_dest.into())?;
     }
     check_driver_data(session, driver)?;
+    if kind == QpType::DcTarget {
+        return session.modify_dc_target(number, command, mask, address, driver);
+    }
     if flags.contains(CreateFlags::SOURCE_QPN) {
         require(
             (QpMask::STATE | QpMask::CURRENT_STATE).contains(mask),

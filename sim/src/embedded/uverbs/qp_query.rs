@@ -13,8 +13,15 @@ use crate::embedded::errno::*;
 
 /// The send capacities stay zero: the kernel does not know them for a user's QP.
 pub(super) fn query(session: &mut Session<'_>, call: &Call) -> Result {
-    let HandleWithResponse { handle, .. } = session.request(call)?;
+    let HandleWithResponse {
+        handle,
+        extra: mask,
+        ..
+    } = session.request(call)?;
     let (number, qp) = session.find_qp(handle)?;
+    if qp.kind == QpType::DcTarget {
+        return call.core.fill(&session.query_dc_target(number, mask)?);
+    }
     let (kind, remembered, underlay) = (
         qp.kind,
         qp.state,

@@ -20,8 +20,10 @@ pub(super) enum QpType {
     RawPacket,
     XrcInitiator,
     XrcTarget,
-    /// Dynamically connected transport, which this card lacks.
+    /// A DC QP, until the driver's data says which end it is.
     Driver,
+    DcInitiator,
+    DcTarget,
 }
 
 bitflags::bitflags! {
@@ -37,7 +39,7 @@ bitflags::bitflags! {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct QpRequest {
     pub kind: QpType,
     pub flags: CreateFlags,

@@ -116,6 +116,14 @@ fn general(profile: &Profile) -> GeneralCaps {
     ] {
         caps.set(limit, 11);
     }
+    if profile.dc {
+        caps = caps
+            .with(C::DCT, true)
+            .with(C::DC_REQ_SCAT_DATA_CQE, true)
+            .with(C::LOG_MAX_RA_REQ_DC, limits.log_read_depth)
+            .with(C::LOG_MAX_RA_RES_DC, limits.log_read_depth)
+            .with(C::MAX_WQE_SZ_SQ_DC, limits.send_wqe_size);
+    }
     caps.with(C::NUM_PORTS, 1)
         // The kernel then learns of the port from commands, and needs no subnet manager.
         .with(C::IB_VIRT, !ethernet)

@@ -3,6 +3,7 @@
 
 mod caps;
 mod completion;
+mod dc;
 mod ethernet;
 mod key;
 mod port;
@@ -16,7 +17,7 @@ use std::sync::Arc;
 use super::command::{Answer, Command, Opcode, Outcome, refuse_if};
 use super::events::{EqNumber, EventQueues, EventType};
 use super::layout::function::{Eqe, PageAddress, QueryAdapterOut, QueryIssiOut};
-use super::layout::queues::{QpContext, WorkQueue};
+use super::layout::queues::{DcTargetCommand, QpContext, WorkQueue};
 use super::layout::{Layout, padded};
 use super::memory::GuestMemory;
 use crate::card::{
@@ -41,6 +42,7 @@ pub struct Firmware {
     cq_events: BTreeMap<CqNumber, EqNumber>,
     /// What the kernel has set, of which the card models only a part.
     qps: BTreeMap<QpNumber, QpContext>,
+    dc_targets: BTreeMap<QpNumber, DcTargetCommand>,
     srqs: BTreeMap<SrqNumber, srq::Description>,
     queues: BTreeMap<QpNumber, ethernet::QueueKind>,
     /// The send interfaces that speak in the name of a UD queue pair.
@@ -63,6 +65,7 @@ impl Firmware {
             counters: port::Counters::default(),
             cq_events: BTreeMap::new(),
             qps: BTreeMap::new(),
+            dc_targets: BTreeMap::new(),
             srqs: BTreeMap::new(),
             queues: BTreeMap::new(),
             underlays: BTreeMap::new(),
@@ -140,6 +143,11 @@ impl Firmware {
             QueryQp => self.query_qp(network, command.number()),
             DestroyQp => self.destroy_qp(network, command.number()),
             AttachMulticast | DetachMulticast => qp::change_membership(network, opcode, command),
+
+            CreateDcTarget => self.create_dc_target(network, command),
+            QueryDcTarget => self.query_dc_target(command.number()),
+            DrainDcTarget => self.drain_dc_target(network, command.number()),
+            DestroyDcTarget => self.destroy_dc_target(network, command.number()),
 
             CreateRmp => self.create_rmp(network, command),
             CreateXrcSrq => self.create_xrc_srq(network, command),

@@ -20,6 +20,7 @@ impl Firmware {
         let transport = transport(&context)?;
         let sends = !context.get(Qp::NO_SQ);
         let receive = match (transport, context.get(Qp::RQ_TYPE)) {
+            (Transport::DcInitiator, _) => Receive::None,
             (Transport::Xrc, _) if sends => Receive::None,
             (Transport::Xrc, _) => Receive::Xrc(context.get(Qp::XRC_DOMAIN).into()),
             (_, OWN_RING) => Receive::Own {
@@ -246,6 +247,7 @@ fn transport(context: &Qp) -> Result<Transport, Refusal> {
         0x1 => Transport::Uc,
         0x2 => Transport::Ud,
         0x3 => Transport::Xrc,
+        0x5 => Transport::DcInitiator,
         0x7 => Transport::Smi,
         0x8 => Transport::Gsi,
         0xc => Transport::Umr,
@@ -254,7 +256,7 @@ fn transport(context: &Qp) -> Result<Transport, Refusal> {
 }
 
 /// Requesters repeat the responder's code in the upper half of the byte.
-fn scatter(code: u8) -> Scatter {
+pub(super) fn scatter(code: u8) -> Scatter {
     match code & 0xf {
         1 => Scatter::Bytes32,
         2 => Scatter::Bytes64,

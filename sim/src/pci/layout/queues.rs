@@ -117,6 +117,25 @@ layouts! {
         CONTEXT: QpContext = 0xc0,
     }
 
+    /// Creates or describes a DC target.
+    DcTargetCommand[0x400] {
+        USER_INDEX: u32 = 0xa8 / 24,
+        CQ: u32 = 0xc8 / 24,
+        COUNTER_SET: u8 = 0xe0,
+        REMOTE_READ: bool = 0xec,
+        REMOTE_WRITE: bool = 0xed,
+        REMOTE_ATOMIC: bool = 0xee,
+        SCATTER: u8 = 0x108,
+        RNR_TIMER: u8 = 0x113 / 5,
+        SRQ: u32 = 0x128 / 24,
+        PD: u32 = 0x148 / 24,
+        ACCESS_KEY: u64 = 0x180,
+        MTU: u8 = 0x1c5 / 3,
+        PORT: u8 = 0x1c8,
+        PKEY_INDEX: u16 = 0x1d0,
+        GID_INDEX: u8 = 0x1e8,
+    }
+
     /// A ring and its doorbell record. The ring's page list follows.
     WorkQueue[0x600] {
         TYPE: u8 = 0x0 / 4,
