@@ -15,6 +15,7 @@ mod harness;
 mod hosts;
 mod libibverbs_peer;
 mod rc;
+mod rehearsal;
 mod shared_sender;
 mod tag_list;
 mod tagged;

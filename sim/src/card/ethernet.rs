@@ -1,5 +1,7 @@
 //! Ethernet send and receive queues, and the wire between them.
 
+use std::time::Duration;
+
 use etherparse::EtherType;
 use zerocopy::big_endian::{U16, U32};
 
@@ -263,8 +265,8 @@ impl Network {
         }
     }
 
-    /// The oldest captured frame, padded as on the wire and without its check sequence.
-    pub fn take_frame(&mut self, card: CardId) -> Option<Vec<u8>> {
+    /// The oldest captured frame, padded as on the wire and without its check sequence, and when it left.
+    pub fn take_frame(&mut self, card: CardId) -> Option<(Duration, Vec<u8>)> {
         self.cards
             .get_mut(card)
             .ok()?
@@ -332,9 +334,10 @@ impl Network {
                 self.send(from, to, Traffic::Frame(frame.clone()));
             }
         }
+        let now = self.time();
         let card = &mut self.cards[from];
         if let (Some(captured), false) = (&mut card.captured, card.faults.silent) {
-            captured.push_back(frame);
+            captured.push_back((now, frame));
         }
     }
 

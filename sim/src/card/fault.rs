@@ -10,7 +10,7 @@ pub enum Fault {
     LinkDown,
     /// The port comes back, and a silent card answers again.
     LinkUp,
-    /// The card stops sending to and answering other cards, with no event: to them it is a dead peer.
+    /// The card stops sending to and answering other cards, rdma_cm included, with no event: to them it is a dead peer.
     Silence,
     /// The next `times` messages that need a receive buffer on this card find none.
     ReceiverNotReady {
@@ -46,6 +46,10 @@ pub enum Fault {
     /// The seed picks the line at which it ends. Its queue pair then falls silent, as after
     /// [`UnacknowledgedWrite`](Self::UnacknowledgedWrite).
     TornWrite,
+    /// The card's host loses power: it falls [silent](Self::Silence), and all its queue pairs fail.
+    ///
+    /// No peer hears of the connections that it had, even after [`LinkUp`](Self::LinkUp) has brought it back.
+    PowerLoss,
 }
 
 /// A way in which a card is broken, to show that a check can fail.

@@ -27,6 +27,10 @@ impl Pending {
 pub(super) struct Faults {
     pub removed: bool,
     pub silent: bool,
+    /// Its own end of the link has been taken down.
+    pub link_down: bool,
+    /// The card at the other end of its cable, unless a switch is there.
+    pub cabled_to: Option<CardId>,
     pub not_ready: Pending,
     pub loss: Pending,
     pub retries_exhausted: Pending,
@@ -62,6 +66,12 @@ impl Network {
             Fault::RetriesExhausted => faults.retries_exhausted.add(1),
             Fault::RemoteAccessError => faults.remote_access.add(1),
             Fault::LocalProtectionError => faults.local_protection.add(1),
+            Fault::PowerLoss => {
+                faults.silent = true;
+                for qp in self.qps.select(|qp| qp.card == card) {
+                    self.fail_qp(qp, Some(QpEvent::Fatal));
+                }
+            }
             Fault::TornWrite => faults.torn_write.add(1),
             Fault::UnacknowledgedWrite => faults.unacknowledged_write.add(1),
             Fault::QpFatal(qp) => {
@@ -107,7 +117,35 @@ impl Network {
         }
     }
 
+    /// Makes two cards the ends of one cable, and unplugs whatever was at either.
+    pub fn cable(&mut self, one: CardId, other: CardId) {
+        for card in self.cards.ids() {
+            let end = &mut self.cards[card].faults.cabled_to;
+            end.take_if(|end| [one, other].contains(end));
+        }
+        self.cards[one].faults.cabled_to = Some(other);
+        self.cards[other].faults.cabled_to = Some(one);
+        self.cards.ids().for_each(|card| self.train_link(card));
+    }
+
+    /// Whether the card's own end of its link is on, whatever the other end does.
+    pub fn is_link_enabled(&self, card: CardId) -> bool {
+        let faults = &self.cards[card].faults;
+        !faults.link_down && !faults.removed
+    }
+
     fn set_link(&mut self, card: CardId, up: bool) {
+        self.cards[card].faults.link_down = !up;
+        self.train_link(card);
+        if let Some(peer) = self.cards[card].faults.cabled_to {
+            self.train_link(peer);
+        }
+    }
+
+    /// Brings a port up if both ends of its cable are on, and down if not.
+    fn train_link(&mut self, card: CardId) {
+        let peer = self.cards[card].faults.cabled_to;
+        let up = self.is_link_enabled(card) && peer.is_none_or(|peer| self.is_link_enabled(peer));
         if std::mem::replace(&mut self.cards[card].port.up, up) != up {
             self.raise(
                 card,
@@ -123,7 +161,7 @@ impl Network {
     fn remove_card(&mut self, card: CardId) {
         self.raise(card, EventKind::DeviceFatal);
         self.cards[card].faults.removed = true;
-        self.cards[card].port.up = false;
+        self.set_link(card, false);
         for qp in self.qps.select(|qp| qp.card == card) {
             self.cancel_timer(qp);
             self.flushing.remove(&qp);

@@ -43,7 +43,7 @@ pub(super) struct Card {
     pub uars: BTreeMap<UarPage, Uar>,
     pub gsi: Option<QpNumber>,
     pub multicast: BTreeSet<(Gid, QpNumber)>,
-    pub captured: Option<VecDeque<Vec<u8>>>,
+    pub captured: Option<VecDeque<(Duration, Vec<u8>)>>,
     pub faults: Faults,
 }
 
@@ -322,6 +322,13 @@ impl Network {
         let event = self.held_events.first().map(|&(due, _)| due);
         let arrival = self.wire.next_arrival();
         [flush, timer, event, arrival].into_iter().flatten().min()
+    }
+
+    /// Whether the next deadline is that of a sender whose receiver was not ready. Only those can go on for ever.
+    pub fn retries_next(&self) -> bool {
+        self.timers.first().is_some_and(|&(due, qp)| {
+            self.qps[qp].progress.requester.paused && self.next_deadline() == Some(due)
+        })
     }
 
     /// The oldest event.

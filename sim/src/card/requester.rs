@@ -80,7 +80,7 @@ pub(super) struct Requester {
     /// It has gone back for a gap, so more signs of the same gap mean nothing.
     recovering: bool,
     /// It waits out the time that a receiver which was not ready has named.
-    paused: bool,
+    pub paused: bool,
     pub timer_expired: bool,
     /// Software waits to hear that the send queue has drained.
     pub draining: bool,

@@ -130,6 +130,18 @@ impl Network {
         self.wire.paths.entry((from, to)).or_default().impairment = impairment;
     }
 
+    /// Whether a partition, or the silence of either card, stops all that `from` sends to `to`.
+    pub fn is_cut(&self, from: CardId, to: CardId) -> bool {
+        let path = self.wire.paths.get(&(from, to));
+        path.is_some_and(|path| path.impairment.loss == 1.0)
+            || from != to && (self.cards[from].faults.silent || self.cards[to].faults.silent)
+    }
+
+    /// Makes a frame arrive from outside the fabric at a time, or at once if that has passed.
+    pub fn inject_frame_at(&mut self, card: CardId, time: Duration, frame: &[u8]) {
+        self.deliver_at(time, None, card, Traffic::Frame(frame.to_vec()));
+    }
+
     /// Sends a packet of a connection.
     pub(super) fn transmit(&mut self, packet: Packet) {
         let (from, to) = (packet.from.card, packet.to.card);
@@ -169,13 +181,7 @@ impl Network {
     }
 
     /// Makes something arrive at a time: within this call, if that is now and nothing else is due first.
-    pub(super) fn deliver_at(
-        &mut self,
-        due: Duration,
-        from: Option<CardId>,
-        to: CardId,
-        traffic: Traffic,
-    ) {
+    fn deliver_at(&mut self, due: Duration, from: Option<CardId>, to: CardId, traffic: Traffic) {
         let (flight, now) = (InFlight { from, to, traffic }, self.time());
         if due <= now && !self.wire.scheduled {
             return self.arrive(flight);

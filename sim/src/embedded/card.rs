@@ -4,6 +4,7 @@ use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::errno::explain;
 use super::events::Source;
@@ -100,6 +101,10 @@ impl Card {
         let mut kernel = self.fabric.lock();
         kernel.catch_up();
         let result = kernel.host.network.inject(self.id(), fault);
+        if fault == Fault::PowerLoss {
+            kernel.host.cm.forget_peers(self.identity.index as usize);
+        }
+        kernel.update_reach();
         kernel.deliver_events();
         result.map_err(explain)
     }
@@ -139,6 +144,7 @@ impl Card {
         let mut kernel = self.fabric.lock();
         kernel.catch_up();
         kernel.host.network.impair(self.id(), to.id(), impairment);
+        kernel.update_reach();
     }
 
     /// As [`impair_path_to`](Self::impair_path_to), in both directions.
@@ -146,6 +152,32 @@ impl Card {
     pub fn impair_paths_with(&self, other: &Card, impairment: Impairment) {
         self.impair_path_to(other, impairment);
         other.impair_path_to(self, impairment);
+    }
+
+    /// Makes the two cards the ends of one cable: when either link goes down, so does the other.
+    ///
+    /// Without this a card hangs on a switch, and its peers' links stay up.
+    ///
+    /// # Panics
+    ///
+    /// If `other` is on another fabric.
+    #[track_caller]
+    pub fn cable_to(&self, other: &Card) {
+        assert!(
+            self.fabric == other.fabric,
+            "no cable joins the cards of two fabrics"
+        );
+        let mut kernel = self.fabric.lock();
+        kernel.host.network.cable(self.id(), other.id());
+        kernel.deliver_events();
+    }
+
+    /// Sets the longest RDMA payload that the port passes, as a switch or an interface with a smaller MTU would.
+    ///
+    /// Longer packets and datagrams are lost, in both directions. Queries and rdma_cm still report the MTU that the
+    /// card started with.
+    pub fn limit_mtu(&self, bytes: u16) {
+        self.with(|network, _| network.set_port_mtu(self.id(), bytes));
     }
 
     /// Whether the card has been removed.
@@ -209,7 +241,18 @@ impl Card {
         let mut kernel = self.fabric.lock();
         kernel.catch_up();
         kernel.host.network.inject_frame(self.id(), frame);
+        kernel.count_step();
         kernel.catch_up();
+    }
+
+    /// Makes a frame arrive when the [fabric's clock](Fabric::now) reaches `time`, or at once if it is past that.
+    ///
+    /// Its completion carries that time. On a stepped fabric it is 100 ns later for each step that is due before it.
+    pub fn inject_frame_at(&self, time: Duration, frame: &[u8]) {
+        let mut kernel = self.fabric.lock();
+        kernel.catch_up();
+        kernel.host.network.inject_frame_at(self.id(), time, frame);
+        kernel.deliver_events();
     }
 
     /// Starts or stops keeping the frames that raw packet QPs send.
@@ -219,6 +262,12 @@ impl Card {
 
     /// The frames captured since the last call, oldest first.
     pub fn take_frames(&self) -> Vec<Vec<u8>> {
+        let timed = self.take_timed_frames().into_iter();
+        timed.map(|(_, frame)| frame).collect()
+    }
+
+    /// As [`take_frames`](Self::take_frames), each with the [time](Fabric::now) at which it left.
+    pub fn take_timed_frames(&self) -> Vec<(Duration, Vec<u8>)> {
         self.with(|network, _| std::iter::from_fn(|| network.take_frame(self.id())).collect())
     }
 

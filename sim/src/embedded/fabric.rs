@@ -17,6 +17,7 @@ struct Shared {
     kernel: Mutex<Kernel>,
     /// How many callers want the lock. The fabric's thread stands back for them, since the mutex is not fair.
     waiting: AtomicUsize,
+    stepped: bool,
 }
 
 impl Shared {
@@ -48,8 +49,9 @@ impl Fabric {
         fabric
     }
 
-    /// A fabric with no thread, which works only in [`step`](Self::step) and [`run_until_idle`](Self::run_until_idle).
+    /// A fabric with no thread, which works only when it is told to and while one of the driver's calls waits.
     ///
+    /// See [`step`](Self::step), [`run_until_idle`](Self::run_until_idle) and [`advance`](Self::advance).
     /// The seed decides the order of work, and time is simulated, so the same calls give the same results.
     pub fn stepped(seed: u64) -> Self {
         Self::with_mode(Mode::Stepped, seed)
@@ -67,13 +69,22 @@ impl Fabric {
         Self(Arc::new(Shared {
             kernel: Mutex::new(Kernel::new(mode, seed)),
             waiting: AtomicUsize::new(0),
+            stepped: mode == Mode::Stepped,
         }))
+    }
+
+    /// Whether it was made by [`stepped`](Self::stepped).
+    pub fn is_stepped(&self) -> bool {
+        self.0.stepped
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, Kernel> {
         self.0.waiting.fetch_add(1, Relaxed);
-        let kernel = self.0.lock();
+        let mut kernel = self.0.lock();
         self.0.waiting.fetch_sub(1, Relaxed);
+        if self.0.stepped {
+            kernel.sleepers.note_this_thread();
+        }
         kernel
     }
 
@@ -121,14 +132,15 @@ impl Fabric {
 
     /// Works until nothing is left to do.
     ///
-    /// A stepped fabric also waits out up to 64 timers, enough for a sender to use up its retries. One that retries
-    /// without limit is left waiting.
+    /// A stepped fabric also waits out delays and time-outs, until each sender is done or has used up its retries.
+    /// One whose receiver is still not ready after 64 retries is left waiting.
     pub fn run_until_idle(&self) {
-        const TIMERS: usize = 64;
+        let mut rnr_retries = 0..64;
         let mut kernel = self.lock();
-        for _ in 0..=TIMERS {
+        loop {
             while kernel.work(usize::MAX) {}
-            if !kernel.skip_to_timer() {
+            let gives_up = kernel.host.network.retries_next() && rnr_retries.next().is_none();
+            if gives_up || !kernel.skip_to_timer() {
                 break;
             }
         }

@@ -11,6 +11,7 @@ use super::identity::Identity;
 use super::inspect::LiveObjects;
 use super::pins::Pins;
 use super::script::{Notes, Script};
+use super::time::Sleepers;
 use super::uverbs::{Device, OpenFile, Session};
 use crate::card::{CardId, Doorbells, Event, EventKind, Network, Profile, Violation};
 
@@ -41,8 +42,11 @@ pub(super) struct Kernel {
     pub script: Script,
     pub paused: bool,
     pub works_before_commands: bool,
+    pub sleepers: Sleepers,
+    /// Work does not move a stepped clock past this time.
+    pub horizon: Duration,
     mode: Mode,
-    epoch: Duration,
+    pub epoch: Duration,
     violations: Vec<Violation>,
 }
 
@@ -110,6 +114,8 @@ impl Kernel {
             script: Script::default(),
             paused: false,
             works_before_commands: false,
+            sleepers: Sleepers::default(),
+            horizon: Duration::MAX,
             mode,
             epoch,
             violations: Vec::new(),
@@ -145,7 +151,9 @@ impl Kernel {
             identity: identity.clone(),
             up: true,
             removed: false,
+            cut_off: Vec::new(),
         });
+        self.update_reach();
         Ok(identity)
     }
 
@@ -153,6 +161,33 @@ impl Kernel {
         self.violations
             .append(&mut self.host.network.take_violations());
         &mut self.violations
+    }
+
+    pub fn now(&self) -> Duration {
+        match self.mode {
+            Mode::Threaded(start) => start.elapsed(),
+            Mode::Stepped | Mode::Null => self.host.network.time(),
+        }
+    }
+
+    /// Lets the time of one piece of work pass on a stepped fabric.
+    pub fn count_step(&mut self) {
+        if self.mode == Mode::Stepped {
+            self.sleepers.activity += 1;
+            self.set_time(self.now().saturating_add(STEP_TIME).min(self.horizon));
+        }
+    }
+
+    /// Tells rdma_cm between which cards nothing passes.
+    pub fn update_reach(&mut self) {
+        let Host { network, cm, .. } = &mut self.host;
+        let cards = 0..cm.interfaces.len() as u32;
+        for (from, interface) in cards.clone().zip(&mut cm.interfaces) {
+            let cut_off = cards
+                .clone()
+                .filter(|&to| network.is_cut(CardId(from), CardId(to)));
+            interface.cut_off = cut_off.map(|to| to as usize).collect();
+        }
     }
 
     pub fn set_time(&mut self, now: Duration) {
@@ -198,9 +233,7 @@ impl Kernel {
                     break;
                 }
                 worked = true;
-                if self.mode == Mode::Stepped {
-                    self.set_time(self.host.network.time() + STEP_TIME);
-                }
+                self.count_step();
             }
         }
         self.deliver_events();
@@ -225,6 +258,7 @@ impl Kernel {
     /// A stepped or paused one does no work unless asked, which leaves the order of things to the test.
     pub fn catch_up(&mut self) {
         const BUDGET: usize = 256;
+        self.sleepers.activity += 1;
         self.work(match self.mode {
             Mode::Threaded(_) if !self.paused => BUDGET,
             Mode::Stepped if self.works_before_commands => usize::MAX,

@@ -24,6 +24,7 @@ mod numbers;
 mod pins;
 mod script;
 mod sysfs;
+mod time;
 mod uverbs;
 
 pub use self::card::Card;
@@ -32,3 +33,4 @@ pub use self::file::{File, open_rdma_cm, open_uverbs};
 pub use self::inspect::{LiveObjects, QueueMemory, Ring};
 pub use self::script::{Command, Via};
 pub use self::sysfs::read_sysfs;
+pub use self::time::Sleep;

@@ -39,8 +39,16 @@ impl Host {
         let functions = profiles
             .into_iter()
             .map(|profile| Function::new(&mut network, profile));
+        let functions: Vec<_> = functions.collect::<Result<_, _>>()?;
+        // Two cards are cabled back to back. More need a switch.
+        if let [one, other] = &functions[..]
+            && let (one, other) = (one.firmware.card, other.firmware.card)
+            && network.profile(one)?.link == network.profile(other)?.link
+        {
+            network.cable(one, other);
+        }
         let state = State {
-            functions: functions.collect::<Result<_, _>>()?,
+            functions,
             network,
             administrator: Administrator::default(),
             violations: Vec::new(),

@@ -206,7 +206,7 @@ impl CmId {
         match &self.manager {
             Manager::Kernel => Timebase::Host,
             #[cfg(feature = "sim")]
-            Manager::Sim(fabric) => Timebase::Sim(fabric.clone()),
+            Manager::Sim(fabric) => Timebase::of_fabric(fabric),
         }
     }
 

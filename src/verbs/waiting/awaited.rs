@@ -40,7 +40,7 @@ impl Wait {
         let (runtime, seen) = (runtime.id(), self.alarms_seen);
         let alarm = context.map(|context| context.alarm());
         let mut raised = pin!(alarm.map(|alarm| alarm.raised_since(seen)));
-        let mut timer = pin!(limit.map(tokio::time::sleep));
+        let mut timer = pin!(sources.timebase.elapse(limit));
         poll_fn(|task| {
             let mut woke = false;
             for watch in &sources.watches {
@@ -48,7 +48,7 @@ impl Wait {
             }
             if woke
                 || (raised.as_mut().as_pin_mut()).is_some_and(|it| it.poll(task).is_ready())
-                || (timer.as_mut().as_pin_mut()).is_some_and(|it| it.poll(task).is_ready())
+                || timer.as_mut().poll(task).is_ready()
             {
                 Poll::Ready(Ok(()))
             } else {

@@ -2,6 +2,7 @@
 
 mod bursts;
 mod frames;
+mod replay;
 mod steering;
 mod timestamps;
 

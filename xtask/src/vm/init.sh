@@ -84,7 +84,6 @@ address add 2001:db8::$(($1 + 1))/64 dev net$1 nodad
 address add fe80::$(($1 + 1))/64 dev net$1 nodad
 route add 224.0.0.0/4 dev net$1
 END
-    await "the link of net$1" has_carrier "$2" "net$1"
 }
 
 /usr/bin/ip link set lo up
@@ -96,6 +95,11 @@ if [ "$MLX5_VM_CARDS" = 2 ]; then
     /usr/bin/ip netns add peer
     bring_up 1 '-n peer'
     export MLX5_TEST_PEER_DEVICE=mlx5_1
+    # The two cards share a cable, so neither has a link until both are up.
+    await "the link of net1" has_carrier '-n peer' net1
+fi
+if [ "$MLX5_VM_CARDS" != 0 ]; then
+    await "the link of net0" has_carrier '' net0
 fi
 
 # As udev and the limits of a host that is set up for RDMA would have it.

@@ -208,7 +208,7 @@ fn checksums_are_filled_in_on_request_and_judged_on_arrival() {
         );
         let cqe = rig.one(&mut rq.cq);
         assert_eq!((cqe.bytes[28], cqe.bytes[29]), (verdicts, 0x28));
-        let sent = rig.net.take_frame(rig.a.card).unwrap();
+        let sent = rig.net.take_frame(rig.a.card).unwrap().1;
         assert_eq!(sent == udp(10, None), verdicts == 7);
         let sum: u64 = padded(sent[14..].into(), 2)
             .chunks(2)
@@ -322,7 +322,7 @@ fn one_wqe_can_insert_a_tag_carry_several_frames_or_be_cut_up() {
         &[framing(0xc0, 100, &tcp(7, &data)[..74]), inline(&data)],
     );
     assert_eq!(rig.statuses(&mut sq), [0; 3]);
-    let frames: Vec<_> = std::iter::from_fn(|| rig.net.take_frame(rig.a.card)).collect();
+    let frames: Vec<_> = std::iter::from_fn(|| Some(rig.net.take_frame(rig.a.card)?.1)).collect();
     assert_eq!(
         frames,
         [

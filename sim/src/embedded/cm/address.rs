@@ -80,7 +80,10 @@ impl ConnectionManager {
     /// Whether a packet from one interface gets to the other.
     pub(super) fn reaches(&self, from: usize, to: usize) -> bool {
         let (a, b) = (&self.interfaces[from], &self.interfaces[to]);
-        a.up && b.up && !b.removed && a.identity.ethernet == b.identity.ethernet
+        a.up && b.up
+            && !b.removed
+            && !a.cut_off.contains(&to)
+            && a.identity.ethernet == b.identity.ethernet
     }
 
     pub(super) fn bind(&mut self, id: u32, mut address: SocketAddr) -> Result {

@@ -461,6 +461,16 @@ impl ConnectionManager {
         }
     }
 
+    /// Parts every connection of an interface from its peer, as a host that has lost power would.
+    pub(in crate::embedded) fn forget_peers(&mut self, interface: usize) {
+        let is_here = |id: &Id| id.local == Some(interface) && id.exchange.is_some();
+        for id in self.ids.select(is_here) {
+            if let Some(peer) = self.exchange(id).peer.take() {
+                self.exchange(peer).peer = None;
+            }
+        }
+    }
+
     /// Ends every wait for an answer as if its time had run out.
     pub(in crate::embedded) fn expire_timers(&mut self) {
         for id in self.ids.select(|id| id.exchange.is_some()) {

@@ -34,6 +34,8 @@ pub(super) struct Interface {
     pub identity: Arc<Identity>,
     pub up: bool,
     pub removed: bool,
+    /// The interfaces from which a partition or a silent card separates it, as a sender.
+    pub cut_off: Vec<usize>,
 }
 
 #[derive(Debug, Default)]

@@ -64,7 +64,7 @@ impl Firmware {
                 .get(AccessRegisterIn::REGISTER),
             writing,
         ) {
-            (MTU, _) => self.access_mtu(writing.then(|| written(command)).transpose()?),
+            (MTU, _) => self.access_mtu(network, writing.then(|| written(command)).transpose()?),
             (SPEED, false) => Answer::after_header(&speed()),
             (STATUS, _) => {
                 self.access_status(network, writing.then(|| written(command)).transpose()?)
@@ -98,19 +98,18 @@ impl Firmware {
                 if down { Fault::LinkDown } else { Fault::LinkUp },
             )?;
         }
-        let status = if network.port(self.card)?.up {
-            UP
-        } else {
-            DOWN
-        };
+        let status = |up| if up { UP } else { DOWN };
         Answer::after_header(
             &StatusRegister::zeroed()
-                .with(StatusRegister::WANTED, status)
-                .with(StatusRegister::ACTIVE, status),
+                .with(
+                    StatusRegister::WANTED,
+                    status(network.is_link_enabled(self.card)),
+                )
+                .with(StatusRegister::ACTIVE, status(network.port(self.card)?.up)),
         )
     }
 
-    fn access_mtu(&mut self, written: Option<MtuRegister>) -> Outcome {
+    fn access_mtu(&mut self, network: &mut Network, written: Option<MtuRegister>) -> Outcome {
         let max = if self.profile.link == Link::Ethernet {
             MAX_ETHERNET_MTU
         } else {
@@ -118,6 +117,8 @@ impl Firmware {
         };
         if let Some(register) = written {
             self.port.mtu = register.get(MtuRegister::WANTED).min(max);
+            // On Ethernet this counts headers too, but no path MTU lies that close below a usual one.
+            network.set_port_mtu(self.card, self.port.mtu);
         }
         let register = MtuRegister::zeroed()
             .with(MtuRegister::MAX, max)
