@@ -186,3 +186,14 @@ pub struct FlowEntry {
     /// Each counts the frame, even if it is dropped.
     pub counters: Vec<FlowCounterId>,
 }
+
+/// Which frames a flow table sees. Each kind has a root of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum FlowTableKind {
+    /// It decides where received frames go.
+    Receive,
+    /// It gets a copy of each frame from the wire.
+    SniffReceived,
+    /// It gets a copy of each frame that the card sends.
+    SniffSent,
+}

@@ -9,13 +9,14 @@ use super::rss::FrameHash;
 use super::table::Table;
 use super::{
     CardId, Defect, Destination, FlowCounterId, FlowEntry, FlowGroupConfig, FlowGroupId,
-    FlowTableId, HeaderMatch, Link, Network, QpNumber, RqtNumber, RssConfig, TirConfig, TirNumber,
-    TirTarget, TisNumber, TransportDomain,
+    FlowTableId, FlowTableKind, HeaderMatch, Link, Network, QpNumber, RqtNumber, RssConfig,
+    TirConfig, TirNumber, TirTarget, TisNumber, TransportDomain,
 };
 
 const UNLIMITED: u32 = u32::MAX;
 
 struct FlowTable {
+    kind: FlowTableKind,
     level: u8,
     log_size: u8,
     miss: Option<FlowTableId>,
@@ -51,7 +52,7 @@ pub(super) struct Steering {
     tables: Table<FlowTableId, FlowTable>,
     groups: Table<FlowGroupId, FlowGroup>,
     pub counters: Table<FlowCounterId, FlowCount>,
-    roots: BTreeMap<CardId, FlowTableId>,
+    roots: BTreeMap<(CardId, FlowTableKind), FlowTableId>,
 }
 
 fn bits(fields: HeaderMatch) -> [u128; 4] {
@@ -207,10 +208,11 @@ impl Network {
         })
     }
 
-    /// Creates a receive flow table. Unmatched frames go to `miss`, or are dropped.
+    /// Creates a flow table. Unmatched frames go to `miss`, or are dropped.
     pub fn create_flow_table(
         &mut self,
         card: CardId,
+        kind: FlowTableKind,
         level: u8,
         log_size: u8,
         miss: Option<FlowTableId>,
@@ -219,6 +221,7 @@ impl Network {
         require(log_size < 32, "flow table size")?;
         self.check_next_table(card, level, miss)?;
         let table = FlowTable {
+            kind,
             level,
             log_size,
             miss,
@@ -243,14 +246,14 @@ impl Network {
         Ok(())
     }
 
-    /// Sets the table that frames meet first.
+    /// Sets the table that frames meet first, among those of its kind.
     pub fn set_root_flow_table(&mut self, card: CardId, table: Option<FlowTableId>) -> Result<()> {
         match table {
             Some(table) => {
-                self.steering.tables.on(card, table)?;
-                self.steering.roots.insert(card, table)
+                let kind = self.steering.tables.on(card, table)?.kind;
+                self.steering.roots.insert((card, kind), table)
             }
-            None => self.steering.roots.remove(&card),
+            None => self.steering.roots.remove(&(card, FlowTableKind::Receive)),
         };
         Ok(())
     }
@@ -347,12 +350,33 @@ impl Network {
         headers: &Headers,
         sender: Option<TransportDomain>,
     ) -> Verdict {
+        let mut verdict = self.walk(card, FlowTableKind::Receive, headers, sender);
+        // A frame that the card sends is not counted as received, unless it really loops back.
+        if sender.is_some() && verdict.deliveries.is_empty() {
+            verdict.counters.clear();
+        }
+        let sniffer = match sender {
+            Some(_) => FlowTableKind::SniffSent,
+            None => FlowTableKind::SniffReceived,
+        };
+        let copies = self.walk(card, sniffer, headers, None).deliveries;
+        verdict.deliveries.extend(copies);
+        verdict
+    }
+
+    fn walk(
+        &self,
+        card: CardId,
+        kind: FlowTableKind,
+        headers: &Headers,
+        sender: Option<TransportDomain>,
+    ) -> Verdict {
         let steering = &self.steering;
         let mut verdict = Verdict::default();
         // Each stop has the flow tag so far, and the level of the table before it.
         let mut stops: Vec<_> = steering
             .roots
-            .get(&card)
+            .get(&(card, kind))
             .map(|&root| (Destination::Table(root), 0, None))
             .into_iter()
             .collect();

@@ -120,7 +120,13 @@ fn receiver(
         )
         .unwrap();
     let table = net
-        .create_flow_table(card, u8::from(miss.is_none()), 4, miss)
+        .create_flow_table(
+            card,
+            crate::card::FlowTableKind::Receive,
+            u8::from(miss.is_none()),
+            4,
+            miss,
+        )
         .unwrap();
     let with_port = |port: u16| HeaderMatch {
         udp_destination_port: port.into(),

@@ -10,7 +10,7 @@ use super::write::Call;
 use super::{Session, counters};
 use crate::card::{
     CardId, Destination, FlowCounterId, FlowEntry, FlowGroupConfig, FlowGroupId, FlowTableId,
-    Network, TirNumber,
+    FlowTableKind, Network, TirNumber,
 };
 use crate::embedded::caller::cleared_from;
 use crate::embedded::errno::*;
@@ -28,6 +28,11 @@ const LAST_PRIORITY: u16 = 15;
 /// Each priority has a table, and these two come last.
 const MULTICAST_LEVEL: usize = 16;
 const LEFTOVERS_LEVEL: usize = 17;
+/// The tables that copy frames stand apart from that chain.
+const SNIFFER_LEVELS: [(usize, FlowTableKind); 2] = [
+    (18, FlowTableKind::SniffReceived),
+    (19, FlowTableKind::SniffSent),
+];
 const LOG_TABLE_SIZE: u8 = 16;
 
 const MAX_SPECS: u8 = 10;
@@ -72,6 +77,7 @@ impl Steering {
         for level in (0..=LEFTOVERS_LEVEL).rev() {
             let table = network.create_flow_table(
                 card,
+                FlowTableKind::Receive,
                 level as u8,
                 LOG_TABLE_SIZE,
                 levels.last().map(|next| next.table),
@@ -83,6 +89,14 @@ impl Steering {
         }
         network.set_root_flow_table(card, levels.last().map(|first| first.table))?;
         levels.reverse();
+        for (_, kind) in SNIFFER_LEVELS {
+            let table = network.create_flow_table(card, kind, 0, 0, None)?;
+            network.set_root_flow_table(card, Some(table))?;
+            levels.push(Level {
+                table,
+                entries: Table::default(),
+            });
+        }
         self.levels = levels;
         Ok(())
     }
@@ -104,10 +118,10 @@ impl Steering {
         });
         let index = match same {
             Some((index, entry)) => {
-                require(
-                    (entry.pattern.tag, entry.pattern.drop) == (pattern.tag, pattern.drop),
-                    EEXIST,
-                )?;
+                // A rule with no tag shares the entry's.
+                let tag_fits =
+                    (pattern.tag).is_none_or(|tag| tag == entry.pattern.tag.unwrap_or(0));
+                require(tag_fits && entry.pattern.drop == pattern.drop, EEXIST)?;
                 index
             }
             None => {
@@ -172,7 +186,7 @@ impl Steering {
         let entry = FlowEntry {
             group: *group,
             value: pattern.value,
-            flow_tag: pattern.tag,
+            flow_tag: pattern.tag.unwrap_or(0),
             destinations,
             counters: counters.into_iter().collect(),
         };
@@ -224,12 +238,16 @@ pub(super) fn create(session: &mut Session<'_>, call: &Call) -> Result {
     )?;
     // A rule that lets the frame go on needs `nic_rx_multi_path_tirs`, which the card lacks.
     require(
-        session.device.identity.ethernet && command.kind < SNIFFER && command.flags == 0,
+        session.device.identity.ethernet && command.kind <= SNIFFER && command.flags == 0,
         EOPNOTSUPP,
     )?;
-    let level = match command.kind {
-        NORMAL if pattern.multicast_only => MULTICAST_LEVEL,
-        NORMAL => usize::from(command.priority),
+    let levels = match command.kind {
+        NORMAL if pattern.multicast_only => vec![MULTICAST_LEVEL],
+        NORMAL => vec![usize::from(command.priority)],
+        SNIFFER => {
+            pattern = Pattern::default();
+            SNIFFER_LEVELS.map(|(level, _)| level).to_vec()
+        }
         _ => {
             pattern = Pattern::default();
             let multicast_bit = u8::from(command.kind == MULTICAST_LEFTOVERS);
@@ -237,7 +255,7 @@ pub(super) fn create(session: &mut Session<'_>, call: &Call) -> Result {
                 pattern.mask.destination_mac[0],
                 pattern.value.destination_mac[0],
             ) = (multicast_bit, multicast_bit);
-            LEFTOVERS_LEVEL
+            vec![LEFTOVERS_LEVEL]
         }
     };
     let tir = if pattern.drop {
@@ -245,19 +263,21 @@ pub(super) fn create(session: &mut Session<'_>, call: &Call) -> Result {
     } else {
         Some(tir.ok_or(EINVAL)?)
     };
-    // The kernel builds a leftovers rule afresh, without the caller's specifications.
-    let counter = counter.filter(|_| !leftovers);
+    // The kernel builds the other kinds of rule afresh, without the caller's specifications.
+    let counter = counter.filter(|_| command.kind == NORMAL);
     if let Some(counter) = counter {
         session.bind_counter(counter, described, &call.driver)?;
     }
-    let rule = session.device.steering.add(
-        session.network,
-        session.device.card,
-        level,
-        pattern,
-        Actions { tir, counter },
-    )?;
-    session.acquired.push(Resource::Rule(rule));
+    for level in levels {
+        let rule = session.device.steering.add(
+            session.network,
+            session.device.card,
+            level,
+            pattern,
+            Actions { tir, counter },
+        )?;
+        session.acquired.push(Resource::Rule(rule));
+    }
     session.created = Some(Body::Flow);
     call.core.fill(&FlowHandle {
         comp_mask: 0,

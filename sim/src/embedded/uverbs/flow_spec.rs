@@ -32,7 +32,7 @@ const COUNT: u32 = 0x1003;
 pub(super) struct Pattern {
     pub mask: HeaderMatch,
     pub value: HeaderMatch,
-    pub tag: u32,
+    pub tag: Option<u32>,
     pub drop: bool,
     /// The handle of a counter set.
     pub counters: Option<u32>,
@@ -157,8 +157,8 @@ impl Pattern {
                 }
             }
             TAG if body.len() == 8 => {
-                self.tag = zero_extended(body);
-                require(self.tag < 1 << 24, EINVAL)?;
+                self.tag = Some(zero_extended(body));
+                require(self.tag < Some(1 << 24), EINVAL)?;
             }
             COUNT if body.len() == 8 && self.counters.is_none() => {
                 self.counters = Some(zero_extended(body))

@@ -224,6 +224,9 @@ fn flow_table() -> FlowTableCaps {
         C::IDENTIFIED_MISS_TABLE,
         C::TABLE_MODIFY,
         C::MATCHES_IP_VERSION,
+        C::SNIFFER_SHARES_TIRS,
+        C::SNIFFS_RECEIVED,
+        C::SNIFFS_SENT,
     ] {
         caps.set(feature, true);
     }

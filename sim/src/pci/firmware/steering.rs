@@ -3,8 +3,8 @@
 use zerocopy::transmute;
 
 use crate::card::{
-    self, CardId, FlowCount, FlowEntry, FlowGroupConfig, FlowTableId, HashedFields, Layer3, Layer4,
-    Network, QpNumber, RssConfig, TirConfig, TirTarget,
+    self, CardId, FlowCount, FlowEntry, FlowGroupConfig, FlowTableId, FlowTableKind, HashedFields,
+    Layer3, Layer4, Network, QpNumber, RssConfig, TirConfig, TirTarget,
 };
 use crate::pci::command::{Answer, Command, Outcome, Refusal, refuse_if, unimplemented};
 use crate::pci::layout::Layout;
@@ -71,15 +71,22 @@ pub fn table_queues(command: &Command) -> Result<Vec<QpNumber>, Refusal> {
         .collect())
 }
 
+fn table_kind(command: &Command) -> Result<FlowTableKind, Refusal> {
+    match command.parse::<FlowCommand>()?.get(FlowCommand::TABLE_TYPE) {
+        0 => Ok(FlowTableKind::Receive),
+        5 => Ok(FlowTableKind::SniffReceived),
+        6 => Ok(FlowTableKind::SniffSent),
+        other => Err(unimplemented(format_args!("flow tables of type {other}"))),
+    }
+}
+
 /// The flow table that a command names.
 pub fn table(command: &Command) -> Result<FlowTableId, Refusal> {
-    const RECEIVE: u8 = 0;
-    let input: FlowCommand = command.parse()?;
-    refuse_if(
-        input.get(FlowCommand::TABLE_TYPE) != RECEIVE,
-        "flow tables but those for receiving",
-    )?;
-    Ok(input.get(FlowCommand::TABLE).into())
+    table_kind(command)?;
+    Ok(command
+        .parse::<FlowCommand>()?
+        .get(FlowCommand::TABLE)
+        .into())
 }
 
 fn miss_table(input: &FlowTableCommand) -> Option<FlowTableId> {
@@ -89,13 +96,13 @@ fn miss_table(input: &FlowTableCommand) -> Option<FlowTableId> {
 }
 
 pub fn create_table(network: &mut Network, card: CardId, command: &Command) -> Outcome {
-    table(command)?;
+    let kind = table_kind(command)?;
     let input: FlowTableCommand = command.parse()?;
     let (level, log_size) = (
         input.get(FlowTableCommand::LEVEL),
         input.get(FlowTableCommand::LOG_SIZE),
     );
-    Answer::created(network.create_flow_table(card, level, log_size, miss_table(&input))?)
+    Answer::created(network.create_flow_table(card, kind, level, log_size, miss_table(&input))?)
 }
 
 pub fn modify_table(network: &mut Network, command: &Command) -> Outcome {

@@ -117,7 +117,9 @@ layouts! {
     }
 
     /// The flow-table page, as far as the receive tables.
-    FlowTableCaps[0x400] {
+    FlowTableCaps[0xe00] {
+        /// One receive interface may serve both a sniffer table and a receive table.
+        SNIFFER_SHARES_TIRS: bool = 0x2,
         SUPPORTED: bool = 0x200,
         FLOW_COUNTER: bool = 0x202,
         FLOW_MODIFY: bool = 0x203,
@@ -129,5 +131,7 @@ layouts! {
         /// The most counters of one entry.
         LOG_MAX_FLOW_COUNTER: u8 = 0x290,
         MATCHES_IP_VERSION: bool = 0x303,
+        SNIFFS_RECEIVED: bool = 0x600,
+        SNIFFS_SENT: bool = 0xc00,
     }
 }
