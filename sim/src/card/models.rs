@@ -88,6 +88,7 @@ impl Profile {
     /// A ConnectX-6 Dx on Ethernet, named `cx6dx`. Its clock counts nanoseconds.
     ///
     /// No report said whether its [real-time clock](Self::real_time_clock) was on. Here it is off.
+    /// Nor did any give its [ECE options](Self::ece_options).
     pub fn connectx6_dx() -> Self {
         Self {
             model: Model {
@@ -95,6 +96,7 @@ impl Profile {
                 firmware: [22, 36, 1010],
                 clock_khz: 1_000_000,
             },
+            ece_options: 0x3000_0002,
             limits: reported_limits(1 << 17, 1 << 23, 255),
             ..Self::roce()
         }

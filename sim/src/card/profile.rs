@@ -116,6 +116,8 @@ pub struct Profile {
     pub(crate) model: Model,
     pub(crate) link: Link,
     pub(crate) real_time_clock: bool,
+    pub(crate) ece_options: u32,
+    pub(crate) jumbo_frames: bool,
     /// The start of an InfiniBand port's P_Key table.
     pub(crate) partition_keys: Vec<u16>,
     pub(crate) blueflame: bool,
@@ -142,6 +144,8 @@ impl Profile {
             model: Model::GENERIC,
             link: Link::InfiniBand,
             real_time_clock: false,
+            ece_options: 0,
+            jumbo_frames: false,
             partition_keys: vec![0xffff],
             blueflame: true,
             dc: true,
@@ -189,6 +193,32 @@ impl Profile {
     #[must_use]
     pub fn real_time_clock(mut self, enabled: bool) -> Self {
         self.real_time_clock = enabled;
+        self
+    }
+
+    /// Sets the options that the card offers in enhanced connection establishment (ECE), with their
+    /// version in the top four bits. With zero it does not negotiate. They change nothing else.
+    #[must_use]
+    pub fn ece_options(mut self, offered: u32) -> Self {
+        self.ece_options = offered;
+        self
+    }
+
+    /// What the firmware answers when a QP is created with `asked`: all that it has, if asked at all.
+    pub(crate) fn ece_at_creation(&self, asked: u32) -> u32 {
+        if asked == 0 { 0 } else { self.ece_options }
+    }
+
+    /// What the firmware answers when a QP is modified with `asked`: what both sides have.
+    pub(crate) fn ece_at_modification(&self, asked: u32) -> u32 {
+        asked & self.ece_options
+    }
+
+    /// Says whether an Ethernet port's interface takes frames of 9,000 bytes, which raises RoCE's MTU
+    /// from 1,024 to 4,096. It is for the embedded face: in a VM, `ip link set` does that.
+    #[must_use]
+    pub fn jumbo_frames(mut self, enabled: bool) -> Self {
+        self.jumbo_frames = enabled;
         self
     }
 

@@ -88,7 +88,11 @@ impl Identity {
             ipv4,
             ipv6,
             // What fits an Ethernet interface's usual 1,500 bytes.
-            mtu: if ethernet { MTU_1024 } else { MTU_4096 },
+            mtu: if ethernet && !profile.jumbo_frames {
+                MTU_1024
+            } else {
+                MTU_4096
+            },
             gids,
             gid_table_len,
         }

@@ -6,10 +6,11 @@ use mlx5_direct::cm::{Event, Resolver, State};
 use mlx5_direct::{Access, Cause, LinkLayer, PortNumber, QpState, RnrTimer};
 
 use mlx5_direct::sim::{Fabric, Profile};
+use mlx5_direct::{Device, Mtu};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::*;
-use crate::harness::on_fabric;
+use crate::harness::{device_options, on_fabric};
 use crate::harness::{pattern, skip};
 
 fn both_ways(net: &Net<'_>) -> Outcome {
@@ -300,5 +301,69 @@ fn a_thousand_connections_fit_a_virtual_function() -> Outcome {
     }
     on_fabric(Fabric::new(), Profile::virtual_function(), |rig| {
         a_thousand_fit(rig.a.card().ipv4().into(), &Options::on(&rig.a.pd))
+    })
+}
+
+/// A server's host and a client's, on embedded cards that differ.
+fn on_cards(server: Profile, client: Profile, test: impl Fn(&Net<'_>) -> Outcome) -> Outcome {
+    let fabric = Fabric::new();
+    let host = |profile| {
+        let card = fabric.add_card(profile);
+        Host::new(Device::open_sim_with(&card, &device_options())?, Some(card))
+    };
+    let rig = Rig {
+        a: host(server)?,
+        b: host(client)?,
+    };
+    test(&Net::ipv4(&rig)?)
+}
+
+#[test]
+fn cards_agree_on_ece_options() -> Outcome {
+    let agreed = |net: &Net<'_>| {
+        let (mut server, mut client) = net.pair()?;
+        deliver(&mut client, &mut server, b"on agreed terms")?;
+        assert_eq!(server.ece_options(), client.ece_options());
+        anyhow::Ok(client.ece_options())
+    };
+    if named_device().is_some() {
+        return on_any_net(|net| agreed(net).map(|it| println!("ECE options {it:#x}")));
+    }
+    for (server, client, both_have) in [
+        (0x3000_0003, 0x3000_0006, 0x3000_0002),
+        (0x3000_0003, 0, 0),
+        (0, 0x3000_0003, 0),
+    ] {
+        let [server, client] = [server, client].map(|it| Profile::roce().ece_options(it));
+        on_cards(server, client, |net| {
+            agreed(net).map(|it| assert_eq!(it, both_have))
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn no_connection_comes_up_with_an_mtu_that_a_port_cannot_carry() -> Outcome {
+    if named_device().is_some() {
+        return skip("it needs two cards whose MTUs differ");
+    }
+    let jumbo = || Profile::roce().jumbo_frames(true);
+    on_cards(jumbo(), Profile::roce(), |net| {
+        let (server, client) = net.pair()?;
+        for end in [server, client] {
+            assert_eq!(end.qp().query()?.attributes.mtu, Some(Mtu::Bytes1024));
+        }
+        Ok(())
+    })?;
+    on_cards(Profile::roce(), jumbo(), |net| {
+        let mut listener = net.listen()?;
+        let mut client = net.knock(listener.local_addr())?;
+        assert!(listener.try_request()?.is_none());
+        let error = client.establish().unwrap_err().to_string();
+        assert!(
+            error.contains("MTU is 4096 bytes, but the listener's port carries 1024"),
+            "{error}"
+        );
+        Ok(())
     })
 }

@@ -123,7 +123,7 @@ layouts! {
         buffer: u64, record: u64, sq_blocks: u32, rq_entries: u32, rq_shift: u32, flags: u32, user_index: u32,
         bfreg: u32, sq_buffer: u64, ece: u32, dci_streams: [u8; 2], reserved: u16,
     }
-    Mlx5QpResponse { bfreg: u32, rest: [u32; 9] }
+    Mlx5QpResponse { bfreg: u32, ece: u32, rest: [u32; 8] }
     OpenQp { response: u64, user_handle: u64, xrcd: u32, number: u32, kind: u8, reserved: [u8; 7] }
     QpDest {
         dgid: [u8; 16], flow_label: u32, dlid: u16, reserved: u16, sgid_index: u8, hop_limit: u8, traffic_class: u8,

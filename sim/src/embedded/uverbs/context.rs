@@ -245,6 +245,7 @@ impl Session<'_> {
 
     fn context_response(&self, context: &Context, room: usize) -> Mlx5ContextResponse {
         const HAS_CLOCK_OFFSET: u32 = 1;
+        const HAS_ECE: u32 = 1 << 2;
         const HAS_REAL_TIME_STAMPS: u32 = 1 << 4;
         const HAS_KEY_UPDATE_TAG: u32 = 1 << 5;
         const QUERY_DEVICE_AND_CREATE_AH: u8 = 3;
@@ -265,6 +266,7 @@ impl Session<'_> {
             max_srq_recv_wr: 1 << limits.log_srq_size,
             ports: 1,
             comp_mask: HAS_KEY_UPDATE_TAG
+                | if profile.ece_options != 0 { HAS_ECE } else { 0 }
                 | if profile.real_time_clock {
                     HAS_REAL_TIME_STAMPS
                 } else {

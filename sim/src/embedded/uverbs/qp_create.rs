@@ -224,7 +224,15 @@ impl Session<'_> {
         self.created = Some(Body::Qp(number));
         driver.put(&Mlx5QpResponse {
             bfreg: register,
-            rest: [0; 9],
+            ece: self
+                .device
+                .profile
+                .ece_at_creation(if request.kind == QpType::RawPacket {
+                    0
+                } else {
+                    data.ece
+                }),
+            rest: [0; 8],
         })?;
         let hidden = request.kind == QpType::DcTarget;
         Ok((if hidden { QpNumber(0) } else { number }, caps))

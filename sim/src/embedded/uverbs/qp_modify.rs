@@ -138,7 +138,7 @@ fn modify(session: &mut Session<'_>, extended: &ModifyQpEx, driver: &Buffers) ->
         require(!session.device.identity.ethernet, EINVAL)?;
         session.resolve(&command.alt_dest.into())?;
     }
-    check_driver_data(session, driver)?;
+    let ece = check_driver_data(session, driver)?;
     if kind == QpType::DcTarget {
         return session.modify_dc_target(number, command, mask, address, driver);
     }
@@ -190,7 +190,7 @@ fn modify(session: &mut Session<'_>, extended: &ModifyQpEx, driver: &Buffers) ->
             },
         )?;
         if driver.out_len >= 16 {
-            driver.put(&[16u32, 0, 0, 0])?;
+            driver.put(&[16, 0, session.device.profile.ece_at_modification(ece), 0])?;
         }
     }
     let infiniband = !session.device.identity.ethernet;
@@ -235,9 +235,10 @@ fn check_ports(command: &ModifyQp, mut mask: QpMask, current_port: u8) -> Result
     Ok(mask)
 }
 
-fn check_driver_data(session: &mut Session<'_>, driver: &Buffers) -> Result {
+/// Returns the ECE options that it asks for.
+fn check_driver_data(session: &mut Session<'_>, driver: &Buffers) -> Result<u32> {
     if driver.input.is_empty() {
-        return Ok(());
+        return Ok(0);
     }
     require(driver.input.len() >= size_of::<Mlx5ModifyQp>(), EINVAL)?;
     let data: Mlx5ModifyQp = session.decode(driver);
@@ -246,7 +247,8 @@ fn check_driver_data(session: &mut Session<'_>, driver: &Buffers) -> Result {
             && data.comp_mask == 0
             && data.reserved == 0,
         EOPNOTSUPP,
-    )
+    )?;
+    Ok(data.ece)
 }
 
 /// The attributes for the card. Values that are too wide for the firmware's fields are cut, as the kernel cuts them.

@@ -125,6 +125,7 @@ fn general(profile: &Profile) -> GeneralCaps {
             .with(C::MAX_WQE_SZ_SQ_DC, limits.send_wqe_size);
     }
     caps.with(C::NUM_PORTS, 1)
+        .with(C::ECE, profile.ece_options != 0)
         // The kernel then learns of the port from commands, and needs no subnet manager.
         .with(C::IB_VIRT, !ethernet)
         .with(C::LOG_MAX_QP, log(limits.queue_pairs))

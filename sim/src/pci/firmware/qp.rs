@@ -9,14 +9,15 @@ use crate::pci::command::{
     Answer, Command, Opcode, Outcome, Refusal, Status, no_such, refuse_if, unimplemented,
 };
 use crate::pci::layout::port::MulticastIn;
-use crate::pci::layout::queues::{AddressPath as Path, QpCommand, QpContext as Qp};
+use crate::pci::layout::queues::{AddressPath as Path, QpAnswer, QpCommand, QpContext as Qp};
 use crate::pci::layout::{Field, Layout, Value};
 
 impl Firmware {
     pub(super) fn create_qp(&mut self, network: &mut Network, command: &Command) -> Outcome {
         const OWN_RING: u8 = 0;
         const SHARED_RING: u8 = 1;
-        let context = command.parse::<QpCommand>()?.get(QpCommand::CONTEXT);
+        let input: QpCommand = command.parse()?;
+        let context = input.get(QpCommand::CONTEXT);
         let transport = transport(&context)?;
         let sends = !context.get(Qp::NO_SQ);
         let receive = match (transport, context.get(Qp::RQ_TYPE)) {
@@ -55,7 +56,8 @@ impl Firmware {
         };
         let qp = network.create_qp(self.card, config)?;
         self.qps.insert(qp, context);
-        Answer::created(qp)
+        let ece = self.profile.ece_at_creation(input.get(QpCommand::ECE));
+        Answer::of(&(QpAnswer::zeroed().with(QpAnswer::NUMBER, qp.0)).with(QpAnswer::ECE, ece))
     }
 
     pub(super) fn modify_qp(
@@ -131,7 +133,8 @@ impl Firmware {
         }
         network.modify_qp(qp, to, &changes)?;
         self.qps.insert(qp, context);
-        Answer::done()
+        let ece = self.profile.ece_at_modification(input.get(QpCommand::ECE));
+        Answer::of(&QpAnswer::zeroed().with(QpAnswer::ECE, ece))
     }
 
     pub(super) fn query_qp(&self, network: &Network, qp: QpNumber) -> Outcome {

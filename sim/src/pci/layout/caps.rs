@@ -5,6 +5,7 @@ layouts! {
         LOG_MAX_SRQ_SZ: u8 = 0x80,
         LOG_MAX_QP_SZ: u8 = 0x88,
         LOG_MAX_QP: u8 = 0x9b / 5,
+        ECE: bool = 0xa3,
         LOG_MAX_SRQ: u8 = 0xab / 5,
         LOG_MAX_CQ_SZ: u8 = 0xc8,
         LOG_MAX_CQ: u8 = 0xdb / 5,

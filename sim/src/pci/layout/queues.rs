@@ -114,6 +114,7 @@ layouts! {
         SET_REMOTE_ATOMIC: bool = 0x9d,
         SET_REMOTE_READ: bool = 0x9e,
         SET_ALTERNATE_PATH: bool = 0x9f,
+        ECE: u32 = 0xa0,
         CONTEXT: QpContext = 0xc0,
     }
 
@@ -134,6 +135,12 @@ layouts! {
         PORT: u8 = 0x1c8,
         PKEY_INDEX: u16 = 0x1d0,
         GID_INDEX: u8 = 0x1e8,
+    }
+
+    /// The answer to a QP's creation, or without the number to its change of state.
+    QpAnswer[0x80] {
+        NUMBER: u32 = 0x48 / 24,
+        ECE: u32 = 0x60,
     }
 
     /// A ring and its doorbell record. The ring's page list follows.
