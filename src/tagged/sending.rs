@@ -227,6 +227,9 @@ impl Engine {
                 self.post_reply(slot, receive)
             } else if let Some(send) = peer.queued.first().filter(|_| !peer.allowance.is_spent()) {
                 self.post_queued(slot, send)
+            } else if peer.account.is_spent() {
+                // Others may have borrowed its room while its credits waited for a full queue.
+                return self.review(slot);
             } else {
                 return;
             };
