@@ -40,13 +40,13 @@ pub mod verbs;
 pub use ethernet::{Flow, Subscription};
 pub use mlx5::completion::Completion;
 pub use mlx5::cqe::{Checksum, FrameInfo, VlanTag};
-pub use mlx5::frame::FrameSource;
 pub use mlx5::payload::{Inline, InlineParts, Source, Target};
 pub use mlx5::request::{Request, shape};
 pub use mlx5::tm::{
     BadTagHeader, ListOptions, RendezvousHeader, TagHandle, TagHeader, TagOpcode, UnexpectedCount,
 };
 pub use mlx5::wqe::Destination;
+pub use mlx5::wqe::ethernet::FrameSource;
 /// The software card, for testing a program without hardware.
 #[cfg(feature = "sim")]
 pub use mlx5_sim as sim;

@@ -11,7 +11,7 @@ use super::{Event, Link, Options, State};
 use crate::mlx5::completion::Completion;
 use crate::types::{Error, Result};
 use crate::uverbs_ioctl::cm::CmId;
-use crate::verbs::cq::{CompletionQueue, CqHandle};
+use crate::verbs::cq::{CompletionQueue, CqHandle, Shown};
 use crate::verbs::qp::{QpHandle, QueuePair, Receiver, Sender};
 use crate::verbs::waiting::{FOREVER, Sources, Waitable, block};
 
@@ -34,16 +34,9 @@ impl OwnCq {
         })
     }
 
-    #[inline(always)]
-    fn poll(&mut self) -> Option<Completion> {
-        self.0.as_mut()?.poll()
-    }
-}
-
-impl Drop for OwnCq {
-    fn drop(&mut self) {
-        // An SRQ gets an entry back only when its completion is polled.
-        while self.poll().is_some() {}
+    #[inline]
+    fn if_ready(&mut self) -> Option<&mut CompletionQueue> {
+        self.0.as_mut().filter(|cq| cq.is_ready())
     }
 }
 
@@ -146,15 +139,15 @@ impl Connection {
         let Self {
             link,
             qp,
-            mut send_cq,
-            mut receive_cq,
+            send_cq,
+            receive_cq,
             ..
         } = self;
         Parts {
             link,
             qp,
-            send_cq: send_cq.0.take(),
-            receive_cq: receive_cq.0.take(),
+            send_cq: send_cq.0,
+            receive_cq: receive_cq.0,
         }
     }
 
@@ -164,10 +157,36 @@ impl Connection {
     /// [`check_health`](Self::check_health) now and then.
     #[inline(always)]
     pub fn poll(&mut self) -> Option<Completion> {
-        // Sends first: they cannot starve receives, since only the caller makes more of them.
-        let completion = self.send_cq.poll().or_else(|| self.receive_cq.poll())?;
-        self.broken |= !completion.is_ok();
-        Some(completion)
+        loop {
+            // Sends first: they cannot starve receives, since only the caller makes more of them.
+            let cq = (self.send_cq.if_ready()).or_else(|| self.receive_cq.if_ready())?;
+            if let Some(completion) = cq.poll() {
+                self.broken |= !completion.is_ok();
+                return Some(completion);
+            }
+        }
+    }
+
+    /// As [`CompletionQueue::poll_in_place`] on its own CQs, with its [`Sender`] for replies. The
+    /// receives of an SRQ are not posted again.
+    #[inline(always)]
+    pub fn poll_in_place(
+        &mut self,
+        most: usize,
+        mut each: impl FnMut(&mut Sender, Shown<'_>),
+    ) -> usize {
+        let ((sender, receiver), mut left) = (self.qp.halves(), most);
+        while left != 0
+            && let Some(cq) = (self.send_cq.if_ready()).or_else(|| self.receive_cq.if_ready())
+        {
+            left -= cq
+                .ring
+                .poll_in_place(&mut receiver.ring, left, false, |shown| {
+                    self.broken |= !shown.is_ok();
+                    each(sender, shown);
+                });
+        }
+        most - left
     }
 
     /// Sleeps until one of its own CQs has a completion.

@@ -2,244 +2,327 @@
 
 use std::fmt;
 
-use super::cqe::{Cqe, FrameInfo, Remark, last_byte};
+use zerocopy::big_endian::{U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
+
+use super::cqe::{Cqe, CqeOpcode, ErrorCodes, FrameInfo, PacketFields, RawQp, TagFields};
 use super::lease::Lease;
+use super::slot::Posted;
 use super::tm::UnexpectedCount;
-use super::wqe::Opcode;
 use crate::types::{Cause, Failure, Op, QpNumber, RemoteKey};
 
-/// What the poll knows of a request before anyone asks. The rest is decoded on demand.
-#[derive(Clone, Copy)]
-pub(crate) enum Origin {
-    /// From the send ring, with the WQE's opcode.
-    Sent(u8),
-    Received,
-    Tagged(Op),
-    /// The last step of a match that a notice announced.
-    Announced(Op),
+bitflags::bitflags! {
+    /// Which of a completion's fields mean something.
+    #[derive(Clone, Copy)]
+    struct Has: u8 {
+        /// It succeeded, and had a CQE of its own.
+        const TIMESTAMP = 1;
+        /// Its memory holds a message.
+        const MESSAGE = 1 << 1;
+        const IMMEDIATE = 1 << 2;
+        const INVALIDATED_KEY = 1 << 3;
+        const TAG_HEADER = 1 << 4;
+        /// An [`Op::TagMatched`] notice came before it.
+        const NOTICE = 1 << 5;
+        const FRAME = 1 << 6;
+        /// The card checks the checksums of that frame's queue.
+        const VERDICTS = 1 << 7;
+    }
+}
+
+/// What is kept of the CQE, in the card's byte order, since few callers read all of it.
+/// After a time-out these bytes hold the connection's two GIDs instead.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C, align(8))]
+struct Details {
+    /// [`PacketFields`], or in tag matching [`TagFields`].
+    fields: [u8; 16],
+    timestamp: U64,
+    byte_count: U32,
+    immediate: U32,
 }
 
 /// The result of one request, with the memory that it held.
 ///
 /// Dropping it returns a buffer to its pool.
 #[must_use = "a completion may report a failure"]
-// Small fields that shared a word would be packed together, and taken apart again by the caller.
+#[doc(alias = "ibv_wc")]
 #[repr(C)]
 pub struct Completion {
-    pub(crate) id: u64,
-    pub(crate) cause: Option<Cause>,
+    id: u64,
     pub(crate) lease: Lease,
-    /// This and the next follow from the rest. Where the completion is made they cost nothing.
-    has_tag_header: bool,
-    /// It comes last, since padding just before the CQE would be copied with it, out of alignment.
-    byte_len: usize,
-    /// After a time-out, the reserved first half holds the connection's GIDs.
-    pub(crate) cqe: Cqe,
-    pub(crate) origin: Origin,
-    pub(crate) remark: Remark,
+    context: u64,
+    details: Details,
+    /// The QP's number. After a failure its top byte is the vendor syndrome.
+    qp_word: U32,
+    op: Op,
+    has: Has,
+    pub(crate) cause: Option<Cause>,
 }
 
+const _: () = assert!(size_of::<Option<Completion>>() <= 64);
+
+/// The constructors. Each kind of CQE becomes a completion in one of these.
 impl Completion {
-    #[inline(always)]
-    pub(crate) fn new(
-        (id, lease): (u64, Lease),
-        origin: Origin,
-        cause: Option<Cause>,
-        cqe: Cqe,
-    ) -> Self {
-        let mut done = Self {
+    /// A success that no CQE describes.
+    #[inline]
+    pub(crate) fn new(Posted { id, lease }: Posted, op: Op, qp_word: U32, context: u64) -> Self {
+        Self {
             id,
             lease,
-            origin,
-            cause,
-            remark: Remark::NONE,
-            byte_len: 0,
-            has_tag_header: false,
-            cqe,
-        };
-        if done.has_packet() {
-            done.byte_len = cqe.byte_count() as usize;
+            context,
+            details: Details::new_zeroed(),
+            qp_word,
+            op,
+            has: Has::empty(),
+            cause: None,
         }
-        done.has_tag_header = done.reports_match();
-        done
     }
 
-    /// The same completion, moved field by field. A call that wrote straight to the poll's result
-    /// would keep that in memory, and the inlined branches would have to store every field too.
-    #[inline(always)]
-    pub(crate) fn unpacked(self) -> Self {
-        Self { ..self }
-    }
-
-    #[inline(always)]
-    pub(crate) fn remarked(mut self, remark: Remark) -> Self {
-        self.remark = remark;
+    /// The CQE that follows `new`'s request is its own.
+    #[inline]
+    pub(crate) fn stamped(mut self, cqe: &Cqe) -> Self {
+        self.details.timestamp = cqe.timestamp;
+        self.has |= Has::TIMESTAMP;
         self
     }
 
+    /// A successful receive, whose CQE [has a packet](CqeOpcode::has_packet).
+    #[inline]
+    pub(crate) fn received(request: Posted, cqe: &Cqe, context: u64) -> Self {
+        let (op, has) = match cqe.opcode() {
+            CqeOpcode::WRITE_IMMEDIATE => (Op::WriteReceived, Has::IMMEDIATE),
+            CqeOpcode::SEND_IMMEDIATE => (Op::Receive, Has::MESSAGE | Has::IMMEDIATE),
+            CqeOpcode::SEND_INVALIDATE => (Op::Receive, Has::MESSAGE | Has::INVALIDATED_KEY),
+            _ => (Op::Receive, Has::MESSAGE),
+        };
+        let mut done = Self::new(request, op, cqe.qp_word, context);
+        done.has = has;
+        done.details.fields = transmute!(cqe.packet);
+        done.details.byte_count = cqe.byte_count;
+        done.details.immediate = cqe.immediate;
+        done.stamped(cqe)
+    }
+
+    /// Makes a receive one of a raw packet QP, whose CQEs do not have its number.
+    #[inline]
+    pub(crate) fn on_raw_qp(mut self, qp: RawQp) -> Self {
+        self.qp_word = qp.number;
+        self.has |= Has::FRAME;
+        self.has.set(Has::VERDICTS, qp.checks_checksums);
+        self
+    }
+
+    #[inline]
+    pub(crate) fn with_op(mut self, op: Op) -> Self {
+        self.op = op;
+        self
+    }
+
+    /// Adds what a tag-matching CQE says: a match's header, or a list operation's count.
+    #[inline]
+    pub(crate) fn with_tag_fields(mut self, fields: TagFields) -> Self {
+        let is_match = matches!(self.op, Op::TagMatched | Op::TagReceive | Op::TagRendezvous);
+        self.has.set(Has::TAG_HEADER, is_match);
+        self.details.fields = transmute!(fields);
+        self
+    }
+
+    pub(crate) fn announced(mut self) -> Self {
+        self.has |= Has::NOTICE;
+        self
+    }
+
+    /// Makes it a failure that the driver found.
+    #[inline]
+    pub(crate) fn failed(mut self, cause: Cause) -> Self {
+        self.qp_word = self.queue_pair().get().into();
+        self.has &= Has::TAG_HEADER | Has::NOTICE;
+        self.cause = Some(cause);
+        self
+    }
+
+    /// Makes it a failure that the card reported.
+    pub(crate) fn failed_on_card(self, codes: ErrorCodes) -> Self {
+        let mut done = self.failed(codes.cause());
+        done.qp_word |= U32::new(u32::from(codes.vendor) << 24);
+        done
+    }
+
+    /// Adds the local and the remote GID to a time-out.
+    pub(crate) fn on_path(mut self, gids: [[u8; 16]; 2]) -> Self {
+        if self.cause == Some(Cause::RetriesExhausted) {
+            self.details = transmute!(gids);
+        }
+        self
+    }
+
+    /// For a CQE that fits no request.
+    pub(crate) fn malformed(cqe: &Cqe) -> Self {
+        let nothing = Posted::without_memory(u64::MAX);
+        Self::new(nothing, Op::Unknown, cqe.qp_word, Self::NO_CONTEXT).failed(Cause::Malformed)
+    }
+
+    /// The same completion, with the memory moved into it from this one.
+    #[inline]
+    pub(crate) fn moved(&mut self) -> Self {
+        Self {
+            lease: std::mem::replace(&mut self.lease, Lease::nothing()),
+            ..*self
+        }
+    }
+}
+
+impl Completion {
+    /// The [`context`](Self::context) of a receive that a queue pair took from an SRQ before it
+    /// was dropped.
+    pub const NO_CONTEXT: u64 = u64::MAX;
+
     /// The id that the request was posted with.
-    #[inline(always)]
+    #[doc(alias = "wr_id")]
+    #[inline]
     pub fn id(&self) -> u64 {
         self.id
     }
 
+    /// The queue pair's [`context`](field@crate::QpOptions::context), such as its place in a table.
+    ///
+    /// On an XRC or tag-matching SRQ it is zero, because the card need not say whose queue a
+    /// receive came by. Use [`queue_pair`](Self::queue_pair) there.
+    #[doc(alias = "qp_context")]
+    #[inline]
+    pub fn context(&self) -> u64 {
+        self.context
+    }
+
     /// The kind of request.
-    #[inline(always)]
+    #[doc(alias = "ibv_wc_read_opcode")]
+    #[inline]
     pub fn op(&self) -> Op {
-        const NOP: u8 = Opcode::Nop as u8;
-        const WRITE: u8 = Opcode::Write as u8;
-        const WRITE_IMMEDIATE: u8 = Opcode::WriteImmediate as u8;
-        const READ: u8 = Opcode::Read as u8;
-        const COMPARE_SWAP: u8 = Opcode::CompareSwap as u8;
-        const FETCH_ADD: u8 = Opcode::FetchAdd as u8;
-        match self.origin {
-            Origin::Sent(NOP) => Op::Nop,
-            Origin::Sent(WRITE | WRITE_IMMEDIATE) => Op::Write,
-            Origin::Sent(READ) => Op::Read,
-            Origin::Sent(COMPARE_SWAP) => Op::CompareSwap,
-            Origin::Sent(FETCH_ADD) => Op::FetchAdd,
-            Origin::Sent(_) => Op::Send,
-            Origin::Received if self.cqe.opcode() == last_byte::WRITE_IMMEDIATE => {
-                Op::WriteReceived
-            }
-            Origin::Received => Op::Receive,
-            Origin::Tagged(op) | Origin::Announced(op) => op,
-        }
+        self.op
     }
 
     /// Whether the request succeeded.
-    #[inline(always)]
+    #[inline]
     pub fn is_ok(&self) -> bool {
         self.cause.is_none()
     }
 
     /// Success, or what failed and why.
-    #[inline(always)]
+    #[doc(alias = "ibv_wc_status", alias = "ibv_wc_status_str")]
+    #[inline]
     pub fn status(&self) -> Result<(), Failure> {
         let Some(cause) = self.cause else {
             return Ok(());
         };
-        let from_card = matches!(
-            self.cqe.opcode(),
-            last_byte::REQUEST_ERROR | last_byte::RECEIVE_ERROR
-        );
         Err(Failure {
             id: self.id,
-            op: self.op(),
+            op: self.op,
             queue_pair: self.queue_pair(),
             cause,
-            vendor_syndrome: if from_card {
-                self.cqe.vendor_syndrome()
-            } else {
-                0
-            },
-            gids: if cause == Cause::RetriesExhausted {
-                zerocopy::transmute!(self.cqe.head)
-            } else {
-                [[0; 16]; 2]
+            vendor_syndrome: (self.qp_word.get() >> 24) as u8,
+            gids: match (cause, self.has.is_empty()) {
+                (Cause::RetriesExhausted, true) => transmute!(self.details),
+                _ => [[0; 16]; 2],
             },
         })
     }
 
     /// The local queue pair that did the work.
-    #[inline(always)]
+    #[doc(alias = "ibv_wc_read_qp_num")]
+    #[inline]
     pub fn queue_pair(&self) -> QpNumber {
-        (self.remark.raw_queue_pair()).unwrap_or_else(|| self.cqe.queue_pair())
+        QpNumber::new(self.qp_word.get() & 0xff_ffff)
     }
 
     /// What the card found in the frame, for a successful receive on a raw packet QP.
-    #[inline(always)]
+    #[inline]
     pub fn frame(&self) -> Option<FrameInfo> {
-        (self.is_ok() && self.remark.raw_queue_pair().is_some())
-            .then(|| self.cqe.frame(self.remark))
+        (self.has.contains(Has::FRAME))
+            .then(|| self.packet().frame(self.has.contains(Has::VERDICTS)))
     }
 
-    /// Whether this ends a successful receive whose buffer now holds a message.
-    #[inline(always)]
-    pub(crate) fn has_message(&self) -> bool {
-        self.is_ok()
-            && matches!(
-                self.op(),
-                Op::Receive | Op::Unexpected | Op::TagReceive | Op::TagRendezvous
-            )
+    #[inline]
+    pub(crate) fn packet(&self) -> PacketFields {
+        transmute!(self.details.fields)
     }
 
-    #[inline(always)]
-    fn has_packet(&self) -> bool {
-        match self.origin {
-            Origin::Sent(_) => false,
-            Origin::Received => self.is_ok(),
-            Origin::Tagged(_) | Origin::Announced(_) => self.has_message(),
-        }
+    #[inline]
+    fn tag_fields(&self) -> TagFields {
+        transmute!(self.details.fields)
+    }
+
+    /// The length of the message that a successful receive has left in its memory.
+    #[inline]
+    pub(crate) fn message_len(&self) -> Option<usize> {
+        (self.has.contains(Has::MESSAGE)).then(|| self.details.byte_count.get() as usize)
+    }
+
+    /// The card's stamp, if the request succeeded and had a CQE of its own.
+    #[inline]
+    pub(crate) fn ticks(&self) -> Option<u64> {
+        (self.has.contains(Has::TIMESTAMP)).then(|| self.details.timestamp.get())
     }
 
     /// The bytes that arrived, for a successful receive of any kind; otherwise zero. On UD this
     /// includes the 40 bytes that precede each datagram.
-    #[inline(always)]
+    #[doc(alias = "ibv_wc_read_byte_len")]
+    #[inline]
     pub fn byte_len(&self) -> usize {
-        self.byte_len
+        match self.cause {
+            None => self.details.byte_count.get() as usize,
+            Some(_) => 0,
+        }
     }
 
     /// The length of a message that failed its tagged receive as [`Cause::LocalLength`], if the card
     /// told it.
     #[inline]
     pub fn needed_len(&self) -> Option<usize> {
-        let overflowed = self.cause == Some(Cause::LocalLength)
-            && matches!(self.op(), Op::TagReceive | Op::TagRendezvous)
-            && self.cqe.opcode() != last_byte::RECEIVE_ERROR;
-        overflowed.then(|| self.cqe.byte_count() as usize)
+        let overflowed = self.cause == Some(Cause::LocalLength) && self.tag().is_some();
+        Some(self.details.byte_count.get() as usize).filter(|&len| overflowed && len != 0)
     }
 
     /// The peer's immediate data.
-    #[inline(always)]
+    #[doc(alias = "ibv_wc_read_imm_data")]
+    #[inline]
     pub fn immediate(&self) -> Option<u32> {
-        let carries = matches!(
-            self.cqe.opcode(),
-            last_byte::SEND_IMMEDIATE | last_byte::WRITE_IMMEDIATE
-        );
-        (carries && self.has_packet()).then(|| self.cqe.immediate())
+        (self.has.contains(Has::IMMEDIATE)).then(|| self.details.immediate.get())
     }
 
     /// The key that the peer's send invalidated.
-    #[inline(always)]
+    #[doc(alias = "ibv_wc_read_invalidated_rkey")]
+    #[inline]
     pub fn invalidated_key(&self) -> Option<RemoteKey> {
-        (self.cqe.opcode() == last_byte::SEND_INVALIDATE && self.has_packet())
-            .then(|| RemoteKey::new(self.cqe.immediate()))
-    }
-
-    #[inline(always)]
-    fn reports_match(&self) -> bool {
-        (self.is_ok() || self.was_announced() || self.needed_len().is_some())
-            && matches!(
-                self.op(),
-                Op::TagMatched | Op::TagReceive | Op::TagRendezvous
-            )
+        (self.has.contains(Has::INVALIDATED_KEY))
+            .then(|| RemoteKey::new(self.details.immediate.get()))
     }
 
     /// The tag that the sender used, for a matched receive.
-    #[inline(always)]
+    #[doc(alias = "ibv_wc_read_tm_info")]
+    #[inline]
     pub fn tag(&self) -> Option<u64> {
-        self.has_tag_header.then(|| self.cqe.word(1))
+        (self.has.contains(Has::TAG_HEADER)).then(|| self.tag_fields().tag.get())
     }
 
     /// The context word of the sender's header, for a matched receive.
-    #[inline(always)]
+    #[inline]
     pub fn tag_context(&self) -> Option<u32> {
-        self.has_tag_header.then(|| self.cqe.word(0) as u32)
+        (self.has.contains(Has::TAG_HEADER)).then(|| self.tag_fields().context.get())
     }
 
     /// Whether an [`Op::TagMatched`] notice came before this completion.
-    #[inline(always)]
+    #[inline]
     pub fn was_announced(&self) -> bool {
-        matches!(self.origin, Origin::Announced(_))
+        self.has.contains(Has::NOTICE)
     }
 
     /// The unexpected messages that the card had seen when it did this list operation.
-    #[inline(always)]
+    #[inline]
     pub fn unexpected_count(&self) -> Option<UnexpectedCount> {
-        let listed = matches!(self.op(), Op::TagAdd | Op::TagRemove | Op::TagSync);
-        (listed && self.cqe.opcode() == last_byte::NO_PACKET)
-            .then(|| UnexpectedCount::new(self.cqe.unexpected_count()))
+        let is_listed = matches!(self.op, Op::TagAdd | Op::TagRemove | Op::TagSync);
+        (is_listed && matches!(self.cause, None | Some(Cause::AlreadyMatched)))
+            .then(|| UnexpectedCount::new(self.tag_fields().unexpected_count()))
     }
 }
 
@@ -247,9 +330,11 @@ impl fmt::Debug for Completion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Completion")
             .field("id", &self.id)
-            .field("op", &self.op())
+            .field("op", &self.op)
             .field("cause", &self.cause)
-            .field("cqe", &self.cqe)
+            .field("queue_pair", &self.queue_pair())
+            .field("context", &self.context)
+            .field("byte_len", &self.byte_len())
             .finish_non_exhaustive()
     }
 }

@@ -2,16 +2,19 @@
 
 use std::ptr::NonNull;
 
-use super::payload::WqeWriter;
-use super::shim::{self, AtomicU32, Ordering};
-use super::wqe::{BLOCK, UNIT, UNITS_PER_BLOCK};
+use super::ring::Ring;
+use super::shim::{self, Ordering};
+use super::wqe::{DS_BYTES, DS_PER_WQEBB, WQEBB_BYTES, WqeWriter, Wqebb};
 use crate::types::refusal::unlikely;
 
-/// The word of a doorbell record that counts a ring's posts.
-#[derive(Clone, Copy)]
-pub(crate) struct Record(NonNull<u8>);
+/// The card keeps 16 bits of a work queue's counter.
+const COUNTER_MASK: u32 = 0xffff;
 
-impl Record {
+/// The word of a doorbell record that counts a work queue's posts.
+#[derive(Clone, Copy)]
+pub(crate) struct DoorbellRecord(NonNull<u8>);
+
+impl DoorbellRecord {
     /// Where the send count lies in a QP's record. The receive count comes first.
     pub(crate) const SEND_OFFSET: usize = 4;
 
@@ -22,12 +25,13 @@ impl Record {
     }
 
     /// Hands the card every WQE below `count`.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn publish(self, count: u32) {
         // The card may fetch a WQE as soon as the record counts it.
         shim::ring_before_record();
-        // SAFETY: `new`'s promise.
-        unsafe { shim::record_word(self.0) }.store((count & 0xffff).to_be(), Ordering::Release);
+        // SAFETY: the record is mapped (rule 1).
+        unsafe { shim::record_word(self.0) }
+            .store((count & COUNTER_MASK).to_be(), Ordering::Release);
     }
 }
 
@@ -45,23 +49,43 @@ impl Register {
     pub(crate) const FIRST_OFFSET: usize = 0x800;
 }
 
-/// A send ring's record and register. Only the newest copy may ring.
+/// Where a finished WQE lies in its send ring.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Written {
+    pub(crate) wqebb: u32,
+    pub(crate) ds: u32,
+}
+
+impl Written {
+    /// The WQEBB that follows it.
+    #[inline]
+    pub(crate) fn end(self) -> u32 {
+        self.wqebb.wrapping_add(self.ds.div_ceil(DS_PER_WQEBB))
+    }
+}
+
+/// A send ring's doorbell record and register. Only the newest copy may ring.
 #[derive(Clone, Copy)]
 pub(crate) struct Doorbell {
-    record: Record,
+    record: DoorbellRecord,
     register: Register,
     /// The longest WQE that goes by BlueFlame.
-    burst_units: u32,
+    blueflame_ds: u32,
+    /// The count in the record.
+    rung: u32,
 }
 
 impl Doorbell {
+    /// `start` is the ring's first WQEBB.
+    ///
     /// # Safety
     /// The register stays mapped while the result is used. If it has halves, nothing else uses it.
-    pub(crate) unsafe fn new(record: Record, register: Register) -> Self {
+    pub(crate) unsafe fn new(record: DoorbellRecord, register: Register, start: u16) -> Self {
         Self {
             record,
             register,
-            burst_units: (register.half / UNIT) as u32,
+            blueflame_ds: (register.half / DS_BYTES) as u32,
+            rung: start.into(),
         }
     }
 
@@ -69,35 +93,43 @@ impl Doorbell {
         self.register
     }
 
-    pub(crate) fn clear_record(&self) {
+    /// Whether the card has been told of every WQEBB below `end`.
+    #[inline]
+    pub(crate) fn has_rung_for(&self, end: u32) -> bool {
+        self.rung == end & COUNTER_MASK
+    }
+
+    /// Starts again from WQEBB zero, as the card does after RESET.
+    pub(crate) fn rewind(&mut self) {
+        self.rung = 0;
         self.record.publish(0);
     }
 
-    /// Rings for the blocks below `end`, of which `last` is the final WQE. `lone_units` is its size
-    /// if it is the only new WQE, and otherwise zero.
+    /// Rings for every WQE up to and including `last`. A single WQE that fits goes by BlueFlame.
     ///
     /// # Safety
-    /// Every WQE below `end` is complete.
+    /// Those WQEs are complete (rule 6), and nobody writes `last` before this returns.
     #[inline(always)]
-    pub(crate) unsafe fn ring(&mut self, end: u32, last: WqeWriter, lone_units: u32) {
-        self.record.publish(end);
+    pub(crate) unsafe fn ring(&mut self, wqes: Ring<Wqebb>, last: Written) {
+        let wqe = WqeWriter::new(wqes, last.wqebb);
+        // A bare control segment gains nothing from BlueFlame.
+        let by_blueflame =
+            self.has_rung_for(last.wqebb) && last.ds > 1 && last.ds <= self.blueflame_ds;
+        self.rung = last.end() & COUNTER_MASK;
+        self.record.publish(self.rung);
         // The card reads the record when the doorbell arrives.
         shim::record_before_doorbell();
         let register = self.register.next;
-        // SAFETY: a burst fits its half, and the WQE is the caller's.
+        // SAFETY: the register is this queue's (rule 6), and a WQE that goes by BlueFlame fits its half.
         unsafe {
-            // A bare control segment gains nothing from a burst.
-            if lone_units > 1 && lone_units <= self.burst_units {
-                shim::register_write_block(register, last.unit(0), lone_units);
-                for block in 1..lone_units.div_ceil(UNITS_PER_BLOCK) {
-                    let (to, unit) = (
-                        register.add(block as usize * BLOCK),
-                        block * UNITS_PER_BLOCK,
-                    );
-                    shim::register_write_block(to, last.unit(unit), UNITS_PER_BLOCK);
+            if by_blueflame {
+                shim::blueflame_first(register, wqe.wqebb(0).cast(), last.ds);
+                for number in 1..last.ds.div_ceil(DS_PER_WQEBB) {
+                    let to = register.add(number as usize * WQEBB_BYTES);
+                    shim::blueflame_next(to, wqe.wqebb(number).cast());
                 }
             } else {
-                shim::register_write(unlikely(register), shim::ring_read(last.unit(0)));
+                shim::register_write(unlikely(register), shim::ring_read(wqe.wqebb(0).cast()));
             }
         }
         // Otherwise this doorbell could linger, and the next, from another core, arrive first.
@@ -106,36 +138,5 @@ impl Doorbell {
         self.register.next = unsafe {
             NonNull::new_unchecked(register.as_ptr().map_addr(|at| at ^ self.register.half))
         };
-    }
-}
-
-/// What a QP's state lets its rings do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Phase {
-    Reset,
-    Receiving,
-    Sending,
-    Stopped,
-}
-
-/// A [`Phase`] that the control path sets and the rings read when their fast test fails.
-#[derive(Default)]
-pub(crate) struct Gate(AtomicU32);
-
-impl Gate {
-    #[inline]
-    pub(crate) fn get(&self) -> Phase {
-        // A poller that sees a QP stopped sees its last CQEs too.
-        match self.0.load(Ordering::Acquire) {
-            0 => Phase::Reset,
-            1 => Phase::Receiving,
-            2 => Phase::Sending,
-            _ => Phase::Stopped,
-        }
-    }
-
-    pub(crate) fn set(&self, phase: Phase) {
-        // Pairs with `get`.
-        self.0.store(phase as u32, Ordering::Release);
     }
 }

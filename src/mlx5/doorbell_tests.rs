@@ -2,51 +2,49 @@
 
 use std::ptr::NonNull;
 
-use super::doorbell::{Doorbell, Record, Register};
-use super::payload::WqeWriter;
+use super::doorbell::{Doorbell, DoorbellRecord, Register, Written};
+use super::ring::Ring;
 use super::shim;
-use super::wqe::{BLOCK, UNITS_PER_BLOCK};
+use super::wqe::{DS_PER_WQEBB, WQEBB_BYTES};
 
 const HALF: usize = 256;
 
 #[repr(align(512))]
 struct Aligned([u8; 2 * HALF]);
 
-/// No byte is zero, and no two blocks are alike.
+/// No byte is zero, and no two WQEBBs are alike.
 fn numbered() -> Aligned {
     Aligned(std::array::from_fn(|at| (at % 251 + 1) as u8))
 }
 
 #[test]
-fn a_burst_copies_its_blocks_round_the_end_of_the_ring() {
+fn blueflame_copies_its_wqebbs_round_the_end_of_the_ring() {
     let mut ring = numbered();
-    for (start, blocks) in (0..2 * HALF)
-        .step_by(BLOCK)
+    for (start, wqebbs) in (0..2 * HALF)
+        .step_by(WQEBB_BYTES)
         .flat_map(|at| (0..=4).map(move |n| (at, n)))
     {
         let (mut register, mut record) = (Aligned([0; 2 * HALF]), 0_u32);
-        let base = NonNull::from(&mut ring).cast();
-        let wqe = WqeWriter {
-            ring: base,
-            // SAFETY: the block is inside the ring.
-            first: unsafe { base.add(start) },
-            byte_mask: 2 * HALF - 1,
-            start,
+        let wqe = Written {
+            wqebb: 0x1_0200 + (start / WQEBB_BYTES) as u32,
+            ds: (wqebbs * DS_PER_WQEBB).max(1),
         };
-        let halves = Register {
+        let mut halves = Register {
             next: NonNull::from(&mut register).cast(),
             half: HALF,
         };
         // SAFETY: the ring, the record and the register outlive the doorbell.
         unsafe {
-            let mut doorbell =
-                Doorbell::new(Record::new(NonNull::from(&mut record).cast()), halves);
+            let wqes = Ring::new(NonNull::from(&mut ring).cast(), 2 * HALF / WQEBB_BYTES);
+            let record = DoorbellRecord::new(NonNull::from(&mut record).cast());
             for _half in 0..2 {
-                doorbell.ring(0x1_0203, wqe, blocks * UNITS_PER_BLOCK);
+                let mut doorbell = Doorbell::new(record, halves, wqe.wqebb as u16);
+                doorbell.ring(wqes, wqe);
+                halves = doorbell.register();
             }
         }
-        // A WQE that does not go by itself gets a plain doorbell.
-        let len = (blocks as usize * BLOCK).max(8);
+        // A bare control segment gets a plain doorbell.
+        let len = (wqebbs as usize * WQEBB_BYTES).max(8);
         let mut expected: Vec<_> = ring
             .0
             .iter()
@@ -57,7 +55,7 @@ fn a_burst_copies_its_blocks_round_the_end_of_the_ring() {
             .collect();
         expected.resize(HALF, 0);
         assert_eq!(register.0[..], expected.repeat(2));
-        assert_eq!(u32::from_be(record), 0x0203);
+        assert_eq!(u32::from_be(record), wqe.end() & 0xffff);
     }
 }
 

@@ -1,9 +1,13 @@
 //! Send-side requests. Their shape is in their type, so a post compiles to straight-line stores.
 
-use super::payload::{Inline, Payload, PayloadLimits, Source, Target, WqeWriter};
-use super::wqe::{AtomicSegment, ControlFlags, Destination, Opcode, RemoteSegment, XrcSegment};
+use super::payload::{Inline, InlineSource, Payload, PayloadLimits, Source, Target};
+use super::wqe::ethernet::EthernetSegment;
+use super::wqe::{
+    AddressVector, AtomicSegment, ControlFlags, ControlSegment, Destination, Opcode, RemoteSegment,
+    WqeWriter, XrcSegment, ds_of,
+};
 use crate::types::refusal::unlikely;
-use crate::types::{Refusal, Refused, RemoteKey, RemoteSlice, SrqNumber};
+use crate::types::{Op, Refusal, Refused, RemoteKey, RemoteSlice, SrqNumber};
 
 /// A group of requests that a QP type either takes or refuses. The card would read the wrong
 /// group's bytes as addresses and keys, so this check guards memory.
@@ -28,19 +32,21 @@ impl Class {
     pub(crate) const COUNT: usize = Self::TagList as usize + 1;
 }
 
-/// The operation of a [`Request`]. This trait is not nameable outside the crate.
+/// The operation of a [`Request`]. It is sealed: name it through [`Post`].
 pub trait Operation {
     const CLASS: Class;
-    const UNITS: u32 = 0;
+    /// The size of its own segments, which follow the address.
+    const DS: u32 = 0;
 
-    #[inline(always)]
-    fn check(&self, _payload: &impl Payload, _units: u32) -> Result<(), Refusal> {
+    /// Checks it against a payload of that many DS.
+    #[inline]
+    fn check(&self, _payload: &impl Payload, _ds: u32) -> Result<(), Refusal> {
         Ok(())
     }
 
     /// # Safety
-    /// The WQE has room for `UNITS` from `first` on.
-    #[inline(always)]
+    /// The WQE has room for `DS` from `first` on.
+    #[inline]
     unsafe fn write(&self, _wqe: WqeWriter, _first: u32) {}
 }
 
@@ -48,17 +54,17 @@ pub trait Operation {
 pub trait Addressing {
     /// The class of every request so addressed, if it does not depend on the operation.
     const CLASS: Option<Class>;
-    const UNITS: u32;
+    const DS: u32;
 
     /// # Safety
-    /// The WQE has room for `UNITS` after its control segment.
-    unsafe fn write(&self, wqe: WqeWriter);
+    /// The WQE has room for `DS` from `first` on.
+    unsafe fn write(&self, wqe: WqeWriter, first: u32);
 }
 
 /// The operations and addresses that appear in a [`Request`]'s type.
 pub mod shape {
     use super::{Destination, RemoteSlice};
-    pub use crate::mlx5::frame::{Framed, SendFrame};
+    pub use crate::mlx5::wqe::ethernet::{Framed, SendFrame};
 
     /// A send, with or without immediate data.
     #[derive(Clone, Copy, Debug)]
@@ -102,21 +108,19 @@ impl Operation for SendInvalidate {
 
 impl Operation for SendIpoib<'_> {
     const CLASS: Class = Class::Ipoib;
-    const UNITS: u32 = 6;
+    /// The address, a DS of padding, and an Ethernet segment that holds the header.
+    const DS: u32 = ds_of::<AddressVector>() + 1 + EthernetSegment::ds(4);
 
-    /// After the address come a unit of padding and an Ethernet segment, which holds the header.
-    #[inline(always)]
+    #[inline]
     unsafe fn write(&self, wqe: WqeWriter, first: u32) {
         let Self(destination, [a, b, c, d]) = *self;
-        let mut units = [[0u8; 16]; 3];
-        units[1][12..].copy_from_slice(&[0, 4, a, b]);
-        units[2][..2].copy_from_slice(&[c, d]);
-        // SAFETY: the caller's promise.
+        let padding = first + ds_of::<AddressVector>();
+        // SAFETY: these are the segments that `DS` counts.
         unsafe {
-            Addressing::write(&destination, wqe);
-            for (unit, bytes) in (first + 3..).zip(units) {
-                wqe.put(unit, bytes);
-            }
+            wqe.put(first, destination.0);
+            wqe.put(padding, 0_u128);
+            wqe.put(padding + 1, EthernetSegment::with_header(4, [a, b]));
+            wqe.put(padding + 2, u128::from(u16::from_le_bytes([c, d])));
         }
     }
 }
@@ -125,7 +129,7 @@ impl Operation for Nop {
     const CLASS: Class = Class::Any;
 }
 
-#[inline(always)]
+#[inline]
 fn fits(len: u64, remote: &RemoteSlice) -> Result<(), Refusal> {
     if len > remote.len() {
         return Err(unlikely(Refusal::RemoteTooShort {
@@ -136,7 +140,7 @@ fn fits(len: u64, remote: &RemoteSlice) -> Result<(), Refusal> {
     Ok(())
 }
 
-#[inline(always)]
+#[inline]
 fn writable(payload: &impl Payload) -> Result<(), Refusal> {
     if payload.accepts_writes() {
         Ok(())
@@ -145,52 +149,52 @@ fn writable(payload: &impl Payload) -> Result<(), Refusal> {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn remote_segment(remote: &RemoteSlice) -> RemoteSegment {
     RemoteSegment::new(remote.address(), remote.key())
 }
 
 impl Operation for Write {
     const CLASS: Class = Class::Connected;
-    const UNITS: u32 = 1;
+    const DS: u32 = ds_of::<RemoteSegment>();
 
-    #[inline(always)]
-    fn check(&self, payload: &impl Payload, _units: u32) -> Result<(), Refusal> {
+    #[inline]
+    fn check(&self, payload: &impl Payload, _ds: u32) -> Result<(), Refusal> {
         fits(payload.byte_len(), &self.0)
     }
 
-    #[inline(always)]
+    #[inline]
     unsafe fn write(&self, wqe: WqeWriter, first: u32) {
-        // SAFETY: the caller's promise.
+        // SAFETY: this is the segment that `DS` counts.
         unsafe { wqe.put(first, remote_segment(&self.0)) }
     }
 }
 
 impl Operation for Read {
     const CLASS: Class = Class::Reliable;
-    const UNITS: u32 = 1;
+    const DS: u32 = ds_of::<RemoteSegment>();
 
-    #[inline(always)]
-    fn check(&self, payload: &impl Payload, _units: u32) -> Result<(), Refusal> {
+    #[inline]
+    fn check(&self, payload: &impl Payload, _ds: u32) -> Result<(), Refusal> {
         writable(payload)?;
         fits(payload.byte_len(), &self.0)
     }
 
-    #[inline(always)]
+    #[inline]
     unsafe fn write(&self, wqe: WqeWriter, first: u32) {
-        // SAFETY: the caller's promise.
+        // SAFETY: this is the segment that `DS` counts.
         unsafe { wqe.put(first, remote_segment(&self.0)) }
     }
 }
 
 impl Operation for Atomic {
     const CLASS: Class = Class::Reliable;
-    const UNITS: u32 = 2;
+    const DS: u32 = ds_of::<RemoteSegment>() + ds_of::<AtomicSegment>();
 
-    #[inline(always)]
-    fn check(&self, payload: &impl Payload, units: u32) -> Result<(), Refusal> {
+    #[inline]
+    fn check(&self, payload: &impl Payload, ds: u32) -> Result<(), Refusal> {
         let len = payload.byte_len();
-        if units != 1 || len != 8 {
+        if ds != 1 || len != 8 {
             return Err(unlikely(Refusal::AtomicResultSize { len }));
         }
         if !self.remote.address().is_multiple_of(8) {
@@ -200,49 +204,47 @@ impl Operation for Atomic {
         fits(len, &self.remote)
     }
 
-    #[inline(always)]
+    #[inline]
     unsafe fn write(&self, wqe: WqeWriter, first: u32) {
-        // SAFETY: the caller's promise.
+        let operands = AtomicSegment {
+            swap_or_add: self.swap_or_add.into(),
+            compare: self.compare.into(),
+        };
+        // SAFETY: these are the segments that `DS` counts.
         unsafe {
             wqe.put(first, remote_segment(&self.remote));
-            wqe.put(
-                first + 1,
-                AtomicSegment::new(self.swap_or_add, self.compare),
-            );
+            wqe.put(first + ds_of::<RemoteSegment>(), operands);
         }
     }
 }
 
 impl Addressing for Connected {
     const CLASS: Option<Class> = None;
-    const UNITS: u32 = 0;
+    const DS: u32 = 0;
 
-    #[inline(always)]
-    unsafe fn write(&self, _wqe: WqeWriter) {}
+    #[inline]
+    unsafe fn write(&self, _wqe: WqeWriter, _first: u32) {}
 }
 
 impl Addressing for &Destination {
     const CLASS: Option<Class> = Some(Class::Datagram);
-    const UNITS: u32 = 3;
+    const DS: u32 = ds_of::<AddressVector>();
 
-    #[inline(always)]
-    unsafe fn write(&self, wqe: WqeWriter) {
-        let units: [[u8; 16]; 3] = zerocopy::transmute!(self.0);
-        for (unit, bytes) in (1..).zip(units) {
-            // SAFETY: the caller's promise.
-            unsafe { wqe.put(unit, bytes) }
-        }
+    #[inline]
+    unsafe fn write(&self, wqe: WqeWriter, first: u32) {
+        // SAFETY: this is the segment that `DS` counts.
+        unsafe { wqe.put(first, self.0) }
     }
 }
 
 impl Addressing for SrqNumber {
     const CLASS: Option<Class> = Some(Class::Xrc);
-    const UNITS: u32 = 1;
+    const DS: u32 = ds_of::<XrcSegment>();
 
-    #[inline(always)]
-    unsafe fn write(&self, wqe: WqeWriter) {
-        // SAFETY: the caller's promise.
-        unsafe { wqe.put(1, XrcSegment::new(*self)) }
+    #[inline]
+    unsafe fn write(&self, wqe: WqeWriter, first: u32) {
+        // SAFETY: this is the segment that `DS` counts.
+        unsafe { wqe.put(first, XrcSegment::new(*self)) }
     }
 }
 
@@ -250,18 +252,37 @@ impl Addressing for SrqNumber {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Control {
     pub(crate) id: u64,
+    pub(crate) op: Op,
     pub(crate) opcode: Opcode,
     pub(crate) flags: ControlFlags,
     pub(crate) immediate: u32,
     /// `None` leaves the choice to whatever posts the request.
     pub(crate) signalled: Option<bool>,
+    /// It has no completion unless it fails.
+    pub(crate) quiet: bool,
+}
+
+impl Control {
+    #[inline]
+    pub(crate) fn new(id: u64, op: Op, opcode: Opcode) -> Self {
+        Self {
+            id,
+            op,
+            opcode,
+            flags: ControlFlags::empty(),
+            immediate: 0,
+            signalled: None,
+            quiet: false,
+        }
+    }
 }
 
 /// One request for a send queue, with every option. Build it in the call that posts it.
 ///
 /// Each request yields exactly one [`Completion`](crate::Completion) with its `id`, signalled or
 /// not. Signalling only decides whether the card writes a CQE for it, or whether it comes back
-/// with the next request that has one.
+/// with the next request that has one. The exception is a [`quiet`](Self::quiet) request.
+#[doc(alias = "ibv_send_wr")]
 #[derive(Debug)]
 #[must_use = "a request does nothing until it is posted"]
 pub struct Request<O, P, A = Connected> {
@@ -272,17 +293,10 @@ pub struct Request<O, P, A = Connected> {
 }
 
 impl<O, P> Request<O, P> {
-    #[inline(always)]
-    pub(super) fn new(id: u64, opcode: Opcode, operation: O, payload: P) -> Self {
-        let control = Control {
-            id,
-            opcode,
-            flags: ControlFlags::empty(),
-            immediate: 0,
-            signalled: None,
-        };
+    #[inline]
+    pub(crate) fn new(id: u64, op: Op, opcode: Opcode, operation: O, payload: P) -> Self {
         Self {
-            control,
+            control: Control::new(id, op, opcode),
             operation,
             payload,
             address: Connected(()),
@@ -290,12 +304,13 @@ impl<O, P> Request<O, P> {
     }
 
     /// Addresses the request to a shared receive queue behind an XRC target.
-    #[inline(always)]
+    #[doc(alias = "ibv_wr_set_xrc_srqn")]
+    #[inline]
     pub fn to_srq(self, srq: SrqNumber) -> Request<O, P, SrqNumber> {
         self.addressed(srq)
     }
 
-    #[inline(always)]
+    #[inline]
     fn addressed<A>(self, address: A) -> Request<O, P, A> {
         Request {
             control: self.control,
@@ -308,13 +323,15 @@ impl<O, P> Request<O, P> {
 
 impl<P: Source> Request<Send, P> {
     /// Sends `source` into the peer's next receive.
-    #[inline(always)]
+    #[doc(alias = "IBV_WR_SEND")]
+    #[inline]
     pub fn send(id: u64, source: P) -> Self {
-        Self::new(id, Opcode::Send, Send(()), source)
+        Self::new(id, Op::Send, Opcode::Send, Send(()), source)
     }
 
     /// Addresses a datagram, on a UD queue pair.
-    #[inline(always)]
+    #[doc(alias = "ibv_wr_set_ud_addr")]
+    #[inline]
     pub fn to(self, destination: &Destination) -> Request<Send, P, &Destination> {
         self.addressed(destination)
     }
@@ -322,35 +339,44 @@ impl<P: Source> Request<Send, P> {
 
 impl<P: Source> Request<SendInvalidate, P> {
     /// Sends `source`, and has the peer's card invalidate `key`.
-    #[inline(always)]
+    #[doc(alias = "IBV_WR_SEND_WITH_INV")]
+    #[inline]
     pub fn send_invalidate(id: u64, source: P, key: RemoteKey) -> Self {
-        Self::new(id, Opcode::SendInvalidate, SendInvalidate(()), source)
-            .carrying(Opcode::SendInvalidate, key.get())
+        Self::new(
+            id,
+            Op::Send,
+            Opcode::SendInvalidate,
+            SendInvalidate(()),
+            source,
+        )
+        .carrying(Opcode::SendInvalidate, key.get())
     }
 }
 
 impl<'a, P: Source> Request<SendIpoib<'a>, P> {
     /// Sends IPoIB's four-byte `header` and then `source`. This is the only datagram that a UD
     /// queue pair with a [`source_qpn`](field@crate::QpOptions::source_qpn) can send.
-    #[inline(always)]
+    #[inline]
     pub fn send_ipoib(id: u64, to: &'a Destination, header: [u8; 4], source: P) -> Self {
-        Self::new(id, Opcode::Send, SendIpoib(to, header), source)
+        Self::new(id, Op::Send, Opcode::Send, SendIpoib(to, header), source)
     }
 }
 
 impl<P: Source> Request<Write, P> {
     /// Writes `source` to the start of `remote`.
-    #[inline(always)]
+    #[doc(alias = "IBV_WR_RDMA_WRITE")]
+    #[inline]
     pub fn write(id: u64, source: P, remote: RemoteSlice) -> Self {
-        Self::new(id, Opcode::Write, Write(remote), source)
+        Self::new(id, Op::Write, Opcode::Write, Write(remote), source)
     }
 }
 
 impl<P: Target> Request<Read, P> {
     /// Fills the length of `target` from the start of `remote`.
-    #[inline(always)]
+    #[doc(alias = "IBV_WR_RDMA_READ")]
+    #[inline]
     pub fn read(id: u64, target: P, remote: RemoteSlice) -> Self {
-        Self::new(id, Opcode::Read, Read(remote), target)
+        Self::new(id, Op::Read, Opcode::Read, Read(remote), target)
     }
 }
 
@@ -359,10 +385,12 @@ impl<P: Target> Request<Atomic, P> {
     /// lands in `result`, which is eight bytes long.
     ///
     /// The card's atomics are atomic among themselves, but **not against the CPU's**.
-    #[inline(always)]
+    #[doc(alias = "IBV_WR_ATOMIC_CMP_AND_SWP")]
+    #[inline]
     pub fn compare_swap(id: u64, result: P, remote: RemoteSlice, compare: u64, swap: u64) -> Self {
         Self::new(
             id,
+            Op::CompareSwap,
             Opcode::CompareSwap,
             Atomic {
                 remote,
@@ -377,10 +405,12 @@ impl<P: Target> Request<Atomic, P> {
     /// eight bytes long.
     ///
     /// The card's atomics are atomic among themselves, but **not against the CPU's**.
-    #[inline(always)]
+    #[doc(alias = "IBV_WR_ATOMIC_FETCH_AND_ADD")]
+    #[inline]
     pub fn fetch_add(id: u64, result: P, remote: RemoteSlice, add: u64) -> Self {
         Self::new(
             id,
+            Op::FetchAdd,
             Opcode::FetchAdd,
             Atomic {
                 remote,
@@ -394,15 +424,15 @@ impl<P: Target> Request<Atomic, P> {
 
 impl Request<Nop, Inline<'static>> {
     /// Goes through the ring, the doorbell and the card but sends nothing, which keeps that path warm.
-    #[inline(always)]
+    #[inline]
     pub fn nop(id: u64) -> Self {
-        Self::new(id, Opcode::Nop, Nop(()), Inline(&[]))
+        Self::new(id, Op::Nop, Opcode::Nop, Nop(()), Inline(&[]))
     }
 }
 
 impl<P, A> Request<Send, P, A> {
     /// Adds a value that appears in the peer's completion. It travels big-endian.
-    #[inline(always)]
+    #[inline]
     pub fn immediate(self, value: u32) -> Self {
         self.carrying(Opcode::SendImmediate, value)
     }
@@ -410,14 +440,25 @@ impl<P, A> Request<Send, P, A> {
 
 impl<P, A> Request<Write, P, A> {
     /// Adds a value that appears in a completion at the peer, and uses up one of its receives.
-    #[inline(always)]
+    #[inline]
     pub fn immediate(self, value: u32) -> Self {
         self.carrying(Opcode::WriteImmediate, value)
     }
 }
 
+impl<O, P: InlineSource, A> Request<O, P, A> {
+    /// Gives the request no completion unless it fails, and makes it unsignalled. It does not count
+    /// as outstanding, but it takes up room until a poll has passed a later signalled request. That
+    /// poll may return nothing, so after [`Refusal::Full`], poll and post again: do not wait.
+    #[inline]
+    pub fn quiet(mut self) -> Self {
+        self.control.quiet = true;
+        self.unsignalled()
+    }
+}
+
 impl<O, P, A> Request<O, P, A> {
-    #[inline(always)]
+    #[inline]
     fn carrying(mut self, opcode: Opcode, immediate: u32) -> Self {
         self.control.opcode = opcode;
         self.control.immediate = immediate;
@@ -425,29 +466,32 @@ impl<O, P, A> Request<O, P, A> {
     }
 
     /// Holds the request back until earlier reads and atomics have finished.
-    #[inline(always)]
+    #[doc(alias = "IBV_SEND_FENCE")]
+    #[inline]
     pub fn fence(mut self) -> Self {
         self.control.flags |= ControlFlags::FENCE;
         self
     }
 
     /// Wakes a peer that waits for solicited completions only.
-    #[inline(always)]
+    #[doc(alias = "IBV_SEND_SOLICITED")]
+    #[inline]
     pub fn solicited(mut self) -> Self {
         self.control.flags |= ControlFlags::SOLICITED;
         self
     }
 
     /// Asks for a CQE even in the middle of a batch.
-    #[inline(always)]
+    #[doc(alias = "IBV_SEND_SIGNALED")]
+    #[inline]
     pub fn signalled(mut self) -> Self {
         self.control.signalled = Some(true);
         self
     }
 
     /// Asks for no CQE. The request then completes with a later signalled one, or after
-    /// [`Sender::flush`](crate::Sender::flush). The ring still signals one before it can fill.
-    #[inline(always)]
+    /// [`Sender::flush`](crate::Sender::flush). The queue still signals one in each half of its depth.
+    #[inline]
     pub fn unsignalled(mut self) -> Self {
         self.control.signalled = Some(false);
         self
@@ -460,43 +504,74 @@ impl<O: Operation, P: Payload, A: Addressing> Request<O, P, A> {
         (Some(_), Class::Any | Class::Ipoib | Class::Frame) => Class::TagList,
         (Some(class), _) | (None, class) => class,
     };
-    const HEADER_UNITS: u32 = 1 + A::UNITS + O::UNITS;
+    /// What precedes the payload.
+    pub(crate) const HEADER_DS: u32 = ds_of::<ControlSegment>() + A::DS + O::DS;
 
-    /// The size of the WQE, if the request is sound.
+    /// The size of the WQE in DS, if the request is sound.
     #[inline(always)]
     pub(crate) fn measure(&self, limits: PayloadLimits) -> Result<u32, Refusal> {
-        let units = self.payload.units(limits)?;
-        self.operation.check(&self.payload, units)?;
-        Ok(Self::HEADER_UNITS + units)
+        let ds = self.payload.measure(limits)?;
+        self.operation.check(&self.payload, ds)?;
+        Ok(Self::HEADER_DS + ds)
     }
 
     /// Writes all that follows the control segment.
     ///
     /// # Safety
-    /// The WQE has room for what `measure` returned.
+    /// The WQE is the poster's (rule 2), and has room for what `measure` returned with these limits.
     #[inline(always)]
     pub(crate) unsafe fn write_body(&self, limits: PayloadLimits, wqe: WqeWriter) {
-        // SAFETY: the caller's promise.
+        let first = ds_of::<ControlSegment>();
+        // SAFETY: `measure` counted each of the three at these places.
         unsafe {
             // First, since after any store its length would be loaded and tested again.
-            self.payload.write_within(limits, wqe, Self::HEADER_UNITS);
-            self.address.write(wqe);
-            self.operation.write(wqe, 1 + A::UNITS);
+            self.payload.write(limits, wqe, Self::HEADER_DS);
+            self.address.write(wqe, first);
+            self.operation.write(wqe, first + A::DS);
         }
     }
 
-    /// The same request, moved field by field, for a call that is not inlined. Given the original,
-    /// that call would keep it in memory on the inlined path too.
-    #[inline(always)]
-    pub(crate) fn repacked(self) -> Self {
-        Self { ..self }
-    }
-
-    #[inline(always)]
+    #[inline]
     pub(crate) fn refuse(self, reason: Refusal) -> Refused<P::Returned> {
         Refused {
             reason,
             buffer: self.payload.hand_back(),
         }
+    }
+}
+
+/// Any [`Request`], for code that wraps a post.
+///
+/// ```
+/// use mlx5_direct::verbs::qp::Post;
+/// use mlx5_direct::{Refused, Sender};
+///
+/// fn counted<R: Post>(sender: &mut Sender, posts: &mut u64, request: R) -> Result<(), Refused<R::Returned>> {
+///     sender.post(request).inspect(|()| *posts += 1)
+/// }
+/// ```
+pub trait Post: Sized {
+    /// What a refused post hands back: the request's memory, or `()` for inline data.
+    type Returned;
+    #[doc(hidden)]
+    type Operation: Operation;
+    #[doc(hidden)]
+    type Payload: Payload<Returned = Self::Returned>;
+    #[doc(hidden)]
+    type Addressing: Addressing;
+
+    #[doc(hidden)]
+    fn into_request(self) -> Request<Self::Operation, Self::Payload, Self::Addressing>;
+}
+
+impl<O: Operation, P: Payload, A: Addressing> Post for Request<O, P, A> {
+    type Returned = P::Returned;
+    type Operation = O;
+    type Payload = P;
+    type Addressing = A;
+
+    #[inline]
+    fn into_request(self) -> Self {
+        self
     }
 }

@@ -3,10 +3,28 @@
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 
-use super::lease::{Header, Lease};
-use super::shim::{AtomicPtr, AtomicU32, AtomicU64, Ordering};
+use zerocopy::big_endian::U16;
 
-/// A request's id and memory. The poster fills it and the poller empties it; null means vacant.
+use super::cqe::ErrorCodes;
+use super::lease::{Header, Lease};
+use super::shim::{AtomicPtr, AtomicU64, Ordering};
+use crate::types::Op;
+
+/// A request's id, and the memory that it holds.
+pub(crate) struct Posted {
+    pub(crate) id: u64,
+    pub(crate) lease: Lease,
+}
+
+impl Posted {
+    #[inline]
+    pub(crate) fn without_memory(id: u64) -> Self {
+        let lease = Lease::nothing();
+        Self { id, lease }
+    }
+}
+
+/// Where a [`Posted`] waits. The poster fills it and the poller empties it; null means vacant.
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct Slot {
@@ -14,30 +32,29 @@ pub(crate) struct Slot {
     lease: AtomicPtr<Header>,
 }
 
-/// A slot that the poller has found full.
+/// A slot that its poller has found full.
 pub(crate) struct Occupied<'a> {
     slot: &'a Slot,
     lease: NonNull<Header>,
 }
 
 impl Slot {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_vacant(&self) -> bool {
         // The poller's last read of the id and the WQE comes before they are overwritten.
         self.lease.load(Ordering::Acquire).is_null()
     }
 
-    #[inline(always)]
-    pub(crate) fn fill(&self, id: u64, lease: Lease) {
+    #[inline]
+    pub(crate) fn fill(&self, Posted { id, lease }: Posted) {
         self.id.store(id, Ordering::Relaxed);
         // After a fatal event no CQE orders the poller behind this post, so the slot does.
-        self.lease
-            .store(lease.into_raw().as_ptr(), Ordering::Release);
+        (self.lease).store(lease.into_raw().as_ptr(), Ordering::Release);
     }
 
     /// # Safety
-    /// No other thread may empty this slot until the result is gone.
-    #[inline(always)]
+    /// The caller is the one poller that may empty this slot (rule 3).
+    #[inline]
     pub(crate) unsafe fn occupied(&self) -> Option<Occupied<'_>> {
         // Pairs with `fill`.
         let lease = NonNull::new(self.lease.load(Ordering::Acquire))?;
@@ -46,55 +63,134 @@ impl Slot {
 }
 
 impl Occupied<'_> {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn id(&self) -> u64 {
         self.slot.id.load(Ordering::Relaxed)
     }
 
-    /// The id, and a copy of the lease that leaves the slot full.
+    /// A copy of the request that leaves the slot full.
     ///
     /// # Safety
-    /// The copy is never dropped, and is not used once the slot has been emptied.
-    #[inline(always)]
-    pub(crate) unsafe fn lend(&self) -> (u64, Lease) {
-        // SAFETY: the pointer came from `into_raw`, and the slot keeps the hold.
-        (self.id(), unsafe { Lease::from_raw(self.lease) })
+    /// Only one of the copy and the slot's own is ever dropped.
+    #[inline]
+    pub(crate) unsafe fn copy(&self) -> Posted {
+        Posted {
+            id: self.id(),
+            // SAFETY: the pointer came from `into_raw`, and its one hold is given up once.
+            lease: unsafe { Lease::from_raw(self.lease) },
+        }
     }
 
-    /// Empties the slot, after which the poster may reuse it and its WQE.
-    #[inline(always)]
-    pub(crate) fn take(self) -> (u64, Lease) {
-        let id = self.id();
+    /// Empties the slot without dropping its request. The poster may then reuse it and its WQE.
+    #[inline]
+    pub(crate) fn vacate(self) {
         // Pairs with `is_vacant`.
         self.slot.lease.store(ptr::null_mut(), Ordering::Release);
-        // SAFETY: the pointer came from `into_raw`, and only one thread empties a slot.
-        (id, unsafe { Lease::from_raw(self.lease) })
+    }
+
+    #[inline]
+    pub(crate) fn take(self) -> Posted {
+        // SAFETY: the slot gives up its own just below.
+        let request = unsafe { self.copy() };
+        self.vacate();
+        request
+    }
+
+    /// Whether the request holds one pooled buffer, which nobody else can be using.
+    #[inline]
+    pub(crate) fn is_lone_buffer(&self) -> bool {
+        // SAFETY: the copy is never dropped.
+        ManuallyDrop::new(unsafe { Lease::from_raw(self.lease) }).is_exclusive()
     }
 
     /// Whether the poll may drop this request's memory. Other owners wait for the control path.
     pub(crate) fn is_cheap_to_drop(&self) -> bool {
-        // SAFETY: this is a borrowed view of the slot's lease, and is never dropped.
-        let lease = ManuallyDrop::new(unsafe { Lease::from_raw(self.lease) });
-        lease.kind().is_none() || lease.is_exclusive()
+        self.is_lone_buffer() || self.lease == Lease::nothing().into_raw()
     }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        // SAFETY: `&mut` excludes the poller. Slots are leaked unless the card has let go.
+        // SAFETY: `&mut` excludes the poller, and the card has let go of the memory (rule 1).
         drop(unsafe { self.occupied() }.map(Occupied::take));
     }
 }
 
-/// A send ring's slot. Slots count requests, while the ring counts blocks.
+bitflags::bitflags! {
+    #[derive(Clone, Copy, PartialEq, Eq)]
+    #[repr(transparent)]
+    pub(crate) struct SendFlags: u8 {
+        /// It has no completion unless it fails.
+        const QUIET = 1;
+        /// Nobody waits for it, even if it is flushed: a flush's no-op, or an unsignalled tag addition.
+        const INTERNAL = 1 << 1;
+        /// It is a run, and `detail` counts its WQEs.
+        const RUN = 1 << 2;
+        /// It is a tag list operation that gets a CQE.
+        const LIST_CQE = 1 << 3;
+        /// It is a removal whose receive has been given back.
+        const RECEIVE_RETURNED = 1 << 4;
+    }
+}
+
+/// What the poster tells the poller of a request on a send queue.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct SendInfo {
+    /// Where its last WQE starts, which is how a CQE names it.
+    pub(crate) wqe_counter: U16,
+    pub(crate) op: Op,
+    pub(crate) flags: SendFlags,
+    /// A run's number of WQEs, or a removal's tag entry.
+    pub(crate) detail: u16,
+    /// The codes of the error CQE of an earlier WQE of a run, or zeros.
+    pub(crate) failure: ErrorCodes,
+}
+
+impl SendInfo {
+    #[inline]
+    pub(crate) fn new(wqebb: u32, op: Op, flags: SendFlags) -> Self {
+        Self {
+            wqe_counter: U16::new(wqebb as u16),
+            op,
+            flags,
+            detail: 0,
+            failure: ErrorCodes::default(),
+        }
+    }
+
+    /// The places in its queue that the request takes. Only the first one's slot is filled.
+    #[inline]
+    pub(crate) fn places(self) -> u64 {
+        match self.flags.contains(SendFlags::RUN) {
+            true => self.detail.into(),
+            false => 1,
+        }
+    }
+}
+
+/// A send queue's slot.
 #[derive(Default)]
 #[repr(C, align(32))]
 pub(crate) struct SendSlot {
     pub(crate) request: Slot,
-    /// The WQE's [`Opening`](super::wqe::Opening).
-    pub(crate) opening: AtomicU32,
-    /// What a tag list operation did. Other requests leave it alone.
-    pub(crate) list_note: AtomicU32,
+    info: AtomicU64,
+}
+
+impl SendSlot {
+    /// Filling `request` afterwards publishes this.
+    #[inline]
+    pub(crate) fn set_info(&self, info: SendInfo) {
+        // SAFETY: a `SendInfo` is eight bytes with no padding.
+        let bits = unsafe { std::mem::transmute::<SendInfo, u64>(info) };
+        self.info.store(bits, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn info(&self) -> SendInfo {
+        // SAFETY: the bits came from `set_info` or are zeros, and zero is the first `Op`.
+        unsafe { std::mem::transmute::<u64, SendInfo>(self.info.load(Ordering::Relaxed)) }
+    }
 }
 
 pub(crate) fn vacant_slots<T: Default>(count: u32) -> Box<[T]> {

@@ -24,3 +24,12 @@ pub(crate) fn page_size() -> usize {
     // SAFETY: sysconf has no preconditions.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
+
+/// The size of the processor's cache lines, or zero if the C library does not know it.
+#[allow(unsafe_code)]
+pub(crate) fn cache_line() -> usize {
+    /// `_SC_LEVEL1_DCACHE_LINESIZE`, which libc declares only for glibc.
+    const NAME: libc::c_int = 190;
+    // SAFETY: sysconf has no preconditions.
+    unsafe { libc::sysconf(NAME) }.try_into().unwrap_or(0)
+}

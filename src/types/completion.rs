@@ -8,6 +8,7 @@ use super::ids::QpNumber;
 /// What a completion reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[repr(u8)]
 pub enum Op {
     /// A send of any kind.
     Send,
@@ -100,7 +101,9 @@ pub enum Cause {
     )]
     LocalProtection,
     /// Syndrome 0x05. The peer may or may not have seen the request.
-    #[error("flushed: the QP is in the error state, and the first failure on it has the reason")]
+    #[error(
+        "flushed: the QP is in the error state, after a failed request, a drain or a bad access by the peer; its `check_health` says which"
+    )]
     Flushed,
     /// Syndrome 0x06.
     #[error("memory window bind error")]
@@ -177,4 +180,27 @@ impl Cause {
             other => Self::Unknown(other),
         }
     }
+}
+
+/// What put a queue pair in the error state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+#[non_exhaustive]
+pub enum QpFault {
+    /// One of its own requests failed.
+    #[error("one of its requests failed ({0})")]
+    Request(Cause),
+    /// The peer used a wrong key, went out of bounds, or lacked the right to the memory.
+    #[error("the peer made an access that its key, the bounds or the memory's rights do not allow")]
+    PeerAccess,
+    /// The peer asked for an operation that the QP does not allow, or sent a malformed one.
+    #[error(
+        "the peer asked for an operation that the QP's `access` does not allow, or a malformed one"
+    )]
+    PeerRequest,
+    /// A drain, a disconnect or a call to `modify` did, or the drop of its SRQ's `CompletionQueue`.
+    #[error("it was drained or disconnected")]
+    Drained,
+    /// The card did, and gave no other reason.
+    #[error("the card stopped it, and `dmesg` may have the reason")]
+    Card,
 }

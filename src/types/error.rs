@@ -8,7 +8,8 @@ use std::path::PathBuf;
 use nix::errno::Errno;
 
 use super::{
-    BadRemoteSlice, CqNumber, Failure, OutOfBounds, QpState, Refusal, Refused, RejectReason,
+    BadRemoteSlice, CqNumber, Failure, OutOfBounds, PartlyPosted, QpFault, QpNumber, QpState,
+    Refusal, Refused, RejectReason,
 };
 
 /// The result of a control-path call.
@@ -132,6 +133,15 @@ pub enum Error {
     /// A completion queue overran or could not be written, and is dead.
     #[error("CQ {0} has failed: drop it with its queue pairs, and look in `dmesg` for the reason")]
     CqFailed(CqNumber),
+
+    /// A queue pair is in the error state.
+    #[error("QP {queue_pair} has failed: {fault}; drain it and reset it, or drop it")]
+    QpFailed {
+        /// Its number.
+        queue_pair: QpNumber,
+        /// What put it there.
+        fault: QpFault,
+    },
 
     /// A queue refused a post.
     #[error("post refused: {0}")]
@@ -381,6 +391,13 @@ impl From<Error> for io::Error {
 /// The buffer goes back to its pool.
 impl<T> From<Refused<T>> for Error {
     fn from(refused: Refused<T>) -> Self {
+        Self::Refused(refused.reason)
+    }
+}
+
+/// The buffer goes back to its pool.
+impl<T> From<PartlyPosted<T>> for Error {
+    fn from(refused: PartlyPosted<T>) -> Self {
         Self::Refused(refused.reason)
     }
 }

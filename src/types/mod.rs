@@ -59,7 +59,7 @@ mod timers;
 pub use address::{
     AddressAttributes, Gid, GidEntry, GidIndex, GidType, GlobalRoute, Lid, MacAddress,
 };
-pub use completion::{Cause, Failure, Op};
+pub use completion::{Cause, Failure, Op, QpFault};
 pub use device::{
     Capabilities, DeviceInfo, DeviceOptions, EthernetCapabilities, Guid, TagCapabilities, Transport,
 };
@@ -69,7 +69,7 @@ pub use flow::{FlowRule, IpMatch, Masked, PortMatch};
 pub use ids::{CqNumber, LocalKey, QpNumber, RemoteKey, SrqNumber};
 pub use port::{LinkLayer, Mtu, PortInfo, PortNumber, PortState};
 pub use qp::{Access, Psn, QpAttributes, QpFlags, QpState, QpType, QueueKey};
-pub use refusal::{Refusal, Refused};
+pub use refusal::{PartlyPosted, Refusal, Refused};
 pub use reject::RejectReason;
 pub use remote::{BadRemoteSlice, OutOfBounds, RemoteSlice};
 pub use timers::{AckTimeout, RnrRetry, RnrTimer};

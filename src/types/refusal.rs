@@ -87,6 +87,14 @@ pub enum Refusal {
     /// The receiver's frames do not arrive on this completion queue.
     #[error("`poll_frames` needs the receiver of a raw packet QP that receives on this CQ")]
     NoFramesHere,
+    /// The queue may need the CPU to copy a message, and the memory is a device's.
+    #[error(
+        "the CPU cannot write this memory, and the queue may leave small messages for it to copy: turn `scatter_to_cqe` off"
+    )]
+    NotHostMemory,
+    /// A run has no pieces, an empty piece, or not one remote slice for each piece.
+    #[error("a run needs at least one piece, none of them empty, and one remote slice for each")]
+    UnevenRun,
     /// Every entry of the card's tag list is in use.
     #[error("the tag list is full: poll for matches, or remove an entry")]
     TagListFull,
@@ -118,6 +126,57 @@ impl<T> fmt::Display for Refused<T> {
 }
 
 impl<T> std::error::Error for Refused<T> {}
+
+impl<T> Refused<T> {
+    #[inline]
+    pub(crate) fn after(self, posted: usize) -> PartlyPosted<T> {
+        let Self { reason, buffer } = self;
+        PartlyPosted {
+            posted,
+            reason,
+            buffer,
+        }
+    }
+}
+
+/// A call that posts many requests, and was refused one.
+#[non_exhaustive]
+pub struct PartlyPosted<T> {
+    /// How many came before the refused one. The card has them.
+    pub posted: usize,
+    /// Why the queue refused.
+    pub reason: Refusal,
+    /// The refused request's memory, untouched.
+    pub buffer: T,
+}
+
+impl<T> From<PartlyPosted<T>> for Refused<T> {
+    #[inline]
+    fn from(PartlyPosted { reason, buffer, .. }: PartlyPosted<T>) -> Self {
+        Self { reason, buffer }
+    }
+}
+
+impl<T> fmt::Debug for PartlyPosted<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PartlyPosted")
+            .field("posted", &self.posted)
+            .field("reason", &self.reason)
+            .finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Display for PartlyPosted<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "post refused after {} others: {}",
+            self.posted, self.reason
+        )
+    }
+}
+
+impl<T> std::error::Error for PartlyPosted<T> {}
 
 /// Marks the branch that calls it as unlikely.
 #[cold]

@@ -16,10 +16,21 @@ use crate::types::{
     LinkLayer, Mtu, PortInfo, PortNumber, PortState, Result, TagCapabilities, Transport,
 };
 
-/// The Ethernet header, with a VLAN tag, that some cards must find inside the WQE.
-const INLINE_HEADER_BYTES: u8 = 18;
 /// `IB_TM_CAP_RNDV_RC` of the kernel's `ib_verbs.h`.
 const RENDEZVOUS_ON_RC: u32 = 1;
+
+/// How much of a frame a card must find inside the WQE. The longest headers are assumed, options included.
+fn inline_header_bytes(mode: u8) -> u8 {
+    const ETHERNET_WITH_VLAN: u8 = 18;
+    const IP: u8 = 60;
+    const TCP: u8 = 60;
+    match mode {
+        mlx5::inline_mode::NONE => 0,
+        mlx5::inline_mode::IP => ETHERNET_WITH_VLAN + IP,
+        mlx5::inline_mode::TCP_UDP => ETHERNET_WITH_VLAN + IP + TCP,
+        _ => ETHERNET_WITH_VLAN,
+    }
+}
 
 pub(super) fn query_capabilities(
     file: &DeviceFile,
@@ -37,7 +48,6 @@ pub(super) fn query_capabilities(
     let has = |flag| core.device_cap_flags_ex & flag != 0;
     let depth = |depth: u32| depth.try_into().unwrap_or(u8::MAX);
     let firmware = |shift: u32| (base.fw_ver >> shift) as u16;
-    let needs_inline = context.eth_min_inline != mlx5::inline_mode::NONE;
     Ok(Capabilities {
         firmware: [firmware(32), firmware(16), firmware(0)],
         guid: Guid::new(base.node_guid.get()),
@@ -84,7 +94,7 @@ pub(super) fn query_capabilities(
             multi_packet_send: driver.mlx5_ib_support_multi_pkt_send_wqes
                 & mlx5::device::SUPPORT_EMPW
                 != 0,
-            inline_header_bytes: if needs_inline { INLINE_HEADER_BYTES } else { 0 },
+            inline_header_bytes: inline_header_bytes(context.eth_min_inline),
         },
     })
 }

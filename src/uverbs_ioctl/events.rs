@@ -22,8 +22,6 @@ use crate::types::{AsyncEvent, CqNumber, Error, PortNumber, QpNumber, Result, Sr
 
 /// How long the kernel may take to destroy a removed device's objects.
 const TEARDOWN_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long a failed QP may take to let go of its SRQ's receives.
-const LAST_RECEIVE_TIMEOUT: Duration = Duration::from_millis(100);
 /// How many events are kept for a program that checks health but reads none.
 const MAX_UNREAD: usize = 65_536;
 const CQ_ERROR: u32 = 0;
@@ -71,6 +69,8 @@ struct LiveObject {
     overran: bool,
     /// A QP takes no more receives from its SRQ, and has completed those that it had.
     reached_last_receive: bool,
+    /// The event that put a QP in the error state.
+    fault: Option<AsyncEvent>,
 }
 
 impl Events {
@@ -105,6 +105,7 @@ impl Events {
                 number,
                 overran: false,
                 reached_last_receive: false,
+                fault: None,
             },
         );
     }
@@ -134,12 +135,21 @@ impl Events {
             },
             Err(errno) => return Err(Error::kernel("read an asynchronous event", errno)),
         };
-        tracing::debug!(event = ?decode(raw, state), "asynchronous event");
+        let event = decode(raw, state);
+        tracing::debug!(?event, "asynchronous event");
         self.fatal
             .fetch_or(raw.event_type == DEVICE_FATAL, Ordering::AcqRel);
         if let Some(object) = state.objects.get_mut(&UserHandle(raw.element)) {
             object.overran |= raw.event_type == CQ_ERROR;
             object.reached_last_receive |= raw.event_type == LAST_RECEIVE;
+            if let Some(
+                AsyncEvent::QpFatal(_)
+                | AsyncEvent::QpRequestError(_)
+                | AsyncEvent::QpAccessError(_),
+            ) = event
+            {
+                object.fault = object.fault.or(event);
+            }
         }
         if matches!(raw.event_type, DEVICE_FATAL | CQ_ERROR) {
             self.alarm.raise();
@@ -158,7 +168,7 @@ impl Events {
     }
 
     /// Whether a QP's last-receive event has been read since the last call. It is used up.
-    fn take_last_receive(&self, user_handle: UserHandle) -> bool {
+    pub(super) fn take_last_receive(&self, user_handle: UserHandle) -> bool {
         let state = &mut *self.lock();
         let reached = (state.objects.get_mut(&user_handle))
             .is_some_and(|qp| mem::take(&mut qp.reached_last_receive));
@@ -169,6 +179,15 @@ impl Events {
             self.take_aside(state, index);
         }
         reached
+    }
+
+    /// Gives `change` the event that put a QP in the error state, if one has been read.
+    pub(super) fn with_fault<T: Default>(
+        &self,
+        qp: UserHandle,
+        change: impl FnOnce(&mut Option<AsyncEvent>) -> T,
+    ) -> T {
+        (self.lock().objects.get_mut(&qp)).map_or_else(T::default, |qp| change(&mut qp.fault))
     }
 
     fn take_aside(&self, state: &mut State, index: usize) -> Option<verbs::AsyncEvent> {
@@ -301,18 +320,6 @@ impl Context {
     /// Whether a fatal event has been read. It makes no system call.
     pub(crate) fn has_failed(&self) -> bool {
         self.events.fatal.load(Ordering::Acquire)
-    }
-
-    /// Waits, briefly, for a failed QP's last-receive event.
-    pub(super) fn await_last_receive(&self, qp: UserHandle) {
-        let deadline = Instant::now() + LAST_RECEIVE_TIMEOUT;
-        while self.check_health(drop).is_ok()
-            && !self.events.take_last_receive(qp)
-            && Instant::now() < deadline
-        {
-            // Another thread may take the event, so look again soon. An interruption does no harm.
-            let _ = poll(&mut [PollFd::new(self.async_fd(), PollFlags::POLLIN)], 1u8);
-        }
     }
 
     /// Waits until the kernel has destroyed a removed device's objects, and says whether it has.

@@ -15,7 +15,7 @@ use super::command::{Command, Ioctl};
 use super::context::Context;
 use super::events::UserHandle;
 use super::seam::DeviceFile;
-use crate::types::{Error, Result, Transport};
+use crate::types::{AsyncEvent, Error, Result, Transport};
 
 /// The kinds of [`Object`].
 pub(crate) mod kind {
@@ -201,10 +201,20 @@ impl<K: Kind> Object<K> {
 }
 
 impl Object<kind::Qp> {
-    pub(super) fn await_last_receive(&self) {
-        if let Some(user_handle) = self.user_handle {
-            self.context.await_last_receive(user_handle);
-        }
+    /// Whether its last-receive event has come since the last call, or never will. It does not wait.
+    pub(super) fn has_reached_last_receive(&self) -> bool {
+        let context = &self.context;
+        context.check_health(drop).is_err()
+            || self
+                .user_handle
+                .is_none_or(|it| context.events.take_last_receive(it))
+    }
+
+    pub(super) fn with_fault<T: Default>(
+        &self,
+        change: impl FnOnce(&mut Option<AsyncEvent>) -> T,
+    ) -> T {
+        (self.user_handle).map_or_else(T::default, |it| self.context.events.with_fault(it, change))
     }
 }
 

@@ -9,8 +9,8 @@ use super::abi::verbs::command;
 use super::command::Command;
 use super::qp::KernelQp;
 use crate::types::{
-    Access, AckTimeout, AddressAttributes, Error, Mtu, PortNumber, Psn, QpAttributes, QpNumber,
-    QpState, QpType, QueueKey, Result, RnrRetry, RnrTimer,
+    Access, AckTimeout, AddressAttributes, AsyncEvent, Error, Mtu, PortNumber, Psn, QpAttributes,
+    QpNumber, QpState, QpType, QueueKey, Result, RnrRetry, RnrTimer,
 };
 
 const MODIFY: &str = "modify a QP";
@@ -218,19 +218,34 @@ impl KernelQp {
         result
     }
 
-    /// Has a QP on an SRQ complete the receive that it is filling. RESET writes no CQE for that
-    /// one, and the SRQ would never get it back.
-    pub(crate) fn leave_srq(&self) {
-        let has_run = self.steps_taken.load(Ordering::Relaxed) >= steps_to(QpState::ReadyToReceive);
+    /// Moves a QP on an SRQ to the error state, in which it completes the receive that it is filling.
+    /// It says whether to wait until it [has left](Self::has_left_srq).
+    pub(crate) fn leave_srq(&self) -> bool {
+        let steps_taken = self.steps_taken.load(Ordering::Relaxed);
+        // Any of a target's handles may have connected it.
+        let may_have_run = steps_taken >= steps_to(QpState::ReadyToReceive)
+            || self.qp_type == QpType::XrcTarget && self.state().is_ok_and(|it| steps_to(it) > 1);
         // A datagram is one packet, so it is never left half way.
-        if self.qp_type == QpType::Rc
-            && has_run
+        may_have_run
             && self
                 .modify(&QpAttributes::for_state(QpState::Error))
                 .is_ok()
-        {
-            self.object.await_last_receive();
-        }
+            && self.qp_type != QpType::Ud
+    }
+
+    pub(crate) fn has_left_srq(&self) -> bool {
+        self.object.has_reached_last_receive()
+    }
+
+    /// The event that put it in the error state, if one has been read.
+    pub(crate) fn fault(&self) -> Option<AsyncEvent> {
+        self.object.with_fault(|fault| *fault)
+    }
+
+    pub(crate) fn forget_fault(&self) {
+        // An event that is still with the kernel is an old one too. A dead device shows elsewhere.
+        let _ = self.context().check_health(drop);
+        self.object.with_fault(Option::take);
     }
 
     fn check_ranges(&self, attributes: &QpAttributes) -> Result<()> {

@@ -10,7 +10,6 @@ use std::time::Duration;
 use memmap2::MmapRaw;
 
 use crate::mlx5::completion::Completion;
-use crate::mlx5::cqe::Remark;
 use crate::types::{Error, Result};
 use crate::verbs::Device;
 use crate::verbs::conversion::{Converter, Scale};
@@ -76,8 +75,7 @@ impl Completion {
     /// the card writes nothing for it: make it [`signalled`](crate::Request::signalled).
     #[inline(always)]
     pub fn timestamp(&self) -> Option<Timestamp> {
-        (self.is_ok() && self.remark != Remark::UNSIGNALLED)
-            .then(|| Timestamp(self.cqe.timestamp()))
+        self.ticks().map(Timestamp)
     }
 }
 

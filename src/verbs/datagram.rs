@@ -3,24 +3,11 @@
 use std::net::Ipv4Addr;
 
 use zerocopy::FromBytes;
-use zerocopy::big_endian::{U16, U32};
+use zerocopy::big_endian::U32;
 
 use crate::mlx5::completion::Completion;
+use crate::mlx5::cqe::PacketFields;
 use crate::types::{Gid, GidType, Lid, LinkLayer, Op, QpNumber};
-
-/// The first half of a CQE, which describes the packet.
-#[derive(Clone, Copy, Debug, FromBytes)]
-#[repr(C)]
-struct Packet {
-    _reserved: [u8; 17],
-    path_bits: u8,
-    _unused: [u8; 4],
-    lid: U16,
-    flags_and_qp: U32,
-    _offloads: u8,
-    header_types: u8,
-    vlan: U16,
-}
 
 /// A global route header, or the IPv6 header of the same shape.
 #[derive(FromBytes)]
@@ -50,7 +37,7 @@ struct Ipv4Room {
 /// A message that a UD queue pair received. It borrows the receive's memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Datagram<'a> {
-    packet: Packet,
+    packet: PacketFields,
     header: &'a [u8; Datagram::HEADER_BYTES],
     payload: &'a [u8],
 }
@@ -106,7 +93,7 @@ impl Completion {
         let received = &received[..received.len().min(self.byte_len())];
         let (header, payload) = received.split_first_chunk()?;
         (self.op() == Op::Receive).then(|| Datagram {
-            packet: zerocopy::transmute!(self.cqe.head),
+            packet: self.packet(),
             header,
             payload,
         })
@@ -134,8 +121,8 @@ impl<'a> Datagram<'a> {
     pub fn source(&self, link: LinkLayer) -> DatagramSource {
         const HAS_GRH: u32 = 3 << 28;
         const HAS_VLAN: u8 = 1;
-        let Packet {
-            lid,
+        let PacketFields {
+            source_lid: lid,
             path_bits,
             flags_and_qp,
             header_types,

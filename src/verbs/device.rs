@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Weak};
 
 use super::registers::Registers;
-use super::routes::Routes;
+use super::user_indices::UserIndices;
 use crate::types::{
     AsyncEvent, Capabilities, DeviceInfo, DeviceOptions, GidEntry, PortInfo, PortNumber, Result,
 };
@@ -14,7 +14,7 @@ use crate::uverbs_ioctl::{self, Context, Handle, Object, kind};
 struct Shared {
     context: Arc<Context>,
     registers: Arc<Registers>,
-    routes: Arc<Routes>,
+    user_indices: Arc<UserIndices>,
 }
 
 /// An open ConnectX card. Clones are handles to the same one, and everything made from it keeps it open.
@@ -58,7 +58,7 @@ impl Device {
         Ok(Self(Arc::new(Shared {
             context,
             registers,
-            routes: Arc::new(Routes::new()?),
+            user_indices: Arc::new(UserIndices::new()?),
         })))
     }
 
@@ -74,8 +74,8 @@ impl Device {
         &self.0.registers
     }
 
-    pub(super) fn routes(&self) -> &Arc<Routes> {
-        &self.0.routes
+    pub(super) fn user_indices(&self) -> &Arc<UserIndices> {
+        &self.0.user_indices
     }
 
     /// Its name, identity and place in the machine.

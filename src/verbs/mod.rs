@@ -6,15 +6,16 @@ pub(crate) mod connect;
 mod conversion;
 pub mod cq;
 mod datagram;
+mod departures;
 mod device;
 mod endpoint;
 mod gid;
 pub mod memory;
 pub mod qp;
-mod queue_memory;
+pub(crate) mod queue_memory;
 mod registers;
-mod routes;
 pub mod srq;
+mod user_indices;
 pub(crate) mod waiting;
 mod xrc;
 

@@ -1,64 +1,77 @@
-//! Everything of a queue pair that the card or a poller can reach.
+//! Everything of a send queue and a receive queue that the card or a poller can reach.
+//!
+//! Either may be absent, and no QP need own them: an XRC SRQ has only the user index.
 
 #![allow(unsafe_code)]
 
+use std::collections::VecDeque;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::cq::Reservation;
-use super::routes::RouteLease;
+use super::Device;
+use super::cq::{CqHandle, Reservation};
 use super::srq::Feed;
-use crate::mlx5::cqe::Remark;
-use crate::mlx5::doorbell::{Doorbell, Gate, Record, Register};
-use crate::mlx5::receive_ring::ReceiveRing;
-use crate::mlx5::request::Class;
-use crate::mlx5::route::{Mode, ReceiveView, Route, RouteIndex, SendView};
-use crate::mlx5::send_ring::{Cursor, SendParts, SendRing};
+use super::user_indices::LentIndex;
+use crate::mlx5::completion::Completion;
+use crate::mlx5::cq::{abandon_receives, abandon_sends};
+use crate::mlx5::cqe::RawQp;
+use crate::mlx5::doorbell::{Doorbell, DoorbellRecord, Register};
+use crate::mlx5::ring::Ring;
+use crate::mlx5::rq::{Backlog, ReceiveQueue, ReceiveRing};
 use crate::mlx5::slot::{SendSlot, Slot, vacant_slots};
+use crate::mlx5::sq::{Cursor, SendQueue, SendRing, SendRules};
+use crate::mlx5::user_index::{
+    Mode, PollerKey, ReceiveKind, ReceiveView, SharedState, TableEntry, UserIndex,
+};
 use crate::mlx5::wqe::{ReceiveGeometry, SendGeometry};
 use crate::os::mapping::RingMemory;
 use crate::types::{QpNumber, Result};
 use crate::uverbs_ioctl::QpRings;
-use crate::verbs::cq::CqHandle;
 
 /// Where a queue's receives come from.
-pub(super) enum Receives {
-    Own(ReceiveGeometry),
+pub(crate) enum Receives {
+    Own {
+        geometry: ReceiveGeometry,
+        scatter_to_cqe: bool,
+    },
     Shared(Arc<Feed>),
 }
 
 /// What a [`QueueMemory`] is made from.
-pub(super) struct QueuePlan<'a> {
-    pub(super) operation: &'static str,
-    pub(super) send: SendGeometry,
-    pub(super) send_mode: Mode,
-    pub(super) send_cq: &'a CqHandle,
-    pub(super) receives: Receives,
-    pub(super) receive_cq: &'a CqHandle,
-    /// The kernel pins this type's send ring by itself, so it starts on a page.
-    pub(super) send_ring_apart: bool,
+pub(crate) struct QueuePlan<'a> {
+    pub(crate) operation: &'static str,
+    pub(crate) send: SendGeometry,
+    pub(crate) send_mode: Mode,
+    pub(crate) send_cq: &'a CqHandle,
+    pub(crate) receives: Receives,
+    pub(crate) receive_cq: &'a CqHandle,
+    /// The kernel pins this transport's send ring by itself, so it starts on a page.
+    pub(crate) send_ring_apart: bool,
 }
 
-/// A queue's rings, slots, route and room in its CQs.
+/// The queues' rings, slots, user index and room in their CQs.
 ///
 /// It is dropped only once the card has let go and the pollers have passed its last CQE. That gives
 /// back the memory of the requests that are still in its slots.
 pub(crate) struct QueueMemory {
-    /// First, so that the route closes before what it points to is freed.
-    route: RouteLease,
+    /// First, so that the table entry closes before what it points to is freed.
+    index: LentIndex,
     rings: RingMemory,
     send_offset: usize,
-    pub(super) send: SendGeometry,
+    send: SendGeometry,
     pub(super) receive: ReceiveGeometry,
+    scatter_to_cqe: bool,
     send_slots: Box<[SendSlot]>,
     receive_slots: Box<[Slot]>,
-    pub(super) gate: Gate,
-    pub(super) feed: Option<Arc<Feed>>,
-    _reservations: [Reservation; 2],
+    backlog: Backlog,
+    feed: Option<Arc<Feed>>,
+    /// For the send queue and the receive queue.
+    pollers: [PollerKey; 2],
+    reservations: [Reservation; 2],
 }
 
 impl QueueMemory {
-    pub(super) fn new(device: &crate::Device, plan: QueuePlan<'_>) -> Result<Arc<Self>> {
+    pub(crate) fn new(device: &Device, plan: QueuePlan<'_>) -> Result<Arc<Self>> {
         const LARGEST_PAGE: usize = 64 << 10;
         let QueuePlan {
             operation,
@@ -67,138 +80,194 @@ impl QueueMemory {
             receive_cq,
             ..
         } = plan;
-        let (receive, feed) = match plan.receives {
-            Receives::Own(geometry) => (geometry, None),
-            Receives::Shared(feed) => (ReceiveGeometry::default(), Some(feed)),
+        let (receive, scatter_to_cqe, feed) = match plan.receives {
+            Receives::Own {
+                geometry,
+                scatter_to_cqe,
+            } => (geometry, scatter_to_cqe, None),
+            Receives::Shared(feed) => (ReceiveGeometry::default(), false, Some(feed)),
         };
         // An error flushes unsignalled requests too, so every request is budgeted a CQE.
         let reservations = [
             send_cq.reserve(operation, device, send.depth)?,
             receive_cq.reserve(operation, device, receive.entries)?,
         ];
-        let send_offset = receive.bytes().next_multiple_of(if plan.send_ring_apart {
+        let alignment = if plan.send_ring_apart {
             LARGEST_PAGE
         } else {
             1
-        });
+        };
+        let send_offset = receive.bytes().next_multiple_of(alignment);
         let memory = Arc::new(Self {
-            route: device.routes().lend(operation)?,
+            index: device.user_indices().lend(operation)?,
             rings: RingMemory::new(operation, send_offset + send.bytes())?,
             send_offset,
             send,
             receive,
+            scatter_to_cqe,
             send_slots: vacant_slots(send.slots()),
             receive_slots: vacant_slots(receive.entries.max(1)),
-            gate: Gate::default(),
+            backlog: Backlog::new(receive.entries, receive.max_segments()),
             feed,
-            _reservations: reservations,
+            pollers: [send_cq.key(), receive_cq.key()],
+            reservations,
         });
         let (mode, view) = match &memory.feed {
-            Some(feed) => feed.route(),
-            None => (Mode::Private, memory.receive_view()),
+            Some(feed) => feed.view(),
+            None => (Mode::Plain, memory.receive_view(ReceiveKind::Private)),
         };
-        // SAFETY: the route is new, and closes before the memory or the feed is freed.
+        // SAFETY: the entry is closed, and closes again before the memory or the feed is freed (rule 5).
         unsafe {
-            memory
-                .route()
-                .send
-                .open(send_cq.key(), plan.send_mode, memory.send_view());
-            memory.route().receive.open(receive_cq.key(), mode, view);
+            (memory.entry().send).open(send_cq.key(), plan.send_mode, memory.send_slots());
+            memory.entry().receive.open(receive_cq.key(), mode, view);
         }
         Ok(memory)
     }
 
-    pub(super) fn route(&self) -> &Route {
-        self.route.get()
+    pub(crate) fn entry(&self) -> &TableEntry {
+        self.index.entry()
     }
 
-    pub(super) fn route_index(&self) -> RouteIndex {
-        self.route.index()
+    pub(crate) fn user_index(&self) -> UserIndex {
+        self.index.index
     }
 
-    fn send_view(&self) -> SendView {
-        SendView {
-            slots: Some(NonNull::from(&*self.send_slots).cast()),
-            slot_mask: self.send_slots.len() as u64 - 1,
+    pub(crate) fn state(&self) -> &SharedState {
+        &self.entry().send.state
+    }
+
+    fn send_slots(&self) -> Ring<SendSlot> {
+        // SAFETY: whatever holds the result keeps this memory (rule 1).
+        unsafe { Ring::over(&self.send_slots) }
+    }
+
+    fn receive_queue(&self) -> ReceiveQueue {
+        // SAFETY: both were made for the geometry, and whatever holds the result keeps them (rule 1).
+        unsafe {
+            let slots = Ring::over(&self.receive_slots);
+            ReceiveQueue::new(self.rings.at(0), slots, self.receive, self.scatter_to_cqe)
         }
     }
 
-    pub(super) fn receive_view(&self) -> ReceiveView {
+    fn receive_view(&self, kind: ReceiveKind) -> ReceiveView {
         ReceiveView {
-            slots: Some(NonNull::from(&*self.receive_slots).cast()),
-            slot_mask: self.receive_slots.len() as u32 - 1,
-            ring: Some(self.rings.at(0)),
-            geometry: self.receive,
-            ..ReceiveView::default()
+            queue: self.receive_queue(),
+            kind,
+            backlog: NonNull::from(&self.backlog),
         }
     }
 
-    /// Has every receive's completion carry `remark`, which needs the QP's number.
+    /// Makes the receives those of a raw packet QP, whose number is known only once it exists.
     ///
     /// # Safety
-    /// The queue has its own receives, which complete on `cq`, and none has been posted.
-    pub(super) unsafe fn remark_receives(&self, cq: &CqHandle, remark: Remark) {
-        let side = &self.route().receive;
-        let view = ReceiveView {
-            remark,
-            ..self.receive_view()
-        };
+    /// The queue has its own receives, and none has been posted.
+    pub(crate) unsafe fn receive_frames(&self, qp: RawQp) {
+        let side = &self.entry().receive;
         side.close();
-        // SAFETY: no CQE names the side yet, and it closes before the memory is freed.
-        unsafe { side.open(cq.key(), Mode::Private, view) };
+        // SAFETY: no CQE names the side yet, and it closes before the memory is freed (rule 5).
+        unsafe {
+            side.open(
+                self.pollers[1],
+                Mode::Plain,
+                self.receive_view(ReceiveKind::Frames(qp)),
+            )
+        };
     }
 
-    pub(super) fn kernel_rings(&self) -> QpRings {
+    pub(crate) fn kernel_rings(&self) -> QpRings {
         QpRings {
             receive: self.rings.at(0).as_ptr(),
             receive_entries: self.receive.entries,
-            receive_stride: 1 << self.receive.stride_shift,
+            receive_stride: self.receive.stride().max(1) as u32,
             send: self.rings.at(self.send_offset).as_ptr(),
-            send_blocks: self.send.blocks,
+            send_blocks: self.send.wqebbs,
             record: self.rings.record(0).as_ptr(),
         }
     }
 
     /// # Safety
-    /// This is called once. The memory and the register's lease outlive the ring.
-    pub(super) unsafe fn send_ring(
+    /// This is called once (rule 2). The memory and the register's lease outlive the ring (rule 1).
+    pub(crate) unsafe fn send_ring(
         &self,
         number: QpNumber,
         register: Register,
-        classes: &'static [Class],
-        signal_all: bool,
+        rules: SendRules,
     ) -> SendRing {
-        // SAFETY: the caller's promise.
+        // SAFETY: the parts were made for the geometry, and this is their one poster.
         unsafe {
-            SendRing::new(SendParts {
-                ring: self.rings.at(self.send_offset),
-                geometry: self.send,
-                view: self.send_view(),
-                tail: NonNull::from(&self.route().send.tail),
-                gate: NonNull::from(&self.gate),
-                doorbell: Doorbell::new(
-                    Record::new(self.rings.record(Record::SEND_OFFSET)),
-                    register,
-                ),
-                number,
-                classes,
-                signal_all,
-                start: Cursor::default(),
-            })
+            let wqes = Ring::new(
+                self.rings.at(self.send_offset).cast(),
+                self.send.wqebbs as usize,
+            );
+            let side = &self.entry().send;
+            let queue = SendQueue::new(wqes, self.send_slots(), side, self.send, number, rules);
+            let record = DoorbellRecord::new(self.rings.record(DoorbellRecord::SEND_OFFSET));
+            SendRing::new(queue, Doorbell::new(record, register, 0), Cursor::default())
         }
     }
 
     /// # Safety
-    /// This is called once, and the memory outlives the ring.
-    pub(super) unsafe fn receive_ring(&self) -> ReceiveRing {
-        // SAFETY: the caller's promise.
+    /// This is called once (rule 2), and the memory outlives the ring (rule 1).
+    pub(crate) unsafe fn receive_ring(&self) -> ReceiveRing {
+        // SAFETY: the parts are one queue's, and this is its one poster.
         unsafe {
+            let (record, backlog) = (DoorbellRecord::new(self.rings.record(0)), &self.backlog);
             ReceiveRing::new(
-                self.receive_view(),
-                Record::new(self.rings.record(0)),
-                NonNull::from(&self.gate),
+                self.receive_queue(),
+                record,
+                self.state(),
+                (self.pollers[1], backlog),
                 0,
             )
         }
+    }
+
+    /// Fails the requests that would have completed on the CQ with that key.
+    ///
+    /// # Safety
+    /// The caller is that CQ's poller, the card has let go of the queues, and no CQE there names them.
+    pub(crate) unsafe fn abandon(
+        &self,
+        number: QpNumber,
+        cq: PollerKey,
+        out: &mut VecDeque<Completion>,
+    ) {
+        let entry = self.entry();
+        // SAFETY: the caller polls each side that is that CQ's (rule 3).
+        unsafe {
+            if self.pollers[0] == cq {
+                abandon_sends(&entry.send, self.send_slots(), number, out);
+            }
+            if self.pollers[1] == cq {
+                abandon_receives(
+                    &self.receive_queue(),
+                    None,
+                    (number, entry.receive.context()),
+                    out,
+                );
+            }
+        }
+    }
+
+    /// Has the pollers skip the queues' CQEs. What they took from an SRQ belongs to that queue, and
+    /// still completes.
+    pub(crate) fn retire(&self) {
+        self.entry().send.side.retire(self.pollers[0]);
+        if self.feed.is_none() {
+            self.entry().receive.retire(self.pollers[1]);
+        }
+    }
+
+    /// Has each CQ keep `remains`, which holds this memory, until its poller has passed the queues'
+    /// last CQE. The card has let go of them.
+    pub(crate) fn park(&self, cqs: [&CqHandle; 2], remains: &Arc<impl Send + Sync + 'static>) {
+        for (cq, reservation) in cqs.into_iter().zip(&self.reservations) {
+            cq.park(
+                Some((self.user_index(), reservation)),
+                Arc::clone(remains) as _,
+            );
+        }
+        // Only now, since freeing may drop a caller's memory, and that may panic.
+        cqs.into_iter().for_each(CqHandle::free_parked);
     }
 }

@@ -1,11 +1,15 @@
 //! XRC domains and their target queue pairs.
 
+use std::collections::HashMap;
+use std::fmt;
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
+use crate::os::lock;
 use crate::types::{Error, QpNumber, QpType, Result};
 use crate::uverbs_ioctl::{Handle, KernelQp, Object, XrcdSource, kind};
-use crate::verbs::qp::{QpHandle, QpOptions};
+use crate::verbs::departures::Departures;
+use crate::verbs::qp::{QpHandle, QpOptions, WeakQp, XrcRole, XrcTarget};
 use crate::verbs::{ConnectOptions, Device};
 
 /// Whether a shared [`XrcDomain`] must be new, must exist, or may be either.
@@ -21,8 +25,28 @@ pub enum XrcOpen {
 
 /// The XRC targets and shared receive queues that belong together: a message to any target may name
 /// any of the queues. Clones are handles to the same one.
-#[derive(Clone, Debug)]
-pub struct XrcDomain(Arc<(Object<kind::Xrcd>, Device)>);
+#[doc(alias = "ibv_xrcd")]
+#[derive(Clone)]
+pub struct XrcDomain {
+    /// These keep `shared`, so they cannot be a part of it.
+    departures: Arc<Departures>,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    kernel: Object<kind::Xrcd>,
+    device: Device,
+    /// The targets of a private domain, all of whose handles are in this process.
+    targets: Option<Mutex<HashMap<QpNumber, WeakQp>>>,
+}
+
+impl fmt::Debug for XrcDomain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("XrcDomain")
+            .field(&self.shared.kernel)
+            .finish()
+    }
+}
 
 impl Device {
     /// Creates an XRC domain that no other process can open.
@@ -31,6 +55,7 @@ impl Device {
     }
 
     /// Opens the XRC domain that is tied to the inode of `file`, which processes can so share.
+    #[doc(alias = "ibv_open_xrcd")]
     pub fn open_xrc_domain(&self, file: impl AsFd, mode: XrcOpen) -> Result<XrcDomain> {
         let source = match mode {
             XrcOpen::OpenOrCreate => XrcdSource::OpenOrCreate,
@@ -43,19 +68,29 @@ impl Device {
 
 impl XrcDomain {
     fn new(device: &Device, source: XrcdSource<'_>) -> Result<Self> {
-        Ok(Self(Arc::new((
-            device.context().open_xrcd(source)?,
-            device.clone(),
-        ))))
+        let shared = Shared {
+            targets: matches!(source, XrcdSource::Private).then(Mutex::default),
+            kernel: device.context().open_xrcd(source)?,
+            device: device.clone(),
+        };
+        Ok(Self {
+            departures: Arc::default(),
+            shared: Arc::new(shared),
+        })
+    }
+
+    /// Where a dropped target waits, and what it has to keep meanwhile.
+    pub(super) fn departures(&self) -> (&Arc<Departures>, Arc<dyn Send + Sync>) {
+        (&self.departures, Arc::clone(&self.shared) as _)
     }
 
     /// The device that it belongs to.
     pub fn device(&self) -> &Device {
-        &self.0.1
+        &self.shared.device
     }
 
     pub(super) fn handle(&self) -> Handle<kind::Xrcd> {
-        self.0.0.handle()
+        self.shared.kernel.handle()
     }
 
     pub(super) fn check_device(&self, operation: &'static str, device: &Device) -> Result<()> {
@@ -72,26 +107,46 @@ impl XrcDomain {
     /// Creates the receiving end of an XRC connection, in INIT. It lives until the last handle to it
     /// goes, in any process.
     pub fn create_target(&self, connection: &ConnectOptions) -> Result<QpHandle> {
-        let target = self.target(
-            self.device().context().create_xrc_target(self.handle())?,
-            connection,
-        );
+        self.departures.glance();
+        let kernel = self.device().context().create_xrc_target(self.handle())?;
+        let Some(targets) = &self.shared.targets else {
+            let target = self.target(kernel, connection, XrcRole::Shared);
+            return target.initialise().map(|()| target);
+        };
+        let target = self.target(kernel, connection, XrcRole::Creator);
+        let mut targets = lock(targets);
+        if targets.len() == targets.capacity() {
+            targets.retain(|_, it| it.is_alive());
+        }
+        targets.insert(target.number(), target.downgrade());
+        drop(targets);
         target.initialise()?;
         Ok(target)
     }
 
     /// Opens a target that this or another process created in this domain. `connection` is used only
     /// if this handle is the one to connect it. The kernel sends an opened handle no events.
+    #[doc(alias = "ibv_open_qp")]
     pub fn open_target(&self, number: QpNumber, connection: &ConnectOptions) -> Result<QpHandle> {
-        Ok(self.target(
-            self.device()
-                .context()
-                .open_xrc_target(self.handle(), number)?,
-            connection,
-        ))
+        let kernel = self
+            .device()
+            .context()
+            .open_xrc_target(self.handle(), number)?;
+        let role = match &self.shared.targets {
+            None => XrcRole::Shared,
+            Some(targets) => {
+                let creator = lock(targets).get(&number).and_then(WeakQp::upgrade);
+                let dropped =
+                    || Error::invalid("open an XRC target", "the target", "has been dropped");
+                XrcRole::Opened {
+                    _creator: creator.ok_or_else(dropped)?,
+                }
+            }
+        };
+        Ok(self.target(kernel, connection, role))
     }
 
-    fn target(&self, kernel: KernelQp, connection: &ConnectOptions) -> QpHandle {
+    fn target(&self, kernel: KernelQp, connection: &ConnectOptions, role: XrcRole) -> QpHandle {
         let options = QpOptions::new(QpType::XrcTarget).connection(connection.clone());
         let ringless = options
             .send_depth(0)
@@ -102,7 +157,10 @@ impl XrcDomain {
         QpHandle::xrc_target(
             kernel,
             ringless.blueflame(false).scatter_to_cqe(false),
-            self.clone(),
+            XrcTarget {
+                domain: self.clone(),
+                role,
+            },
         )
     }
 }

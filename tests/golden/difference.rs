@@ -14,9 +14,12 @@ pub enum Difference {
     /// A sync without a count does nothing, so the driver has no way to post one.
     SyncCarriesCount,
     /// libmlx5 makes room in each slot for memory-window requests, which the driver does not have,
-    /// and for inline data on atomics, which cannot have any. The driver's ring is never larger, it
+    /// and for inline data on atomics, which cannot have any. The driver's places are never larger, it
     /// grants what its own slots hold, and it takes some sizes that libmlx5 refuses.
     TighterSendRing,
+    /// A send ring has a place more than its depth, for a flush's no-op. That doubles a ring which
+    /// was exactly full.
+    SparePlace,
     /// A send queue or an SRQ takes as many requests as were asked for, and not as many as its ring
     /// could hold, since each is budgeted a place in the CQ.
     ExactDepth,

@@ -81,6 +81,7 @@ fn cq_arm() {
 fn qp_sizes() {
     let listed = [
         TighterSendRing,
+        SparePlace,
         ExactDepth,
         SegmentsWithinDeviceLimit,
         WqeWithinSizeField,

@@ -38,7 +38,9 @@ pub fn queue_pair(case: &Value) -> Result<Vec<Difference>> {
         .receive_segments(segments)
         .max_inline(case.number("max_inline"));
     let bench = Bench::new(Fabric::null(), case, 4 * depth + 4)?;
-    let max_segments = bench.pd.device().capabilities().max_segments;
+    // XRC's own segment takes the place of one in the 512 bytes of a read.
+    let max_segments = bench.pd.device().capabilities().max_segments
+        - u32::from(case.qp_type() == QpType::XrcInitiator);
     let refused_by_libmlx5 = case.get("errno").is_some();
     let created = bench.pd.create_qp(&options, &bench.cq, &bench.cq);
     let Some((blocks, room)) = tight_ring(&options).filter(|_| segments <= max_segments) else {
@@ -57,7 +59,10 @@ pub fn queue_pair(case: &Value) -> Result<Vec<Difference>> {
     let qp = created?;
     let (granted, memory) = (qp.options(), bench.card.qps()[0]);
     let send_ring = memory.send_ring.expect("a send ring");
-    ensure!(send_ring.entries as u32 == blocks && granted.send_depth == depth);
+    // A tight ring that is full to its end is doubled, for the spare place.
+    let is_doubled = send_ring.entries as u32 == 2 * blocks;
+    ensure!(!is_doubled || depth >= 8 && depth.is_power_of_two());
+    ensure!((send_ring.entries as u32 == blocks || is_doubled) && granted.send_depth == depth);
     ensure!(granted.max_inline == room - 4 && granted.send_segments == max_segments.min(room / 16));
     if refused_by_libmlx5 {
         return Ok(vec![Difference::TighterSendRing]);
@@ -83,6 +88,7 @@ pub fn queue_pair(case: &Value) -> Result<Vec<Difference>> {
         && granted.max_inline == theirs.number("max_inline_data");
     Ok([
         (!same_ring).then_some(Difference::TighterSendRing),
+        is_doubled.then_some(Difference::SparePlace),
         (depth != theirs.number("max_send_wr")).then_some(Difference::ExactDepth),
     ]
     .into_iter()

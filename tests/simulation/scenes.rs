@@ -27,23 +27,19 @@ fn a_stopped_srq_counts_no_receives_and_ends_a_loop_that_posts_them_again() -> R
 }
 
 #[test]
-fn a_cq_without_its_poller_refuses_queues_before_they_overrun_it() -> Result<()> {
+fn a_cq_without_its_poller_is_never_overrun_by_queues_that_come_and_go() -> Result<()> {
     let fabric = Fabric::stepped(0);
     let device = Device::open_sim(&fabric.add_card(Profile::infiniband()))?;
     let (pd, cq) = (device.create_pd()?, device.create_cq(31)?.handle());
     let options = QpOptions::default().send_depth(1).receive_depth(16);
     let mut pool = pd.create_pool(16, 64)?;
-    let refusal = (0..8).find_map(|_| {
-        let used = pd.create_qp(&options, &cq, &cq).and_then(|mut qp| {
-            qp.receiver().fill(0, &mut pool)?;
-            qp.drain()?;
-            fabric.run_until_idle();
-            Ok(())
-        });
-        used.err().map(|error| error.to_string())
-    });
+    for _ in 0..20 {
+        let mut qp = pd.create_qp(&options, &cq, &cq)?;
+        assert_eq!(qp.receiver().fill(0, &mut pool)?, 16);
+        qp.drain()?;
+        fabric.run_until_idle();
+    }
     assert_eq!(fabric.violations(), []);
-    assert!(refusal.is_some_and(|it| it.contains("nobody can poll")));
     Ok(())
 }
 

@@ -77,7 +77,7 @@ impl CardCq {
         let entry = (self.produced % self.entries) as usize;
         cqe[63] |= (self.produced / self.entries % 2) as u8;
         // SAFETY: the entry is inside the ring.
-        unsafe { shim::ring_write(self.ring.at(entry * 64), cqe) };
+        unsafe { shim::ring_write(self.ring.at(entry * 64).cast(), cqe) };
         self.ring.owner(entry).store(cqe[63], Ordering::Release);
         self.produced = self.produced.wrapping_add(1);
     }

@@ -4,7 +4,7 @@ use super::{CardCq, CqeImage, address_in, field};
 use crate::explore::until;
 use crate::shim::{Delivery, Memory, Ordering, Uar, card_read};
 
-/// A WQE as the card fetched it, in whole blocks.
+/// A WQE as the card fetched it, in whole WQEBBs.
 #[derive(Clone, Debug)]
 pub(crate) struct Wqe(pub(super) Vec<u8>);
 
@@ -36,7 +36,7 @@ impl Wqe {
 pub(crate) struct CardSendQueue {
     ring: &'static Memory,
     record: &'static Memory,
-    blocks: u16,
+    wqebbs: u16,
     pub(super) user_index: u32,
     next: u16,
     /// The record as the card last read it.
@@ -48,14 +48,14 @@ impl CardSendQueue {
     pub(crate) fn new(
         ring: &'static Memory,
         record: &'static Memory,
-        blocks: u16,
+        wqebbs: u16,
         user_index: u32,
         start: u16,
     ) -> Self {
         Self {
             ring,
             record,
-            blocks,
+            wqebbs,
             user_index,
             next: start,
             known: start,
@@ -66,7 +66,7 @@ impl CardSendQueue {
     fn read_record(&mut self) {
         let count = u32::from_be(self.record.word(1).load(Ordering::Acquire)) as u16;
         assert!(
-            count.wrapping_sub(self.known) <= self.blocks,
+            count.wrapping_sub(self.known) <= self.wqebbs,
             "the record went backwards"
         );
         self.known = count;
@@ -92,7 +92,7 @@ impl CardSendQueue {
                 Uar::get()
                     .latest()
                     .map(ahead)
-                    .filter(|&it| it < self.blocks)
+                    .filter(|&it| it < self.wqebbs)
             });
             self.read_record();
             assert!(
@@ -105,13 +105,13 @@ impl CardSendQueue {
 
     fn fetch_known(&mut self) -> Wqe {
         let block =
-            |index: u16| card_read::<64>(self.ring.at(usize::from(index % self.blocks) * 64));
+            |index: u16| card_read::<64>(self.ring.at(usize::from(index % self.wqebbs) * 64));
         let mut wqe = Wqe(block(self.next).to_vec());
         assert_eq!(wqe.index(), self.next, "the record counts a stale WQE");
-        let blocks = wqe.units().div_ceil(4) as u16;
+        let wqebbs = wqe.units().div_ceil(4) as u16;
         wqe.0
-            .extend((1..blocks).flat_map(|step| block(self.next.wrapping_add(step))));
-        self.next = self.next.wrapping_add(blocks);
+            .extend((1..wqebbs).flat_map(|step| block(self.next.wrapping_add(step))));
+        self.next = self.next.wrapping_add(wqebbs);
         self.fetched.push(wqe.clone());
         wqe
     }

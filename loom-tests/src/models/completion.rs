@@ -2,7 +2,8 @@
 
 use crate::explore::{keep, reached, spawn, until};
 use crate::mlx5::completion::Completion;
-use crate::mlx5::completion_ring::CompletionRing;
+use crate::mlx5::cq::{CompletionRing, Shown};
+use crate::mlx5::rq::ReceivePoster;
 use crate::rig::{Buffer, Rig, next_success, post_when_room, user_index};
 use crate::shim::{AtomicU32, Ordering, Uar};
 use crate::types::CqNumber;
@@ -11,6 +12,9 @@ list! {
     owner_body_release: BOTH, 4;
     owner_body_release_in_batches: BOTH, 4;
     receive_slot_reuse: BOTH, 3;
+    frames_in_place: BOTH, 3;
+    frames_in_place_in_a_half_empty_ring: BOTH, 3;
+    another_queues_receive_waits_its_turn: SOFTWARE, 2;
     arming_races_a_completion: SILICON, 3, "found by the poll", "woken";
 }
 
@@ -77,6 +81,64 @@ fn receive_slot_reuse() {
     }
     card.join();
     poller.join();
+}
+
+fn frames_in_place() {
+    reuse_one_buffer(1);
+}
+
+fn frames_in_place_in_a_half_empty_ring() {
+    reuse_one_buffer(2);
+}
+
+/// The loop of `poll_frames`. The card writes each frame over the last, once that has been read.
+fn reuse_one_buffer(entries: u32) {
+    let rig = Rig::<1>::new();
+    let mut cq = rig.cq(0, 2);
+    let mut queue = rig.receive_queue(cq.key, 0, entries);
+    queue.receiver.post(7, rig.buffers[0].take()).unwrap();
+    let card = spawn(move || {
+        for byte in 10..13 {
+            cq.card
+                .write(queue.card.take().fill(user_index(0), &[byte]));
+        }
+    });
+
+    let mut expected = 10;
+    while expected < 13 {
+        let mut each = |shown: Shown<'_>| {
+            assert_eq!((shown.id(), Buffer::byte_in(&shown)), (7, expected));
+            expected += 1;
+        };
+        until(|| {
+            (cq.poller
+                .poll_in_place(&mut queue.receiver, 2, false, &mut each)
+                != 0)
+                .then_some(())
+        });
+    }
+    card.join();
+    assert_eq!(queue.receiver.outstanding(), 1);
+}
+
+/// A receive that another queue's poll has shown is posted again by its own.
+fn another_queues_receive_waits_its_turn() {
+    let rig = Rig::<1>::new();
+    let mut cq = rig.cq(0, 2);
+    let [mut first, mut second] = [0, 1].map(|index| rig.receive_queue(cq.key, index, 1));
+    second.receiver.post(7, rig.buffers[0].take()).unwrap();
+    let card = spawn(move || {
+        for byte in [10, 11] {
+            cq.card
+                .write(second.card.take().fill(user_index(1), &[byte]));
+        }
+    });
+
+    for (receiver, byte) in [(&mut first.receiver, 10), (&mut second.receiver, 11)] {
+        let each = |shown: Shown<'_>| assert_eq!((shown.id(), Buffer::byte_in(&shown)), (7, byte));
+        until(|| (cq.poller.poll_in_place(receiver, 1, true, each) == 1).then_some(()));
+    }
+    card.join();
 }
 
 /// Arm, poll, sleep: whenever the two completions arrive, the poller does not sleep for ever.

@@ -4,13 +4,16 @@ use crate::card::{CardSendQueue, Wqe};
 use crate::explore::{spawn, until};
 use crate::mlx5::payload::Inline;
 use crate::mlx5::request::Request;
-use crate::mlx5::route::Mode;
+use crate::mlx5::user_index::Mode;
+use crate::mlx5::wqe::SendGeometry;
 use crate::rig::{Buffer, Rig, next_success, post_when_room};
 
 list! {
     wqe_before_record: BOTH, 4;
     record_before_doorbell: SILICON, 4;
     send_slot_reuse: BOTH, 3;
+    a_full_queue_is_flushed: BOTH, 2;
+    quiet_requests_and_a_run_make_room: BOTH, 2;
     buffer_reuse: BOTH, 3;
 }
 
@@ -22,11 +25,11 @@ fn record_before_doorbell() {
     post_in_every_way(CardSendQueue::fetch_after_doorbell);
 }
 
-/// A burst that wraps the ring, a batch, and a staged request.
+/// A BlueFlame WQE that wraps the ring, a batch, and a staged request.
 fn post_in_every_way(fetch: fn(&mut CardSendQueue) -> Wqe) {
     const MESSAGES: [&[u8]; 4] = [&[1; 60], &[2], &[3], &[4]];
     let rig = Rig::<1>::new();
-    let mut queue = rig.send_queue(rig.cq(0, 1).key, Mode::Private, 4, 2);
+    let mut queue = rig.send_queue(rig.cq(0, 1).key, Mode::Plain, 4, 2);
     let card = spawn(move || {
         for message in MESSAGES {
             assert_eq!(fetch(&mut queue.card).message(), message);
@@ -50,7 +53,7 @@ fn post_in_every_way(fetch: fn(&mut CardSendQueue) -> Wqe) {
 fn send_slot_reuse() {
     let rig = Rig::<0>::new();
     let mut cq = rig.cq(0, 4);
-    let mut queue = rig.send_queue(cq.key, Mode::Private, 2, 1);
+    let mut queue = rig.send_queue(cq.key, Mode::Plain, 2, 1);
     let send = |id: u64| Request::send(id, Inline(&b"abc"[id as usize..])).unsignalled();
     queue.sender.post(send(0)).unwrap();
     let card = spawn(move || {
@@ -72,11 +75,57 @@ fn send_slot_reuse() {
     poller.join();
 }
 
+/// The no-op takes the spare place, while the poller may be freeing the others.
+fn a_full_queue_is_flushed() {
+    let rig = Rig::<0>::new();
+    let mut cq = rig.cq(0, 4);
+    let geometry = SendGeometry {
+        has_spare: true,
+        ..SendGeometry::new(3, 1, 0, 3, 4)
+    };
+    let mut queue = rig.send_queue_of(cq.key, Mode::Plain, geometry);
+    for id in 0..3 {
+        queue.sender.post(Request::nop(id).unsignalled()).unwrap();
+    }
+    let card = spawn(move || (0..4).for_each(|_| drop(queue.card.execute(&mut cq.card))));
+    let poller =
+        spawn(move || (0..3).for_each(|id| assert_eq!(next_success(&mut cq.poller).id(), id)));
+
+    queue.sender.flush();
+    card.join();
+    poller.join();
+    assert_eq!(queue.sender.outstanding(), 0);
+}
+
+/// Two quiet sends fill the ring. A run then takes a place that the poller freed in silence.
+fn quiet_requests_and_a_run_make_room() {
+    let rig = Rig::<1>::new();
+    let mut cq = rig.cq(0, 4);
+    let mut queue = rig.send_queue(cq.key, Mode::Plain, 2, 1);
+    (queue
+        .sender
+        .post_many(&mut (0..2).map(|id| Request::send(id, Inline(b"q")).quiet())))
+    .unwrap();
+    let card = spawn(move || {
+        for message in [b'q', b'q', 1] {
+            assert_eq!(queue.card.execute(&mut cq.card), [message]);
+        }
+    });
+    let poller = spawn(move || assert_eq!(next_success(&mut cq.poller).id(), 9));
+
+    post_when_room(rig.buffers[0].take().holding(1), |buffer| {
+        (queue.sender).post_run(9, buffer, |_, piece| Request::send(9, piece))
+    });
+    card.join();
+    poller.join();
+    assert_eq!(queue.sender.outstanding(), 0);
+}
+
 /// An unsignalled send's buffer comes back through a flush and its pool, and is written again.
 fn buffer_reuse() {
     let rig = Rig::<1>::new();
     let mut cq = rig.cq(0, 2);
-    let mut queue = rig.send_queue(cq.key, Mode::Private, 4, 1);
+    let mut queue = rig.send_queue(cq.key, Mode::Plain, 4, 1);
     let card = spawn(move || {
         assert_eq!(queue.card.execute(&mut cq.card), [1]);
         assert_eq!(queue.card.execute(&mut cq.card), []);

@@ -4,8 +4,8 @@ use crate::card::CardSendQueue;
 use crate::explore::{Thread, keep, reached, spawn};
 use crate::mlx5::payload::Inline;
 use crate::mlx5::request::Request;
-use crate::mlx5::route::Mode;
-use crate::mlx5::shared_send_ring::SharedSendRing;
+use crate::mlx5::sq::SharedSendRing;
+use crate::mlx5::user_index::Mode;
 use crate::rig::{Cq, Rig, next_success, post_when_room};
 use crate::types::{Refusal, Refused};
 
@@ -18,16 +18,16 @@ list! {
     a_full_ring_refuses_without_waiting: SOFTWARE, 1;
 }
 
-fn shared_ring(depth: u32, blocks_each: u32) -> (&'static SharedSendRing, CardSendQueue, Cq) {
+fn shared_ring(depth: u32, wqebbs_each: u32) -> (&'static SharedSendRing, CardSendQueue, Cq) {
     let rig = Rig::<0>::new();
     let cq = rig.cq(0, 4);
-    let mut queue = rig.send_queue(cq.key, Mode::Private, depth, blocks_each);
+    let queue = rig.send_queue(cq.key, Mode::Plain, depth, wqebbs_each);
     // SAFETY: the sender ends here, and its parts are kept until the execution ends.
-    let ring = keep(unsafe { SharedSendRing::new(&mut queue.sender) });
+    let ring = keep(unsafe { SharedSendRing::new(&queue.sender) });
     (ring, queue.card, cq)
 }
 
-/// The tens of an id are its producer. Ids from 20 up take two blocks.
+/// The tens of an id are its producer. Ids from 20 up take two WQEBBs.
 fn message(id: u8) -> Vec<u8> {
     vec![id; if id >= 20 { 50 } else { 1 }]
 }

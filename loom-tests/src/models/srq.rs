@@ -1,13 +1,13 @@
 //! A shared receive queue's free list, with its poster, its pollers and the card on their own threads.
 
-use std::convert::identity;
-
 use crate::explore::{reached, spawn, until};
-use crate::mlx5::route::{Mode, ReceiveView};
+use crate::mlx5::cq::Shown;
+use crate::mlx5::rq::ReceivePoster;
 use crate::rig::{Buffer, Rig, next_success, post_when_room, user_index};
 
 list! {
     srq_entry_reuse: BOTH, 3;
+    srq_in_place_beside_a_poller: BOTH, 2;
     srq_with_two_pollers: SOFTWARE, 3, "in order", "out of order";
 }
 
@@ -15,15 +15,9 @@ list! {
 fn srq_entry_reuse() {
     let rig = Rig::<3>::new();
     let mut cq = rig.cq(0, 4);
-    let (mut srq, lanes) = rig.srq(1);
-    let view = ReceiveView {
-        returned: Some(lanes.open(0)),
-        ..srq.view
-    };
-    rig.open_receives(cq.key, 0, Mode::Shared, view);
-    srq.receiver
-        .post(0, rig.buffers[0].take(), identity)
-        .unwrap();
+    let (mut srq, feeds) = rig.srq(1);
+    rig.feed((srq.queue, feeds), cq.key, 0, None);
+    srq.receiver.post(0, rig.buffers[0].take()).unwrap();
     let card = spawn(move || {
         for id in 0..3 {
             cq.card
@@ -39,9 +33,7 @@ fn srq_entry_reuse() {
 
     for id in 1..3 {
         let buffer = rig.buffers[id].take();
-        post_when_room(buffer, |buffer| {
-            srq.receiver.post(id as u64, buffer, identity)
-        });
+        post_when_room(buffer, |buffer| srq.receiver.post(id as u64, buffer));
     }
     card.join();
     poller.join();
@@ -50,26 +42,22 @@ fn srq_entry_reuse() {
 /// Entries come back from two CQs in either order. Room that the count shows is there to post to.
 fn srq_with_two_pollers() {
     let rig = Rig::<5>::new();
-    let (mut srq, lanes) = rig.srq(3);
+    let (mut srq, feeds) = rig.srq(3);
     for id in 0..3 {
         srq.receiver
-            .post(id, rig.buffers[id as usize].take(), identity)
+            .post(id, rig.buffers[id as usize].take())
             .unwrap();
     }
-    let cqs = [0, 1].map(|lane| {
-        let mut cq = rig.cq(lane, 2);
-        let view = ReceiveView {
-            returned: Some(lanes.open(lane as usize)),
-            ..srq.view
-        };
-        rig.open_receives(cq.key, lane, Mode::Shared, view);
-        let cqe = srq.card.take().cqe(user_index(lane));
-        cq.card.write(cqe.carrying(&[10 + lane as u8]));
-        (lane, cq)
+    let cqs = [0, 1].map(|feed| {
+        let mut cq = rig.cq(feed, 2);
+        rig.feed((srq.queue, feeds), cq.key, feed, None);
+        let cqe = srq.card.take().cqe(user_index(feed));
+        cq.card.write(cqe.carrying(&[10 + feed as u8]));
+        (feed, cq)
     });
-    let pollers = cqs.map(|(lane, mut cq)| {
+    let pollers = cqs.map(|(feed, mut cq)| {
         spawn(move || {
-            assert_eq!(next_success(&mut cq.poller).id(), lane.into());
+            assert_eq!(next_success(&mut cq.poller).id(), feed.into());
             cq
         })
     });
@@ -77,7 +65,7 @@ fn srq_with_two_pollers() {
     for id in 3..5 {
         until(|| (srq.receiver.outstanding() < 3).then_some(()));
         srq.receiver
-            .post(id, rig.buffers[id as usize].take(), identity)
+            .post(id, rig.buffers[id as usize].take())
             .unwrap();
     }
     let [mut cq, _] = pollers.map(|poller| poller.join());
@@ -96,4 +84,33 @@ fn srq_with_two_pollers() {
         assert_eq!((done.id(), Buffer::of(done).byte()), (id.into(), 10 + id));
     }
     assert_eq!(srq.receiver.outstanding(), 0);
+}
+
+/// One CQ's poller posts its entry again in place, while another's gives one back.
+fn srq_in_place_beside_a_poller() {
+    let rig = Rig::<3>::new();
+    let (mut srq, feeds) = rig.srq(2);
+    for id in 0..2 {
+        (srq.receiver.post(id, rig.buffers[id as usize].take())).unwrap();
+    }
+    let [mut own, mut other] = [0, 1].map(|feed| {
+        let cq = rig.cq(feed, 4);
+        rig.feed((srq.queue, feeds), cq.key, feed, None);
+        cq
+    });
+    let card = spawn(move || {
+        own.card.write(srq.card.take().fill(user_index(0), &[10]));
+        other.card.write(srq.card.take().fill(user_index(1), &[11]));
+        own.card.write(srq.card.take().fill(user_index(0), &[12]));
+    });
+    let poller = spawn(move || assert_eq!(next_success(&mut other.poller).id(), 1));
+
+    for byte in [10, 12] {
+        let each = |shown: Shown<'_>| assert_eq!((shown.id(), Buffer::byte_in(&shown)), (0, byte));
+        until(|| (own.poller.poll_in_place(&mut srq.receiver, 1, true, each) == 1).then_some(()));
+    }
+    post_when_room(rig.buffers[2].take(), |buffer| srq.receiver.post(2, buffer));
+    card.join();
+    poller.join();
+    assert_eq!(srq.receiver.outstanding(), 2);
 }

@@ -1,12 +1,11 @@
 //! A tag list, edited on one thread and polled on another while a message arrives.
 
-use std::convert::identity;
-
 use crate::card::CardTagList;
 use crate::explore::{keep, reached, spawn, until};
-use crate::mlx5::completion_ring::CompletionRing;
-use crate::mlx5::route::{Mode, ReceiveView};
+use crate::mlx5::cq::CompletionRing;
+use crate::mlx5::rq::ReceivePoster;
 use crate::mlx5::tm::{ListOptions, TagEntries, TagHandle, TagListRing, UnexpectedCount};
+use crate::mlx5::user_index::Mode;
 use crate::rig::{Buffer, Home, Rig, post_when_room};
 use crate::types::{Cause, Op, Refusal};
 
@@ -31,19 +30,12 @@ const SYNC: u64 = 4;
 fn tag_list(rig: &Rig<3>) -> (TagListRing, CardTagList, CompletionRing) {
     let cq = rig.cq(0, 8);
     let commands = rig.send_queue(cq.key, Mode::Tagged, 8, 1);
-    let (mut srq, lanes) = rig.srq(1);
+    let (mut srq, feeds) = rig.srq(1);
     let entries = keep(TagEntries::new(2));
-    let view = ReceiveView {
-        returned: Some(lanes.open(0)),
-        tags: Some(entries.into()),
-        ..srq.view
-    };
-    rig.open_receives(cq.key, 0, Mode::Tagged, view);
-    srq.receiver
-        .post(UNTAGGED, rig.buffers[2].take(), identity)
-        .unwrap();
+    rig.feed((srq.queue, feeds), cq.key, 0, Some(entries));
+    srq.receiver.post(UNTAGGED, rig.buffers[2].take()).unwrap();
     // SAFETY: the entries are kept until the execution ends.
-    let list = unsafe { TagListRing::new(commands.sender, entries.into(), 0) };
+    let list = unsafe { TagListRing::new(commands.sender, entries, 0) };
     let card = CardTagList::new(commands.card, srq.card, cq.card);
     (list, card, cq.poller)
 }

@@ -2,11 +2,12 @@
 
 use crate::card::CqeImage;
 use crate::explore::{reached, spawn, until};
-use crate::mlx5::doorbell::Phase;
+use crate::mlx5::cq::abandon_sends;
 use crate::mlx5::payload::Inline;
 use crate::mlx5::request::Request;
-use crate::mlx5::retire::abandon_sends;
-use crate::mlx5::route::Mode;
+use crate::mlx5::rq::ReceivePoster;
+use crate::mlx5::user_index::Mode;
+use crate::mlx5::user_index::QueueState;
 use crate::rig::{Buffer, QP, Rig, next_success, user_index};
 use crate::types::Cause;
 
@@ -23,7 +24,7 @@ fn dropping_a_polled_qp() {
     const DROPPED: u64 = 9;
     let rig = Rig::<3>::new();
     let mut cq = rig.cq(0, 2);
-    let mut dropped = rig.send_queue(cq.key, Mode::Private, 1, 1);
+    let mut dropped = rig.send_queue(cq.key, Mode::Plain, 1, 1);
     let mut neighbour = rig.receive_queue(cq.key, 1, 2);
     for id in 0..2 {
         let buffer = rig.buffers[id as usize].take();
@@ -53,9 +54,9 @@ fn dropping_a_polled_qp() {
         assert_eq!(id, 1);
     });
 
-    let side = &rig.route(0).send;
+    let side = &rig.entry(0).send.side;
     side.retire(cq.key);
-    let mark = cq.layout.mark();
+    let mark = cq.layout.mark(None);
     until(|| cq.layout.has_passed(mark).then_some(()));
     side.close();
     dropped.slots.free();
@@ -64,7 +65,7 @@ fn dropping_a_polled_qp() {
     assert!(rig.buffers.iter().all(|home| home.is_free()));
 }
 
-/// No post orders this CQE behind the route that it names, so the route has to order itself.
+/// No post orders this CQE behind the table entry that it names, so the table entry has to order itself.
 fn creating_a_qp_races_a_stray_cqe() {
     let rig = Rig::<0>::new();
     let mut cq = rig.cq(0, 2);
@@ -79,7 +80,7 @@ fn creating_a_qp_races_a_stray_cqe() {
     });
 
     let queue = rig.receive_queue(cq.key, 1, 1);
-    rig.route(1).receive.retire(cq.key);
+    rig.entry(1).receive.retire(cq.key);
     poller.join();
     queue.slots.free();
 }
@@ -88,12 +89,12 @@ fn creating_a_qp_races_a_stray_cqe() {
 fn a_reset_waits_for_a_cqe() {
     let rig = Rig::<0>::new();
     let mut cq = rig.cq(0, 2);
-    let mut queue = rig.send_queue(cq.key, Mode::Private, 2, 1);
+    let mut queue = rig.send_queue(cq.key, Mode::Plain, 2, 1);
     queue.sender.post(Request::nop(0)).unwrap();
     let card = spawn(move || queue.card.execute(&mut cq.card));
 
-    let block = queue.sender.last_block_in_use().unwrap();
-    until(|| cq.layout.holds_send(QP, block).then_some(()));
+    let last = queue.sender.last_wqe_counter().unwrap();
+    until(|| cq.layout.unpolled().find(|cqe| cqe.wqe_counter == last));
     card.join();
 }
 
@@ -101,21 +102,22 @@ fn a_reset_waits_for_a_cqe() {
 fn stopping_races_a_poll() {
     let rig = Rig::<0>::new();
     let mut cq = rig.cq(0, 2);
-    let mut queue = rig.send_queue(cq.key, Mode::Private, 2, 1);
+    let mut queue = rig.send_queue(cq.key, Mode::Plain, 2, 1);
     for id in 0..2 {
         queue.sender.post(Request::send(id, Inline(b"x"))).unwrap();
     }
     // The kernel returns from the stop only once the card has let go.
+    let state = &rig.entry(0).send.state;
     let stopper = spawn(move || {
         queue.card.execute(&mut cq.card);
-        rig.gate.set(Phase::Stopped);
+        state.set(QueueState::Stopped);
     });
 
-    until(|| (rig.gate.get() == Phase::Stopped).then_some(()));
-    let side = &rig.route(0).send;
+    until(|| (state.get() == QueueState::Stopped).then_some(()));
+    let (side, slots) = (&rig.entry(0).send, queue.slots);
+    cq.poller.empty_ring();
     // SAFETY: this is the poller, and the card has let go.
-    cq.poller
-        .salvage(|out| unsafe { abandon_sends(side, QP, out) });
+    unsafe { abandon_sends(side, slots.ring(), QP, cq.poller.salvaged()) };
     let outcomes: Vec<_> = std::iter::from_fn(|| cq.poller.poll())
         .map(|done| (done.id(), done.cause))
         .collect();
@@ -127,12 +129,12 @@ fn stopping_races_a_poll() {
 fn salvage_races_a_post() {
     let rig = Rig::<1>::new();
     let mut cq = rig.cq(0, 2);
-    let mut queue = rig.send_queue(cq.key, Mode::Private, 2, 1);
-    let side = &rig.route(0).send;
+    let mut queue = rig.send_queue(cq.key, Mode::Plain, 2, 1);
+    let (side, slots) = (&rig.entry(0).send, queue.slots);
     let mut salvage = move || {
+        cq.poller.empty_ring();
         // SAFETY: this is the poller, and there is no card.
-        cq.poller
-            .salvage(|out| unsafe { abandon_sends(side, QP, out) });
+        unsafe { abandon_sends(side, slots.ring(), QP, cq.poller.salvaged()) };
         let done = cq.poller.poll()?;
         assert_eq!((done.id(), done.cause), (7, Some(Cause::Stopped)));
         assert_eq!(Buffer::of(done).byte(), 1);

@@ -102,6 +102,13 @@ impl Buffer {
         Self(completion.lease)
     }
 
+    /// The byte in a completion's buffer, which stays there.
+    pub(crate) fn byte_in(completion: &Completion) -> u8 {
+        // SAFETY: the copy of the lease is never dropped.
+        std::mem::ManuallyDrop::new(Self(unsafe { Lease::from_raw(completion.lease.as_raw()) }))
+            .byte()
+    }
+
     fn descriptor(&self) -> &Descriptor {
         // SAFETY: the header begins a descriptor.
         unsafe { self.0.as_raw().cast().as_ref() }

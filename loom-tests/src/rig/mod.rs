@@ -11,14 +11,18 @@ pub(crate) use buffer::{Buffer, Home};
 use crate::card::{CardCq, CardReceiveQueue, CardSendQueue};
 use crate::explore::{keep, until};
 use crate::mlx5::completion::Completion;
-use crate::mlx5::completion_ring::{CompletionLayout, CompletionRing};
-use crate::mlx5::doorbell::{Doorbell, Gate, Phase, Record, Register};
-use crate::mlx5::receive_ring::ReceiveRing;
+use crate::mlx5::cq::{CompletionRing, CqLayout};
+use crate::mlx5::doorbell::{Doorbell, DoorbellRecord, Register};
 use crate::mlx5::request::Class;
-use crate::mlx5::route::{Mode, PollerKey, ReceiveView, Route, RouteIndex, RouteTable, SendView};
-use crate::mlx5::send_ring::{Cursor, SendParts, SendRing};
-use crate::mlx5::shared_receive_ring::{Lanes, SharedReceiveRing};
+use crate::mlx5::ring::Ring;
+use crate::mlx5::rq::{Backlog, ReceiveQueue as Queue, ReceiveRing, SharedReceiveRing, SrqFeeds};
 use crate::mlx5::slot::{SendSlot, Slot, vacant_slots};
+use crate::mlx5::sq::{self, Cursor, SendRing, SendRules};
+use crate::mlx5::tm::TagEntries;
+use crate::mlx5::user_index::{
+    Mode, PollerKey, QueueState, QueueTable, ReceiveKind, ReceiveView, SharedState, TableEntry,
+    UserIndex,
+};
 use crate::mlx5::wqe::{ReceiveGeometry, SendGeometry};
 use crate::shim::{self, Memory, Ordering, Uar};
 use crate::types::{QpNumber, Refusal, Refused};
@@ -31,14 +35,14 @@ const FIRST_CQE: u32 = 0xff_ffff;
 /// A device, with `N` buffers.
 pub(crate) struct Rig<const N: usize> {
     pub(crate) buffers: [&'static Home; N],
-    pub(crate) gate: &'static Gate,
-    routes: &'static RouteTable,
+    receiving: &'static SharedState,
+    table: &'static QueueTable,
 }
 
 pub(crate) struct Cq {
     pub(crate) poller: CompletionRing,
     pub(crate) card: CardCq,
-    pub(crate) layout: CompletionLayout,
+    pub(crate) layout: CqLayout,
     pub(crate) key: PollerKey,
 }
 
@@ -51,7 +55,7 @@ pub(crate) struct SendQueue {
 pub(crate) struct ReceiveQueue<R> {
     pub(crate) receiver: R,
     pub(crate) card: CardReceiveQueue,
-    pub(crate) view: ReceiveView,
+    pub(crate) queue: Queue,
     pub(crate) slots: &'static Slots<Slot>,
 }
 
@@ -63,9 +67,12 @@ impl<T: Default + 'static> Slots<T> {
         keep(Self(vacant_slots(count).into(), false.into()))
     }
 
-    fn first(&self) -> Option<NonNull<T>> {
-        // SAFETY: nothing else borrows the box.
-        NonNull::new(unsafe { &mut *self.0.get() }.as_mut_ptr().cast())
+    pub(crate) fn ring(&'static self) -> Ring<T> {
+        // SAFETY: nothing borrows the box exclusively, and it is kept until the execution ends.
+        unsafe {
+            let slots = &**self.0.get();
+            Ring::new(NonNull::from(slots).cast(), slots.len())
+        }
     }
 }
 
@@ -88,24 +95,24 @@ impl<T> Drop for Slots<T> {
     }
 }
 
-pub(crate) fn user_index(route: u32) -> u32 {
-    RouteIndex(route).user_index()
+pub(crate) fn user_index(entry: u32) -> u32 {
+    UserIndex(entry).for_card()
 }
 
 impl<const N: usize> Rig<N> {
     pub(crate) fn new() -> Self {
         Uar::map();
-        let gate = keep(Gate::default());
-        gate.set(Phase::Sending);
+        let receiving = keep(SharedState::default());
+        receiving.set(QueueState::Receiving);
         Self {
             buffers: std::array::from_fn(|_| Home::new()),
-            gate,
-            routes: keep(RouteTable::new().expect("a table")),
+            receiving,
+            table: keep(QueueTable::new().expect("a table")),
         }
     }
 
-    pub(crate) fn route(&self, index: u32) -> &'static Route {
-        self.routes.get(RouteIndex(index))
+    pub(crate) fn entry(&self, index: u32) -> &'static TableEntry {
+        self.table.get(UserIndex(index))
     }
 
     pub(crate) fn cq(&self, serial: u32, entries: u32) -> Cq {
@@ -113,9 +120,9 @@ impl<const N: usize> Rig<N> {
         let key = PollerKey::new(serial);
         // SAFETY: everything is kept until the execution ends.
         unsafe {
-            let layout = CompletionLayout::new(ring.at(0), entries, 64, record.at(0), FIRST_CQE);
+            let layout = CqLayout::new(ring.at(0), entries, 64, record.at(0), FIRST_CQE);
             Cq {
-                poller: CompletionRing::new(layout, key, self.routes.finder()),
+                poller: CompletionRing::new(layout, key, self.table.finder()),
                 card: CardCq::new(ring, record, entries, FIRST_CQE),
                 layout,
                 key,
@@ -123,121 +130,153 @@ impl<const N: usize> Rig<N> {
         }
     }
 
-    /// A queue on route 0 with a BlueFlame register, whose WQEs have up to `blocks_each` blocks.
+    /// A queue at user index 0 with a BlueFlame register, whose WQEs have up to `wqebbs_each` WQEBBs.
     pub(crate) fn send_queue(
         &self,
         cq: PollerKey,
         mode: Mode,
         depth: u32,
-        blocks_each: u32,
+        wqebbs_each: u32,
     ) -> SendQueue {
-        let geometry = SendGeometry::new(depth, 1, 0, blocks_each * 4 - 1, blocks_each * 4);
-        let (ring, record) = (Memory::new(geometry.blocks as usize, 64), Memory::record());
+        let geometry = SendGeometry::new(depth, 1, 0, wqebbs_each * 4 - 1, wqebbs_each * 4);
+        self.send_queue_of(cq, mode, geometry)
+    }
+
+    pub(crate) fn send_queue_of(
+        &self,
+        cq: PollerKey,
+        mode: Mode,
+        geometry: SendGeometry,
+    ) -> SendQueue {
+        let (ring, record) = (Memory::new(geometry.wqebbs as usize, 64), Memory::record());
         let slots = Slots::new(geometry.slots());
-        let view = SendView {
-            slots: slots.first(),
-            slot_mask: u64::from(geometry.slots() - 1),
-        };
         let start = Cursor {
             head: FIRST_REQUEST,
-            block: u16::MAX.into(),
+            signalled: FIRST_REQUEST,
+            quiet: 0,
+            wqebb: u16::MAX.into(),
         };
-        let side = &self.route(0).send;
-        // SAFETY: everything is kept until the execution ends, and the route is new.
+        let rules = SendRules {
+            classes: &[Class::Any, Class::Connected, Class::TagList],
+            signal_all: false,
+            frames: Default::default(),
+        };
+        let register = Register {
+            next: Uar::PAGE.map_addr(|page| page | Register::FIRST_OFFSET),
+            half: 0x100,
+        };
+        let side = &self.entry(0).send;
+        // SAFETY: everything is kept until the execution ends, and the side is new.
         let sender = unsafe {
-            side.open(cq, mode, view);
+            side.open(cq, mode, slots.ring());
             side.tail.store(start.head, Ordering::Relaxed);
-            let word = Record::new(record.at(Record::SEND_OFFSET));
-            word.publish(start.block);
-            let register = Register {
-                next: Uar::PAGE.map_addr(|page| page | Register::FIRST_OFFSET),
-                half: 0x100,
-            };
-            SendRing::new(SendParts {
-                ring: ring.at(0),
-                geometry,
-                view,
-                tail: NonNull::from(&side.tail),
-                gate: self.gate.into(),
-                doorbell: Doorbell::new(word, register),
-                number: QP,
-                classes: &[Class::Any, Class::Connected, Class::TagList],
-                signal_all: false,
-                start,
-            })
+            side.state.set(QueueState::Sending);
+            let word = DoorbellRecord::new(record.at(DoorbellRecord::SEND_OFFSET));
+            word.publish(start.wqebb);
+            let wqes = Ring::new(ring.at(0).cast(), geometry.wqebbs as usize);
+            let queue = sq::SendQueue::new(wqes, slots.ring(), side, geometry, QP, rules);
+            SendRing::new(queue, Doorbell::new(word, register, u16::MAX), start)
         };
-        let blocks = geometry.blocks as u16;
         SendQueue {
             sender,
-            card: CardSendQueue::new(ring, record, blocks, user_index(0), u16::MAX),
+            card: CardSendQueue::new(
+                ring,
+                record,
+                geometry.wqebbs as u16,
+                user_index(0),
+                u16::MAX,
+            ),
             slots,
         }
     }
 
-    /// A private queue whose route is not open yet.
-    pub(crate) fn unrouted_receive_queue(&self, entries: u32) -> ReceiveQueue<ReceiveRing> {
+    /// A QP's own queue, at that user index.
+    pub(crate) fn receive_queue(
+        &self,
+        cq: PollerKey,
+        index: u32,
+        entries: u32,
+    ) -> ReceiveQueue<ReceiveRing> {
         let geometry = ReceiveGeometry {
             entries,
             ..ReceiveGeometry::private(4, 1)
         };
+        let backlog = keep(Backlog::new(entries, 1));
         // SAFETY: everything is kept until the execution ends.
-        receive_queue(geometry, |view, record| unsafe {
-            ReceiveRing::new(view, record, self.gate.into(), u32::MAX)
-        })
-    }
-
-    pub(crate) fn receive_queue(
-        &self,
-        cq: PollerKey,
-        route: u32,
-        entries: u32,
-    ) -> ReceiveQueue<ReceiveRing> {
-        let queue = self.unrouted_receive_queue(entries);
-        self.open_receives(cq, route, Mode::Private, queue.view);
-        queue
-    }
-
-    pub(crate) fn open_receives(&self, cq: PollerKey, route: u32, mode: Mode, view: ReceiveView) {
+        let made = receive_queue(geometry, |queue, record| unsafe {
+            ReceiveRing::new(queue, record, self.receiving, (cq, backlog), u32::MAX)
+        });
+        let view = ReceiveView {
+            queue: made.queue,
+            kind: ReceiveKind::Private,
+            backlog: backlog.into(),
+        };
         // SAFETY: each model opens a side once, and keeps the view until the execution ends.
-        unsafe { self.route(route).receive.open(cq, mode, view) }
+        unsafe { self.entry(index).receive.open(cq, Mode::Plain, view) };
+        made
     }
 
     /// A shared queue that feeds no CQ yet.
-    pub(crate) fn srq(&self, depth: u32) -> (ReceiveQueue<SharedReceiveRing>, &'static Lanes) {
-        let lanes = keep(Lanes::new());
+    pub(crate) fn srq(&self, depth: u32) -> (ReceiveQueue<SharedReceiveRing>, &'static SrqFeeds) {
+        let feeds = keep(SrqFeeds::new(depth, 1));
         // SAFETY: everything is kept until the execution ends, and the ring is new.
-        let queue = receive_queue(ReceiveGeometry::shared(depth, 1), |view, record| unsafe {
-            SharedReceiveRing::link(view);
-            SharedReceiveRing::new(view, record, lanes.into(), depth, u32::MAX.into())
+        let queue = receive_queue(ReceiveGeometry::shared(depth, 1), |queue, record| unsafe {
+            SharedReceiveRing::new(queue, record, feeds, u32::MAX)
         });
-        (queue, lanes)
+        (queue, feeds)
+    }
+
+    /// Has a shared queue feed `cq`, by the feed and the user index of that number.
+    pub(crate) fn feed(
+        &self,
+        (queue, feeds): (Queue, &SrqFeeds),
+        cq: PollerKey,
+        index: u32,
+        tags: Option<&TagEntries>,
+    ) {
+        let feed = feeds.open(index as usize, cq);
+        let (returns, backlog) = (NonNull::from(&feed.returns), NonNull::from(&feed.backlog));
+        let (mode, kind) = match tags {
+            Some(tags) => (Mode::Tagged, ReceiveKind::Tagged(returns, tags.into())),
+            None => (Mode::Plain, ReceiveKind::Shared(returns)),
+        };
+        // SAFETY: each model opens a side once, and keeps the view until the execution ends.
+        unsafe {
+            (self.entry(index).receive).open(
+                cq,
+                mode,
+                ReceiveView {
+                    queue,
+                    kind,
+                    backlog,
+                },
+            )
+        }
     }
 }
 
 fn receive_queue<R>(
     geometry: ReceiveGeometry,
-    receiver: impl FnOnce(ReceiveView, Record) -> R,
+    receiver: impl FnOnce(Queue, DoorbellRecord) -> R,
 ) -> ReceiveQueue<R> {
-    let ring = Memory::new(geometry.entries as usize, 1 << geometry.stride_shift);
+    let ring = Memory::new(geometry.entries as usize, geometry.stride());
     let (record, slots) = (Memory::record(), Slots::new(geometry.entries));
-    let view = ReceiveView {
-        slots: slots.first(),
-        slot_mask: geometry.entries - 1,
-        ring: Some(ring.at(0)),
-        geometry,
-        ..ReceiveView::default()
+    // SAFETY: everything is kept until the execution ends.
+    let (queue, word) = unsafe {
+        (
+            Queue::new(ring.at(0), slots.ring(), geometry, true),
+            DoorbellRecord::new(record.at(0)),
+        )
     };
-    // SAFETY: the record is kept until the execution ends.
-    let word = unsafe { Record::new(record.at(0)) };
     word.publish(u32::MAX);
-    let receiver = receiver(view, word);
+    let receiver = receiver(queue, word);
     // The system call that creates a queue orders what was written before it.
     shim::ring_before_record();
-    let (entries, is_shared) = (geometry.entries as u16, geometry.header_units != 0);
+    let (entries, is_shared) = (geometry.entries as u16, geometry.header_ds != 0);
     ReceiveQueue {
         receiver,
         card: CardReceiveQueue::new(ring, record, entries, u16::MAX, is_shared),
-        view,
+        queue,
         slots,
     }
 }

@@ -95,12 +95,6 @@ impl<W: Word> Atomic<W> {
         W::from_bits(old)
     }
 
-    pub(crate) fn fetch_max(&self, value: W, ordering: Ordering) -> W {
-        let old = self.access(|it| it.fetch_max(value.to_bits(), ordering));
-        self.newest.set(old.max(value.to_bits()));
-        W::from_bits(old)
-    }
-
     pub(crate) fn fetch_add(&self, value: W, ordering: Ordering) -> W {
         let old = self.access(|it| it.fetch_add(value.to_bits(), ordering));
         self.newest.set(old + value.to_bits());

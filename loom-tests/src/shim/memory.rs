@@ -135,13 +135,13 @@ pub(crate) fn card_read<const N: usize>(at: NonNull<u8>) -> [u8; N] {
         "the card read a store that no barrier has followed"
     );
     // SAFETY: the bytes have granules.
-    unsafe { ring_read(at) }
+    unsafe { ring_read(at.cast()) }
 }
 
-pub(crate) unsafe fn ring_write<T: Copy>(at: NonNull<u8>, value: T) {
-    note_write(at, size_of::<T>());
+pub(crate) unsafe fn ring_write<T: Copy>(at: NonNull<T>, value: T) {
+    note_write(at.cast(), size_of::<T>());
     // SAFETY: the bytes have granules.
-    unsafe { at.cast().write(value) }
+    unsafe { at.write(value) }
 }
 
 pub(crate) unsafe fn ring_write_bytes(at: NonNull<u8>, bytes: &[u8]) {
@@ -150,10 +150,16 @@ pub(crate) unsafe fn ring_write_bytes(at: NonNull<u8>, bytes: &[u8]) {
     unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), at.as_ptr(), bytes.len()) }
 }
 
-pub(crate) unsafe fn ring_read<T: Copy>(at: NonNull<u8>) -> T {
-    note_read(at, size_of::<T>());
+pub(crate) unsafe fn ring_read<T: Copy>(at: NonNull<T>) -> T {
+    // SAFETY: the borrow ends here.
+    unsafe { *ring_borrow(at) }
+}
+
+/// Loom sees the read where the borrow begins.
+pub(crate) unsafe fn ring_borrow<'a, T>(at: NonNull<T>) -> &'a T {
+    note_read(at.cast(), size_of::<T>());
     // SAFETY: the bytes have granules.
-    unsafe { at.cast().read() }
+    unsafe { at.as_ref() }
 }
 
 pub(crate) unsafe fn racy_copy(to: *mut u8, from: *const u8, len: usize) {
@@ -162,7 +168,7 @@ pub(crate) unsafe fn racy_copy(to: *mut u8, from: *const u8, len: usize) {
     if Memory::find(to).is_some() {
         note_write(to, len);
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the source has granules, and the destination is the caller's own.
     unsafe { to.copy_from(from, len) }
 }
 
@@ -185,32 +191,19 @@ pub(crate) unsafe fn record_word(at: NonNull<u8>) -> RecordWord {
 }
 
 /// The driver's view of a CQE's last byte.
-pub(crate) enum OwnerByte {
-    InRing(&'static AtomicU8),
-    /// The poller's detour points at a CQE that never changes.
-    Constant(u8),
-}
+pub(crate) struct OwnerByte(&'static AtomicU8);
 
 impl OwnerByte {
     pub(crate) fn load(&self, ordering: Ordering) -> u8 {
-        match self {
-            Self::InRing(byte) => byte.load(towards_card(ordering)),
-            Self::Constant(byte) => *byte,
-        }
+        self.0.load(towards_card(ordering))
     }
 
     pub(crate) fn store(&self, value: u8, ordering: Ordering) {
-        let Self::InRing(byte) = self else {
-            panic!("a store outside every ring");
-        };
-        byte.store(value, ordering);
+        self.0.store(value, ordering);
     }
 }
 
 pub(crate) unsafe fn owner_byte(at: NonNull<u8>) -> OwnerByte {
-    match Memory::find(at) {
-        Some((memory, offset)) => OwnerByte::InRing(memory.owner(offset / memory.granule)),
-        // SAFETY: the caller's promise.
-        None => OwnerByte::Constant(unsafe { at.read() }),
-    }
+    let (memory, offset) = Memory::find(at).expect("a completion ring");
+    OwnerByte(memory.owner(offset / memory.granule))
 }

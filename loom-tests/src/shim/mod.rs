@@ -13,18 +13,20 @@ pub(crate) use std::sync::atomic::Ordering;
 pub(crate) use atomic::{AtomicPtr, AtomicU8, AtomicU32, AtomicU64};
 use loom::sync::atomic::fence;
 pub(crate) use memory::{
-    Memory, card_read, owner_byte, racy_copy, record_word, ring_read, ring_write, ring_write_bytes,
+    Memory, card_read, owner_byte, racy_copy, record_word, ring_borrow, ring_read, ring_write,
+    ring_write_bytes,
 };
 pub(crate) use register::{
-    Delivery, Uar, assert_doorbells_have_left, flush_doorbell, register_write, register_write_block,
+    Delivery, Uar, assert_doorbells_have_left, blueflame_first, blueflame_next, flush_doorbell,
+    register_write,
 };
 pub(crate) use wait::{Thread, spawn, until, with_waker};
 
 use crate::explore::{CardKind, card_kind};
 
-pub(crate) const ROUTES: usize = 2;
+pub(crate) const USER_INDICES: usize = 2;
 pub(crate) const POLL_BATCH: u32 = 2;
-pub(crate) const LANES: usize = 2;
+pub(crate) const CQS_PER_SRQ: usize = 2;
 
 /// Ends an execution.
 pub(crate) fn forget_memory() {
@@ -72,9 +74,7 @@ pub(crate) fn body_before_release() {
 /// A pause orders nothing.
 pub(crate) fn back_off() {}
 
-pub(crate) fn summed<T>(pointer: NonNull<T>) -> NonNull<T> {
-    pointer
-}
+pub(crate) fn prefetch(_: *const u8) {}
 
 pub(crate) struct Shared<T>(loom::cell::UnsafeCell<T>);
 
@@ -84,11 +84,25 @@ impl<T: Default> Default for Shared<T> {
     }
 }
 
-impl<T: Copy> Shared<T> {
+impl<T> Shared<T> {
     pub(crate) fn new(value: T) -> Self {
         Self(loom::cell::UnsafeCell::new(value))
     }
 
+    /// Loom sees the access where the borrow begins.
+    pub(crate) unsafe fn borrow(&self) -> &T {
+        // SAFETY: loom panics on a race.
+        self.0.with(|value| unsafe { &*value })
+    }
+
+    #[allow(clippy::mut_from_ref)]
+    pub(crate) unsafe fn borrow_mut(&self) -> &mut T {
+        // SAFETY: loom panics on a race.
+        self.0.with_mut(|value| unsafe { &mut *value })
+    }
+}
+
+impl<T: Copy> Shared<T> {
     pub(crate) unsafe fn get(&self) -> T {
         // SAFETY: loom panics on a race.
         self.0.with(|value| unsafe { *value })
@@ -104,14 +118,10 @@ pub(crate) struct SparseTable<T>(Box<[T]>);
 
 impl<T: Default> SparseTable<T> {
     pub(crate) unsafe fn new() -> io::Result<Self> {
-        Ok(Self((0..ROUTES).map(|_| T::default()).collect()))
+        Ok(Self((0..USER_INDICES).map(|_| T::default()).collect()))
     }
 
     pub(crate) fn first(&self) -> NonNull<T> {
         NonNull::from(&*self.0).cast()
     }
-}
-
-pub(crate) fn swap_index(word: u64) -> u64 {
-    word & !0xffff | u64::from((word as u16).swap_bytes())
 }

@@ -82,9 +82,14 @@ pub(crate) unsafe fn register_write(register: NonNull<u8>, value: u64) {
     Uar::get().store(register, &value.to_ne_bytes());
 }
 
-pub(crate) unsafe fn register_write_block(register: NonNull<u8>, block: NonNull<u8>, _units: u32) {
-    // SAFETY: the caller's promise.
-    Uar::get().store(register, &unsafe { ring_read::<[u8; 64]>(block) });
+pub(crate) unsafe fn blueflame_first(register: NonNull<u8>, wqebb: NonNull<u8>, _ds: u32) {
+    // SAFETY: here the two copy alike.
+    unsafe { blueflame_next(register, wqebb) }
+}
+
+pub(crate) unsafe fn blueflame_next(register: NonNull<u8>, wqebb: NonNull<u8>) {
+    // SAFETY: the shim refuses an address that is not a ring's.
+    Uar::get().store(register, &unsafe { ring_read::<[u8; 64]>(wqebb.cast()) });
 }
 
 pub(crate) fn flush_doorbell() {

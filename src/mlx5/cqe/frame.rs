@@ -1,28 +1,25 @@
 //! What a CQE says of a received Ethernet frame.
 
-use super::Cqe;
+use zerocopy::big_endian::U32;
+
+use super::PacketFields;
 use crate::types::QpNumber;
 
-/// What the poll knows of a completion that its CQE does not say.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Remark(u32);
+/// What a frame's CQE does not say of its QP. It has a flow tag, or after an error the number of
+/// the receive queue, in the place of the QP's number.
+#[derive(Clone, Copy)]
+pub(crate) struct RawQp {
+    pub(crate) number: U32,
+    pub(crate) checks_checksums: bool,
+}
 
-impl Remark {
-    pub(crate) const NONE: Self = Self(0);
-    /// The request had no CQE, and came back with a later one's.
-    pub(crate) const UNSIGNALLED: Self = Self(1 << 29);
-    const CHECKED: u32 = 1 << 30;
-    const FRAME: u32 = 1 << 31;
-
-    /// For the receives of a raw packet QP. Their CQEs hold a flow tag, or after an error the
-    /// number of the receive queue, in the place of the QP's number.
-    pub(crate) fn frames_of(number: QpNumber, card_checks: bool) -> Self {
-        Self(number.get() | Self::FRAME | if card_checks { Self::CHECKED } else { 0 })
-    }
-
-    #[inline(always)]
-    pub(crate) fn raw_queue_pair(self) -> Option<QpNumber> {
-        (self.0 & Self::FRAME != 0).then(|| QpNumber::new(self.0 & 0xff_ffff))
+impl RawQp {
+    pub(crate) fn new(number: QpNumber, checks_checksums: bool) -> Self {
+        let number = number.get().into();
+        Self {
+            number,
+            checks_checksums,
+        }
     }
 }
 
@@ -75,23 +72,23 @@ pub struct FrameInfo {
 
 impl FrameInfo {
     /// Whether this is UDP or TCP, and the card has found both of its checksums good.
-    #[inline(always)]
+    #[inline]
     pub fn is_verified(&self) -> bool {
         (self.ip_checksum, self.transport_checksum) == (Checksum::Good, Checksum::Good)
     }
 }
 
-impl Cqe {
-    #[inline(always)]
-    pub(crate) fn frame(&self, remark: Remark) -> FrameInfo {
+impl PacketFields {
+    #[inline]
+    pub(crate) fn frame(self, is_checked: bool) -> FrameInfo {
         const IP_IS_GOOD: u8 = 0x02;
         const TRANSPORT_IS_GOOD: u8 = 0x04;
         const VLAN_STRIPPED: u8 = 0x01;
         const IP_TYPE: u8 = 0x0c;
         const TRANSPORT_TYPE: u8 = 0x70;
-        let [.., verdicts, headers, vlan_high, vlan_low] = self.head[3].to_ne_bytes();
+        let (verdicts, headers) = (self.verdicts, self.header_types);
         let checksum = |header, is_good| {
-            if headers & header == 0 || remark.0 & Remark::CHECKED == 0 {
+            if headers & header == 0 || !is_checked {
                 Checksum::Unchecked
             } else if verdicts & is_good != 0 {
                 Checksum::Good
@@ -102,8 +99,7 @@ impl Cqe {
         FrameInfo {
             ip_checksum: checksum(IP_TYPE, IP_IS_GOOD),
             transport_checksum: checksum(TRANSPORT_TYPE, TRANSPORT_IS_GOOD),
-            stripped_vlan: (headers & VLAN_STRIPPED != 0)
-                .then(|| VlanTag(u16::from_be_bytes([vlan_high, vlan_low]))),
+            stripped_vlan: (headers & VLAN_STRIPPED != 0).then(|| VlanTag(self.vlan.get())),
         }
     }
 }

@@ -2,39 +2,53 @@
 
 mod frame;
 
-use std::fmt;
-
-pub(crate) use frame::Remark;
+pub(crate) use frame::RawQp;
 pub use frame::{Checksum, FrameInfo, VlanTag};
-use zerocopy::{FromBytes, FromZeros};
+use zerocopy::big_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
-use super::shim::swap_index;
+use super::user_index::UserIndex;
 use crate::types::Cause;
-use crate::types::QpNumber;
 
-/// The bytes of a CQE. In a 128-byte entry it is the second half.
-pub(crate) const CQE: usize = 64;
-pub(crate) const OWNER_OFFSET: usize = CQE - 1;
-/// What a new ring's owner bytes hold: no valid opcode, and the wrong owner for the first lap.
-pub(crate) const UNWRITTEN: u8 = 0xf1;
+/// The size of a CQE. In a 128-byte entry it is the second half.
+pub(crate) const CQE_BYTES: usize = size_of::<Cqe>();
 
-/// The fields of a CQE's last byte.
-pub(crate) mod last_byte {
+/// The bits of a CQE's last byte, below the opcode.
+pub(crate) mod op_own {
     pub(crate) const OWNER: u8 = 0x01;
-    pub(crate) const SOLICITED: u8 = 0x02;
     pub(crate) const DATA_IN_FIRST_32: u8 = 0x04;
     pub(crate) const DATA_IN_PRECEDING_64: u8 = 0x08;
-    pub(crate) const DATA: u8 = DATA_IN_FIRST_32 | DATA_IN_PRECEDING_64;
-    pub(crate) const OPCODE: u8 = 0xf0;
+    pub(crate) const FORMAT: u8 = DATA_IN_FIRST_32 | DATA_IN_PRECEDING_64;
+    /// What a new ring holds: no valid opcode, and the wrong owner for the first lap.
+    pub(crate) const UNWRITTEN: u8 = 0xf1;
+}
 
-    pub(crate) const REQUEST: u8 = 0x00;
-    pub(crate) const WRITE_IMMEDIATE: u8 = 0x10;
-    pub(crate) const SEND: u8 = 0x20;
-    pub(crate) const SEND_IMMEDIATE: u8 = 0x30;
-    pub(crate) const SEND_INVALIDATE: u8 = 0x40;
-    pub(crate) const NO_PACKET: u8 = 0x60;
-    pub(crate) const REQUEST_ERROR: u8 = 0xd0;
-    pub(crate) const RECEIVE_ERROR: u8 = 0xe0;
+/// What a CQE reports. Any four bits may turn up, so this is not an enum.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct CqeOpcode(pub(crate) u8);
+
+impl CqeOpcode {
+    pub(crate) const REQUEST: Self = Self(0x0);
+    pub(crate) const WRITE_IMMEDIATE: Self = Self(0x1);
+    pub(crate) const SEND: Self = Self(0x2);
+    pub(crate) const SEND_IMMEDIATE: Self = Self(0x3);
+    pub(crate) const SEND_INVALIDATE: Self = Self(0x4);
+    pub(crate) const REQUEST_ERROR: Self = Self(0xd);
+    pub(crate) const RECEIVE_ERROR: Self = Self(0xe);
+
+    #[inline]
+    pub(crate) fn is_send_side(self) -> bool {
+        matches!(self, Self::REQUEST | Self::REQUEST_ERROR)
+    }
+
+    /// Whether it is a successful receive of any kind.
+    #[inline]
+    pub(crate) fn has_packet(self) -> bool {
+        matches!(
+            self,
+            Self::WRITE_IMMEDIATE | Self::SEND | Self::SEND_IMMEDIATE | Self::SEND_INVALIDATE
+        )
+    }
 }
 
 /// What a tag-matching CQE reports.
@@ -56,93 +70,129 @@ pub(crate) enum TagCode {
     ListOperation,
 }
 
-#[derive(Clone, Copy, FromBytes)]
+/// The first 16 bytes of a tag-matching CQE.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct TagFields {
+    /// The top bit says that a removal succeeded. In a match this is the header's opcode.
+    success: U32,
+    /// A match has the header's context here, and a list operation the unexpected count and padding.
+    pub(crate) context: U32,
+    pub(crate) tag: U64,
+}
+
+impl TagFields {
+    pub(crate) fn removal_succeeded(self) -> bool {
+        self.success.get() >> 31 == 1
+    }
+
+    #[inline]
+    pub(crate) fn unexpected_count(self) -> u16 {
+        (self.context.get() >> 16) as u16
+    }
+}
+
+/// The second 16 bytes of a receive's CQE, which describe the packet.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct PacketFields {
+    hash_type: u8,
+    pub(crate) path_bits: u8,
+    reserved: U16,
+    checksum: U16,
+    pub(crate) source_lid: U16,
+    /// The GRH bits, the service level and the sender's QP.
+    pub(crate) flags_and_qp: U32,
+    verdicts: u8,
+    pub(crate) header_types: u8,
+    pub(crate) vlan: U16,
+}
+
+/// Where an error CQE keeps its two codes: in the place of the timestamp.
+#[derive(FromBytes)]
+#[repr(C)]
+struct ErrorFields {
+    _reserved: [u8; 6],
+    codes: ErrorCodes,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes)]
+#[repr(C)]
+pub(crate) struct ErrorCodes {
+    pub(crate) vendor: u8,
+    pub(crate) syndrome: u8,
+}
+
+impl ErrorCodes {
+    pub(crate) fn cause(self) -> Cause {
+        Cause::from_syndrome(self.syndrome)
+    }
+}
+
+/// A small message takes the place of the first two fields.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Cqe {
-    /// Packet details, a tag header, or a small payload.
-    pub(crate) head: [u64; 4],
-    /// The user index, loaded natively.
-    pub(crate) user_index_word: u32,
-    immediate: u32,
-    application: u16,
-    tag_entry: u16,
-    byte_count: u32,
-    timestamp: u64,
-    queue_pair: u32,
-    /// Big-endian, as in the WQE.
-    pub(crate) counter: u16,
+    pub(crate) tag: TagFields,
+    pub(crate) packet: PacketFields,
+    user_index: [u8; 4],
+    /// Or the key that a send invalidated.
+    pub(crate) immediate: U32,
+    application: u8,
+    application_op: u8,
+    tag_entry: U16,
+    pub(crate) byte_count: U32,
+    pub(crate) timestamp: U64,
+    /// Its low 24 bits are the QP's number, or a frame's flow tag.
+    pub(crate) qp_word: U32,
+    pub(crate) wqe_counter: U16,
     signature: u8,
-    pub(crate) last_byte: u8,
+    pub(crate) op_own: u8,
 }
 
 impl Cqe {
     const TAG_MATCHING: u8 = 1;
 
-    /// Stands in where the driver, not the card, ends a request.
-    pub(crate) fn blank(queue_pair: QpNumber) -> Self {
-        Self {
-            queue_pair: queue_pair.get().to_be(),
-            ..Self::new_zeroed()
-        }
+    #[inline]
+    pub(crate) fn opcode(&self) -> CqeOpcode {
+        CqeOpcode(self.op_own >> 4)
     }
 
-    #[inline(always)]
-    pub(crate) fn opcode(&self) -> u8 {
-        self.last_byte & last_byte::OPCODE
+    /// Whether the card has put a message in the CQE, and not in its buffer.
+    #[inline]
+    pub(crate) fn holds_data(&self) -> bool {
+        self.op_own & op_own::FORMAT != 0
     }
 
-    #[inline(always)]
-    pub(crate) fn byte_count(&self) -> u32 {
-        u32::from_be(self.byte_count)
+    #[inline]
+    pub(crate) fn user_index(&self) -> UserIndex {
+        UserIndex::from_cqe(self.user_index)
     }
 
-    #[inline(always)]
-    pub(crate) fn immediate(&self) -> u32 {
-        u32::from_be(self.immediate)
-    }
-
-    #[inline(always)]
-    pub(crate) fn timestamp(&self) -> u64 {
-        u64::from_be(self.timestamp)
-    }
-
-    #[inline(always)]
-    pub(crate) fn queue_pair(&self) -> QpNumber {
-        QpNumber::new(u32::from_be(self.queue_pair) & 0xff_ffff)
-    }
-
-    #[inline(always)]
+    /// The receive queue entry that it ends.
+    #[inline]
     pub(crate) fn entry(&self) -> u32 {
-        swap_index(self.counter.into()) as u32
+        self.wqe_counter.get().into()
     }
 
-    /// An error CQE keeps its two codes where others have the end of the timestamp.
-    pub(crate) fn cause(&self) -> Cause {
-        Cause::from_syndrome(self.timestamp() as u8)
-    }
-
-    #[inline(always)]
-    pub(crate) fn vendor_syndrome(&self) -> u8 {
-        (self.timestamp() >> 8) as u8
-    }
-
-    /// One of the first four words, as a number.
-    #[inline(always)]
-    pub(crate) fn word(&self, index: usize) -> u64 {
-        u64::from_be(self.head[index])
-    }
-
-    #[inline(always)]
-    pub(crate) fn is_whole_match(&self) -> bool {
-        self.application == u16::from_ne_bytes([Self::TAG_MATCHING, 0xa])
+    /// What failed, if it is an error CQE.
+    #[inline]
+    pub(crate) fn error(&self) -> Option<ErrorCodes> {
+        let fields: ErrorFields = transmute!(self.timestamp);
+        matches!(
+            self.opcode(),
+            CqeOpcode::REQUEST_ERROR | CqeOpcode::RECEIVE_ERROR
+        )
+        .then_some(fields.codes)
     }
 
     pub(crate) fn is_tag_matching(&self) -> bool {
-        self.application.to_ne_bytes()[0] == Self::TAG_MATCHING
+        self.application == Self::TAG_MATCHING
     }
 
+    #[inline]
     pub(crate) fn tag_code(&self) -> Option<TagCode> {
-        Some(match self.application.to_ne_bytes() {
+        Some(match [self.application, self.application_op] {
             [Self::TAG_MATCHING, 1] => TagCode::Matched,
             [Self::TAG_MATCHING, 2] => TagCode::Arrived,
             [Self::TAG_MATCHING, 3] => TagCode::Unexpected,
@@ -156,40 +206,8 @@ impl Cqe {
         })
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn tag_entry(&self) -> u32 {
-        swap_index(self.tag_entry.into()) as u32
-    }
-
-    pub(crate) fn removal_succeeded(&self) -> bool {
-        self.word(0) >> 63 == 1
-    }
-
-    #[inline(always)]
-    pub(crate) fn unexpected_count(&self) -> u16 {
-        (self.word(0) >> 16) as u16
-    }
-}
-
-impl fmt::Debug for Cqe {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut fields = f.debug_struct("Cqe");
-        fields
-            .field("opcode", &(self.opcode() >> 4))
-            .field("qp", &self.queue_pair())
-            .field("counter", &self.entry());
-        if matches!(
-            self.opcode(),
-            last_byte::REQUEST_ERROR | last_byte::RECEIVE_ERROR
-        ) {
-            fields
-                .field("cause", &self.cause())
-                .field("vendor", &self.vendor_syndrome());
-        } else {
-            fields
-                .field("bytes", &self.byte_count())
-                .field("tag_code", &self.tag_code());
-        }
-        fields.finish()
+        self.tag_entry.get().into()
     }
 }

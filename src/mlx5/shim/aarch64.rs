@@ -8,9 +8,9 @@ pub(super) type Vector = std::arch::aarch64::uint64x2_t;
 /// # Safety
 /// The 16 aligned bytes from `OFFSET` on are ring memory that nobody is writing.
 #[inline(always)]
-pub(super) unsafe fn load<const OFFSET: usize>(block: NonNull<u8>) -> Vector {
-    // SAFETY: the caller's promise.
-    unsafe { block.add(OFFSET).cast().read() }
+pub(super) unsafe fn load<const OFFSET: usize>(wqebb: NonNull<u8>) -> Vector {
+    // SAFETY: the bytes are mapped, and nobody is writing them.
+    unsafe { wqebb.add(OFFSET).cast().read() }
 }
 
 /// Keeps the card from seeing a record that counts a WQE before it can see that WQE.
@@ -55,7 +55,7 @@ pub(crate) fn body_before_release() {
 /// Both ranges are mapped, and no Rust reference to `to` is in use.
 #[inline]
 pub(crate) unsafe fn racy_copy(to: *mut u8, from: *const u8, len: usize) {
-    // SAFETY: the caller's promise; the loops touch exactly `len` bytes of each range.
+    // SAFETY: both ranges are mapped, and the loops touch exactly `len` bytes of each range.
     unsafe {
         asm!(
             "2: cmp {len}, #16",
@@ -80,8 +80,9 @@ pub(crate) unsafe fn racy_copy(to: *mut u8, from: *const u8, len: usize) {
     }
 }
 
-/// Turns the 16-bit index in the low bytes to or from big-endian, and keeps the other bytes.
+/// Starts to fetch a cache line. Any address will do.
 #[inline(always)]
-pub(crate) fn swap_index(word: u64) -> u64 {
-    word & !0xffff | u64::from((word as u16).swap_bytes())
+pub(crate) fn prefetch(at: *const u8) {
+    // SAFETY: a prefetch cannot fault.
+    unsafe { asm!("prfm pldl1keep, [{}]", in(reg) at, options(readonly, nostack, preserves_flags)) }
 }

@@ -1,6 +1,5 @@
 //! Every access that the rings make to shared memory, and the barriers between those accesses.
 
-use std::arch::asm;
 use std::marker::PhantomData;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU8;
@@ -17,43 +16,62 @@ mod arch;
 pub(crate) mod thread;
 
 pub(crate) use arch::{
-    body_before_release, flush_doorbell, owner_before_body, racy_copy, record_before_doorbell,
-    ring_before_record, swap_index,
+    body_before_release, flush_doorbell, owner_before_body, prefetch, racy_copy,
+    record_before_doorbell, ring_before_record,
 };
 
-/// Entries in a device's route table.
-pub(crate) const ROUTES: usize = 1 << 18;
+/// Entries in a device's user index table.
+pub(crate) const USER_INDICES: usize = 1 << 18;
 
 /// The most completions that a poll takes before it publishes its consumer index.
 pub(crate) const POLL_BATCH: u32 = 32;
 
 /// The most completion queues that one shared receive queue can feed at a time.
-pub(crate) const LANES: usize = 128;
+pub(crate) const CQS_PER_SRQ: usize = 128;
 
 /// A value whose accesses are ordered by an atomic elsewhere.
 #[derive(Default)]
 #[repr(transparent)]
 pub(crate) struct Shared<T>(std::cell::UnsafeCell<T>);
 
-impl<T: Copy> Shared<T> {
+impl<T> Shared<T> {
     pub(crate) fn new(value: T) -> Self {
         Self(value.into())
     }
 
     /// # Safety
+    /// The last write happened before this call, and the next happens after the borrow.
+    #[inline]
+    pub(crate) unsafe fn borrow(&self) -> &T {
+        // SAFETY: no write overlaps the borrow.
+        unsafe { &*self.0.get() }
+    }
+
+    /// # Safety
+    /// Every other access happened before this call, or happens after the borrow.
+    #[inline]
+    #[allow(clippy::mut_from_ref)]
+    pub(crate) unsafe fn borrow_mut(&self) -> &mut T {
+        // SAFETY: no other access overlaps the borrow.
+        unsafe { &mut *self.0.get() }
+    }
+}
+
+impl<T: Copy> Shared<T> {
+    /// # Safety
     /// The last write happened before this read.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn get(&self) -> T {
-        // SAFETY: the caller rules out a concurrent write.
-        unsafe { *self.0.get() }
+        // SAFETY: no write overlaps this read.
+        unsafe { *self.borrow() }
     }
 
     /// # Safety
     /// Every other access happened before this write, or happens after it.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn set(&self, value: T) {
-        // SAFETY: the caller rules out a concurrent access.
-        unsafe { *self.0.get() = value }
+        // SAFETY: no other access overlaps this write.
+        unsafe { *self.borrow_mut() = value }
     }
 }
 
@@ -65,20 +83,7 @@ pub(crate) fn back_off() {
     }
 }
 
-/// The same pointer, with its sum done once. Otherwise the compiler keeps both terms for the first
-/// access, and adds them up for the later ones all the same.
-#[inline(always)]
-#[allow(clippy::pointers_in_nomem_asm_block)]
-pub(crate) fn summed<T>(pointer: NonNull<T>) -> NonNull<T> {
-    let mut pointer = pointer.as_ptr();
-    // SAFETY: no instruction is emitted, so the pointer stays as it is.
-    unsafe {
-        asm!("/* {} */", inout(reg) pointer, options(pure, nomem, nostack, preserves_flags));
-        NonNull::new_unchecked(pointer)
-    }
-}
-
-/// [`ROUTES`] entries that take no memory until they are touched.
+/// [`USER_INDICES`] entries that take no memory until they are touched.
 pub(crate) struct SparseTable<T>(MmapRaw, PhantomData<T>);
 
 impl<T: Default> SparseTable<T> {
@@ -86,7 +91,7 @@ impl<T: Default> SparseTable<T> {
     /// All-zero bytes are `T::default()`, and `T` needs no drop.
     pub(crate) unsafe fn new() -> io::Result<Self> {
         let map = MmapOptions::new()
-            .len(ROUTES * size_of::<T>())
+            .len(USER_INDICES * size_of::<T>())
             .no_reserve_swap()
             .map_anon()?;
         Ok(Self(map.into(), PhantomData))
@@ -98,11 +103,11 @@ impl<T: Default> SparseTable<T> {
 }
 
 /// # Safety
-/// `at` is aligned ring memory that the card has given back.
-#[inline(always)]
-pub(crate) unsafe fn ring_write<T: Copy>(at: NonNull<u8>, value: T) {
-    // SAFETY: the caller's promise.
-    unsafe { at.cast().write(value) }
+/// `at` is ring memory that the card has given back.
+#[inline]
+pub(crate) unsafe fn ring_write<T: Copy>(at: NonNull<T>, value: T) {
+    // SAFETY: nobody else is using that memory.
+    unsafe { at.write(value) }
 }
 
 /// # Safety
@@ -111,7 +116,7 @@ pub(crate) unsafe fn ring_write<T: Copy>(at: NonNull<u8>, value: T) {
 pub(crate) unsafe fn ring_write_bytes(at: NonNull<u8>, bytes: &[u8]) {
     let (from, to, len) = (bytes.as_ptr(), at.as_ptr(), bytes.len());
     // Two moves that may overlap cost less than a call, when the length is not a constant.
-    // SAFETY: the caller's promise; no reference ever points into a ring, so they cannot overlap.
+    // SAFETY: the card has given the destination back, so no slice that the caller holds overlaps it.
     unsafe {
         match len {
             8..=16 => copy_both_ends::<8>(from, to, len),
@@ -126,7 +131,7 @@ pub(crate) unsafe fn ring_write_bytes(at: NonNull<u8>, bytes: &[u8]) {
 /// As for `copy_nonoverlapping`, and `len` is from `WIDTH` to twice that.
 #[inline(always)]
 unsafe fn copy_both_ends<const WIDTH: usize>(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: both copies lie inside the first `len` bytes.
     unsafe {
         let (front, back): ([u8; WIDTH], [u8; WIDTH]) =
             (*from.cast(), *from.add(len - WIDTH).cast());
@@ -136,11 +141,19 @@ unsafe fn copy_both_ends<const WIDTH: usize>(from: *const u8, to: *mut u8, len: 
 }
 
 /// # Safety
-/// `at` is aligned ring memory that nobody is writing, and any bytes are a valid `T`.
-#[inline(always)]
-pub(crate) unsafe fn ring_read<T: Copy>(at: NonNull<u8>) -> T {
-    // SAFETY: the caller's promise.
-    unsafe { at.cast().read() }
+/// `at` is ring memory that nobody is writing, and any bytes are a valid `T`.
+#[inline]
+pub(crate) unsafe fn ring_read<T: Copy>(at: NonNull<T>) -> T {
+    // SAFETY: nobody is writing that memory.
+    unsafe { *ring_borrow(at) }
+}
+
+/// # Safety
+/// As for `ring_read`, for all of `'a`.
+#[inline]
+pub(crate) unsafe fn ring_borrow<'a, T>(at: NonNull<T>) -> &'a T {
+    // SAFETY: nobody writes that memory during the borrow.
+    unsafe { at.as_ref() }
 }
 
 /// One word of a doorbell record.
@@ -149,7 +162,7 @@ pub(crate) unsafe fn ring_read<T: Copy>(at: NonNull<u8>) -> T {
 /// `at` is such a word, and stays mapped for `'a`.
 #[inline(always)]
 pub(crate) unsafe fn record_word<'a>(at: NonNull<u8>) -> &'a AtomicU32 {
-    // SAFETY: the caller's promise; records are only ever accessed atomically.
+    // SAFETY: the word stays mapped, and is only ever accessed atomically.
     unsafe { AtomicU32::from_ptr(at.as_ptr().cast()) }
 }
 
@@ -159,7 +172,7 @@ pub(crate) unsafe fn record_word<'a>(at: NonNull<u8>) -> &'a AtomicU32 {
 /// `at` is such a byte, and stays mapped for `'a`.
 #[inline(always)]
 pub(crate) unsafe fn owner_byte<'a>(at: NonNull<u8>) -> &'a AtomicU8 {
-    // SAFETY: the caller's promise.
+    // SAFETY: the byte stays mapped, and is only ever written atomically.
     unsafe { AtomicU8::from_ptr(at.as_ptr()) }
 }
 
@@ -170,33 +183,52 @@ pub(crate) unsafe fn owner_byte<'a>(at: NonNull<u8>) -> &'a AtomicU8 {
 /// `register` is an aligned register of a mapped UAR.
 #[inline(always)]
 pub(crate) unsafe fn register_write(register: NonNull<u8>, value: u64) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the register is mapped and aligned.
     unsafe { AtomicU64::from_ptr(register.as_ptr().cast()) }.store(value, Ordering::Relaxed)
 }
 
-/// One 64-byte block of a BlueFlame burst: four 16-byte stores in ascending order. The card ignores
-/// what follows a WQE, so the third and fourth repeat the one before unless `units` reaches them.
+/// Copies a WQE's first WQEBB to a BlueFlame register. The card ignores what follows a WQE, so the
+/// third and fourth DS repeat the one before unless the WQE's `ds` reach them.
 ///
 /// # Safety
-/// `register` is 64 aligned bytes of a BlueFlame register, and `block` a block of a send ring.
+/// `register` is 64 aligned bytes of a BlueFlame register, and nobody is writing `wqebb`.
 #[inline(always)]
-pub(crate) unsafe fn register_write_block(register: NonNull<u8>, block: NonNull<u8>, units: u32) {
-    // SAFETY: the caller's promise.
+pub(crate) unsafe fn blueflame_first(register: NonNull<u8>, wqebb: NonNull<u8>, ds: u32) {
+    // SAFETY: the loads lie in the WQEBB, and the stores in those 64 bytes.
     unsafe {
-        let (first, second) = (arch::load::<0>(block), arch::load::<16>(block));
-        let third = if units > 2 {
-            arch::load::<32>(block)
+        let (first, second) = (arch::load::<0>(wqebb), arch::load::<16>(wqebb));
+        let third = if ds > 2 {
+            arch::load::<32>(wqebb)
         } else {
             second
         };
-        let fourth = if units > 3 {
-            arch::load::<48>(block)
+        let fourth = if ds > 3 {
+            arch::load::<48>(wqebb)
         } else {
             third
         };
+        blueflame_store(register, [first, second, third, fourth]);
+    }
+}
+
+/// Copies any later WQEBB.
+///
+/// # Safety
+/// As for `blueflame_first`.
+#[inline(always)]
+pub(crate) unsafe fn blueflame_next(register: NonNull<u8>, wqebb: NonNull<u8>) {
+    // SAFETY: the load is the WQEBB, and the stores lie in those 64 bytes.
+    unsafe { blueflame_store(register, wqebb.cast().read()) }
+}
+
+/// Four 16-byte stores in ascending order.
+#[inline(always)]
+unsafe fn blueflame_store(register: NonNull<u8>, wqebb: [arch::Vector; 4]) {
+    // SAFETY: the register is mapped, and has one user (rule 6).
+    unsafe {
         let register = register.cast::<[WO<arch::Vector>; 4]>().as_ref();
-        for (unit, value) in register.iter().zip([first, second, third, fourth]) {
-            unit.write(value);
+        for (place, value) in register.iter().zip(wqebb) {
+            place.write(value);
         }
     }
 }

@@ -5,35 +5,34 @@ use std::ptr::NonNull;
 
 pub(super) type Vector = std::arch::x86_64::__m128i;
 
-/// Loads a unit of a new WQE in halves, as it was stored. One load that spans two pending stores
+/// Loads a DS of a new WQE in halves, as it was stored. One load that spans two pending stores
 /// has to wait for both to reach the cache, which would double the time of a post.
 ///
 /// # Safety
 /// The 16 bytes from `OFFSET` on are ring memory that nobody is writing.
 #[inline(always)]
-pub(super) unsafe fn load<const OFFSET: usize>(block: NonNull<u8>) -> Vector {
-    let unit;
-    // SAFETY: the caller's promise.
+pub(super) unsafe fn load<const OFFSET: usize>(wqebb: NonNull<u8>) -> Vector {
+    let ds;
+    // SAFETY: the bytes are mapped, and nobody is writing them.
     unsafe {
         asm!(
-            "movq {unit}, qword ptr [{block} + {offset}]",
-            "movhps {unit}, qword ptr [{block} + {offset} + 8]",
-            unit = out(xmm_reg) unit,
-            block = in(reg) block.as_ptr(),
+            "movq {ds}, qword ptr [{wqebb} + {offset}]",
+            "movhps {ds}, qword ptr [{wqebb} + {offset} + 8]",
+            ds = out(xmm_reg) ds,
+            wqebb = in(reg) wqebb.as_ptr(),
             offset = const OFFSET,
             options(pure, readonly, nostack, preserves_flags),
         );
     }
-    unit
+    ds
 }
 
-/// Turns the 16-bit index in the low bytes to or from big-endian, and keeps the other bytes. The
-/// compiler would take the word apart for that.
+/// Starts to fetch a cache line. Any address will do.
 #[inline(always)]
-pub(crate) fn swap_index(mut word: u64) -> u64 {
-    // SAFETY: it only swaps the low two bytes of a register.
-    unsafe { asm!("rol {:x}, 8", inout(reg) word, options(pure, nomem, nostack)) };
-    word
+pub(crate) fn prefetch(at: *const u8) {
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+    // SAFETY: every x86-64 processor has SSE, and a prefetch cannot fault.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(at.cast()) }
 }
 
 #[inline(always)]
@@ -85,7 +84,7 @@ pub(crate) fn body_before_release() {
 /// Both ranges are mapped, and no Rust reference to `to` is in use.
 #[inline]
 pub(crate) unsafe fn racy_copy(to: *mut u8, from: *const u8, len: usize) {
-    // SAFETY: the caller's promise; the ABI keeps the direction flag clear.
+    // SAFETY: both ranges are mapped, and the ABI keeps the direction flag clear.
     unsafe {
         asm!(
             "rep movsb",

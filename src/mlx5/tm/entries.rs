@@ -1,288 +1,186 @@
 //! The poller's side of the tag list.
+//!
+//! Each unsafe function here needs its caller to be the list's one poller.
 
-use std::ptr::NonNull;
-
-use super::list::Tenancy;
-use crate::mlx5::completion::{Completion, Origin};
-use crate::mlx5::cqe::{Cqe, TagCode, last_byte};
-use crate::mlx5::lease::Lease;
-use crate::mlx5::retire::{Oldest, Step};
-use crate::mlx5::route::{SendView, Side};
-use crate::mlx5::shim::{AtomicU32, Ordering, Shared, summed};
-use crate::mlx5::slot::{Slot, vacant_slots};
-use crate::mlx5::wqe::{Opcode, Opening};
+use super::list::Generation;
+use crate::mlx5::completion::Completion;
+use crate::mlx5::cq::Step;
+use crate::mlx5::cq::sends::Oldest;
+use crate::mlx5::cqe::{Cqe, TagCode, TagFields};
+use crate::mlx5::ring::Ring;
+use crate::mlx5::rq::ReturnRing;
+use crate::mlx5::shim::{AtomicU32, Ordering, Shared};
+use crate::mlx5::slot::{Occupied, Posted, SendFlags, SendInfo, SendSlot, Slot, vacant_slots};
+use crate::mlx5::user_index::SendSide;
 use crate::types::{Cause, Op};
-
-bitflags::bitflags! {
-    /// What the poster tells the poller of a list operation. The entry's index is in the high half.
-    #[derive(Clone, Copy, PartialEq, Eq)]
-    pub(super) struct Note: u32 {
-        const ADD = 1;
-        const REMOVE = 1 << 1;
-        /// The card writes a CQE for it.
-        const SIGNALLED = 1 << 2;
-        /// The caller expects a completion for it.
-        const REPORTED = 1 << 3;
-        /// The receive that it removed has been given back.
-        const RETURNED = 1 << 4;
-    }
-}
-
-impl Note {
-    #[inline(always)]
-    pub(super) fn with_entry(self, entry: u32) -> u32 {
-        self.bits() | entry << 16
-    }
-
-    fn load(word: &AtomicU32) -> Self {
-        Self::from_bits_retain(word.load(Ordering::Relaxed))
-    }
-
-    fn entry(self) -> u32 {
-        self.bits() >> 16
-    }
-
-    fn origin(self) -> Origin {
-        Origin::Tagged(match self {
-            _ if self.contains(Self::ADD) => Op::TagAdd,
-            _ if self.contains(Self::REMOVE) => Op::TagRemove,
-            _ => Op::TagSync,
-        })
-    }
-}
 
 /// What the first step of a match said, since the second repeats none of it.
 #[derive(Clone, Copy)]
 struct Announcement {
-    header: [u64; 2],
+    header: TagFields,
     op: Op,
 }
 
 #[derive(Default)]
-#[repr(C, align(32))]
+#[repr(C, align(64))]
 pub(super) struct Entry {
     pub(super) slot: Slot,
     /// The bytes that the receive holds. The card may report a longer message as a success.
     capacity: AtomicU32,
     /// Only the poster touches this.
-    pub(super) tenancy: Shared<Tenancy>,
+    pub(super) generation: Shared<Generation>,
+    /// Only the poller touches this.
+    announced: Shared<Option<Announcement>>,
 }
 
 impl Entry {
-    #[inline(always)]
-    pub(super) fn fill(&self, id: u64, lease: Lease, capacity: u32) {
+    #[inline]
+    pub(super) fn fill(&self, receive: Posted, capacity: u32) {
         // Filling the slot publishes this.
         self.capacity.store(capacity, Ordering::Relaxed);
-        self.slot.fill(id, lease);
-    }
-
-    #[inline(always)]
-    fn holds(&self, cqe: Cqe) -> bool {
-        cqe.byte_count() <= self.capacity.load(Ordering::Relaxed)
+        self.slot.fill(receive);
     }
 }
 
 /// A tag list's receives. The index of each is the card's.
 pub(crate) struct TagEntries {
-    slots: Box<[Entry]>,
-    mask: u32,
-    /// Only the poller touches these.
-    announced: Box<[Shared<Option<Announcement>>]>,
+    /// Every free entry but the spare.
+    pub(super) returns: ReturnRing,
+    entries: Ring<Entry>,
+    storage: Box<[Entry]>,
 }
 
-// SAFETY: slots are atomics, tenancies belong to the one poster, and announcements to the one poller.
+// SAFETY: slots are atomics, generations belong to the one poster, and announcements to the one poller.
 unsafe impl Sync for TagEntries {}
+// SAFETY: `entries` points into `storage`, which any thread may drop.
+unsafe impl Send for TagEntries {}
 
 impl TagEntries {
     /// `count` is a power of two, and one more than the list holds.
     pub(crate) fn new(count: u32) -> Self {
-        assert!(count.is_power_of_two());
+        let storage = vacant_slots(count);
         Self {
-            slots: vacant_slots(count),
-            mask: count - 1,
-            announced: vacant_slots(count),
+            returns: ReturnRing::new(count, 1..count),
+            // SAFETY: the storage is on the heap, and lives as long as `entries`.
+            entries: unsafe { Ring::over(&storage) },
+            storage,
         }
     }
 
     /// The receives that the list holds.
     pub(crate) fn capacity(&self) -> u32 {
-        self.mask()
+        self.storage.len() as u32 - 1
     }
 
-    #[inline(always)]
-    pub(super) fn mask(&self) -> u32 {
-        self.mask
-    }
-
-    #[inline(always)]
-    fn entry(&self, entry: u32) -> &Entry {
-        // SAFETY: the length is a power of two.
-        unsafe { summed(self.first().add((entry & self.mask) as usize)).as_ref() }
-    }
-
-    #[inline(always)]
-    pub(super) fn slot(&self, entry: u32) -> &Slot {
-        &self.entry(entry).slot
-    }
-
-    #[inline(always)]
-    pub(super) fn first(&self) -> NonNull<Entry> {
-        NonNull::from(&*self.slots).cast()
+    #[inline]
+    pub(super) fn get(&self, index: u32) -> &Entry {
+        // SAFETY: the entries are only ever shared, and are this value's own.
+        unsafe { self.entries.get(index as usize) }
     }
 
     pub(crate) fn slots(&self) -> impl Iterator<Item = &Slot> {
-        self.slots.iter().map(|entry| &entry.slot)
+        self.storage.iter().map(|entry| &entry.slot)
     }
 
-    /// # Safety
-    /// The caller is the list's poller.
-    #[inline(always)]
-    pub(crate) unsafe fn whole_match(&self, cqe: Cqe) -> Option<Completion> {
-        let entry = self.entry(cqe.tag_entry());
-        // SAFETY: the caller's promise.
-        let request = unsafe { entry.slot.occupied() }.filter(|_| entry.holds(cqe))?;
-        Some(Completion::new(
-            request.take(),
-            Origin::Tagged(Op::TagReceive),
-            None,
-            cqe,
-        ))
+    /// Takes an entry's receive, and gives the entry back to the poster.
+    #[inline]
+    fn take(&self, index: u32, receive: Occupied<'_>) -> Posted {
+        let receive = receive.take();
+        (self.returns).give_back(self.entries.position(index as usize) as u32);
+        receive
     }
 
     /// Any step of a match, good or failed.
-    ///
-    /// # Safety
-    /// The caller is the list's poller.
-    pub(crate) unsafe fn matched(&self, code: TagCode, mut cqe: Cqe) -> Step {
-        let announced = &self.announced[(cqe.tag_entry() & self.mask()) as usize];
-        // SAFETY: the caller's promise.
-        let (request, earlier) =
-            unsafe { (self.slot(cqe.tag_entry()).occupied(), announced.get()) };
-        let Some(request) = request else {
-            return Step::malformed(cqe);
-        };
-        let op = match code {
-            TagCode::Arrived => earlier.map_or(Op::TagReceive, |earlier| earlier.op),
-            TagCode::MatchedRendezvous | TagCode::Rendezvous => Op::TagRendezvous,
+    #[inline]
+    pub(crate) unsafe fn matched<'a>(&self, code: TagCode, cqe: &Cqe) -> Option<Step<'a>> {
+        let entry = self.get(cqe.tag_entry());
+        // SAFETY: only the list's poller empties a slot (rule 3), or touches an announcement.
+        let (receive, announced) =
+            unsafe { (entry.slot.occupied()?, entry.announced.borrow_mut()) };
+        let op = match (code, *announced) {
+            (TagCode::Arrived, Some(earlier)) => earlier.op,
+            (TagCode::MatchedRendezvous | TagCode::Rendezvous, _) => Op::TagRendezvous,
             _ => Op::TagReceive,
         };
-        let cause = if cqe.opcode() == last_byte::RECEIVE_ERROR {
-            Some(cqe.cause())
-        } else if matches!(code, TagCode::Matched | TagCode::MatchedRendezvous) {
-            // SAFETY: the caller's promise.
-            unsafe {
-                announced.set(Some(Announcement {
-                    header: [cqe.head[0], cqe.head[1]],
-                    op,
-                }))
-            };
-            let notice = (request.id(), Lease::nothing());
-            return Step::last(Completion::new(
-                notice,
-                Origin::Tagged(Op::TagMatched),
-                None,
-                cqe,
-            ));
-        } else if code == TagCode::Cancelled {
-            Some(Cause::MatchCancelled)
-        } else if !self.entry(cqe.tag_entry()).holds(cqe) {
-            Some(Cause::LocalLength)
-        } else {
+        let error = cqe.error();
+        if error.is_none() && matches!(code, TagCode::Matched | TagCode::MatchedRendezvous) {
+            *announced = Some(Announcement {
+                header: cqe.tag,
+                op,
+            });
+            let notice = Posted::without_memory(receive.id());
+            let notice = Completion::new(notice, Op::TagMatched, cqe.qp_word, 0).stamped(cqe);
+            return Some(Step::last(notice.with_tag_fields(cqe.tag)));
+        }
+        let fits = cqe.byte_count.get() <= entry.capacity.load(Ordering::Relaxed);
+        let earlier = announced.take();
+        let receive = self.take(cqe.tag_entry(), receive);
+        let received = |receive| Completion::received(receive, cqe, 0).with_op(op);
+        let nothing_received = |receive| Completion::new(receive, op, cqe.qp_word, 0);
+        let done = match error {
+            Some(codes) => nothing_received(receive).failed_on_card(codes),
+            None if code == TagCode::Cancelled => {
+                nothing_received(receive).failed(Cause::MatchCancelled)
+            }
+            None if !fits => received(receive)
+                .with_tag_fields(cqe.tag)
+                .failed(Cause::LocalLength),
             // A tag-matching queue's QPs are made so that the card puts no data in their CQEs.
-            (cqe.last_byte & last_byte::DATA != 0).then_some(Cause::Malformed)
+            None if cqe.holds_data() => nothing_received(receive).failed(Cause::Malformed),
+            None => received(receive).with_tag_fields(cqe.tag),
         };
-        let Some(earlier) = earlier else {
-            return Step::last(Completion::new(
-                request.take(),
-                Origin::Tagged(op),
-                cause,
-                cqe,
-            ));
-        };
-        [cqe.head[0], cqe.head[1]] = earlier.header;
-        // SAFETY: the caller's promise.
-        unsafe { announced.set(None) };
-        Step::last(Completion::new(
-            request.take(),
-            Origin::Announced(op),
-            cause,
-            cqe,
-        ))
+        Some(Step::last(match earlier {
+            Some(earlier) => done.with_tag_fields(earlier.header).announced(),
+            None => done,
+        }))
     }
 }
 
-/// Pairs an operation's CQE with the oldest signalled operation, since its counter is undefined.
-///
-/// # Safety
-/// The caller polls both the command queue and the list.
-pub(crate) unsafe fn finished_operation(
-    commands: &Side<SendView>,
+/// Pairs an operation's CQE with the oldest operation that asked for one, since its counter is undefined.
+pub(crate) unsafe fn finished_operation<'a>(
+    commands: &SendSide,
+    slots: Ring<SendSlot>,
     entries: &TagEntries,
-    cqe: Cqe,
-) -> Step {
-    // SAFETY: the caller's promise.
-    while let Some(oldest) = unsafe { Oldest::of(commands) } {
-        let note = Note::load(oldest.list_note);
-        if !note.contains(Note::SIGNALLED) {
-            oldest.take();
-            continue;
+    cqe: &Cqe,
+) -> Option<Step<'a>> {
+    let (oldest, info) = loop {
+        // SAFETY: the list's poller is its command queue's too (rule 5).
+        let oldest = unsafe { Oldest::of(commands, slots) }?;
+        match oldest.info {
+            info if info.flags.contains(SendFlags::LIST_CQE) => break (oldest, info),
+            _ => drop(oldest.take()),
         }
-        let removed = note.contains(Note::REMOVE) && cqe.removal_succeeded();
-        if removed
-            && !note.contains(Note::RETURNED)
-            // SAFETY: the caller's promise.
-            && let Some(receive) = unsafe { entries.slot(note.entry()).occupied() }
-        {
-            oldest
-                .list_note
-                .store((note | Note::RETURNED).bits(), Ordering::Relaxed);
-            let completion = Completion::new(
-                receive.take(),
-                Origin::Tagged(Op::TagReceive),
-                Some(Cause::Removed),
-                cqe,
-            );
-            return Step {
-                completion: Some(completion),
-                consumed: false,
-            };
-        }
-        let cause = (note.contains(Note::REMOVE) && !removed).then_some(Cause::AlreadyMatched);
-        let completion = Completion::new(oldest.take(), note.origin(), cause, cqe);
-        return Step {
-            completion: note.contains(Note::REPORTED).then_some(completion),
-            consumed: true,
-        };
+    };
+    let (is_removal, index) = (info.op == Op::TagRemove, info.detail.into());
+    let removed = is_removal && cqe.tag.removal_succeeded();
+    if removed
+        && !info.flags.contains(SendFlags::RECEIVE_RETURNED)
+        // SAFETY: only the list's poller empties a slot (rule 3).
+        && let Some(receive) = unsafe { entries.get(index).slot.occupied() }
+    {
+        let flags = info.flags | SendFlags::RECEIVE_RETURNED;
+        oldest.update(SendInfo { flags, ..info });
+        let done = Completion::new(entries.take(index, receive), Op::TagReceive, cqe.qp_word, 0);
+        return Some(Step::new(Some(done.failed(Cause::Removed)), false));
     }
-    Step::malformed(cqe)
+    let mut done = (oldest.complete(cqe.qp_word).stamped(cqe)).with_tag_fields(cqe.tag);
+    if is_removal && !removed {
+        done = done.failed(Cause::AlreadyMatched);
+    }
+    let is_reported = !info.flags.contains(SendFlags::INTERNAL);
+    Some(Step::new(is_reported.then_some(done), true))
 }
 
 /// Reports an error on the command queue. The list keeps its buffers, which may still match.
-///
-/// # Safety
-/// The caller is the command queue's poller.
-pub(crate) unsafe fn failed_operation(commands: &Side<SendView>, cqe: Cqe) -> Step {
-    // SAFETY: the caller's promise.
-    let oldest =
-        unsafe { Oldest::of(commands) }.filter(|_| cqe.opcode() == last_byte::REQUEST_ERROR);
-    let Some(oldest) = oldest else {
-        return Step::malformed(cqe);
-    };
-    let consumed = u32::from(oldest.opening.block()) == cqe.entry();
-    let note = Note::load(oldest.list_note);
-    let completion = Completion::new(oldest.take(), note.origin(), Some(cqe.cause()), cqe);
-    Step {
-        completion: (consumed || note.contains(Note::REPORTED)).then_some(completion),
-        consumed,
-    }
-}
-
-/// How a request that is still in a send ring would be reported, if its caller expects that.
-pub(crate) fn origin_of(opening: Opening, note: &AtomicU32) -> Option<Origin> {
-    if opening.opcode() == Opcode::TagList as u8 {
-        let note = Note::load(note);
-        note.contains(Note::REPORTED).then(|| note.origin())
-    } else {
-        (!opening.is_hidden()).then(|| Origin::Sent(opening.opcode()))
-    }
+pub(crate) unsafe fn failed_operation<'a>(
+    commands: &SendSide,
+    slots: Ring<SendSlot>,
+    cqe: &Cqe,
+) -> Option<Step<'a>> {
+    // SAFETY: the list's poller is its command queue's too (rule 5).
+    let (codes, oldest) = (cqe.error()?, unsafe { Oldest::of(commands, slots) }?);
+    let consumed = oldest.is_named_by(cqe);
+    let is_reported = consumed || !oldest.info.flags.contains(SendFlags::INTERNAL);
+    let done = oldest.complete(cqe.qp_word).failed_on_card(codes);
+    Some(Step::new(is_reported.then_some(done), consumed))
 }

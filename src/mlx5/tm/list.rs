@@ -3,22 +3,29 @@
 use std::ptr::NonNull;
 
 use super::UnexpectedCount;
-use super::entries::{Entry, Note, TagEntries};
-use crate::mlx5::lease::Lease;
-use crate::mlx5::payload::{Target, WqeWriter};
-use crate::mlx5::receive_ring::{Receive, check_target, lone_segment};
+use super::entries::TagEntries;
+use crate::mlx5::payload::Target;
 use crate::mlx5::request::{Class, Control};
-use crate::mlx5::send_ring::{Admission, Cursor, SendRing};
-use crate::mlx5::shim::{Ordering, summed};
-use crate::mlx5::wqe::{ControlFlags, DataSegment, Opcode};
+use crate::mlx5::rq::check_target;
+use crate::mlx5::slot::{Posted, SendFlags, SendInfo};
+use crate::mlx5::sq::SendRing;
+use crate::mlx5::wqe::{
+    ControlSegment, DataSegment, ListFlags, ListOpcode, ListSegment, Opcode, TagSegment, WqeWriter,
+    ds_of,
+};
 use crate::types::refusal::unlikely;
-use crate::types::{Refusal, Refused};
+use crate::types::{Op, Refusal, Refused};
+
+/// Where the segments of a list operation lie, in DS. Only an addition has the last.
+const LIST_DS: u32 = ds_of::<ControlSegment>();
+const TAG_DS: u32 = LIST_DS + ds_of::<ListSegment>();
+const DATA_DS: u32 = TAG_DS + ds_of::<TagSegment>();
 
 /// Names one tagged receive, for removing it. It goes stale when that receive completes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TagHandle {
     entry: u32,
-    tenancy: Tenancy,
+    generation: Generation,
 }
 
 /// What may accompany an addition to the tag list.
@@ -30,104 +37,73 @@ pub struct ListOptions {
     pub handled: Option<UnexpectedCount>,
 }
 
-#[derive(Clone, Copy)]
-enum ListOpcode {
-    Sync = 0x00,
-    Add = 0x10,
-    Remove = 0x20,
-}
-
-/// The first half of the tag segment. `entry` has 16 bits.
-#[inline(always)]
-fn operation_segment(
-    opcode: ListOpcode,
-    signalled: bool,
-    entry: u32,
-    handled: Option<UnexpectedCount>,
-) -> [u64; 2] {
-    const WANT_CQE: u8 = 0x80;
-    const COUNT_VALID: u8 = 0x40;
-    let flags =
-        if signalled { WANT_CQE } else { 0 } | if handled.is_some() { COUNT_VALID } else { 0 };
-    let count = u64::from(handled.unwrap_or_default().get());
-    let operation = u32::from_ne_bytes([opcode as u8, flags, 0, 0]) | entry.to_be();
-    [u64::from(operation) | count.to_be(), 0]
-}
-
 /// What only the poster knows of an entry.
 ///
-/// A negative value is the stamp of the receive that it holds, until that one's removal is posted.
-/// Any other is the count of operations that must finish before the entry is offered to the card
-/// again, since a removal that lost to a match still names it.
+/// A negative value names the receive that it holds, until that one's removal is posted. Any other
+/// is the count of operations that must finish before the entry is offered to the card again, since
+/// a removal that lost to a match still names it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Tenancy(i64);
+pub(super) struct Generation(i64);
 
-pub(crate) struct TagListRing {
-    pub(crate) commands: SendRing,
-    entries: NonNull<Entry>,
-    mask: u32,
-    /// The entry that the card fills next, because the last addition announced it.
-    spare: u32,
-    /// A count of finished operations that may be stale.
-    finished: u64,
-    /// Keeps this list's stamps negative, and apart from every other's.
-    stamp_bits: u64,
-}
-
-/// What the caller says of an addition, besides its receive.
+/// One operation on the list.
 #[derive(Clone, Copy)]
-struct Addition {
-    tag: u64,
-    mask: u64,
+struct ListOperation {
+    id: u64,
+    opcode: ListOpcode,
+    entry: u32,
     options: ListOptions,
 }
 
-// SAFETY: the entries are shared through atomics.
+pub(crate) struct TagListRing {
+    pub(crate) commands: SendRing,
+    entries: NonNull<TagEntries>,
+    /// The entry that the card fills next, because the last addition announced it.
+    spare: u32,
+    /// Keeps this list's generations negative, and apart from every other's.
+    generation_bits: u64,
+}
+
+// SAFETY: the entries are shared through atomics, and their generations only through `&mut self`.
 unsafe impl Send for TagListRing {}
 // SAFETY: a shared reference gives access to nothing behind the pointer.
 unsafe impl Sync for TagListRing {}
 
 impl TagListRing {
     /// # Safety
-    /// The entries outlive the ring and have no other poster. `commands` has a block per request.
-    pub(crate) unsafe fn new(
-        commands: SendRing,
-        entries: NonNull<TagEntries>,
-        serial: u32,
-    ) -> Self {
-        // SAFETY: the caller's promise.
-        let entries = unsafe { entries.as_ref() };
+    /// The entries outlive the ring (rule 1) and have no other poster (rule 2).
+    pub(crate) unsafe fn new(commands: SendRing, entries: &TagEntries, serial: u32) -> Self {
         Self {
             commands,
-            entries: entries.first(),
-            mask: entries.mask(),
+            entries: entries.into(),
             spare: 0,
-            finished: 0,
-            stamp_bits: 1 << 63 | u64::from(serial) << 43,
+            generation_bits: 1 << 63 | u64::from(serial) << 43,
         }
     }
 
-    /// # Safety
-    /// `index` is no more than the mask, and the result does not outlive the ring.
-    #[inline(always)]
-    unsafe fn entry<'a>(&self, index: u32) -> &'a Entry {
-        // SAFETY: the caller's promise, and `new`'s.
-        unsafe { summed(self.entries.add(index as usize)).as_ref() }
+    #[inline]
+    fn entries<'a>(&self) -> &'a TagEntries {
+        // SAFETY: the entries outlive the ring (rule 1), and no borrow leaves its methods.
+        unsafe { self.entries.as_ref() }
     }
 
-    #[inline(always)]
-    fn is_free(&self, entry: &Entry) -> bool {
-        // SAFETY: this is the poster.
-        let Tenancy(named_until) = unsafe { entry.tenancy.get() };
-        named_until <= self.finished as i64 && entry.slot.is_vacant()
+    /// Reserves a place on the command queue, and says whether its operation must get a CQE.
+    #[inline]
+    fn reserve(&mut self, asks_for_cqe: bool) -> Result<bool, Refusal> {
+        let commands = &mut self.commands;
+        let room = commands.reserve(Class::TagList, commands.cursor.head)?;
+        Ok(commands.queue.signals(&commands.cursor, asks_for_cqe, room))
     }
 
-    fn find_spare(&mut self) -> Option<u32> {
-        self.finished = self.commands.tail();
-        (1..=self.mask)
-            .map(|step| (self.spare + step) & self.mask)
-            // SAFETY: the index is masked.
-            .find(|&index| self.is_free(unsafe { self.entry(index) }))
+    /// Takes the entry that has been free for longest. One that an unfinished removal names holds
+    /// back the others, but only until that removal's CQE, which is on its way, has been polled.
+    #[inline]
+    fn take_free_entry(&self) -> Result<u32, Refusal> {
+        let is_unnamed = |index| {
+            // SAFETY: only the poster touches a generation.
+            let Generation(named_until) = unsafe { self.entries().get(index).generation.get() };
+            named_until <= 0 || named_until as u64 <= self.commands.queue.tail()
+        };
+        (self.entries().returns.take_if(is_unnamed)).ok_or_else(|| unlikely(Refusal::TagListFull))
     }
 
     #[inline(always)]
@@ -139,95 +115,49 @@ impl TagListRing {
         target: T,
         options: ListOptions,
     ) -> Result<TagHandle, Refused<T>> {
-        let addition = Addition { tag, mask, options };
-        let (cursor, index) = (self.commands.cursor, self.spare);
-        let next = (index + 1) & self.mask;
-        // SAFETY: the index is masked. The operation was admitted, and the next entry is free.
-        unsafe {
-            if self
-                .commands
-                .admits_at_once(Class::TagList, cursor.head, options.signalled)
-                && self.is_free(self.entry(next))
-                && lone_segment(&target).is_some()
-            {
-                let receive = Receive { id, target };
-                return Ok(self.post_addition(
-                    cursor,
-                    [index, next],
-                    receive,
-                    addition,
-                    Admission::Free,
-                ));
-            }
-        }
-        self.add_slowly((Receive { id, target }, addition))
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn add_slowly<T: Target>(
-        &mut self,
-        (receive, addition): (Receive<T>, Addition),
-    ) -> Result<TagHandle, Refused<T>> {
-        let (next, admission) = match self.admit_addition(&receive.target) {
+        let admitted = check_target(&target, 1, false)
+            .and_then(|()| Ok((self.reserve(options.signalled)?, self.take_free_entry()?)));
+        let (gets_cqe, next) = match admitted {
             Ok(admitted) => admitted,
             Err(reason) => {
                 return Err(Refused {
                     reason,
-                    buffer: receive.target,
+                    buffer: target,
                 });
             }
         };
-        let (cursor, entries) = (self.commands.cursor, [self.spare, next]);
-        // SAFETY: the operation was admitted, and the next entry is free.
-        Ok(unsafe { self.post_addition(cursor, entries, receive, addition, admission) })
-    }
-
-    fn admit_addition(&mut self, target: &impl Target) -> Result<(u32, Admission), Refusal> {
-        check_target(target, 1)?;
-        let next = self.find_spare().ok_or(Refusal::TagListFull)?;
-        Ok((next, self.admit()?))
-    }
-
-    /// # Safety
-    /// The operation at `cursor` was admitted. `index` is the spare entry, and `next` is free.
-    #[inline(always)]
-    unsafe fn post_addition(
-        &mut self,
-        cursor: Cursor,
-        [index, next]: [u32; 2],
-        Receive { id, target }: Receive<impl Target>,
-        Addition { tag, mask, options }: Addition,
-        admission: Admission,
-    ) -> TagHandle {
-        let tenancy = Tenancy((self.stamp_bits | cursor.head) as i64);
-        let signalled = options.signalled || admission == Admission::MustSignal;
-        let mut note = Note::ADD;
-        note.set(Note::REPORTED, options.signalled);
-        note.set(Note::SIGNALLED, signalled);
-        let wqe = self.commands.layout.writer(cursor.block);
-        // SAFETY: the caller's promise. This is the poster, and an addition fills one block.
-        unsafe {
-            let segment = target.landing().first().unwrap_or(&DataSegment::END);
-            let capacity = segment.len();
-            wqe.put(3, *segment);
-            self.spare = next;
-            // The card masks only the message's tag before it compares.
-            wqe.put(2, [(tag & mask).to_be(), mask.to_be()]);
+        let index = std::mem::replace(&mut self.spare, next);
+        let generation = Generation((self.generation_bits | self.commands.cursor.head) as i64);
+        let segment = *target.landing().first().unwrap_or(&DataSegment::END);
+        let entry = self.entries().get(index);
+        // SAFETY: only the poster touches a generation.
+        *unsafe { entry.generation.borrow_mut() } = generation;
+        let lease = target.into_landing_lease();
+        entry.fill(Posted { id, lease }, segment.len());
+        let operation = ListOperation {
+            id,
+            opcode: ListOpcode::Add,
             // An addition names the entry after its own.
-            wqe.put(
-                1,
-                operation_segment(ListOpcode::Add, signalled, next, options.handled),
-            );
-            let entry = self.entry(index);
-            entry.tenancy.set(tenancy);
-            entry.fill(id, target.into_landing_lease(), capacity);
-            self.ring(cursor, wqe, id, 4, note.bits());
+            entry: next,
+            options,
+        };
+        let compared = TagSegment {
+            // The card masks only the message's tag before it compares.
+            tag: (tag & mask).into(),
+            mask: mask.into(),
+        };
+        // SAFETY: the place was reserved, and has a whole WQEBB.
+        unsafe {
+            self.post(operation, gets_cqe, |wqe| {
+                wqe.put(TAG_DS, compared);
+                wqe.put_data(DATA_DS, segment);
+                DATA_DS + ds_of::<DataSegment>()
+            });
         }
-        TagHandle {
+        Ok(TagHandle {
             entry: index,
-            tenancy,
-        }
+            generation,
+        })
     }
 
     /// Always signalled: only the card knows whether a message has matched first.
@@ -238,84 +168,106 @@ impl TagListRing {
         handle: TagHandle,
         handled: Option<UnexpectedCount>,
     ) -> Result<(), Refusal> {
-        let index = handle.entry & self.mask;
-        // SAFETY: the index is masked, and this is the poster.
-        let (entry, tenancy) = unsafe {
-            let entry = self.entry(index);
-            (entry, entry.tenancy.get())
-        };
-        if tenancy != handle.tenancy || entry.slot.is_vacant() {
+        let entry = self.entries().get(handle.entry);
+        // SAFETY: only the poster touches a generation.
+        let generation = unsafe { entry.generation.borrow_mut() };
+        if *generation != handle.generation || entry.slot.is_vacant() {
             return Err(unlikely(Refusal::StaleTag));
         }
-        let cursor = self.commands.cursor;
-        if !self
-            .commands
-            .admits_at_once(Class::TagList, cursor.head, true)
-        {
-            unlikely(&mut *self).admit()?;
-        }
-        // SAFETY: this is the poster, and the operation was admitted.
-        unsafe {
-            entry.tenancy.set(Tenancy((cursor.head + 1) as i64));
-            self.signalled(cursor, id, ListOpcode::Remove, index, handled);
-        }
+        self.post_signalled(id, ListOpcode::Remove, handle.entry, handled)?;
+        *generation = Generation(self.commands.cursor.head as i64);
         Ok(())
     }
 
     #[inline]
     pub(crate) fn sync(&mut self, id: u64, handled: UnexpectedCount) -> Result<(), Refusal> {
-        self.admit()?;
-        // SAFETY: the operation was admitted.
-        unsafe { self.signalled(self.commands.cursor, id, ListOpcode::Sync, 0, Some(handled)) };
-        Ok(())
+        self.post_signalled(id, ListOpcode::Sync, 0, Some(handled))
     }
 
     #[inline(always)]
-    fn admit(&mut self) -> Result<Admission, Refusal> {
-        self.commands
-            .admit(Class::TagList, self.commands.cursor.head)
-    }
-
-    /// # Safety
-    /// The operation at `cursor` was admitted.
-    #[inline(always)]
-    unsafe fn signalled(
+    fn post_signalled(
         &mut self,
-        cursor: Cursor,
         id: u64,
         opcode: ListOpcode,
         entry: u32,
         handled: Option<UnexpectedCount>,
-    ) {
-        let mut note = Note::SIGNALLED | Note::REPORTED;
-        note.set(Note::REMOVE, matches!(opcode, ListOpcode::Remove));
-        let wqe = self.commands.layout.writer(cursor.block);
-        // SAFETY: the caller's promise. The tag and mask that end the segment are ignored.
+    ) -> Result<(), Refusal> {
+        self.reserve(true)?;
+        let options = ListOptions {
+            signalled: true,
+            handled,
+        };
+        // SAFETY: the place was reserved. The card ignores the tag segment that ends the WQE.
         unsafe {
-            wqe.put(1, operation_segment(opcode, true, entry, handled));
-            self.ring(cursor, wqe, id, 3, note.with_entry(entry));
-        }
+            self.post(
+                ListOperation {
+                    id,
+                    opcode,
+                    entry,
+                    options,
+                },
+                true,
+                |_| DATA_DS,
+            )
+        };
+        Ok(())
     }
 
+    /// Writes an operation and rings for it. `rest` writes what follows the list segment, and
+    /// returns the WQE's size.
+    ///
     /// # Safety
-    /// The operation at `cursor` was admitted, and all of it but the control segment is written.
+    /// The place at the cursor has been reserved (rule 2).
     #[inline(always)]
-    unsafe fn ring(&mut self, mut cursor: Cursor, wqe: WqeWriter, id: u64, units: u32, note: u32) {
-        let layout = self.commands.layout;
-        (layout.slot(cursor.head).list_note).store(note, Ordering::Relaxed);
-        // The request for a CQE is in the tag segment, so the control flags stay clear.
-        let control = Control {
+    unsafe fn post(
+        &mut self,
+        ListOperation {
             id,
-            opcode: Opcode::TagList,
-            flags: ControlFlags::empty(),
-            immediate: 0,
-            signalled: None,
+            opcode,
+            entry,
+            options,
+        }: ListOperation,
+        gets_cqe: bool,
+        rest: impl FnOnce(WqeWriter) -> u32,
+    ) {
+        let (queue, cursor) = (&self.commands.queue, &mut self.commands.cursor);
+        let mut list_flags = ListFlags::empty();
+        list_flags.set(ListFlags::SIGNALLED, gets_cqe);
+        list_flags.set(ListFlags::COUNT_IS_VALID, options.handled.is_some());
+        let segment = ListSegment {
+            opcode,
+            flags: list_flags.bits(),
+            entry: (entry as u16).into(),
+            reserved: 0.into(),
+            unexpected_count: options.handled.unwrap_or_default().get().into(),
+            padding: 0.into(),
         };
-        // SAFETY: the caller's promise.
+        let (op, detail) = match opcode {
+            ListOpcode::Add => (Op::TagAdd, 0),
+            ListOpcode::Remove => (Op::TagRemove, entry as u16),
+            ListOpcode::Sync => (Op::TagSync, 0),
+        };
+        let mut flags = SendFlags::empty();
+        flags.set(SendFlags::LIST_CQE, gets_cqe);
+        flags.set(SendFlags::INTERNAL, !options.signalled);
+        let info = SendInfo {
+            detail,
+            ..SendInfo::new(cursor.wqebb, op, flags)
+        };
+        let (place, wqe) = (cursor.head, queue.writer(cursor.wqebb));
+        // SAFETY: the reserved place is the poster's (rule 2), and its WQE is complete when it is sealed.
         unsafe {
-            layout.seal(&mut cursor, wqe, control, units, Lease::nothing());
-            self.commands.cursor = cursor;
-            self.commands.doorbell.ring(cursor.block, wqe, units);
+            let ds = rest(wqe);
+            wqe.put(LIST_DS, segment);
+            let last = queue.seal(
+                cursor,
+                wqe,
+                Control::new(id, op, Opcode::TagList),
+                ds,
+                gets_cqe,
+            );
+            queue.fill(place, info, Posted::without_memory(id));
+            self.commands.ring(last);
         }
     }
 }

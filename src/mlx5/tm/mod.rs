@@ -4,7 +4,7 @@ mod entries;
 mod header;
 mod list;
 
-pub(crate) use entries::{TagEntries, failed_operation, finished_operation, origin_of};
+pub(crate) use entries::{TagEntries, failed_operation, finished_operation};
 pub use header::{BadTagHeader, RendezvousHeader, TagHeader, TagOpcode};
 pub(crate) use list::TagListRing;
 pub use list::{ListOptions, TagHandle};

@@ -1,58 +1,80 @@
 //! How big rings and their entries are.
 
-use super::{BLOCK, INLINE_HEADER, UNIT, UNITS_PER_BLOCK};
+use super::{DS_BYTES, DS_PER_WQEBB, NextSegment, WQEBB_BYTES, ds_of, inline_capacity, inline_ds};
 
 /// The shape of a send ring.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct SendGeometry {
     /// The requests that the ring takes.
     pub(crate) depth: u32,
+    /// The ring has one more place, so that a full queue can still be flushed with a no-op.
+    pub(crate) has_spare: bool,
     /// A power of two, with room for `depth` of the longest WQE, so posts only count requests.
-    pub(crate) blocks: u32,
-    pub(crate) blocks_each: u32,
+    pub(crate) wqebbs: u32,
+    pub(crate) wqebbs_each: u32,
     pub(crate) max_inline: u32,
     pub(crate) max_segments: u32,
 }
 
 impl SendGeometry {
     /// A WQE's size field has six bits.
-    pub(crate) const MAX_UNITS: u32 = 63;
+    pub(crate) const MAX_DS: u32 = 63;
     /// Half of what a 16-bit counter can tell apart.
-    pub(crate) const MAX_BLOCKS: u32 = 1 << 15;
+    pub(crate) const MAX_WQEBBS: u32 = 1 << 15;
+    /// An atomic has its operands and one data segment after the header.
+    pub(crate) const MIN_DATA_DS: u32 = 2;
+    /// The least depth that gets a spare place. A CQ keeps that share of its entries for them.
+    pub(crate) const SPARE_DEPTH: u32 = 8;
 
-    /// `header_units` precede the data of the QP type's longest request. The result is rounded up
-    /// to what whole blocks hold, within `max_units`. The caller has checked that the asks fit.
+    /// `header_ds` precede the data of the transport's longest request. The result is rounded up
+    /// to what whole WQEBBs hold, within `max_ds`. The caller has checked that the asks fit.
     pub(crate) fn new(
         depth: u32,
-        header_units: u32,
+        header_ds: u32,
         max_inline: u32,
         max_segments: u32,
-        max_units: u32,
+        max_ds: u32,
     ) -> Self {
-        let inline_units = (max_inline + INLINE_HEADER as u32).div_ceil(UNIT as u32);
-        // An atomic has its operands and one data segment after the header.
-        let data_units = inline_units.max(max_segments).max(2);
-        let blocks_each = (header_units + data_units).div_ceil(UNITS_PER_BLOCK);
-        let data_units = (blocks_each * UNITS_PER_BLOCK).min(max_units) - header_units;
+        let data_ds = (inline_ds(max_inline as usize).max(max_segments)).max(Self::MIN_DATA_DS);
+        let wqebbs_each = (header_ds + data_ds).div_ceil(DS_PER_WQEBB);
+        let data_ds = (wqebbs_each * DS_PER_WQEBB).min(max_ds) - header_ds;
         Self {
             depth,
-            blocks: if depth == 0 {
-                0
-            } else {
-                (depth * blocks_each).next_power_of_two()
+            has_spare: false,
+            wqebbs: match depth {
+                0 => 0,
+                _ => (depth * wqebbs_each).next_power_of_two(),
             },
-            blocks_each,
-            max_inline: data_units * UNIT as u32 - INLINE_HEADER as u32,
-            max_segments: data_units,
+            wqebbs_each,
+            max_inline: inline_capacity(data_ds),
+            max_segments: data_ds,
         }
     }
 
+    /// Adds the spare place, if the ring is deep enough for one and it fits in `max_wqebbs`.
+    pub(crate) fn with_spare(self, max_wqebbs: u32) -> Self {
+        let wqebbs = (self.depth * self.wqebbs_each + 1).next_power_of_two();
+        if self.depth < Self::SPARE_DEPTH || wqebbs > max_wqebbs {
+            return self;
+        }
+        Self {
+            has_spare: true,
+            wqebbs,
+            ..self
+        }
+    }
+
+    /// The most WQEs that can be outstanding.
+    pub(crate) fn places(self) -> u32 {
+        self.depth + u32::from(self.has_spare)
+    }
+
     pub(crate) fn bytes(self) -> usize {
-        self.blocks as usize * BLOCK
+        self.wqebbs as usize * WQEBB_BYTES
     }
 
     pub(crate) fn slots(self) -> u32 {
-        self.depth.next_power_of_two()
+        self.places().next_power_of_two()
     }
 }
 
@@ -61,9 +83,10 @@ impl SendGeometry {
 pub(crate) struct ReceiveGeometry {
     /// A power of two, or zero when there is no ring.
     pub(crate) entries: u32,
-    pub(crate) stride_shift: u32,
-    /// A shared ring's WQEs begin with one unit that links them.
-    pub(crate) header_units: u32,
+    /// The size of a WQE, which is a power of two.
+    pub(crate) stride_ds: u32,
+    /// What precedes a WQE's data segments.
+    pub(crate) header_ds: u32,
 }
 
 impl ReceiveGeometry {
@@ -74,32 +97,35 @@ impl ReceiveGeometry {
         if depth == 0 {
             return Self::default();
         }
-        let stride = max_segments.max(1).next_power_of_two() * UNIT as u32;
-        // The send ring follows this one and must start on a block.
-        let entries = depth.next_power_of_two().max(BLOCK as u32 / stride);
+        let stride_ds = max_segments.max(1).next_power_of_two();
         Self {
-            entries,
-            stride_shift: stride.ilog2(),
-            header_units: 0,
+            // The send ring follows this one, and must start on a WQEBB.
+            entries: depth.next_power_of_two().max(DS_PER_WQEBB / stride_ds),
+            stride_ds,
+            header_ds: 0,
         }
     }
 
     /// One entry of a shared ring is always spare.
     pub(crate) fn shared(depth: u32, max_segments: u32) -> Self {
-        let stride = (max_segments.max(1) + 1).next_power_of_two() * UNIT as u32;
+        let header_ds = ds_of::<NextSegment>();
         Self {
             entries: (depth + 1).next_power_of_two(),
-            stride_shift: stride.ilog2(),
-            header_units: 1,
+            stride_ds: (header_ds + max_segments.max(1)).next_power_of_two(),
+            header_ds,
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn max_segments(self) -> u32 {
-        (1 << self.stride_shift) / UNIT as u32 - self.header_units
+        self.stride_ds - self.header_ds
+    }
+
+    pub(crate) fn stride(self) -> usize {
+        self.stride_ds as usize * DS_BYTES
     }
 
     pub(crate) fn bytes(self) -> usize {
-        (self.entries as usize) << self.stride_shift
+        self.entries as usize * self.stride()
     }
 }

@@ -1,24 +1,45 @@
 //! The layout of work queue entries. Every field is big-endian in memory.
 
 mod address_vector;
+pub(crate) mod ethernet;
 mod geometry;
 mod segment;
+mod writer;
 
 pub use address_vector::Destination;
 pub(crate) use address_vector::{AddressVector, GlobalPath, LinkPath};
 pub(crate) use geometry::{ReceiveGeometry, SendGeometry};
 pub use segment::DataSegment;
 pub(crate) use segment::{
-    AtomicSegment, ControlFlags, ControlSegment, Opcode, Opening, RemoteSegment, XrcSegment,
-    inline_header,
+    AtomicSegment, ControlFlags, ControlSegment, InlineHeader, ListFlags, ListOpcode, ListSegment,
+    NextSegment, Opcode, QpField, RemoteSegment, TagSegment, XrcSegment,
 };
+pub use writer::WqeWriter;
+pub(crate) use writer::Wqebb;
 
-/// WQEs are measured in units of this many bytes.
-pub(crate) const UNIT: usize = 16;
-/// A send ring is made of blocks of this many bytes.
-pub(crate) const BLOCK: usize = 64;
-pub(crate) const UNITS_PER_BLOCK: u32 = (BLOCK / UNIT) as u32;
-/// Inline data follows a length word.
-pub(crate) const INLINE_HEADER: usize = 4;
+/// A WQE's size is counted in *DS*: units of the size of a data segment.
+pub(crate) const DS_BYTES: usize = size_of::<DataSegment>();
+/// A send ring is made of WQE basic blocks, and each WQE starts on one.
+pub(crate) const WQEBB_BYTES: usize = size_of::<Wqebb>();
+pub(crate) const DS_PER_WQEBB: u32 = ds_of::<Wqebb>();
 /// The longest message that any ConnectX carries.
 pub(crate) const MAX_MESSAGE: usize = 1 << 30;
+
+/// The size of a segment, in DS.
+pub(crate) const fn ds_of<T>() -> u32 {
+    size_of::<T>().div_ceil(DS_BYTES) as u32
+}
+
+/// The DS of an inline segment that holds `len` bytes. No bytes take no segment.
+#[inline]
+pub(crate) const fn inline_ds(len: usize) -> u32 {
+    if len == 0 {
+        return 0;
+    }
+    (size_of::<InlineHeader>() + len).div_ceil(DS_BYTES) as u32
+}
+
+/// The most bytes that an inline segment of that many DS holds.
+pub(crate) const fn inline_capacity(ds: u32) -> u32 {
+    ds * DS_BYTES as u32 - size_of::<InlineHeader>() as u32
+}

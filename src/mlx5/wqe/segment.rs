@@ -1,8 +1,10 @@
-//! The 16-byte segments that WQEs are built from.
+//! The segments that WQEs are built from.
 
 use std::fmt;
 
-use crate::mlx5::shim::swap_index;
+use zerocopy::big_endian::{U16, U32, U64};
+use zerocopy::{FromZeros, Immutable, IntoBytes, transmute};
+
 use crate::types::{LocalKey, QpNumber, RemoteKey, SrqNumber};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,97 +31,58 @@ bitflags::bitflags! {
     }
 }
 
-/// A WQE's block index and opcode as they lie in memory, from its second byte on.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(transparent)]
-pub(crate) struct Opening(pub(crate) u32);
-
-impl Opening {
-    /// Half the index space, which is further than any two WQEs of a ring are apart.
-    const FAR: u16 = 0x8000;
-    /// A bit that no opcode has.
-    const HIDDEN: u8 = 0x80;
-
-    /// The slot's mark for a no-op of the ring's own. No CQE's counter equals it, so the poll
-    /// finds it without a test on its straight path.
-    pub(crate) fn hidden(block: u32) -> Self {
-        Self(u32::from((block as u16 ^ Self::FAR).to_be()) | u32::from(Self::HIDDEN) << 16)
-    }
-
-    #[inline(always)]
-    pub(crate) fn is_hidden(self) -> bool {
-        self.opcode() & Self::HIDDEN != 0
-    }
-
-    #[inline(always)]
-    pub(crate) fn opcode(self) -> u8 {
-        (self.0 >> 16) as u8
-    }
-
-    /// The block index in the byte order of a CQE's counter.
-    #[inline(always)]
-    pub(crate) fn counter(self) -> u16 {
-        self.0 as u16
-    }
-
-    pub(crate) fn block(self) -> u16 {
-        u16::from_be(self.counter()) ^ if self.is_hidden() { Self::FAR } else { 0 }
-    }
-}
-
-#[derive(Clone, Copy)]
+/// The first segment of every send WQE. Its first eight bytes are also the doorbell.
+#[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct ControlSegment {
-    /// The opening, then the QP's number and the WQE's size.
-    first: u64,
-    flags_and_immediate: u64,
+    opcode_modifier: u8,
+    /// The WQE's first WQEBB.
+    wqe_index: U16,
+    opcode: u8,
+    qp_number: [u8; 3],
+    ds: u8,
+    signature: u8,
+    stream: U16,
+    pub(crate) flags: u8,
+    immediate: U32,
+}
+
+/// A control segment's first word, with nothing in it but the QP's number.
+#[derive(Clone, Copy)]
+pub(crate) struct QpField(u64);
+
+impl QpField {
+    pub(crate) fn new(number: QpNumber) -> Self {
+        let [_, qp_number @ ..] = number.get().to_be_bytes();
+        let [first, _]: [u64; 2] = transmute!(ControlSegment {
+            qp_number,
+            ..ControlSegment::new_zeroed()
+        });
+        Self(first)
+    }
 }
 
 impl ControlSegment {
-    pub(crate) const UNITS_OFFSET: usize = 7;
-    pub(crate) const FLAGS_OFFSET: usize = 11;
-
-    /// What bytes one to seven of a QP's control segments have in common.
-    pub(crate) fn queue_word(number: QpNumber) -> u64 {
-        u64::from(number.get() << 8).to_be() >> 8
-    }
-
-    #[inline(always)]
-    pub(crate) fn new(
-        block: u32,
+    /// The segment as two words. Stored as such, it can be loaded for the doorbell at once, where
+    /// a load that spanned narrower stores would wait for them to reach the cache.
+    #[inline]
+    pub(crate) fn words(
+        qp: QpField,
+        wqe_index: u16,
         opcode: Opcode,
-        queue_word: u64,
-        units: u32,
+        ds: u32,
         flags: ControlFlags,
         immediate: u32,
-    ) -> Self {
-        // The opcode and the size are nearly always constants, and so make one.
-        let shape = ((opcode as u64) << 32 | u64::from(units as u8)).to_be() >> 8;
-        Self {
-            first: swap_index(u64::from(block as u16) | (queue_word | shape)) << 8,
-            flags_and_immediate: (u64::from(flags.bits()) << 32 | u64::from(immediate)).to_be(),
-        }
-    }
-
-    #[inline(always)]
-    pub(crate) fn opening(self) -> Opening {
-        Opening((self.first >> 8) as u32)
-    }
-}
-
-impl fmt::Debug for ControlSegment {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let queue_and_size = u64::from_be(self.first) as u32;
-        let opening = self.opening();
-        let rest = u64::from_be(self.flags_and_immediate);
-        f.debug_struct("Control")
-            .field("opcode", &format_args!("{:#04x}", opening.opcode()))
-            .field("block", &opening.block())
-            .field("qp", &(queue_and_size >> 8))
-            .field("units", &(queue_and_size & 0x3f))
-            .field("flags", &ControlFlags::from_bits_retain((rest >> 32) as u8))
-            .field("immediate", &(rest as u32))
-            .finish()
+    ) -> [u64; 2] {
+        let [first, second]: [u64; 2] = transmute!(Self {
+            wqe_index: wqe_index.into(),
+            opcode: opcode as u8,
+            ds: ds as u8,
+            flags: flags.bits(),
+            immediate: immediate.into(),
+            ..Self::new_zeroed()
+        });
+        [first | qp.0, second]
     }
 }
 
@@ -127,101 +90,161 @@ impl fmt::Debug for ControlSegment {
 #[derive(Clone, Copy)]
 #[repr(C, align(16))]
 pub struct DataSegment {
-    /// One word, so that it takes one store.
-    len_and_key: u64,
-    address: u64,
+    len: U32,
+    key: U32,
+    address: U64,
 }
 
 impl DataSegment {
     /// Ends a receive's list early. Under any other key, a length of zero means 2 GiB.
-    pub(crate) const END: Self = Self {
-        len_and_key: 0x100_u64.to_be(),
-        address: 0,
-    };
+    pub(crate) const END: Self = Self::new(0, 0, LocalKey::new(0x100));
 
-    #[inline(always)]
-    pub(crate) fn new(address: u64, len: u32, key: LocalKey) -> Self {
+    #[inline]
+    pub(crate) const fn new(address: u64, len: u32, key: LocalKey) -> Self {
         Self {
-            len_and_key: u64::from(len.to_be()) | u64::from(key.get()).to_be(),
-            address: address.to_be(),
+            len: U32::new(len),
+            key: U32::new(key.get()),
+            address: U64::new(address),
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn len(self) -> u32 {
-        u32::from_be(self.len_and_key as u32)
+        self.len.get()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_empty(self) -> bool {
-        self.len_and_key as u32 == 0
+        self.len == U32::ZERO
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn address(self) -> u64 {
-        u64::from_be(self.address)
+        self.address.get()
     }
 
     /// The same memory from `offset` on, for `len` bytes.
-    #[inline(always)]
-    pub(crate) fn part(mut self, offset: u64, len: u32) -> Self {
-        self.set_len(len);
-        self.address = (self.address() + offset).to_be();
-        self
+    #[inline]
+    pub(crate) fn part(self, offset: u64, len: u32) -> Self {
+        Self {
+            len: len.into(),
+            address: (self.address() + offset).into(),
+            ..self
+        }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn set_len(&mut self, len: u32) {
-        self.len_and_key = self.len_and_key >> 32 << 32 | u64::from(len.to_be());
+        self.len = len.into();
     }
 }
 
 impl fmt::Debug for DataSegment {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{} bytes at {:#x}, key {:#x}",
-            self.len(),
-            self.address(),
-            u64::from_be(self.len_and_key) as u32
-        )
+        let (len, address, key) = (self.len(), self.address(), self.key.get());
+        write!(f, "{len} bytes at {address:#x}, key {key:#x}")
     }
 }
 
-#[derive(Clone, Copy)]
+/// What precedes inline data: its length, with the top bit set.
+#[derive(Clone, Copy, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct RemoteSegment([u64; 2]);
+pub(crate) struct InlineHeader(U32);
+
+impl InlineHeader {
+    #[inline]
+    pub(crate) fn new(len: usize) -> Self {
+        Self(U32::new(len as u32 | 1 << 31))
+    }
+}
+
+/// The peer's side of a read, write or atomic.
+#[derive(Clone, Copy, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct RemoteSegment {
+    address: U64,
+    key: U32,
+    reserved: U32,
+}
 
 impl RemoteSegment {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn new(address: u64, key: RemoteKey) -> Self {
-        Self([address.to_be(), (u64::from(key.get()) << 32).to_be()])
+        Self {
+            address: address.into(),
+            key: key.get().into(),
+            reserved: U32::ZERO,
+        }
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct AtomicSegment([u64; 2]);
-
-impl AtomicSegment {
-    #[inline(always)]
-    pub(crate) fn new(swap_or_add: u64, compare: u64) -> Self {
-        Self([swap_or_add.to_be(), compare.to_be()])
-    }
+pub(crate) struct AtomicSegment {
+    pub(crate) swap_or_add: U64,
+    pub(crate) compare: U64,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct XrcSegment([u32; 4]);
+pub(crate) struct XrcSegment {
+    srq_number: U32,
+    reserved: [u8; 12],
+}
 
 impl XrcSegment {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn new(srq: SrqNumber) -> Self {
-        Self([srq.get().to_be(), 0, 0, 0])
+        Self {
+            srq_number: srq.get().into(),
+            reserved: [0; 12],
+        }
     }
 }
 
-#[inline(always)]
-pub(crate) fn inline_header(len: usize) -> u32 {
-    (len as u32 | 1 << 31).to_be()
+/// The first segment of an SRQ's WQE.
+#[repr(C)]
+pub(crate) struct NextSegment {
+    reserved: [u8; 2],
+    /// The entry that the card takes after this one.
+    pub(crate) next: U16,
+    signature_and_reserved: [u8; 12],
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, IntoBytes, Immutable)]
+#[repr(u8)]
+pub(crate) enum ListOpcode {
+    Sync = 0x00,
+    Add = 0x10,
+    Remove = 0x20,
+}
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy)]
+    pub(crate) struct ListFlags: u8 {
+        const COUNT_IS_VALID = 0x40;
+        /// A list operation asks for its CQE here, and not in the control segment.
+        const SIGNALLED = 0x80;
+    }
+}
+
+/// The first half of a tag list operation.
+#[derive(Clone, Copy, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct ListSegment {
+    pub(crate) opcode: ListOpcode,
+    pub(crate) flags: u8,
+    /// The entry to remove, or the one that the addition after this one will fill.
+    pub(crate) entry: U16,
+    pub(crate) reserved: U16,
+    pub(crate) unexpected_count: U16,
+    pub(crate) padding: U64,
+}
+
+/// The second half. Only an addition's is read.
+#[derive(Clone, Copy, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct TagSegment {
+    pub(crate) tag: U64,
+    pub(crate) mask: U64,
 }

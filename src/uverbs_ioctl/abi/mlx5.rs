@@ -58,7 +58,7 @@ constants! {
         CORE_CLOCK_OFFSET = 1, ECE = 4, REAL_TIME_TS = 16,
     }
     device: u32 = "MLX5_IB_" { SUPPORT_EMPW = 4, QUERY_DEV_RESP_FLAGS_CQE_128B_PAD = 2 }
-    inline_mode: u8 = "MLX5_USER_INLINE_MODE_" { NONE = 1 }
+    inline_mode: u8 = "MLX5_USER_INLINE_MODE_" { NONE = 1, IP = 3, TCP_UDP = 4 }
     mmap: u64 = "MLX5_IB_MMAP_" { CORE_CLOCK = 5, CLOCK_INFO = 7 }
     uar: u16 = "MLX5_IB_" {
         OBJECT_UAR = 0x1008, METHOD_UAR_OBJ_ALLOC = 0x1000, METHOD_UAR_OBJ_DESTROY = 0x1001,

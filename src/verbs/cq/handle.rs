@@ -3,23 +3,21 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::mem::ManuallyDrop;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::CqOptions;
+use super::budget::{Budget, Reservation};
 use crate::mlx5::completion::Completion;
-use crate::mlx5::completion_ring::{CompletionLayout, CompletionRing, Mark};
-use crate::mlx5::route::{PollerKey, RouteIndex};
-use crate::mlx5::shim::POLL_BATCH;
+use crate::mlx5::cq::{CompletionRing, CqLayout, Mark};
+use crate::mlx5::cqe::Cqe;
+use crate::mlx5::user_index::{PollerKey, UserIndex};
 use crate::os::lock;
 use crate::os::mapping::RingMemory;
-use crate::types::{CqNumber, Error, QpNumber, Result};
+use crate::types::{CqNumber, Error, Result};
 use crate::uverbs_ioctl::{Channel, CqRequest, CreatedCq, Handle, UserHandle, kind};
 use crate::verbs::Device;
-use crate::verbs::queue_memory::QueueMemory;
-
-/// A slot comes free before its CQE is published, and the kernel keeps one entry back.
-const RESERVE: u32 = POLL_BATCH + 1;
+use crate::verbs::departures::Departures;
 
 /// A queue pair or shared receive queue that completes on a CQ.
 pub(crate) trait Member: Send + Sync {
@@ -28,43 +26,44 @@ pub(crate) trait Member: Send + Sync {
 
     fn is_stopped(&self) -> bool;
 
+    /// Nobody will poll the CQ with that key again.
+    fn lose_poller(&self, _cq: PollerKey) {}
+
     /// Fails the requests that would have completed on the CQ with that key.
     ///
     /// # Safety
-    /// The caller is that CQ's poller, and has taken every CQE since the member stopped.
+    /// The caller is that CQ's poller, and no CQE there names the member, which has stopped.
     /// `cq_is_still` says that the CQ has failed and that the same holds for all of its members.
     unsafe fn abandon(&self, cq: PollerKey, cq_is_still: bool, out: &mut VecDeque<Completion>);
 }
 
-/// Room in a CQ for one queue's completions.
-pub(crate) struct Reservation {
-    reserved: Arc<AtomicU32>,
-    entries: u32,
-}
-
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        self.reserved.fetch_sub(self.entries, Ordering::Relaxed);
-    }
+/// What is left of a queue that the card has let go of, and that CQEs before the mark may name.
+struct Parked {
+    mark: Mark,
+    /// The most that there can be of those CQEs.
+    cqes: u32,
+    _remains: Arc<dyn Send + Sync>,
 }
 
 #[derive(Default)]
 struct Members {
-    /// By user index, so that a failure stops them in the same order in every run.
-    live: BTreeMap<u32, Weak<dyn Member>>,
-    /// Destroyed queues that CQEs before the mark may still name.
-    parked: VecDeque<(Mark, Arc<QueueMemory>)>,
-    poller_is_gone: bool,
+    /// In order, so that a failure stops them alike in every run.
+    live: BTreeMap<UserIndex, Weak<dyn Member>>,
+    parked: VecDeque<Parked>,
+    /// The sum of their `cqes`.
+    parked_cqes: u64,
+    departures: Vec<Weak<Departures>>,
 }
 
 struct Shared {
     kernel: CreatedCq,
     channel: Channel,
     memory: ManuallyDrop<RingMemory>,
-    layout: CompletionLayout,
+    layout: CqLayout,
     key: PollerKey,
-    capacity: u32,
-    reserved: Arc<AtomicU32>,
+    budget: Budget,
+    /// Once its `CompletionQueue` has been dropped, the control path polls, and discards.
+    orphaned_poller: Mutex<Option<CompletionRing>>,
     members: Mutex<Members>,
     has_stopped_member: AtomicBool,
     device: Device,
@@ -88,19 +87,18 @@ impl CqHandle {
         const OPERATION: &str = "create a CQ";
         let context = device.context();
         let of_card = device.capabilities().max_cq_entries.saturating_add(1);
-        let largest = 1 << of_card.min(CompletionLayout::MAX_ENTRIES).ilog2();
+        let largest = 1 << of_card.min(CqLayout::MAX_ENTRIES).ilog2();
         Error::check_limit(
             OPERATION,
             "capacity",
             options.capacity,
-            u32::saturating_sub(largest, RESERVE),
+            Budget::capacity_of(largest),
         )?;
-        let entries = (options.capacity + RESERVE).next_power_of_two();
+        let entries = Budget::entries_for(options.capacity);
         let stride = options.entry_size as usize;
         let memory = RingMemory::new(OPERATION, entries as usize * stride)?;
         // SAFETY: the memory is that big, and lives as long as any handle.
-        let layout =
-            unsafe { CompletionLayout::new(memory.at(0), entries, stride, memory.record(0), 0) };
+        let layout = unsafe { CqLayout::new(memory.at(0), entries, stride, memory.record(0), 0) };
         let channel = context.create_channel()?;
         let request = CqRequest {
             ring: memory.at(0).as_ptr(),
@@ -114,22 +112,22 @@ impl CqHandle {
         };
         // SAFETY: the memory is freed only after the CQ is destroyed.
         let kernel = unsafe { context.create_cq(&request) }?;
-        let (key, routes) = device.routes().new_poller();
+        let (key, queues) = device.user_indices().new_poller();
         let shared = Shared {
             kernel,
             channel,
             memory: ManuallyDrop::new(memory),
             layout,
             key,
-            capacity: entries - RESERVE,
-            reserved: Arc::default(),
+            budget: Budget::new(entries),
+            orphaned_poller: Mutex::new(None),
             members: Mutex::default(),
             has_stopped_member: AtomicBool::new(false),
             device: device.clone(),
         };
         // SAFETY: the poller keeps this handle, and so the memory and the table.
         Ok((Self(Arc::new(shared)), unsafe {
-            CompletionRing::new(layout, key, routes)
+            CompletionRing::new(layout, key, queues)
         }))
     }
 
@@ -140,13 +138,13 @@ impl CqHandle {
 
     /// The most that the depths of its queues may add up to. No use of them can then overrun it.
     pub fn capacity(&self) -> u32 {
-        self.0.capacity
+        self.0.budget.capacity()
     }
 
     /// The part of the capacity that no queue has taken.
     pub fn unreserved(&self) -> u32 {
         self.free_parked();
-        self.capacity() - self.0.reserved.load(Ordering::Relaxed)
+        self.0.budget.unreserved()
     }
 
     /// The device that it belongs to.
@@ -192,75 +190,99 @@ impl CqHandle {
             ));
         }
         self.known_failure()?;
-        // The queues that wrote those CQEs may have given their room back already.
-        if lock(&self.0.members).poller_is_gone && !self.0.layout.has_passed(self.0.layout.mark()) {
-            return Err(Error::invalid(
-                operation,
-                "the CQ",
-                "holds completions that nobody can poll, because its `CompletionQueue` was dropped",
-            ));
-        }
-        let reserved = &self.0.reserved;
-        let fits = |taken: u32| {
-            taken
-                .checked_add(entries)
-                .filter(|&total| total <= self.capacity())
-        };
-        match reserved.fetch_update(Ordering::Relaxed, Ordering::Relaxed, fits) {
-            Ok(_) => Ok(Reservation {
-                reserved: Arc::clone(reserved),
-                entries,
-            }),
-            Err(taken) => Err(Error::OverLimit {
-                operation,
-                field: "the CQ capacity that its queues' depths need",
-                asked: u64::from(taken) + u64::from(entries),
-                limit: self.capacity().into(),
-            }),
-        }
+        let members = lock(&self.0.members);
+        let last_mark = members.parked.back().map(|parked| parked.mark);
+        let unpolled = last_mark.map_or(0, |mark| self.0.layout.unpolled_before(mark));
+        let left_behind = members.parked_cqes.min(unpolled.into()) as u32;
+        self.0.budget.reserve(operation, entries, left_behind)
     }
 
-    pub(in crate::verbs) fn admit(&self, route: RouteIndex, member: Weak<dyn Member>) {
-        lock(&self.0.members).live.insert(route.0, member);
+    pub(in crate::verbs) fn admit(&self, index: UserIndex, member: Weak<dyn Member>) {
+        lock(&self.0.members).live.insert(index, member);
     }
 
-    /// Keeps a destroyed queue's memory until the poller has passed its last CQE.
-    pub(in crate::verbs) fn park(&self, memory: &Arc<QueueMemory>) {
+    pub(in crate::verbs) fn watch_departures(&self, departures: Weak<Departures>) {
+        let watched = &mut lock(&self.0.members).departures;
+        if watched.len() == watched.capacity() {
+            watched.retain(|it| it.strong_count() != 0);
+        }
+        watched.push(departures);
+    }
+
+    pub(super) fn advance_departures(&self) {
+        let watched = lock(&self.0.members).departures.clone();
+        (watched.iter().filter_map(Weak::upgrade)).for_each(|it| it.advance_all());
+    }
+
+    /// Keeps `remains` until the poller has passed every CQE that is in the ring now. If they are a
+    /// member's, that leaves, and gives back the room that those CQEs do not take.
+    pub(in crate::verbs) fn park(
+        &self,
+        member: Option<(UserIndex, &Reservation)>,
+        remains: Arc<dyn Send + Sync>,
+    ) {
         let mut members = lock(&self.0.members);
-        members.live.remove(&memory.route_index().0);
-        members
-            .parked
-            .push_back((self.0.layout.mark(), Arc::clone(memory)));
-        drop(members);
-        self.free_parked();
+        let mark = (self.0.layout).mark(members.parked.back().map(|parked| parked.mark));
+        let cqes = member.map_or(0, |(index, reservation)| {
+            members.live.remove(&index);
+            reservation
+                .release()
+                .min(self.0.layout.unpolled_before(mark))
+        });
+        members.parked_cqes += u64::from(cqes);
+        members.parked.push_back(Parked {
+            mark,
+            cqes,
+            _remains: remains,
+        });
     }
 
     pub(in crate::verbs) fn free_parked(&self) {
+        // Each of these may hold a caller's memory, whose drop may come back here, so each is
+        // dropped once its lock has been released.
+        let discarded = lock(&self.0.orphaned_poller).as_mut().map(|poller| {
+            poller.empty_ring();
+            std::mem::take(poller.salvaged())
+        });
+        drop(discarded);
         loop {
             let mut members = lock(&self.0.members);
-            let gone = members.poller_is_gone;
-            let passed = members
-                .parked
-                .pop_front_if(|(mark, _)| gone || self.0.layout.has_passed(*mark));
-            // Its requests may hold a caller's memory, whose drop may come back here.
+            let passed = (members.parked).pop_front_if(|it| self.0.layout.has_passed(it.mark));
+            let Some(passed) = passed else { return };
+            members.parked_cqes -= u64::from(passed.cqes);
             drop(members);
-            if passed.is_none() {
-                return;
-            }
         }
     }
 
-    pub(in crate::verbs) fn holds_send(&self, queue_pair: QpNumber, block: u16) -> bool {
-        self.0.layout.holds_send(queue_pair, block)
+    /// Copies of the CQEs that wait to be polled. A poll on another thread may hide those that it takes.
+    pub(in crate::verbs) fn unpolled(&self) -> impl Iterator<Item = Cqe> {
+        self.0.layout.unpolled()
     }
 
-    pub(super) fn lose_poller(&self) {
-        lock(&self.0.members).poller_is_gone = true;
+    pub(in crate::verbs) fn is_empty(&self) -> bool {
+        self.0.layout.is_empty()
+    }
+
+    pub(in crate::verbs) fn has_poller(&self) -> bool {
+        lock(&self.0.orphaned_poller).is_none()
+    }
+
+    pub(super) fn lose_poller(&self, poller: CompletionRing) {
+        *lock(&self.0.orphaned_poller) = Some(poller);
+        let live: Vec<_> = lock(&self.0.members).live.values().cloned().collect();
+        (live.iter().filter_map(Weak::upgrade)).for_each(|member| member.lose_poller(self.key()));
+        self.advance_departures();
         self.free_parked();
+    }
+
+    pub(in crate::verbs) fn downgrade(&self) -> WeakCq {
+        WeakCq(Arc::downgrade(&self.0))
     }
 
     pub(in crate::verbs) fn note_stopped_member(&self) {
         self.0.has_stopped_member.store(true, Ordering::Release);
+        // No CQE will wake a sleeper, who now has requests to take back.
+        self.device().context().alarm().raise();
     }
 
     /// Fails if a fatal event of the device or this CQ has been read. It makes no system call.
@@ -279,19 +301,42 @@ impl CqHandle {
 
     /// The members that have stopped, after trying to stop them all if the CQ has failed, and
     /// whether that worked for every one.
-    pub(super) fn stopped_members(&self, failed: bool) -> (Vec<Arc<dyn Member>>, bool) {
+    pub(super) fn stopped_members(
+        &self,
+        failed: bool,
+    ) -> (BTreeMap<UserIndex, Arc<dyn Member>>, bool) {
         if !failed && !self.0.has_stopped_member.load(Ordering::Acquire) {
-            return (Vec::new(), false);
+            return (BTreeMap::new(), false);
         }
-        let live: Vec<_> = lock(&self.0.members).live.values().cloned().collect();
-        let mut stopped: Vec<_> = live.iter().filter_map(Weak::upgrade).collect();
+        let live = lock(&self.0.members).live.clone();
+        let upgrade = |(&index, member): (_, &Weak<_>)| Some((index, member.upgrade()?));
+        let mut stopped: BTreeMap<_, Arc<dyn Member>> = live.iter().filter_map(upgrade).collect();
         if failed {
-            stopped.iter().for_each(|member| member.stop());
+            stopped.values().for_each(|member| member.stop());
         }
-        stopped.retain(|member| member.is_stopped());
+        stopped.retain(|_, member| member.is_stopped());
         // A member that is being dropped, or that leaked, may still be running.
         let still = failed && stopped.len() == live.len();
         (stopped, still)
+    }
+}
+
+/// Names a CQ without keeping it.
+pub(crate) struct WeakCq(Weak<Shared>);
+
+impl WeakCq {
+    pub(crate) fn upgrade(&self) -> Option<CqHandle> {
+        self.0.upgrade().map(CqHandle)
+    }
+
+    pub(crate) fn is_alive(&self) -> bool {
+        self.0.strong_count() != 0
+    }
+}
+
+impl PartialEq for WeakCq {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.ptr_eq(&other.0)
     }
 }
 

@@ -2,18 +2,23 @@
 
 #![allow(unsafe_code)]
 
+mod budget;
 mod handle;
 mod wait;
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
 
+pub use crate::mlx5::cq::Shown;
+pub(crate) use budget::Reservation;
 pub use handle::CqHandle;
-pub(crate) use handle::{Member, Reservation};
+pub(crate) use handle::{Member, WeakCq};
 pub use wait::Wake;
 
 use crate::mlx5::completion::Completion;
-use crate::mlx5::completion_ring::CompletionRing;
+use crate::mlx5::cq::CompletionRing;
+use crate::mlx5::rq::ReceivePoster;
 use crate::mlx5::shim::POLL_BATCH;
 use crate::types::{Result, setters};
 use crate::verbs::Device;
@@ -63,22 +68,35 @@ impl CqOptions {
 /// plain [`Buffer`](crate::Buffer), and a locked instruction for a frozen one or a region. The last
 /// hold on a region, a list or a dropped pool frees it, which may block.
 ///
+/// Dropping it fails the queue pairs that take an SRQ's receives on it, and gives the SRQ its entries back.
+///
 /// Its descriptor becomes readable when a completion arrives after [`arm`](Self::arm).
+#[doc(alias = "ibv_cq")]
 pub struct CompletionQueue {
-    pub(crate) ring: CompletionRing,
+    pub(crate) ring: ManuallyDrop<CompletionRing>,
     handle: CqHandle,
 }
 
 impl Device {
-    /// Creates a completion queue for queues whose depths add up to at most `capacity`.
+    /// Creates a completion queue for queues whose depths add up to at most `capacity`. Its entries
+    /// have the size of the processor's cache lines.
+    #[doc(alias = "ibv_create_cq")]
     pub fn create_cq(&self, capacity: u32) -> Result<CompletionQueue> {
-        self.create_cq_with(&CqOptions::new(capacity))
+        let entry_size = match crate::os::cache_line() {
+            128.. => CqeSize::Bytes128,
+            _ => CqeSize::Bytes64,
+        };
+        self.create_cq_with(&CqOptions::new(capacity).entry_size(entry_size))
     }
 
     /// As [`create_cq`](Self::create_cq), with options.
+    #[doc(alias = "ibv_create_cq_ex", alias = "mlx5dv_create_cq")]
     pub fn create_cq_with(&self, options: &CqOptions) -> Result<CompletionQueue> {
         let (handle, ring) = CqHandle::create(self, options)?;
-        Ok(CompletionQueue { ring, handle })
+        Ok(CompletionQueue {
+            ring: ManuallyDrop::new(ring),
+            handle,
+        })
     }
 }
 
@@ -90,6 +108,7 @@ impl CompletionQueue {
     ///
     /// A card that has been removed completes nothing, so call
     /// [`check_health`](Self::check_health) now and then.
+    #[doc(alias = "ibv_poll_cq", alias = "ibv_start_poll")]
     #[inline(always)]
     pub fn poll(&mut self) -> Option<Completion> {
         self.ring.poll()
@@ -100,6 +119,30 @@ impl CompletionQueue {
     #[inline(always)]
     pub fn poll_each(&mut self, most: usize, each: impl FnMut(Completion)) -> usize {
         self.ring.poll_each(most, each)
+    }
+
+    /// Shows `each` up to `most` completions, and returns how many. Each receive is lent where it
+    /// landed and then posted again as it was, so a queue that was filled once stays full.
+    ///
+    /// `queue` is a [`Receiver`](crate::Receiver) or an [`Srq`](crate::Srq). Its receives go back to
+    /// the card before this returns. Those of other queues on this CQ are shown too, and are posted
+    /// again when it is their queue's turn here. The flushed receives of a failed QP are not.
+    ///
+    /// Any other completion is dropped afterwards, unless `each` [takes it](Shown::into_completion).
+    #[inline(always)]
+    pub fn poll_in_place(
+        &mut self,
+        queue: &mut impl ReceiveSource,
+        most: usize,
+        each: impl FnMut(Shown<'_>),
+    ) -> usize {
+        self.ring.poll_in_place(queue.poster(), most, true, each)
+    }
+
+    /// Whether a poll may give something.
+    #[inline]
+    pub(crate) fn is_ready(&self) -> bool {
+        self.ring.is_ready()
     }
 
     /// A handle for other threads.
@@ -118,20 +161,28 @@ impl CompletionQueue {
             .check_health()
             .and_then(|()| self.known_failure());
         let failed = self.known_failure().is_err();
-        let (stopped, still) = self.handle.stopped_members(failed);
-        // A dropped QP's last CQEs keep its SRQ tied to this queue, and so from giving buffers back.
-        if failed || !stopped.is_empty() {
-            let key = self.handle.key();
-            self.ring.salvage(|out| {
-                for member in &stopped {
-                    // SAFETY: this is the poller, and it has taken every CQE since the member stopped.
-                    unsafe { member.abandon(key, still, out) };
-                }
-            });
+        self.handle.advance_departures();
+        let (mut stopped, still) = self.handle.stopped_members(failed);
+        if failed {
+            self.ring.empty_ring();
+        } else if !stopped.is_empty() {
+            // A queue's last CQEs come before the requests that it has left, so it waits its turn.
+            (self.handle.unpolled()).for_each(|cqe| drop(stopped.remove(&cqe.user_index())));
+        }
+        for member in stopped.values() {
+            // SAFETY: this is the poller, and it has taken every CQE that names the member.
+            unsafe { member.abandon(self.handle.key(), still, self.ring.salvaged()) };
         }
         self.handle.free_parked();
         verdict
     }
+}
+
+/// A queue whose receives [`CompletionQueue::poll_in_place`] can post again: a
+/// [`Receiver`](crate::Receiver) or an [`Srq`](crate::Srq).
+pub trait ReceiveSource {
+    #[doc(hidden)]
+    fn poster(&mut self) -> &mut impl ReceivePoster;
 }
 
 impl Deref for CompletionQueue {
@@ -144,7 +195,9 @@ impl Deref for CompletionQueue {
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
-        self.handle.lose_poller();
+        // SAFETY: the field is not used again.
+        self.handle
+            .lose_poller(unsafe { ManuallyDrop::take(&mut self.ring) });
     }
 }
 

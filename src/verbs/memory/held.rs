@@ -41,9 +41,11 @@ impl Completion {
     /// receives into regions, lists and raw segments.
     #[inline(always)]
     pub fn data(&self) -> &[u8] {
-        if self.has_message() && self.lease.kind() == Some(OwnerKind::Pooled) {
+        if let Some(len) = self.message_len()
+            && self.lease.kind() == Some(OwnerKind::Pooled)
+        {
             // SAFETY: the kind was checked.
-            unsafe { Descriptor::of(&self.lease) }.received(self.byte_len())
+            unsafe { Descriptor::of(&self.lease) }.received(len)
         } else {
             &[]
         }
@@ -52,14 +54,22 @@ impl Completion {
     /// The request's memory, whether it succeeded or failed. Inline data and raw segments have none.
     #[inline(always)]
     pub fn into_memory(self) -> Option<Held> {
-        let received = self.has_message().then(|| self.byte_len());
+        let received = self.message_len();
         Held::new(self.lease, received)
+    }
+
+    /// The request's [`BufferList`], if it held one, as a run does.
+    #[inline]
+    pub fn into_list(self) -> Option<BufferList> {
+        // SAFETY: the kind was checked.
+        (self.lease.kind() == Some(OwnerKind::List))
+            .then(|| unsafe { BufferList::from_lease(self.lease) })
     }
 
     /// The request's [`Buffer`], if it held one. After a receive its length is the message's.
     #[inline(always)]
     pub fn into_buffer(self) -> Option<Buffer> {
-        let received = self.has_message().then(|| self.byte_len());
+        let received = self.message_len();
         if self.lease.is_exclusive() {
             // SAFETY: an exclusive lease is pooled and not frozen.
             Some(unsafe { Buffer::returned(self.lease, received) })

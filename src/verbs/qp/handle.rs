@@ -2,20 +2,24 @@
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::mem::ManuallyDrop;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
-use super::queues::Queues;
+use super::body::{Body, Control, Queues};
 use crate::mlx5::completion::Completion;
-use crate::mlx5::doorbell::Phase;
-use crate::mlx5::route::{PollerKey, Route};
+use crate::mlx5::user_index::{PollerKey, QueueState};
 use crate::os::lock;
 use crate::types::{Error, Gid, Lid, Psn, QpAttributes, QpNumber, QpState, QpType, Result};
 use crate::uverbs_ioctl::KernelQp;
 use crate::verbs::connect::{LocalPath, unconnected_transitions};
 use crate::verbs::cq::{CqHandle, Member};
+use crate::verbs::departures::Departure;
 use crate::verbs::qp::QpOptions;
+use crate::verbs::waiting::until;
 use crate::verbs::{Device, Endpoint, ProtectionDomain, XrcDomain};
+
+/// How long a reset waits for a failed QP to let go of its SRQ. Linux waits as long.
+const LAST_RECEIVE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// All that can be known of a queue pair.
 #[derive(Clone, Debug)]
@@ -29,33 +33,26 @@ pub struct QpInfo {
     pub options: QpOptions,
 }
 
-enum Body {
-    Queues(Queues),
-    XrcTarget(XrcDomain),
+/// What an XRC target has in the place of queues.
+pub(in crate::verbs) struct XrcTarget {
+    pub(in crate::verbs) domain: XrcDomain,
+    pub(in crate::verbs) role: XrcRole,
 }
 
-struct Control {
-    kernel: KernelQp,
-    /// What the peer has been told. Its PSN is random, so it is kept until a reset.
-    local: Option<(LocalPath, Endpoint)>,
-    /// On RoCE the kernel stores this in one field of the card's and reports another.
-    service_level: Option<u8>,
-}
-
-impl Control {
-    fn modify(&mut self, attributes: &QpAttributes) -> Result<()> {
-        self.kernel.modify(attributes)?;
-        if attributes.address.is_some() || attributes.state == Some(QpState::Reset) {
-            self.service_level = attributes.address.map(|address| address.service_level);
-        }
-        Ok(())
-    }
+/// What the drop of a target's handle has to do.
+pub(in crate::verbs) enum XrcRole {
+    /// Another process may be using the target, so it only gives up its own hold.
+    Shared,
+    /// It is the last, and gets the target's events.
+    Creator,
+    /// It keeps the creator's handle.
+    Opened { _creator: QpHandle },
 }
 
 struct Shared {
-    control: Mutex<Control>,
+    body: Arc<Body>,
     number: QpNumber,
-    body: Body,
+    target: Option<XrcTarget>,
     options: QpOptions,
 }
 
@@ -65,29 +62,45 @@ struct Shared {
 #[derive(Clone)]
 pub struct QpHandle(Arc<Shared>);
 
+/// Names a queue pair without keeping it.
+pub(in crate::verbs) struct WeakQp(Weak<Shared>);
+
+impl WeakQp {
+    pub(in crate::verbs) fn upgrade(&self) -> Option<QpHandle> {
+        self.0.upgrade().map(QpHandle)
+    }
+
+    pub(in crate::verbs) fn is_alive(&self) -> bool {
+        self.0.strong_count() != 0
+    }
+}
+
 impl QpHandle {
-    fn new(kernel: KernelQp, options: QpOptions, body: Body) -> Self {
+    fn new(
+        kernel: KernelQp,
+        options: QpOptions,
+        queues: Option<Queues>,
+        target: Option<XrcTarget>,
+    ) -> Self {
         let number = kernel.number();
+        let body = Body::new(kernel, queues);
         Self(Arc::new(Shared {
-            control: Mutex::new(Control {
-                kernel,
-                local: None,
-                service_level: None,
-            }),
-            number,
             body,
+            number,
+            target,
             options,
         }))
     }
 
     pub(super) fn with_queues(kernel: KernelQp, granted: QpOptions, queues: Queues) -> Self {
-        let (route, cqs) = (
-            queues.memory.route_index(),
+        let (index, cqs) = (
+            queues.memory.user_index(),
             queues.cqs().map(CqHandle::clone),
         );
-        let handle = Self::new(kernel, granted, Body::Queues(queues));
+        let handle = Self::new(kernel, granted, Some(queues), None);
+        handle.set_context(handle.options().context);
         for cq in cqs {
-            cq.admit(route, Arc::downgrade(&handle.0) as Weak<dyn Member>);
+            cq.admit(index, Arc::downgrade(&handle.0) as Weak<dyn Member>);
         }
         handle
     }
@@ -95,33 +108,45 @@ impl QpHandle {
     pub(in crate::verbs) fn xrc_target(
         kernel: KernelQp,
         options: QpOptions,
-        domain: XrcDomain,
+        target: XrcTarget,
     ) -> Self {
-        Self::new(kernel, options, Body::XrcTarget(domain))
+        Self::new(kernel, options, None, Some(target))
     }
 
-    pub(super) fn queues(&self) -> Option<&Queues> {
-        self.0.queues()
+    pub(in crate::verbs) fn downgrade(&self) -> WeakQp {
+        WeakQp(Arc::downgrade(&self.0))
+    }
+
+    #[inline]
+    pub(crate) fn queues(&self) -> Option<&Queues> {
+        self.0.body.queues.as_ref()
+    }
+
+    pub(super) fn control(&self) -> std::sync::MutexGuard<'_, Control> {
+        lock(&self.0.body.control)
     }
 
     pub(crate) fn with_kernel<T>(&self, call: impl FnOnce(&KernelQp) -> T) -> T {
-        call(&lock(&self.0.control).kernel)
+        call(&self.control().kernel)
     }
 
-    /// The route of a raw packet QP that receives on `cq`.
-    #[inline(always)]
-    pub(crate) fn frame_route(&self, cq: &CqHandle) -> Option<&Route> {
-        let queues = self.0.queues()?;
-        (self.is_raw() && queues.receive_cq == *cq).then(|| queues.memory.route())
-    }
-
-    pub(crate) fn is_stopped(&self) -> bool {
-        self.0.is_stopped()
-    }
-
-    #[inline(always)]
-    fn is_raw(&self) -> bool {
+    #[inline]
+    pub(crate) fn is_raw(&self) -> bool {
         self.0.options.qp_type == QpType::RawPacket
+    }
+
+    /// What its completions give as their [`context`](Completion::context).
+    pub fn context(&self) -> u64 {
+        self.queues()
+            .map_or(0, |it| it.memory.entry().send.side.context())
+    }
+
+    /// Changes the [`context`](Completion::context) of every completion that has yet to be polled.
+    pub fn set_context(&self, context: u64) {
+        if let Some(queues) = self.queues() {
+            queues.memory.entry().send.side.set_context(context);
+            self.0.set_receive_context(context);
+        }
     }
 
     /// The number by which peers address it.
@@ -136,9 +161,10 @@ impl QpHandle {
 
     /// The device that it belongs to.
     pub fn device(&self) -> &Device {
-        match &self.0.body {
-            Body::Queues(queues) => queues.domain.device(),
-            Body::XrcTarget(domain) => domain.device(),
+        match (self.queues(), &self.0.target) {
+            (Some(queues), _) => queues.domain.device(),
+            (None, Some(target)) => target.domain.device(),
+            (None, None) => unreachable!("a QP without queues is an XRC target"),
         }
     }
 
@@ -149,13 +175,17 @@ impl QpHandle {
 
     /// Asks the card for its state.
     pub fn state(&self) -> Result<QpState> {
-        lock(&self.0.control).kernel.state()
+        self.state_of(&self.control())
     }
 
     /// Asks the card for its state and attributes.
+    #[doc(alias = "ibv_query_qp")]
     pub fn query(&self) -> Result<QpInfo> {
-        let control = lock(&self.0.control);
-        let mut attributes = control.kernel.query()?;
+        let control = self.control();
+        let mut attributes = match self.is_raw() {
+            true => self.raw_attributes(&control)?,
+            false => control.kernel.query()?,
+        };
         if let (Some(address), Some(level)) = (&mut attributes.address, control.service_level) {
             address.service_level = level;
         }
@@ -171,7 +201,7 @@ impl QpHandle {
 
     /// What the peer needs in order to [`connect`](Self::connect) to this queue pair.
     pub fn endpoint(&self) -> Result<Endpoint> {
-        Ok(self.local(&mut lock(&self.0.control))?.1)
+        Ok(self.local(&mut self.control())?.1)
     }
 
     fn local(&self, control: &mut Control) -> Result<(LocalPath, Endpoint)> {
@@ -200,7 +230,7 @@ impl QpHandle {
                 format!("is {qp_type}, which has no peer: call `activate`"),
             ));
         }
-        let control = &mut *lock(&self.0.control);
+        let control = &mut *self.control();
         let (path, local) = self.local(control)?;
         self.start(
             OPERATION,
@@ -220,17 +250,13 @@ impl QpHandle {
                 format!("is {qp_type}, which needs a peer: call `connect`"),
             ));
         }
-        self.start(
-            OPERATION,
-            &mut lock(&self.0.control),
-            &self.peerless_steps(),
-        )
+        self.start(OPERATION, &mut self.control(), &self.peerless_steps())
     }
 
     /// Takes a reset queue pair to INIT, where it takes receives. A new one is there already.
     /// For a raw packet QP that state is RTR.
     pub fn initialise(&self) -> Result<()> {
-        let control = &mut *lock(&self.0.control);
+        let control = &mut *self.control();
         self.peerless_steps()[..if self.is_raw() { 2 } else { 1 }]
             .iter()
             .try_for_each(|step| self.apply(control, step))
@@ -267,7 +293,7 @@ impl QpHandle {
         control: &mut Control,
         steps: &[QpAttributes; 3],
     ) -> Result<()> {
-        let done = match control.kernel.state()? {
+        let done = match self.state_of(control)? {
             QpState::Reset => 0,
             QpState::Init => 1,
             QpState::ReadyToReceive if self.is_raw() => 2,
@@ -286,9 +312,10 @@ impl QpHandle {
 
     /// Sets exactly the given attributes. For RESET, use [`QueuePair::reset`](crate::QueuePair::reset),
     /// which has the rings to rewind.
+    #[doc(alias = "ibv_modify_qp")]
     pub fn modify(&self, attributes: &QpAttributes) -> Result<()> {
         if attributes.state != Some(QpState::Reset) {
-            return self.apply(&mut lock(&self.0.control), attributes);
+            return self.apply(&mut self.control(), attributes);
         }
         if self.queues().is_some() {
             return Err(Error::invalid(
@@ -302,10 +329,17 @@ impl QpHandle {
 
     /// Calls `rewind` while the QP is in RESET and no other thread can take it out.
     pub(super) fn reset(&self, rewind: impl FnOnce()) -> Result<()> {
-        let control = &mut *lock(&self.0.control);
-        self.0.leave_srq(control);
+        let body = &self.0.body;
+        // RESET writes no CQE for a receive that is being filled, and the SRQ would never get it back.
+        if self.0.takes_shared_receives() && body.with_kernel(|kernel| kernel.leave_srq()) {
+            until(self.device(), "reset a QP", LAST_RECEIVE_TIMEOUT, || {
+                Ok(body.has_left_srq())
+            })?;
+        }
+        let control = &mut *self.control();
         self.apply(control, &QpAttributes::for_state(QpState::Reset))?;
         control.local = None;
+        self.forget_failure(control);
         rewind();
         Ok(())
     }
@@ -315,7 +349,7 @@ impl QpHandle {
             return control.modify(attributes);
         };
         // After half a reset, the card would run old requests on buffers that have been given back.
-        if self.0.control.is_poisoned() {
+        if self.0.body.control.is_poisoned() {
             let reason = "was being changed when a panic struck: drop it";
             return Err(Error::invalid("modify a QP", "the QP", reason));
         }
@@ -326,13 +360,13 @@ impl QpHandle {
             .try_for_each(CqHandle::known_failure)?;
         control.modify(attributes)?;
         match attributes.state {
-            Some(QpState::Reset) => queues.memory.gate.set(Phase::Reset),
+            Some(QpState::Reset) => queues.memory.state().set(QueueState::Reset),
             // Its receive queue already runs in INIT, and only an empty record keeps frames out.
             Some(QpState::Init) if self.is_raw() => {}
             Some(QpState::Init | QpState::ReadyToReceive) => {
-                queues.memory.gate.set(Phase::Receiving)
+                queues.memory.state().set(QueueState::Receiving)
             }
-            Some(QpState::ReadyToSend) => queues.memory.gate.set(Phase::Sending),
+            Some(QpState::ReadyToSend) => queues.memory.state().set(QueueState::Sending),
             _ => {}
         }
         if let Some(address) = attributes.address {
@@ -350,7 +384,7 @@ impl QpHandle {
             });
             queues
                 .memory
-                .route()
+                .entry()
                 .send
                 .set_path(gids.unwrap_or_default().map(Gid::octets));
         }
@@ -359,47 +393,61 @@ impl QpHandle {
 
     /// Has a UD queue pair receive a multicast group's datagrams. The LID is the group's on
     /// InfiniBand, and zero on RoCE. It leaves its groups when it is dropped.
+    #[doc(alias = "ibv_attach_mcast")]
     pub fn attach_multicast(&self, group: Gid, lid: Lid) -> Result<()> {
-        lock(&self.0.control).kernel.attach_multicast(group, lid)
+        self.control().kernel.attach_multicast(group, lid)
     }
 
     /// Undoes [`attach_multicast`](Self::attach_multicast).
+    #[doc(alias = "ibv_detach_mcast")]
     pub fn detach_multicast(&self, group: Gid, lid: Lid) -> Result<()> {
-        lock(&self.0.control).kernel.detach_multicast(group, lid)
+        self.control().kernel.detach_multicast(group, lid)
     }
 }
 
 impl Shared {
-    fn leave_srq(&self, control: &Control) {
-        if self.options.srq.is_some() {
-            control.kernel.leave_srq();
-        }
+    fn takes_shared_receives(&self) -> bool {
+        let is_last_of_target = |target: &XrcTarget| matches!(target.role, XrcRole::Creator);
+        self.options.srq.is_some() || self.target.as_ref().is_some_and(is_last_of_target)
     }
 
-    fn queues(&self) -> Option<&Queues> {
-        match &self.body {
-            Body::Queues(queues) => Some(queues),
-            Body::XrcTarget(_) => None,
+    fn set_receive_context(&self, context: u64) {
+        // Some of a tag-matching SRQ's CQEs name the SRQ, so none gives a context.
+        if let Some(queues) = &self.body.queues
+            && !self
+                .options
+                .srq
+                .as_ref()
+                .is_some_and(|srq| srq.matches_tags())
+        {
+            queues.memory.entry().receive.set_context(context);
         }
     }
 }
 
 impl Member for Shared {
     fn stop(&self) {
-        if let Some(queues) = self.queues() {
-            queues.stop(&mut lock(&self.control).kernel);
-        }
+        self.body.stop();
     }
 
     fn is_stopped(&self) -> bool {
-        self.queues().is_some_and(Queues::is_stopped)
+        self.body.is_stopped()
+    }
+
+    /// It would go on acknowledging messages that nobody gets, with entries that other QPs need.
+    fn lose_poller(&self, cq: PollerKey) {
+        let receives_there =
+            (self.body.queues.as_ref()).is_some_and(|it| it.receive_cq.key() == cq);
+        if self.options.srq.is_some() && receives_there {
+            // A QP that cannot be moved to the error state is in RESET, or has lost its device.
+            let _ = lock(&self.body.control).modify(&QpAttributes::for_state(QpState::Error));
+        }
     }
 
     unsafe fn abandon(&self, cq: PollerKey, cq_is_still: bool, out: &mut VecDeque<Completion>) {
-        let Some(queues) = self.queues() else { return };
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller is that CQ's poller, and has taken the CQEs that each call needs gone.
         unsafe {
-            queues.abandon(self.number, cq, out);
+            self.body.abandon(cq, out);
             if let Some(srq) = self.options.srq.as_ref().filter(|_| cq_is_still) {
                 srq.abandon_from(cq, out);
             }
@@ -409,15 +457,21 @@ impl Member for Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        let Some(queues) = self.queues() else { return };
-        // The card or a poller may use the rings and their buffers, so a refusal or a panic leaks them.
-        let hold = ManuallyDrop::new(Arc::clone(&queues.memory));
-        let control = &mut *lock(&self.control);
-        self.leave_srq(control);
-        if control.kernel.destroy().is_ok() {
-            queues.retire();
-            drop(ManuallyDrop::into_inner(hold));
+        let (departures, parent) = match (&self.options.srq, &self.target) {
+            (Some(srq), _) => srq.departures(),
+            (_, Some(target)) if self.takes_shared_receives() => target.domain.departures(),
+            _ => return self.body.destroy(),
+        };
+        self.set_receive_context(Completion::NO_CONTEXT);
+        if let Some(queues) = &self.body.queues {
+            queues.memory.retire();
         }
+        let awaits_event = self.body.with_kernel(|kernel| kernel.leave_srq());
+        departures.add(Departure {
+            qp: Arc::clone(&self.body),
+            awaits_event,
+            _parent: parent,
+        });
     }
 }
 

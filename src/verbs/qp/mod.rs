@@ -2,32 +2,40 @@
 
 #![allow(unsafe_code)]
 
+mod body;
 mod handle;
+mod health;
 mod options;
-mod queues;
 mod receiver;
+mod restart;
+mod runs;
 mod sender;
 mod shared_sender;
+mod transport;
 
 use std::ops::Deref;
-use std::thread;
-use std::time::{Duration, Instant};
 
+pub(super) use body::{Body, stop_qp};
 pub use handle::{QpHandle, QpInfo};
+pub(super) use handle::{WeakQp, XrcRole, XrcTarget};
 pub use options::QpOptions;
-pub(super) use queues::stop_qp;
 pub use receiver::Receiver;
 pub use sender::{Batch, Sender};
 pub use shared_sender::SharedSender;
 
+use self::body::Queues;
 use self::options::CREATE;
-use self::queues::Queues;
 use super::queue_memory::{QueueMemory, QueuePlan, Receives};
-use crate::mlx5::cqe::Remark;
-use crate::mlx5::frame::FrameRules;
-use crate::mlx5::route::Mode;
-use crate::types::{Error, QpAttributes, QpFlags, QpState, QpType, Result};
-use crate::uverbs_ioctl::{QpCapacity, QpRequest, ScatterToCqe};
+use super::registers::RegisterLease;
+use crate::mlx5::cqe::RawQp;
+pub use crate::mlx5::payload::InlineSource;
+use crate::mlx5::request::Class;
+pub use crate::mlx5::request::Post;
+use crate::mlx5::sq::{SendRing, SendRules};
+use crate::mlx5::user_index::Mode;
+use crate::mlx5::wqe::ethernet::FrameRules;
+use crate::types::{Error, QpFlags, QpType, Result};
+use crate::uverbs_ioctl::{KernelQp, QpCapacity, QpRequest, ScatterToCqe};
 use crate::verbs::ProtectionDomain;
 use crate::verbs::cq::CqHandle;
 
@@ -37,6 +45,7 @@ use crate::verbs::cq::CqHandle;
 /// handles is dropped, the card stops, its completions that were not polled are discarded, and its
 /// buffers go back to their pools: at once if its CQs are empty, and otherwise once they have been
 /// polled, by the next health check at the latest.
+#[doc(alias = "ibv_qp", alias = "ibv_destroy_qp")]
 #[derive(Debug)]
 pub struct QueuePair {
     sender: Sender,
@@ -47,6 +56,7 @@ impl ProtectionDomain {
     /// Creates a queue pair, which takes receives at once and sends once it is connected.
     ///
     /// The two CQs may be one. Each must have room for its queue's depth.
+    #[doc(alias = "ibv_create_qp", alias = "ibv_create_qp_ex")]
     pub fn create_qp(
         &self,
         options: &QpOptions,
@@ -64,69 +74,37 @@ impl ProtectionDomain {
                 ));
             }
             Some(srq) => Receives::Shared(srq.feed(CREATE, receive_cq)?),
-            None => Receives::Own(options.receive_geometry(device)?),
+            None => Receives::Own {
+                geometry: options.receive_geometry(device)?,
+                scatter_to_cqe: options.scatters_to_cqe(),
+            },
         };
-        let send_ring_apart = options.qp_type == QpType::RawPacket || options.source_qpn.is_some();
+        let transport = options.transport();
         let plan = QueuePlan {
             operation: CREATE,
             send,
-            send_mode: Mode::Private,
+            send_mode: Mode::Plain,
             send_cq,
             receives,
             receive_cq,
-            send_ring_apart,
+            send_ring_apart: transport.send_ring_apart,
         };
         let memory = QueueMemory::new(device, plan)?;
-        let register = device
-            .registers()
-            .lend(options.blueflame && send.depth != 0)?;
+        let register = (device.registers()).lend(options.blueflame && send.depth != 0)?;
         let granted = options.granted(send, memory.receive, register.is_blueflame());
-        let request = QpRequest {
-            qp_type: options.qp_type,
-            pd: self.handle(),
-            send_cq: send_cq.kernel_handle(),
-            receive_cq: receive_cq.kernel_handle(),
-            srq: options.srq.as_ref().map(|srq| srq.kernel_handle()),
-            capacity: QpCapacity {
-                send_depth: granted.send_depth,
-                receive_depth: granted.receive_depth,
-                send_segments: granted.send_segments,
-                receive_segments: granted.receive_segments,
-                max_inline: granted.max_inline,
-            },
-            rings: memory.kernel_rings(),
-            user_index: memory.route_index().user_index(),
-            uar_page_id: register.page_id(),
-            scatter_to_cqe: if granted.scatter_to_cqe {
-                ScatterToCqe::Receives
-            } else {
-                ScatterToCqe::Off
-            },
-            flags: options.flags,
-            source_qpn: options.source_qpn,
-        };
-        // SAFETY: the handle frees the memory only after it has destroyed the QP.
-        let kernel = unsafe { self.context().create_qp(&request) }?;
-        let (classes, signal_all) = (
-            options.send_shape().0,
-            options.flags.contains(QpFlags::SIGNAL_ALL),
-        );
-        // SAFETY: these are the only rings, and each half keeps the handle that owns their memory.
-        let (mut send_ring, receive_ring) = unsafe {
+        // SAFETY: the memory is new. Each half keeps the handle, which has the memory and the register,
+        // and gives them up only once the card has let go.
+        let ((kernel, send_ring), receive_ring) = unsafe {
+            let cqs = [send_cq, receive_cq];
             (
-                memory.send_ring(kernel.number(), register.register(), classes, signal_all),
+                self.create_qp_on(&granted, &memory, &register, cqs, transport.classes)?,
                 memory.receive_ring(),
             )
         };
         if options.qp_type == QpType::RawPacket {
-            let card = device.capabilities().ethernet;
-            send_ring.layout.limits.frames = FrameRules {
-                inline_header: card.inline_header_bytes != 0,
-                checksums: card.checksum,
-            };
-            let remark = Remark::frames_of(kernel.number(), card.checksum);
+            let qp = RawQp::new(kernel.number(), device.capabilities().ethernet.checksum);
             // SAFETY: a raw packet QP has no SRQ, and nobody has its ring yet.
-            unsafe { memory.remark_receives(receive_cq, remark) };
+            unsafe { memory.receive_frames(qp) };
         }
         let queues = Queues {
             memory,
@@ -148,19 +126,77 @@ impl ProtectionDomain {
             },
         })
     }
+
+    /// Has the kernel make a QP whose sizes are `granted` on `memory`, and gives its send ring.
+    ///
+    /// # Safety
+    /// No other QP has the memory. It and the register outlive the QP and the ring (rule 1).
+    pub(super) unsafe fn create_qp_on(
+        &self,
+        granted: &QpOptions,
+        memory: &QueueMemory,
+        register: &RegisterLease,
+        [send_cq, receive_cq]: [&CqHandle; 2],
+        classes: &'static [Class],
+    ) -> Result<(KernelQp, SendRing)> {
+        let request = QpRequest {
+            qp_type: granted.qp_type,
+            pd: self.handle(),
+            send_cq: send_cq.kernel_handle(),
+            receive_cq: receive_cq.kernel_handle(),
+            srq: granted.srq.as_ref().map(|srq| srq.kernel_handle()),
+            capacity: QpCapacity {
+                send_depth: granted.send_depth,
+                receive_depth: granted.receive_depth,
+                send_segments: granted.send_segments,
+                receive_segments: granted.receive_segments,
+                max_inline: granted.max_inline,
+            },
+            rings: memory.kernel_rings(),
+            user_index: memory.user_index().for_card(),
+            uar_page_id: register.page_id(),
+            scatter_to_cqe: match granted.scatter_to_cqe {
+                true => ScatterToCqe::Receives,
+                false => ScatterToCqe::Off,
+            },
+            flags: granted.flags,
+            source_qpn: granted.source_qpn,
+        };
+        let ethernet = self.device().capabilities().ethernet;
+        let rules = SendRules {
+            classes,
+            signal_all: granted.flags.contains(QpFlags::SIGNAL_ALL),
+            frames: FrameRules {
+                inline_header: ethernet.inline_header_bytes,
+                checksums: ethernet.checksum,
+            },
+        };
+        // SAFETY: the memory outlives the QP, and this is its only send ring.
+        unsafe {
+            let kernel = self.context().create_qp(&request)?;
+            let ring = memory.send_ring(kernel.number(), register.register(), rules);
+            Ok((kernel, ring))
+        }
+    }
 }
 
 impl QueuePair {
     /// The half that posts sends, writes, reads and atomics.
-    #[inline(always)]
+    #[inline]
     pub fn sender(&mut self) -> &mut Sender {
         &mut self.sender
     }
 
     /// The half that posts receives.
-    #[inline(always)]
+    #[inline]
     pub fn receiver(&mut self) -> &mut Receiver {
         &mut self.receiver
+    }
+
+    /// Both halves at once, as a handler that replies during a poll in place needs.
+    #[inline]
+    pub fn halves(&mut self) -> (&mut Sender, &mut Receiver) {
+        (&mut self.sender, &mut self.receiver)
     }
 
     /// Parts the halves, so that each can go to its own thread.
@@ -186,62 +222,6 @@ impl QueuePair {
     /// The requests that have been posted and not yet polled. Those of an SRQ do not count.
     pub fn outstanding(&self) -> u32 {
         self.sender.outstanding() + self.receiver.outstanding()
-    }
-
-    /// Moves the queue pair to the error state, in which every outstanding request completes: as
-    /// [`Cause::Flushed`](crate::Cause::Flushed) unless it had finished. Poll until
-    /// [`outstanding`](Self::outstanding) is zero.
-    pub fn drain(&mut self) -> Result<()> {
-        // First, so that what has succeeded unsignalled is more likely to be reported so.
-        self.sender.flush();
-        self.sender
-            .handle
-            .modify(&QpAttributes::for_state(QpState::Error))
-    }
-
-    /// Moves the queue pair to RESET, where it takes no requests. [`connect`](QpHandle::connect)
-    /// and [`initialise`](QpHandle::initialise) start it again, with a new [`endpoint`](QpHandle::endpoint).
-    ///
-    /// Nothing may be outstanding, so [`drain`](Self::drain) and poll first.
-    pub fn reset(&mut self) -> Result<()> {
-        const OPERATION: &str = "reset a QP";
-        // `mem::swap` can put another QP's half here.
-        if self.sender.handle != self.receiver.handle {
-            return Err(Error::invalid(
-                OPERATION,
-                "the halves",
-                "belong to different QPs",
-            ));
-        }
-        let outstanding = self.outstanding();
-        if outstanding != 0 {
-            let reason =
-                format!("has {outstanding} requests outstanding: drain it and poll them first");
-            return Err(Error::invalid(OPERATION, "the QP", reason));
-        }
-        self.await_own_no_ops(OPERATION)?;
-        let Self { sender, receiver } = self;
-        sender.handle.reset(|| {
-            sender.ring.rewind();
-            receiver.ring.rewind();
-        })
-    }
-
-    /// A flush's no-op keeps its slot until its CQE is polled, so a reset must not cancel that CQE.
-    fn await_own_no_ops(&self, operation: &'static str) -> Result<()> {
-        const PATIENCE: Duration = Duration::from_secs(5);
-        let start = Instant::now();
-        while let Some(block) = self.sender.ring.last_block_in_use()
-            && let Some(queues) = self.queues()
-            && !queues.send_cq.holds_send(self.number(), block)
-        {
-            queues.send_cq.known_failure()?;
-            if start.elapsed() > PATIENCE {
-                return Err(Error::TimedOut { operation });
-            }
-            thread::sleep(Duration::from_micros(50));
-        }
-        Ok(())
     }
 }
 

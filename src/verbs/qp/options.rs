@@ -1,7 +1,6 @@
 //! What a queue pair is asked to be, and what it is granted.
 
-use crate::mlx5::request::Class;
-use crate::mlx5::wqe::{INLINE_HEADER, ReceiveGeometry, SendGeometry, UNIT};
+use crate::mlx5::wqe::{DS_BYTES, ReceiveGeometry, SendGeometry, inline_capacity};
 use crate::types::{Access, Error, QpFlags, QpNumber, QpType, Result, setters};
 use crate::verbs::srq::SrqHandle;
 use crate::verbs::{ConnectOptions, Device};
@@ -11,6 +10,7 @@ pub(super) const CREATE: &str = "create a QP";
 /// How to make a [`QueuePair`](crate::QueuePair). The default is RC, 128 deep each way.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "ibv_qp_init_attr")]
 pub struct QpOptions {
     /// The transport.
     pub qp_type: QpType,
@@ -19,7 +19,7 @@ pub struct QpOptions {
     /// How many receives may be outstanding, rounded up to a power of two. Zero gives no receive
     /// queue. With an SRQ, and on an XRC initiator, there is none anyway.
     pub receive_depth: u32,
-    /// The most inline bytes in one request: 64. Each 64 more adds a block to every ring slot.
+    /// The most inline bytes in one request: 64. Each 64 more adds a WQEBB to every place in the ring.
     pub max_inline: u32,
     /// The most segments in one send-side list: 1.
     pub send_segments: u32,
@@ -39,6 +39,9 @@ pub struct QpOptions {
     pub srq: Option<SrqHandle>,
     /// The port, the GID, what the peer may do, and the timers.
     pub connection: ConnectOptions,
+    /// What its completions give as their [`context`](crate::Completion::context): 0.
+    /// [`QpHandle::set_context`](crate::QpHandle::set_context) changes it later.
+    pub context: u64,
 }
 
 impl Default for QpOptions {
@@ -63,6 +66,7 @@ impl QpOptions {
             scatter_to_cqe: true,
             srq: None,
             connection: ConnectOptions::default(),
+            context: 0,
         }
     }
 
@@ -75,7 +79,8 @@ impl QpOptions {
         flags: QpFlags,
         blueflame: bool,
         scatter_to_cqe: bool,
-        connection: ConnectOptions
+        connection: ConnectOptions,
+        context: u64
     );
 
     /// Sets [`source_qpn`](field@Self::source_qpn).
@@ -124,72 +129,66 @@ impl QpOptions {
     }
 
     fn own_receives(&self) -> u32 {
-        if self.srq.is_some() || self.qp_type == QpType::XrcInitiator {
+        if self.srq.is_some() || !self.transport().has_receive_queue {
             0
         } else {
             self.receive_depth
         }
     }
 
-    /// The requests that the type takes, and the units that precede the data in the longest.
-    pub(super) fn send_shape(&self) -> (&'static [Class], u32) {
-        match self.qp_type {
-            QpType::Rc => (&[Class::Any, Class::Connected, Class::Reliable], 2),
-            QpType::Uc => (&[Class::Any, Class::Connected], 2),
-            QpType::Ud if self.source_qpn.is_some() => (&[Class::Any, Class::Ipoib], 7),
-            QpType::Ud => (&[Class::Any, Class::Datagram], 4),
-            QpType::XrcInitiator => (&[Class::Any, Class::Xrc], 3),
-            QpType::RawPacket => (&[Class::Any, Class::Frame], 3),
-            QpType::XrcTarget => (&[Class::Any], 3),
-        }
-    }
-
     pub(super) fn send_geometry(&self, device: &Device) -> Result<SendGeometry> {
-        let limits = device.context().limits();
-        let header_units = self.send_shape().1;
-        let max_units = (limits.max_send_wqe_size / UNIT as u32).min(SendGeometry::MAX_UNITS);
-        let data_units = max_units
-            .checked_sub(header_units)
-            .filter(|&units| units >= 2);
-        let data_units = data_units
+        let (limits, card) = (device.context().limits(), device.capabilities());
+        let header_ds = self.header_ds(card);
+        let max_ds = (limits.max_send_wqe_size / DS_BYTES as u32).min(SendGeometry::MAX_DS);
+        let data_ds = (max_ds.checked_sub(header_ds))
+            .filter(|&ds| ds >= SendGeometry::MIN_DATA_DS)
             .ok_or_else(|| Error::unsupported("this QP type", "the card's WQEs are too short"))?;
-        let max_segments = data_units.min(device.capabilities().max_segments);
+        let max_segments = data_ds.min(
+            card.max_segments
+                .saturating_sub(self.transport().fewer_segments),
+        );
         Error::check_limit(
             CREATE,
             "max_inline",
             self.max_inline,
-            data_units * UNIT as u32 - INLINE_HEADER as u32,
+            inline_capacity(data_ds),
         )?;
         Error::check_limit(CREATE, "send_segments", self.send_segments, max_segments)?;
         let geometry = |depth| {
             SendGeometry::new(
                 depth,
-                header_units,
+                header_ds,
                 self.max_inline,
                 self.send_segments,
-                max_units,
+                max_ds,
             )
         };
-        let max_blocks = limits.max_send_blocks.min(SendGeometry::MAX_BLOCKS);
+        let max_wqebbs = limits.max_send_blocks.min(SendGeometry::MAX_WQEBBS);
         Error::check_limit(
             CREATE,
             "send_depth",
             self.send_depth,
-            max_blocks / geometry(1).blocks_each,
+            max_wqebbs / geometry(1).wqebbs_each,
         )?;
-        let granted = geometry(self.send_depth);
+        let granted = geometry(self.send_depth).with_spare(max_wqebbs);
         Ok(SendGeometry {
             max_segments: granted.max_segments.min(max_segments),
             ..granted
         })
     }
 
+    pub(super) fn scatters_to_cqe(&self) -> bool {
+        self.scatter_to_cqe
+            && self.transport().can_scatter_to_cqe
+            && !self.srq.as_ref().is_some_and(SrqHandle::matches_tags)
+    }
+
     pub(super) fn receive_geometry(&self, device: &Device) -> Result<ReceiveGeometry> {
         let limits = device.context().limits();
         let depth = self.own_receives();
         if depth != 0 {
-            let max_segments =
-                (limits.max_receive_wqe_size / UNIT as u32).min(device.capabilities().max_segments);
+            let max_segments = (limits.max_receive_wqe_size / DS_BYTES as u32)
+                .min(device.capabilities().max_segments);
             let max_depth = limits.max_receive_entries.min(ReceiveGeometry::MAX_ENTRIES);
             Error::check_limit(CREATE, "receive_depth", depth, max_depth)?;
             Error::check_limit(
@@ -216,9 +215,7 @@ impl QpOptions {
             send_segments: if sends { send.max_segments } else { 0 },
             receive_segments: if receives { receive.max_segments() } else { 0 },
             blueflame,
-            scatter_to_cqe: self.scatter_to_cqe
-                && matches!(self.qp_type, QpType::Rc | QpType::Uc)
-                && !self.srq.as_ref().is_some_and(SrqHandle::matches_tags),
+            scatter_to_cqe: self.scatters_to_cqe(),
             ..self.clone()
         }
     }

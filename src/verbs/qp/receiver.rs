@@ -5,8 +5,10 @@ use std::ops::Deref;
 
 use super::QpHandle;
 use crate::mlx5::payload::Target;
-use crate::mlx5::receive_ring::ReceiveRing;
-use crate::types::Refused;
+use crate::mlx5::rq::{ReceivePoster, ReceiveRing};
+use crate::types::{Refusal, Refused};
+use crate::verbs::cq::ReceiveSource;
+use crate::verbs::memory::Pool;
 
 /// The one producer of a queue pair's own receive queue. It derefs to its [`QpHandle`].
 ///
@@ -17,15 +19,43 @@ pub struct Receiver {
 }
 
 impl Receiver {
-    /// Offers `target` for the next message. A longer message fails the queue pair.
+    /// Offers `target` for the next message. A longer message fails the queue pair, but a longer
+    /// frame fails only this receive.
+    #[doc(alias = "ibv_post_recv")]
     #[inline(always)]
     pub fn recv<T: Target>(&mut self, id: u64, target: T) -> Result<(), Refused<T>> {
         self.ring.post(id, target)
     }
 
-    /// Counts the receives that have been posted and not yet polled, one by one.
+    /// Posts receives, each with its id, tells the card once, and returns how many. It draws no more
+    /// from `targets` than the queue has room for.
+    ///
+    /// A refused target comes back in the error, and those before it have been posted.
+    #[inline(always)]
+    pub fn recv_many<T: Target>(
+        &mut self,
+        targets: &mut impl Iterator<Item = (u64, T)>,
+    ) -> Result<usize, Refused<T>> {
+        self.ring.post_many(targets)
+    }
+
+    /// Posts buffers of `pool`, all with that id, until the queue is full or the pool is empty. It
+    /// tells the card once, and returns how many.
+    #[inline]
+    pub fn fill(&mut self, id: u64, pool: &mut Pool) -> Result<usize, Refusal> {
+        self.ring.fill(id, || pool.take())
+    }
+
+    /// The receives that have been posted and not yet polled.
     pub fn outstanding(&self) -> u32 {
         self.ring.outstanding()
+    }
+}
+
+impl ReceiveSource for Receiver {
+    #[inline]
+    fn poster(&mut self) -> &mut impl ReceivePoster {
+        &mut self.ring
     }
 }
 

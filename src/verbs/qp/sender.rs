@@ -1,14 +1,13 @@
 //! The half of a queue pair that posts sends, writes, reads and atomics.
 
 use std::fmt;
-use std::mem::ManuallyDrop;
 use std::ops::Deref;
 
 use super::QpHandle;
-use crate::mlx5::payload::{Inline, Payload, Source, Target};
-use crate::mlx5::request::{Addressing, Operation, Request};
-use crate::mlx5::send_ring::{SendBatch, SendRing};
-use crate::types::{Refused, RemoteSlice};
+use crate::mlx5::payload::{Inline, InlineSource, Source, Target};
+use crate::mlx5::request::{Addressing, Operation, Post, Request};
+use crate::mlx5::sq::{SendBatch, SendRing};
+use crate::types::{PartlyPosted, Refused, RemoteSlice};
 
 /// The shorthands for the commonest requests, on anything that has `post`.
 macro_rules! shorthands {
@@ -23,6 +22,13 @@ macro_rules! shorthands {
         #[inline(always)]
         pub fn send_inline(self: $($receiver)+, id: u64, bytes: &[u8]) -> Result<(), Refused<()>> {
             self.post(Request::send(id, Inline(bytes)))
+        }
+
+        /// Posts a request with inline data that has no completion unless it fails: see
+        /// [`Request::quiet`].
+        #[inline(always)]
+        pub fn inject<O: Operation, S: InlineSource, A: Addressing>(self: $($receiver)+, request: Request<O, S, A>) -> Result<(), Refused<()>> {
+            self.post(request.quiet())
         }
 
         /// Writes `source` to the start of `remote`.
@@ -58,43 +64,49 @@ pub struct Sender {
 
 impl Sender {
     /// Posts one request and rings the doorbell. It is signalled unless it says otherwise.
+    #[doc(alias = "ibv_post_send")]
     #[inline(always)]
-    pub fn post<O: Operation, P: Payload, A: Addressing>(
-        &mut self,
-        request: Request<O, P, A>,
-    ) -> Result<(), Refused<P::Returned>> {
-        self.ring.post(request)
+    pub fn post<R: Post>(&mut self, request: R) -> Result<(), Refused<R::Returned>> {
+        self.ring.post(request.into_request())
     }
 
     shorthands!(&mut Self);
 
     /// Starts a batch, whose requests share one doorbell and one CQE.
-    #[inline(always)]
+    #[doc(alias = "ibv_wr_start")]
+    #[inline]
     pub fn batch(&mut self) -> Batch<'_> {
         Batch(self.ring.batch())
     }
 
-    /// Posts requests of one shape with one doorbell, signals the last, and returns how many. It costs
-    /// less than a [`batch`](Self::batch). It draws no more from `requests` than the queue has room
+    /// Posts requests of one shape with one doorbell, signals the last, and returns how many.
+    /// It draws no more from `requests` than the queue has room
     /// for, so the rest stay there for the next call.
     ///
     /// A refused request's memory comes back in the error, and those before it have been sent.
     #[inline(always)]
-    pub fn post_many<O: Operation, P: Payload, A: Addressing>(
+    pub fn post_many<R: Post>(
         &mut self,
-        requests: &mut impl Iterator<Item = Request<O, P, A>>,
-    ) -> Result<usize, Refused<P::Returned>> {
-        self.ring.post_burst(requests)
+        requests: &mut impl Iterator<Item = R>,
+    ) -> Result<usize, Refused<R::Returned>> {
+        Ok(self.post_counted(requests)?)
+    }
+
+    /// As [`post_many`](Self::post_many), and a refusal also says how many requests came before it.
+    #[inline(always)]
+    pub fn post_counted<R: Post>(
+        &mut self,
+        requests: &mut impl Iterator<Item = R>,
+    ) -> Result<usize, PartlyPosted<R::Returned>> {
+        self.ring.post_many(requests)
     }
 
     /// Does all of a post but the doorbell, so that [`ring`](Self::ring) has nothing else to do.
-    /// The queue is in order, so a later post rings for what is staged too.
+    /// The queue is in order, so a later post or [`flush`](Self::flush) sends what is staged too.
+    /// Nothing else does.
     #[inline]
-    pub fn stage<O: Operation, P: Payload, A: Addressing>(
-        &mut self,
-        request: Request<O, P, A>,
-    ) -> Result<(), Refused<P::Returned>> {
-        self.ring.stage(request)
+    pub fn stage<R: Post>(&mut self, request: R) -> Result<(), Refused<R::Returned>> {
+        self.ring.stage(request.into_request())
     }
 
     /// Rings the doorbell for the staged requests, if there are any.
@@ -109,14 +121,15 @@ impl Sender {
         self.ring.flush();
     }
 
-    /// The requests that have been posted and not yet polled.
+    /// The requests that have been posted and not yet polled. A run counts as its pieces, and a quiet
+    /// request does not count.
     pub fn outstanding(&self) -> u32 {
         self.ring.outstanding()
     }
 
     /// How many more requests the queue takes now.
     pub fn room(&self) -> u32 {
-        self.handle.options().send_depth - self.ring.occupied()
+        (self.handle.options().send_depth).saturating_sub(self.ring.occupied())
     }
 }
 
@@ -149,52 +162,42 @@ impl fmt::Debug for Sender {
 ///
 /// Only the last is signalled, unless one asks otherwise; each still has its own completion.
 ///
-/// Forgetting a batch sends nothing, and may leak its memory. If the device or a CQ then fails,
-/// requests that are posted after that may keep theirs until the queue pair is dropped.
+/// Forgetting a batch sends nothing, and may leak its memory and that of the requests which take its places.
 pub struct Batch<'a>(SendBatch<'a>);
 
 impl Batch<'_> {
     /// Adds a request. A refusal leaves the earlier ones in the batch.
     #[inline(always)]
-    pub fn post<O: Operation, P: Payload, A: Addressing>(
-        &mut self,
-        request: Request<O, P, A>,
-    ) -> Result<(), Refused<P::Returned>> {
-        self.0.post(request)
+    pub fn post<R: Post>(&mut self, request: R) -> Result<(), Refused<R::Returned>> {
+        self.0.post(request.into_request())
     }
 
     shorthands!(&mut Self);
 
     /// The requests in the batch.
-    #[inline(always)]
+    #[inline]
     pub fn len(&self) -> usize {
         self.0.len()
     }
 
     /// Whether there are none.
-    #[inline(always)]
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
     /// Signals the last request and rings the doorbell.
+    #[doc(alias = "ibv_wr_complete")]
     #[inline(always)]
     pub fn ring(self) {
-        ManuallyDrop::new(self).0.ring(true);
+        self.0.ring(true);
     }
 
     /// Rings without signalling the last request. The batch then completes with a later signalled
     /// one, or after [`Sender::flush`].
     #[inline(always)]
     pub fn ring_unsignalled(self) {
-        ManuallyDrop::new(self).0.ring(false);
-    }
-}
-
-impl Drop for Batch<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.0.ring_out_of_line();
+        self.0.ring(false);
     }
 }
 

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use super::sender::shorthands;
 use super::{QpHandle, Sender};
-use crate::mlx5::payload::{Inline, Payload, Source, Target};
-use crate::mlx5::request::{Addressing, Operation, Request};
-use crate::mlx5::shared_send_ring::SharedSendRing;
+use crate::mlx5::payload::{Inline, InlineSource, Source, Target};
+use crate::mlx5::request::{Addressing, Operation, Post, Request};
+use crate::mlx5::sq::SharedSendRing;
 use crate::types::{Refused, RemoteSlice};
 
 struct Shared {
@@ -19,7 +19,7 @@ struct Shared {
 impl Drop for Shared {
     fn drop(&mut self) {
         if let Some(queues) = self.handle.queues() {
-            queues.register.remember(self.ring.doorbell().register());
+            queues.register.remember(self.ring.register());
         }
     }
 }
@@ -64,11 +64,11 @@ impl Drop for Shared {
 pub struct SharedSender(Arc<Shared>);
 
 impl Sender {
-    /// Lets many threads post. It rings for what is staged, and allocates.
-    pub fn into_shared(mut self) -> SharedSender {
+    /// Lets many threads post. It allocates. What is staged stays so until a post or a flush.
+    pub fn into_shared(self) -> SharedSender {
         SharedSender(Arc::new(Shared {
             // SAFETY: this sender ends here, and the handle keeps the ring's memory.
-            ring: unsafe { SharedSendRing::new(&mut self.ring) },
+            ring: unsafe { SharedSendRing::new(&self.ring) },
             handle: self.handle.clone(),
         }))
     }
@@ -78,17 +78,14 @@ impl SharedSender {
     /// Posts one request, and rings the doorbell or leaves that to a thread that is about to. It is
     /// signalled unless it says otherwise.
     #[inline(always)]
-    pub fn post<O: Operation, P: Payload, A: Addressing>(
-        &self,
-        request: Request<O, P, A>,
-    ) -> Result<(), Refused<P::Returned>> {
-        self.0.ring.post(request)
+    pub fn post<R: Post>(&self, request: R) -> Result<(), Refused<R::Returned>> {
+        self.0.ring.post(request.into_request())
     }
 
     shorthands!(&Self);
 
-    /// Makes sure that every request posted so far will complete. If any is outstanding and newer
-    /// than the last flush, it posts a no-op that has no completion of its own.
+    /// Makes sure that every request posted so far will complete. If the last is unsignalled, it
+    /// posts a no-op that has no completion of its own.
     pub fn flush(&self) {
         self.0.ring.flush();
     }

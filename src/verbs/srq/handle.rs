@@ -9,15 +9,15 @@ use std::sync::{Arc, Mutex, Weak};
 use super::memory::{Feed, SrqMemory};
 use super::{Srq, SrqOptions};
 use crate::mlx5::completion::Completion;
-use crate::mlx5::doorbell::Phase;
-use crate::mlx5::retire::{abandon_receives, abandon_sends};
-use crate::mlx5::route::{Mode, PollerKey};
+use crate::mlx5::cq::abandon_receives;
 use crate::mlx5::tm::TagEntries;
+use crate::mlx5::user_index::{Mode, PollerKey, QueueState};
 use crate::mlx5::wqe::{ReceiveGeometry, SendGeometry};
 use crate::os::lock;
 use crate::types::{Error, Op, QpNumber, Refusal, Result, SrqNumber};
 use crate::uverbs_ioctl::{Handle, KernelQp, Object, SrqKind, SrqRequest, kind};
 use crate::verbs::cq::{CqHandle, Member};
+use crate::verbs::departures::Departures;
 use crate::verbs::qp::stop_qp;
 use crate::verbs::queue_memory::{QueueMemory, QueuePlan, Receives};
 use crate::verbs::registers::RegisterLease;
@@ -37,7 +37,7 @@ pub struct SrqInfo {
     pub limit: u32,
 }
 
-/// The one CQ of an XRC or tag-matching queue, and the route by which its CQEs find it.
+/// The one CQ of an XRC or tag-matching queue, and the user index by which its CQEs find it.
 pub(super) struct Home {
     pub(super) cq: CqHandle,
     /// A tag-matching queue's command ring is here too.
@@ -130,10 +130,10 @@ impl<'a> SrqPlan<'a> {
             entries: memory.geometry.entries,
             max_segments: segments,
         };
-        // SAFETY: the handle frees the memory only after it has destroyed the queue.
-        let created = unsafe { domain.context().create_srq(&request) }?;
         // SAFETY: this is the only ring, and the `Srq` keeps the handle that owns its memory.
         let ring = unsafe { memory.posting_ring() };
+        // SAFETY: the handle frees the memory only after it has destroyed the queue.
+        let created = unsafe { domain.context().create_srq(&request) }?;
         let shared = Arc::new(Shared {
             kernel: Mutex::new(Kernel {
                 command: None,
@@ -147,71 +147,82 @@ impl<'a> SrqPlan<'a> {
         });
         if let Some(home) = &shared.home {
             home.cq.admit(
-                home.memory.route_index(),
+                home.memory.user_index(),
                 Arc::downgrade(&shared) as Weak<dyn Member>,
             );
         }
         Ok(Srq {
             ring,
-            handle: SrqHandle(shared),
+            handle: SrqHandle {
+                departures: Arc::default(),
+                shared,
+            },
         })
     }
 }
 
 /// Names a shared receive queue, for attaching queue pairs and querying it from any thread. It cannot post.
 #[derive(Clone)]
-pub struct SrqHandle(Arc<Shared>);
+pub struct SrqHandle {
+    /// These keep `shared`, so they cannot be a part of it.
+    departures: Arc<Departures>,
+    shared: Arc<Shared>,
+}
 
 impl SrqHandle {
     /// The number by which XRC senders and events name it.
+    #[doc(alias = "ibv_get_srq_num")]
     pub fn number(&self) -> SrqNumber {
-        self.0.number
+        self.shared.number
     }
 
     /// How many receives may be outstanding.
     pub fn depth(&self) -> u32 {
-        self.0.memory.depth
+        self.shared.memory.depth
     }
 
     /// The capacity that its receives take from each CQ that it feeds.
     pub fn cq_capacity(&self) -> u32 {
-        self.0.memory.cq_capacity()
+        self.shared.memory.cq_capacity()
     }
 
     /// The domain whose memory its receives may use.
     pub fn protection_domain(&self) -> &ProtectionDomain {
-        &self.0.domain
+        &self.shared.domain
     }
 
     /// The CQ of a tag-matching or XRC queue. A plain one completes on each QP's receive CQ.
     pub fn cq(&self) -> Option<&CqHandle> {
-        self.0.home.as_ref().map(|home| &home.cq)
+        self.shared.home.as_ref().map(|home| &home.cq)
     }
 
     /// Whether it has a tag list.
     pub fn matches_tags(&self) -> bool {
-        self.0.memory.tags.is_some()
+        self.shared.memory.tags.is_some()
     }
 
     /// Asks the card for its limit.
+    #[doc(alias = "ibv_query_srq")]
     pub fn query(&self) -> Result<SrqInfo> {
+        self.departures.advance_all();
         let limit = self.kernel().srq.query()?.limit;
         Ok(SrqInfo {
             depth: self.depth(),
-            segments: self.0.memory.geometry.max_segments(),
+            segments: self.shared.memory.geometry.max_segments(),
             limit,
         })
     }
 
     /// Asks for one [`AsyncEvent::SrqLimitReached`](crate::AsyncEvent::SrqLimitReached) when fewer
     /// than `limit` receives remain.
+    #[doc(alias = "ibv_modify_srq")]
     pub fn arm_limit(&self, limit: u32) -> Result<()> {
         Error::check_limit("set an SRQ's limit", "limit", limit, self.depth())?;
         self.kernel().srq.arm_limit(limit)
     }
 
     pub(super) fn kernel(&self) -> std::sync::MutexGuard<'_, Kernel> {
-        lock(&self.0.kernel)
+        lock(&self.shared.kernel)
     }
 
     /// Only an XRC queue is destroyed before its last handle goes, and no QP attaches to one.
@@ -221,13 +232,13 @@ impl SrqHandle {
 
     /// The receives that a health check has ended, which the ring still counts.
     pub(super) fn given_back(&self) -> u32 {
-        self.0.memory.given_back.load(Ordering::Relaxed)
+        self.shared.memory.given_back.load(Ordering::Relaxed)
     }
 
     /// A stopped queue looks full to its ring, but no poll will make room.
     #[cold]
     pub(super) fn explain(&self, reason: Refusal) -> Refusal {
-        if reason == Refusal::Full && self.0.memory.is_abandoned() {
+        if reason == Refusal::Full && self.shared.memory.is_abandoned() {
             Refusal::Stopped
         } else {
             reason
@@ -235,7 +246,12 @@ impl SrqHandle {
     }
 
     pub(super) fn tag_entries(&self) -> Option<&TagEntries> {
-        self.0.memory.tags.as_ref()
+        self.shared.memory.tags.as_ref()
+    }
+
+    /// Where a dropped queue pair waits, and what it has to keep meanwhile.
+    pub(in crate::verbs) fn departures(&self) -> (&Arc<Departures>, Arc<dyn Send + Sync>) {
+        (&self.departures, Arc::clone(&self.shared) as _)
     }
 
     /// The tie through which a new queue pair's receives reach `cq`.
@@ -244,7 +260,7 @@ impl SrqHandle {
         operation: &'static str,
         cq: &CqHandle,
     ) -> Result<Arc<Feed>> {
-        match &self.0.home {
+        match &self.shared.home {
             Some(Home {
                 xrc_domain: Some(_),
                 ..
@@ -258,7 +274,16 @@ impl SrqHandle {
                 "the receive CQ",
                 "must be the tag-matching SRQ's own",
             )),
-            _ => self.0.memory.feed(operation, self.0.domain.device(), cq),
+            _ => {
+                // One that has left makes room in the CQ for the new one.
+                self.departures.glance();
+                let feed = self
+                    .shared
+                    .memory
+                    .feed(operation, self.shared.domain.device(), cq)?;
+                self.departures.complete_on(cq);
+                Ok(feed)
+            }
         }
     }
 
@@ -271,8 +296,8 @@ impl SrqHandle {
         cq: PollerKey,
         out: &mut VecDeque<Completion>,
     ) {
-        // SAFETY: the caller's promise.
-        unsafe { self.0.abandon_from(cq, out) }
+        // SAFETY: that CQ is still, and the caller is its poller.
+        unsafe { self.shared.abandon_from(cq, out) }
     }
 }
 
@@ -281,7 +306,14 @@ impl Shared {
         self.memory.when_still(cq, || {
             let earlier = out.len();
             // SAFETY: every CQ is still, and the lock that `when_still` holds admits one caller at a time.
-            unsafe { abandon_receives(self.memory.view(), QpNumber::new(0), out) };
+            unsafe {
+                abandon_receives(
+                    &self.memory.queue(),
+                    self.memory.tags.as_ref(),
+                    (QpNumber::new(0), Completion::NO_CONTEXT),
+                    out,
+                )
+            };
             let untagged = out.range(earlier..).filter(|done| done.op() == Op::Receive);
             (self.memory.given_back).fetch_add(untagged.count() as u32, Ordering::Relaxed);
         });
@@ -300,7 +332,7 @@ impl Member for Shared {
                 None => home.xrc_domain.is_some() && kernel.srq.destroy().is_ok(),
             };
         if stopped {
-            home.memory.gate.set(Phase::Stopped);
+            home.memory.state().set(QueueState::Stopped);
             self.stopped.store(true, Ordering::Release);
         }
     }
@@ -311,9 +343,9 @@ impl Member for Shared {
 
     unsafe fn abandon(&self, cq: PollerKey, cq_is_still: bool, out: &mut VecDeque<Completion>) {
         let Some(home) = &self.home else { return };
-        // SAFETY: the caller's promise; a queue with a home is a member of that CQ alone.
+        // SAFETY: the caller polls that CQ, of which alone a queue with a home is a member.
         unsafe {
-            abandon_sends(&home.memory.route().send, QpNumber::new(0), out);
+            home.memory.abandon(QpNumber::new(0), cq, out);
             if cq_is_still {
                 self.abandon_from(cq, out);
             }
@@ -337,7 +369,7 @@ impl Drop for Shared {
             return;
         }
         if let Some(home) = &self.home {
-            home.cq.park(&home.memory);
+            home.memory.park([&home.cq; 2], &home.memory);
         }
         drop(ManuallyDrop::into_inner(hold));
     }
@@ -345,7 +377,7 @@ impl Drop for Shared {
 
 impl PartialEq for SrqHandle {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        Arc::ptr_eq(&self.shared, &other.shared)
     }
 }
 

@@ -1,21 +1,22 @@
 //! Everything of a shared receive queue that the card or a poller can reach.
 
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering, fence};
 use std::sync::{Arc, Mutex, Weak};
 
-use crate::mlx5::doorbell::Record;
-use crate::mlx5::route::{Mode, PollerKey, ReceiveView};
-use crate::mlx5::shared_receive_ring::{Lanes, SharedReceiveRing};
-use crate::mlx5::shim::LANES;
+use crate::mlx5::doorbell::DoorbellRecord;
+use crate::mlx5::ring::Ring;
+use crate::mlx5::rq::{ReceiveQueue, SharedReceiveRing, SrqFeeds};
+use crate::mlx5::shim::CQS_PER_SRQ;
 use crate::mlx5::slot::{Slot, vacant_slots};
 use crate::mlx5::tm::TagEntries;
+use crate::mlx5::user_index::{Mode, PollerKey, ReceiveKind, ReceiveView};
 use crate::mlx5::wqe::ReceiveGeometry;
 use crate::os::lock;
 use crate::os::mapping::RingMemory;
 use crate::types::{Error, Result};
 use crate::verbs::Device;
-use crate::verbs::cq::{CqHandle, Reservation};
+use crate::verbs::cq::{CqHandle, Reservation, WeakCq};
 
 pub(super) struct SrqMemory {
     pub(super) ring: RingMemory,
@@ -23,25 +24,20 @@ pub(super) struct SrqMemory {
     pub(super) depth: u32,
     pub(super) tags: Option<TagEntries>,
     slots: Box<[Slot]>,
-    lanes: Lanes,
-    feeds: Mutex<Feeds>,
+    feeds: SrqFeeds,
+    /// The CQ that has each of `feeds`, and its tie while any QP needs that.
+    ties: Mutex<Vec<(WeakCq, Weak<Feed>)>>,
     /// Its buffers have been given back, so no queue pair may use it again.
     abandoned: AtomicBool,
-    /// How many receives that has ended. No lane counts them, so their room never comes free.
+    /// How many receives that has ended. Their entries never come free.
     pub(super) given_back: AtomicU32,
 }
 
-#[derive(Default)]
-struct Feeds {
-    /// Each in the place of its lane.
-    by_lane: Vec<Weak<Feed>>,
-}
-
-/// A shared receive queue's tie to one CQ: a lane, and room for all of its completions.
+/// A shared receive queue's tie to one CQ, with room there for all of its completions.
 pub(crate) struct Feed {
     memory: Arc<SrqMemory>,
     cq: PollerKey,
-    lane: usize,
+    index: usize,
     /// The CQ has failed, its members have stopped, and its CQEs have been taken.
     still: AtomicBool,
     _reservation: Reservation,
@@ -55,46 +51,42 @@ impl SrqMemory {
         tags: Option<TagEntries>,
     ) -> Result<Arc<Self>> {
         let geometry = ReceiveGeometry::shared(depth, segments);
-        let ring = RingMemory::new(operation, geometry.bytes())?;
-        let slots = vacant_slots(geometry.entries);
-        let memory = Arc::new(Self {
-            ring,
+        Ok(Arc::new(Self {
+            ring: RingMemory::new(operation, geometry.bytes())?,
             geometry,
             depth,
             tags,
-            slots,
-            lanes: Lanes::new(),
-            feeds: Mutex::default(),
+            slots: vacant_slots(geometry.entries),
+            feeds: SrqFeeds::new(depth, geometry.max_segments()),
+            ties: Mutex::default(),
             abandoned: AtomicBool::new(false),
             given_back: AtomicU32::new(0),
-        });
-        // SAFETY: the ring is new.
-        unsafe { SharedReceiveRing::link(memory.view()) };
-        Ok(memory)
+        }))
     }
 
-    pub(super) fn view(&self) -> ReceiveView {
-        ReceiveView {
-            remark: Default::default(),
-            slots: Some(NonNull::from(&*self.slots).cast()),
-            slot_mask: self.geometry.entries - 1,
-            returned: None,
-            tags: self.tags.as_ref().map(NonNull::from),
-            ring: Some(self.ring.at(0)),
-            geometry: self.geometry,
+    pub(super) fn queue(&self) -> ReceiveQueue {
+        // Any QP of a plain queue may have the card put small messages in CQEs.
+        let cpu_may_write = self.tags.is_none();
+        // SAFETY: both were made for the geometry, and whatever holds the result keeps them (rule 1).
+        unsafe {
+            ReceiveQueue::new(
+                self.ring.at(0),
+                Ring::over(&self.slots),
+                self.geometry,
+                cpu_may_write,
+            )
         }
     }
 
     /// # Safety
-    /// This is called once, and the memory outlives the ring.
+    /// This is called once (rule 2), before the card knows of the queue. The memory outlives the ring.
     pub(super) unsafe fn posting_ring(&self) -> SharedReceiveRing {
-        // SAFETY: the caller's promise.
+        // SAFETY: the parts are one queue's, which has an entry more than its depth.
         unsafe {
             SharedReceiveRing::new(
-                self.view(),
-                Record::new(self.ring.record(0)),
-                NonNull::from(&self.lanes),
-                self.depth,
+                self.queue(),
+                DoorbellRecord::new(self.ring.record(0)),
+                &self.feeds,
                 0,
             )
         }
@@ -114,7 +106,12 @@ impl SrqMemory {
     ) -> Result<Arc<Feed>> {
         // This may free a parked feed and a caller's memory, so it comes before the lock.
         cq.free_parked();
-        let mut feeds = lock(&self.feeds);
+        if !cq.has_poller() {
+            let reason =
+                "would keep the SRQ's entries for ever, because its `CompletionQueue` was dropped";
+            return Err(Error::invalid(operation, "the receive CQ", reason));
+        }
+        let mut ties = lock(&self.ties);
         if self.is_abandoned() {
             return Err(Error::invalid(
                 operation,
@@ -122,35 +119,35 @@ impl SrqMemory {
                 "has stopped, because its CQs failed",
             ));
         }
-        if let Some(feed) = feeds
-            .live()
-            .find(|feed| feed.cq == cq.key() && cq.device() == device)
-        {
+        let weak_cq = cq.downgrade();
+        let own = ties.iter().position(|(owner, _)| *owner == weak_cq);
+        if let Some(feed) = own.and_then(|index| ties[index].1.upgrade()) {
             return Ok(feed);
         }
-        let lane = feeds
-            .by_lane
-            .iter()
-            .position(|feed| feed.strong_count() == 0)
-            .unwrap_or(feeds.by_lane.len());
+        // A poller may use its feed at any time, so that passes on only once its CQ is gone.
+        let index = (own.or_else(|| ties.iter().position(|(owner, _)| !owner.is_alive())))
+            .unwrap_or(ties.len());
+        // That CQ's last handle was released, after all that its poller did.
+        fence(Ordering::Acquire);
         Error::check_limit(
             operation,
             "the number of CQs that the SRQ feeds",
-            lane + 1,
-            LANES,
+            index + 1,
+            CQS_PER_SRQ,
         )?;
-        let reservation = cq.reserve_now(operation, device, self.cq_capacity())?;
-        let still = AtomicBool::new(false);
         let feed = Arc::new(Feed {
+            _reservation: cq.reserve_now(operation, device, self.cq_capacity())?,
             memory: Arc::clone(self),
             cq: cq.key(),
-            lane,
-            still,
-            _reservation: reservation,
+            index,
+            still: AtomicBool::new(false),
         });
-        let lanes = feeds.by_lane.len().max(lane + 1);
-        feeds.by_lane.resize_with(lanes, Weak::new);
-        feeds.by_lane[lane] = Arc::downgrade(&feed);
+        self.feeds.open(index, cq.key());
+        let tie = (weak_cq, Arc::downgrade(&feed));
+        match ties.get_mut(index) {
+            Some(place) => *place = tie,
+            None => ties.push(tie),
+        }
         Ok(feed)
     }
 
@@ -160,38 +157,36 @@ impl SrqMemory {
 
     /// Notes that a CQ is still. Once all are, nothing can take a buffer, and `give_back` is called.
     pub(super) fn when_still(&self, cq: PollerKey, give_back: impl FnOnce()) {
-        let feeds = lock(&self.feeds);
+        let ties = lock(&self.ties);
+        let live = || ties.iter().filter_map(|(_, feed)| feed.upgrade());
         // A CQ that only has the sends of one of its QPs must not be given its receives.
-        let Some(feed) = feeds.live().find(|feed| feed.cq == cq) else {
+        let Some(feed) = live().find(|feed| feed.cq == cq) else {
             return;
         };
         feed.still.store(true, Ordering::Relaxed);
-        if feeds.live().all(|feed| feed.still.load(Ordering::Relaxed)) {
+        if live().all(|feed| feed.still.load(Ordering::Relaxed)) {
             self.abandoned.store(true, Ordering::Relaxed);
             give_back();
         }
     }
 }
 
-impl Feeds {
-    fn live(&self) -> impl Iterator<Item = Arc<Feed>> + '_ {
-        self.by_lane.iter().filter_map(Weak::upgrade)
-    }
-}
-
 impl Feed {
     /// How this CQ's poller takes the queue's completions.
-    pub(in crate::verbs) fn route(&self) -> (Mode, ReceiveView) {
-        let mode = if self.memory.tags.is_some() {
-            Mode::Tagged
-        } else {
-            Mode::Shared
+    pub(in crate::verbs) fn view(&self) -> (Mode, ReceiveView) {
+        let feed = self.memory.feeds.open(self.index, self.cq);
+        let (returns, backlog) = (NonNull::from(&feed.returns), NonNull::from(&feed.backlog));
+        let (mode, kind) = match &self.memory.tags {
+            Some(tags) => (Mode::Tagged, ReceiveKind::Tagged(returns, tags.into())),
+            None => (Mode::Plain, ReceiveKind::Shared(returns)),
         };
+        let queue = self.memory.queue();
         (
             mode,
             ReceiveView {
-                returned: Some(self.memory.lanes.open(self.lane)),
-                ..self.memory.view()
+                queue,
+                kind,
+                backlog,
             },
         )
     }

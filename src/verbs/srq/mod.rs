@@ -15,11 +15,12 @@ pub use tags::{TagList, TagSrq, TagSrqOptions};
 
 use self::handle::{Home, SrqPlan};
 use crate::mlx5::payload::Target;
-use crate::mlx5::shared_receive_ring::SharedReceiveRing;
+use crate::mlx5::rq::{ReceivePoster, SharedReceiveRing};
 use crate::mlx5::wqe::SendGeometry;
-use crate::types::{Refused, Result, setters};
+use crate::types::{Refusal, Refused, Result, setters};
 use crate::uverbs_ioctl::SrqKind;
-use crate::verbs::cq::CqHandle;
+use crate::verbs::cq::{CqHandle, ReceiveSource};
+use crate::verbs::memory::Pool;
 use crate::verbs::{ProtectionDomain, XrcDomain};
 
 /// How to make an [`Srq`].
@@ -44,11 +45,13 @@ impl SrqOptions {
 /// The one producer of a receive queue that many queue pairs share. It derefs to its [`SrqHandle`].
 ///
 /// Posting is wait-free and uses no locked instruction, while any number of threads poll the CQs
-/// that it feeds. It takes a fixed number of steps while entries come back in order, and otherwise
-/// at most a step for each entry and each CQ.
+/// that it feeds. It takes a fixed number of steps in whatever order entries come back, and at worst
+/// one more for each of those CQs.
 ///
-/// A receive that a queue pair has taken completes even if that queue pair, or this
-/// queue, is dropped before the completion is polled.
+/// A receive that a queue pair has taken completes even if that queue pair, or this queue, is dropped
+/// before the completion is polled. No new queue pair gets the old one's number until then, and the
+/// completion's context is [`NO_CONTEXT`](crate::Completion::NO_CONTEXT).
+#[doc(alias = "ibv_srq")]
 pub struct Srq {
     ring: SharedReceiveRing,
     handle: SrqHandle,
@@ -56,12 +59,14 @@ pub struct Srq {
 
 impl ProtectionDomain {
     /// Creates a shared receive queue for [`QpOptions::srq`](field@crate::QpOptions::srq).
+    #[doc(alias = "ibv_create_srq")]
     pub fn create_srq(&self, options: &SrqOptions) -> Result<Srq> {
         SrqPlan::new(self, options, None)?.create(SrqKind::Basic, None)
     }
 
     /// Creates a shared receive queue that the targets of `domain` deliver to, and that completes
     /// on `cq`. Senders name it by its [`number`](SrqHandle::number).
+    #[doc(alias = "ibv_create_srq_ex")]
     pub fn create_xrc_srq(
         &self,
         domain: &XrcDomain,
@@ -71,10 +76,11 @@ impl ProtectionDomain {
         domain.check_device(handle::CREATE, self.device())?;
         let plan = SrqPlan::new(self, options, None)?;
         let memory = plan.home_memory(cq, SendGeometry::default())?;
+        domain.departures().0.complete_on(cq);
         let kind = SrqKind::Xrc {
             domain: domain.handle(),
             cq: cq.kernel_handle(),
-            user_index: memory.route_index().user_index(),
+            user_index: memory.user_index().for_card(),
         };
         plan.create(
             kind,
@@ -89,10 +95,32 @@ impl ProtectionDomain {
 
 impl Srq {
     /// Offers `target` for a message to any of the queue's QPs.
+    #[doc(alias = "ibv_post_srq_recv")]
     #[inline(always)]
     pub fn recv<T: Target>(&mut self, id: u64, target: T) -> Result<(), Refused<T>> {
-        self.ring
-            .post(id, target, |reason| self.handle.explain(reason))
+        self.ring.post(id, target).map_err(|refused| Refused {
+            reason: self.handle.explain(refused.reason),
+            ..refused
+        })
+    }
+
+    /// Posts receives, each with its id, tells the card once, and returns how many. It draws no more
+    /// from `targets` than the queue has room for.
+    ///
+    /// A refused target comes back in the error, and those before it have been posted.
+    #[inline(always)]
+    pub fn recv_many<T: Target>(
+        &mut self,
+        targets: &mut impl Iterator<Item = (u64, T)>,
+    ) -> Result<usize, Refused<T>> {
+        self.ring.post_many(targets)
+    }
+
+    /// Posts buffers of `pool`, all with that id, until the queue is full or the pool is empty. It
+    /// tells the card once, and returns how many.
+    #[inline]
+    pub fn fill(&mut self, id: u64, pool: &mut Pool) -> Result<usize, Refusal> {
+        self.ring.fill(id, || pool.take())
     }
 
     /// The receives that have been posted and not yet polled.
@@ -103,6 +131,13 @@ impl Srq {
     /// A handle for other threads. It keeps the queue alive.
     pub fn handle(&self) -> SrqHandle {
         self.handle.clone()
+    }
+}
+
+impl ReceiveSource for Srq {
+    #[inline]
+    fn poster(&mut self) -> &mut impl ReceivePoster {
+        &mut self.ring
     }
 }
 

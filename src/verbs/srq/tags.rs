@@ -2,22 +2,22 @@
 
 use std::fmt;
 use std::ops::Deref;
-use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::handle::{CREATE, CommandQp, Home, SrqPlan};
 use super::{Srq, SrqHandle, SrqOptions};
-use crate::mlx5::doorbell::Phase;
 use crate::mlx5::payload::Target;
 use crate::mlx5::request::Class;
-use crate::mlx5::send_ring::SendRing;
+use crate::mlx5::sq::SendRing;
 use crate::mlx5::tm::{ListOptions, TagEntries, TagHandle, TagListRing, UnexpectedCount};
-use crate::mlx5::wqe::{SendGeometry, UNITS_PER_BLOCK};
-use crate::types::{Error, PortNumber, QpFlags, QpType, Refusal, Refused, Result, setters};
-use crate::uverbs_ioctl::{QpCapacity, QpRequest, ScatterToCqe, SrqKind};
+use crate::mlx5::user_index::QueueState;
+use crate::mlx5::wqe::{DS_PER_WQEBB, SendGeometry};
+use crate::types::{Error, PortNumber, QpType, Refusal, Refused, Result, setters};
+use crate::uverbs_ioctl::SrqKind;
 use crate::verbs::connect::LocalPath;
 use crate::verbs::cq::CqHandle;
+use crate::verbs::qp::QpOptions;
 use crate::verbs::queue_memory::QueueMemory;
 use crate::verbs::{ConnectOptions, GidChoice, ProtectionDomain};
 
@@ -109,13 +109,13 @@ impl ProtectionDomain {
         )?;
         let memory = plan.home_memory(
             cq,
-            SendGeometry::new(options.operations, 1, 0, 1, UNITS_PER_BLOCK),
+            SendGeometry::new(options.operations, 1, 0, 1, DS_PER_WQEBB),
         )?;
         // The command QP shares this index, since the card may put either one in a CQE.
         let kind = SrqKind::Tag {
             cq: cq.kernel_handle(),
             max_tags,
-            user_index: memory.route_index().user_index(),
+            user_index: memory.user_index().for_card(),
         };
         let untagged = plan.create(
             kind,
@@ -126,7 +126,7 @@ impl ProtectionDomain {
             }),
         )?;
         let commands = self.create_command_qp(&untagged, &memory, cq, options)?;
-        let entries = NonNull::from(untagged.tag_entries().expect("the plan was given entries"));
+        let entries = untagged.tag_entries().expect("the plan was given entries");
         // SAFETY: this is the only poster, and it keeps the handle that owns the entries.
         let ring =
             unsafe { TagListRing::new(commands, entries, SERIAL.fetch_add(1, Ordering::Relaxed)) };
@@ -170,7 +170,7 @@ impl ProtectionDomain {
             CREATE,
             "operations",
             options.operations,
-            card.max_operations.min(SendGeometry::MAX_BLOCKS),
+            card.max_operations.min(SendGeometry::MAX_WQEBBS),
         )
     }
 
@@ -189,42 +189,22 @@ impl ProtectionDomain {
         };
         let path = LocalPath::resolve(self.context(), &connection)?;
         let register = self.device().registers().lend(true)?;
-        let request = QpRequest {
-            qp_type: QpType::Rc,
-            pd: self.handle(),
-            send_cq: cq.kernel_handle(),
-            receive_cq: cq.kernel_handle(),
-            srq: Some(srq.kernel_handle()),
-            capacity: QpCapacity {
-                send_depth: options.operations,
-                send_segments: 1,
-                ..QpCapacity::default()
-            },
-            rings: memory.kernel_rings(),
-            user_index: memory.route_index().user_index(),
-            uar_page_id: register.page_id(),
-            scatter_to_cqe: ScatterToCqe::Off,
-            flags: QpFlags::empty(),
-            source_qpn: None,
-        };
-        // SAFETY: the SRQ frees the memory only after it has destroyed this QP.
-        let kernel = unsafe { self.context().create_qp(&request) }?;
-        // SAFETY: this is the only ring, and its owner keeps the SRQ, which has the memory and the register.
-        let ring = unsafe {
-            memory.send_ring(
-                kernel.number(),
-                register.register(),
-                &[Class::TagList],
-                false,
-            )
-        };
+        let granted = (QpOptions::default().srq(srq).scatter_to_cqe(false))
+            .send_depth(options.operations)
+            .max_inline(0)
+            .receive_depth(0)
+            .receive_segments(0);
+        // SAFETY: the ring's owner keeps the SRQ, which has the memory and the register, and frees them
+        // only after it has destroyed this QP.
+        let (kernel, ring) =
+            unsafe { self.create_qp_on(&granted, memory, &register, [cq; 2], &[Class::TagList]) }?;
         let mut owner = srq.kernel();
         let kernel = &owner.command.insert(CommandQp { kernel, register }).kernel;
         let itself = path.endpoint(kernel.number(), &connection)?;
         path.transitions(QpType::Rc, &itself, &itself, &connection)?
             .iter()
             .try_for_each(|step| kernel.modify(step))?;
-        memory.gate.set(Phase::Sending);
+        memory.state().set(QueueState::Sending);
         Ok(ring)
     }
 }
@@ -235,8 +215,9 @@ impl ProtectionDomain {
 /// count of such messages has been reported, by [`sync`](Self::sync) or with another operation.
 /// Report at least every 16,384 of them.
 ///
-/// Each call is wait-free and uses no locked instruction, while another thread polls. An addition
-/// searches the list for a free entry, a step for each, unless the next one in order is free.
+/// Each call is wait-free and uses no locked instruction, while another thread polls. None grows
+/// with the list.
+#[doc(alias = "ibv_post_srq_ops")]
 pub struct TagList {
     ring: TagListRing,
     handle: SrqHandle,

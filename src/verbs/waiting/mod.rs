@@ -178,3 +178,24 @@ pub(crate) fn block<W: Waitable>(waitable: &mut W, timeout: Duration) -> Result<
         }
     }
 }
+
+/// Sleeps until `is_done`, for what the card does by itself and without waking anybody.
+pub(crate) fn until(
+    device: &Device,
+    operation: &'static str,
+    timeout: Duration,
+    mut is_done: impl FnMut() -> Result<bool>,
+) -> Result<()> {
+    const FIRST_NAP: Duration = Duration::from_micros(20);
+    const LONGEST_NAP: Duration = Duration::from_millis(10);
+    let timebase = device.context().timebase();
+    let (deadline, mut nap) = (Deadline::after(timebase.clone(), timeout), FIRST_NAP);
+    while !is_done()? {
+        if deadline.has_passed() {
+            return Err(Error::TimedOut { operation });
+        }
+        (timebase.poll(&mut [], Some(nap))).map_err(|errno| Error::kernel(operation, errno))?;
+        nap = LONGEST_NAP.min(2 * nap);
+    }
+    Ok(())
+}

@@ -184,7 +184,13 @@ fn lending_shows_every_other_completion_in_its_place() -> Outcome {
         assert_eq!(seen, [frame, sent, frame, (2, Op::Receive), frame, frame]);
         assert_eq!(
             (qp.outstanding(), other.outstanding(), pool.available()),
-            (4, 3, 1)
+            (4, 3, 0)
+        );
+        assert_eq!(cq.poll_frames(other.receiver(), 5, |_| {})?, 0);
+        assert_eq!(
+            other.outstanding(),
+            4,
+            "its frame is posted again at its turn"
         );
 
         qp.drain()?;
@@ -192,7 +198,7 @@ fn lending_shows_every_other_completion_in_its_place() -> Outcome {
         let flushed =
             |done: &Completion| assert_eq!(done.status().unwrap_err().cause, Cause::Flushed);
         assert_eq!(cq.poll_frames(qp.receiver(), 9, flushed)?, 4);
-        assert_eq!((qp.outstanding(), pool.available()), (0, 5));
+        assert_eq!((qp.outstanding(), pool.available()), (0, 4));
         Ok(())
     })
 }
@@ -212,7 +218,7 @@ fn lending_refuses_a_receiver_whose_frames_do_not_come_here() -> Outcome {
 }
 
 #[test]
-fn a_panic_while_a_frame_is_lent_loses_no_frame_and_no_buffer() -> Outcome {
+fn a_panic_while_a_frame_is_lent_loses_no_later_frame_and_no_buffer() -> Outcome {
     on_fabric(Fabric::new(), Profile::roce(), |rig| {
         let (mut end, packet) = (listener(&rig.a, &raw().receive_depth(4))?, Packet::unique());
         let _flow = end.qp.create_flow(&packet.rule())?;
@@ -220,8 +226,8 @@ fn a_panic_while_a_frame_is_lent_loses_no_frame_and_no_buffer() -> Outcome {
         (0..4).for_each(inject);
         let each = |done: &Completion| assert_ne!(done.data(), packet.frame(2, 30));
         assert!(catch_unwind(AssertUnwindSafe(|| lend(&mut end, 4, each))).is_err());
-        (4..6).for_each(inject);
-        (2..6).for_each(|seed| arrives(&mut end, &packet.frame(seed, 30)));
+        (4..7).for_each(inject);
+        (3..7).for_each(|seed| arrives(&mut end, &packet.frame(seed, 30)));
         assert_eq!(end.pool.available(), end.pool.count());
         Ok(())
     })

@@ -154,8 +154,7 @@ fn a_dropped_qp_frees_one_entry_for_its_receive_and_none_for_its_send() -> Outco
 }
 
 #[test]
-#[allow(unsafe_code)]
-fn entries_are_reused_in_address_order_after_completing_out_of_order() -> Outcome {
+fn receives_are_taken_in_the_order_of_their_posts_after_completing_out_of_order() -> Outcome {
     on_stepped_card(|rig| {
         let mut srq = rig.b.pd.create_srq(&SrqOptions::new(7))?;
         let link = || -> anyhow::Result<_> {
@@ -167,17 +166,8 @@ fn entries_are_reused_in_address_order_after_completing_out_of_order() -> Outcom
             Ok((a, b))
         };
         let (mut links, mut pool) = ([link()?, link()?], rig.b.pd.create_pool(7, 64)?);
-        let ring = rig.b.card().srqs()[0].ring.expect("a ring");
         for _ in 0..3 {
             (0..7).try_for_each(|id| srq.recv(id, pool.take().expect("a free buffer")))?;
-            for entry in 0..ring.entries {
-                let link = std::ptr::with_exposed_provenance::<u16>(
-                    ring.address + entry * ring.stride + 2,
-                );
-                // SAFETY: the SRQ is alive, and only this thread uses it.
-                let next = u16::from_be(unsafe { link.read() });
-                assert_eq!(usize::from(next), (entry + 1) % ring.entries);
-            }
             for id in 0..7 {
                 links[id % 2].0.qp.sender().send_inline(0, b"alternating")?;
                 settle(rig);

@@ -1,0 +1,323 @@
+//! The polling half of a completion queue.
+//!
+//! Every poll goes through [`CompletionRing::next`]. It inlines the two common cases, a successful
+//! send and a successful receive, and leaves all others to a call.
+
+mod entries;
+mod in_place;
+mod receives;
+pub(super) mod sends;
+
+use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+
+use entries::CqeReader;
+pub(crate) use entries::{CqLayout, Mark};
+pub use in_place::Shown;
+use receives::Unreleased;
+pub(crate) use receives::abandon_receives;
+pub(crate) use sends::abandon_sends;
+
+use super::completion::Completion;
+use super::cqe::{Cqe, CqeOpcode};
+use super::shim::POLL_BATCH;
+use super::tm;
+use super::user_index::{Mode, PollerKey, QueueFinder};
+use crate::types::CqNumber;
+
+/// What one look at a CQE gave.
+pub(crate) struct Step<'a> {
+    /// While `receive` is `Some`, its memory is a copy of what that slot holds.
+    completion: Option<ManuallyDrop<Completion>>,
+    receive: Option<Unreleased<'a>>,
+    /// A CQE that ends several requests stays in the ring until the last.
+    consumed: bool,
+}
+
+impl Step<'_> {
+    #[inline]
+    pub(super) fn new(completion: Option<Completion>, consumed: bool) -> Self {
+        Self {
+            completion: completion.map(ManuallyDrop::new),
+            receive: None,
+            consumed,
+        }
+    }
+
+    /// The CQE ends with this completion.
+    #[inline]
+    pub(super) fn last(completion: Completion) -> Self {
+        Self::new(Some(completion), true)
+    }
+
+    pub(super) fn malformed(cqe: &Cqe) -> Self {
+        Self::last(Completion::malformed(cqe))
+    }
+}
+
+/// A completion that has been decoded. If it is a receive's, that receive is still in its slot.
+struct Polled<'a> {
+    completion: ManuallyDrop<Completion>,
+    receive: Option<Unreleased<'a>>,
+}
+
+impl Polled<'_> {
+    /// Takes the request's memory out of its queue.
+    #[inline(always)]
+    fn take(self) -> Completion {
+        if let Some(receive) = self.receive {
+            receive.release();
+        }
+        ManuallyDrop::into_inner(self.completion)
+    }
+}
+
+pub(crate) struct CompletionRing {
+    cqes: CqeReader,
+    key: PollerKey,
+    queues: QueueFinder,
+    /// The completions of queues that have stopped. They follow whatever is in the ring.
+    salvaged: VecDeque<Completion>,
+    /// Counts events, since the card ignores an arm that carries an old number.
+    arm_sequence: u32,
+}
+
+// SAFETY: the pointers lead to the ring, and to table entries that only this value polls (rule 5).
+unsafe impl Send for CompletionRing {}
+// SAFETY: a shared reference only loads an owner bit.
+unsafe impl Sync for CompletionRing {}
+
+impl CompletionRing {
+    /// # Safety
+    /// The layout and the table outlive the ring, which is the only poller with this layout or key.
+    pub(crate) unsafe fn new(layout: CqLayout, key: PollerKey, queues: QueueFinder) -> Self {
+        Self {
+            // SAFETY: this is the only poller with the layout.
+            cqes: unsafe { CqeReader::new(layout) },
+            key,
+            queues,
+            salvaged: VecDeque::new(),
+            arm_sequence: 0,
+        }
+    }
+
+    /// Whether a poll may give something.
+    #[inline]
+    pub(crate) fn is_ready(&self) -> bool {
+        self.cqes.has_cqe() || !self.salvaged.is_empty()
+    }
+
+    /// Decodes a CQE if it is a plain success.
+    #[inline(always)]
+    fn decode_common<'a, T>(
+        &mut self,
+        cqe: &'a Cqe,
+        mut then: impl FnMut(&mut Self, Step<'a>) -> T,
+    ) -> Option<T> {
+        // SAFETY: the table outlives the ring, and this is the poller with that key (rule 5).
+        unsafe {
+            let queues = self.queues.find(cqe.user_index());
+            if cqe.opcode().has_packet() {
+                let view = queues.receive.view(self.key, Mode::Plain)?;
+                let step = receives::decode(&self.cqes, &queues.receive, view, cqe)?;
+                Some(then(self, step))
+            } else if cqe.opcode() == CqeOpcode::REQUEST && !cqe.holds_data() {
+                let slots = queues.send.side.view(self.key, Mode::Plain)?;
+                let (completion, consumed) = sends::decode_success(&queues.send, *slots, cqe)?;
+                Some(then(self, Step::new(Some(completion), consumed)))
+            } else {
+                None
+            }
+        }
+    }
+
+    /// Decodes any other CQE.
+    #[inline]
+    fn decode_uncommon<'a>(&self, cqe: &'a Cqe) -> Step<'a> {
+        // SAFETY: the table outlives the ring, and this is the poller with that key (rule 5).
+        let step = unsafe {
+            let queues = self.queues.find(cqe.user_index());
+            let (send, receive) = (&queues.send, &queues.receive);
+            let slots = |mode| send.side.view(self.key, mode).copied();
+            let view = |mode| receive.view(self.key, mode);
+            if cqe.opcode().is_send_side() {
+                (slots(Mode::Plain).map(|slots| sends::decode_other(send, slots, cqe)))
+                    .or_else(|| slots(Mode::Tagged).map(|it| tm::failed_operation(send, it, cqe)))
+                    .or_else(|| slots(Mode::Retired).map(|it| sends::discard(send, it, cqe)))
+                    .flatten()
+            } else if let Some(view) = view(Mode::Tagged) {
+                receives::decode_tagged(&self.cqes, (send, slots(Mode::Tagged)), receive, view, cqe)
+            } else if let Some(view) = view(Mode::Plain) {
+                receives::decode_failure(receive, view, cqe)
+            } else {
+                view(Mode::Retired).map(|view| receives::discard(view, cqe))
+            }
+        };
+        step.unwrap_or_else(|| Step::malformed(cqe))
+    }
+
+    /// Moves past the CQE if the step consumed it, and gives `finish` the step's completion, with
+    /// whether there is now an index to publish.
+    #[inline(always)]
+    fn conclude<T>(
+        &mut self,
+        step: Step<'_>,
+        finish: &mut impl FnMut(&CqeReader, Polled<'_>, bool) -> T,
+    ) -> Option<T> {
+        let Step {
+            completion,
+            receive,
+            consumed,
+        } = step;
+        if consumed {
+            self.cqes.advance();
+        }
+        let completion = completion?;
+        Some(finish(
+            &self.cqes,
+            Polled {
+                completion,
+                receive,
+            },
+            consumed,
+        ))
+    }
+
+    /// Finds the next completion, and returns what `finish` makes of it. That is a closure so that
+    /// it is compiled into each case, where most of its tests fold away.
+    #[inline(always)]
+    fn next<T>(&mut self, mut finish: impl FnMut(&CqeReader, Polled<'_>, bool) -> T) -> Option<T> {
+        // SAFETY: only `finish` publishes, once the CQE has been decoded.
+        match unsafe { self.cqes.peek() } {
+            None if self.salvaged.is_empty() => return None,
+            None => {}
+            Some(cqe) => {
+                let common = self.decode_common(
+                    cqe,
+                    #[inline(always)]
+                    |ring, step| ring.conclude(step, &mut finish),
+                );
+                if let Some(finished) = common {
+                    return finished;
+                }
+            }
+        }
+        // If the call returned it, the inlined cases would have to put their results in memory too.
+        let mut finished = None;
+        self.next_slowly(finish, &mut finished);
+        finished.take()
+    }
+
+    /// Passes over CQEs that give no completion. One lap covers what was there at the call, however
+    /// fast other threads add more.
+    #[cold]
+    #[inline(never)]
+    fn next_slowly<T>(
+        &mut self,
+        mut finish: impl FnMut(&CqeReader, Polled<'_>, bool) -> T,
+        finished: &mut Option<T>,
+    ) {
+        for _ in 0..self.cqes.entries() {
+            // SAFETY: nothing is published until the CQE has been decoded.
+            let Some(cqe) = (unsafe { self.cqes.peek() }) else {
+                let step = Step::new(self.salvaged.pop_front(), false);
+                *finished = self.conclude(step, &mut finish);
+                return;
+            };
+            let step = self.decode(cqe);
+            if let Some(result) = self.conclude(step, &mut finish) {
+                // It is `None`, and dropping that would cost a test.
+                return std::mem::forget(finished.replace(result));
+            }
+            // A batch counts only completions against the CQ's reserve.
+            self.cqes.publish();
+        }
+    }
+
+    #[inline(never)]
+    fn decode<'a>(&mut self, cqe: &'a Cqe) -> Step<'a> {
+        (self.decode_common(cqe, |_, step| step)).unwrap_or_else(|| self.decode_uncommon(cqe))
+    }
+
+    /// Takes one completion, and tells the card at once.
+    #[inline(always)]
+    pub(crate) fn poll(&mut self) -> Option<Completion> {
+        self.next(
+            #[inline(always)]
+            |cqes, polled, consumed| {
+                let completion = polled.take();
+                if consumed {
+                    cqes.publish();
+                }
+                completion
+            },
+        )
+    }
+
+    /// Takes up to `most` completions, and no more than the CQ keeps in reserve, and tells the card once.
+    #[inline(always)]
+    pub(crate) fn poll_each(&mut self, most: usize, mut each: impl FnMut(Completion)) -> usize {
+        if !self.is_ready() {
+            return 0;
+        }
+        let Unpublished(ring) = &mut Unpublished(self);
+        let most = most.min(POLL_BATCH as usize);
+        let mut left = most;
+        while left != 0
+            && let Some(completion) = ring.next(
+                #[inline(always)]
+                |_, polled, _| polled.take(),
+            )
+        {
+            each(completion);
+            left -= 1;
+        }
+        most - left
+    }
+
+    /// Takes every completion that is in the ring now, for later polls to give. This allocates.
+    pub(crate) fn empty_ring(&mut self) {
+        let (layout, mut taken) = (self.cqes.layout, std::mem::take(&mut self.salvaged));
+        let mark = layout.mark(None);
+        while !layout.has_passed(mark)
+            && let Some(completion) = self.poll()
+        {
+            taken.push_back(completion);
+        }
+        self.salvaged = taken;
+    }
+
+    /// Where the requests of a queue that has stopped go, for later polls to give.
+    pub(crate) fn salvaged(&mut self) -> &mut VecDeque<Completion> {
+        &mut self.salvaged
+    }
+
+    /// Asks for one event when a completion arrives that has not been polled.
+    ///
+    /// # Safety
+    /// `uar` is the mapped UAR page that the CQ was created with.
+    pub(crate) unsafe fn arm(&mut self, uar: NonNull<u8>, number: CqNumber, solicited_only: bool) {
+        // SAFETY: `uar` is that page.
+        unsafe {
+            self.cqes
+                .arm(uar, number, self.arm_sequence, solicited_only)
+        }
+    }
+
+    /// Called once for each event read from the channel.
+    pub(crate) fn count_event(&mut self) {
+        self.arm_sequence = self.arm_sequence.wrapping_add(1);
+    }
+}
+
+/// Publishes when it is dropped, and so even if the caller's closure panics. Otherwise the CQ's
+/// reserve would not cover the next batch.
+struct Unpublished<'a>(&'a mut CompletionRing);
+
+impl Drop for Unpublished<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.cqes.publish();
+    }
+}

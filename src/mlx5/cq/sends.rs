@@ -1,0 +1,192 @@
+//! From a send queue's CQE to the requests that it ends.
+//!
+//! A CQE names one WQE, and ends that one and every WQE before it. So the poller gives back the
+//! oldest request at each step, and consumes the CQE when it comes to the one that is named.
+//!
+//! Each unsafe function here needs its caller to be the side's poller, and `slots` to be its view.
+
+use zerocopy::big_endian::U32;
+
+use super::Step;
+use crate::mlx5::completion::Completion;
+use crate::mlx5::cqe::{Cqe, ErrorCodes};
+use crate::mlx5::ring::Ring;
+use crate::mlx5::shim::Ordering;
+use crate::mlx5::slot::{Occupied, Posted, SendFlags, SendInfo, SendSlot};
+use crate::mlx5::user_index::SendSide;
+use crate::types::{Cause, QpNumber};
+
+/// The oldest request of a send queue that the poller has not taken.
+pub(crate) struct Oldest<'a> {
+    side: &'a SendSide,
+    tail: u64,
+    slot: &'a SendSlot,
+    request: Occupied<'a>,
+    pub(crate) info: SendInfo,
+}
+
+impl<'a> Oldest<'a> {
+    #[inline]
+    pub(crate) unsafe fn of(side: &'a SendSide, slots: Ring<SendSlot>) -> Option<Self> {
+        let tail = side.tail.load(Ordering::Relaxed);
+        // SAFETY: the slots outlive the open side (rule 5), and only its poller empties them (rule 3).
+        let (slot, request) = unsafe {
+            let slot = slots.get(tail as usize);
+            (slot, slot.request.occupied()?)
+        };
+        let info = slot.info();
+        Some(Self {
+            side,
+            tail,
+            slot,
+            request,
+            info,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn is_named_by(&self, cqe: &Cqe) -> bool {
+        self.info.wqe_counter == cqe.wqe_counter
+    }
+
+    /// Changes what the slot says, for a later step on the same request.
+    pub(crate) fn update(&self, info: SendInfo) {
+        self.slot.set_info(info);
+    }
+
+    #[inline]
+    pub(crate) fn take(self) -> Posted {
+        let (request, side) = (self.request.take(), self.side);
+        // The sender reuses the slot and the WQEs once it sees this.
+        side.tail
+            .store(self.tail + self.info.places(), Ordering::Release);
+        if self.info.flags.contains(SendFlags::QUIET) {
+            (side.quiet).store(side.quiet.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+        }
+        request
+    }
+
+    /// Takes the request as a success.
+    #[inline]
+    pub(crate) fn complete(self, qp_word: U32) -> Completion {
+        let (op, context) = (self.info.op, self.side.side.context());
+        Completion::new(self.take(), op, qp_word, context)
+    }
+
+    /// Takes the request as a success that `cqe` ends, and says whether that consumes the CQE.
+    #[inline(always)]
+    fn succeed(self, cqe: &Cqe) -> (Completion, bool) {
+        match self.is_named_by(cqe) {
+            true => (self.complete(cqe.qp_word).stamped(cqe), true),
+            false => (self.complete(cqe.qp_word), false),
+        }
+    }
+}
+
+/// The next completion of a successful CQE, if the oldest request is an ordinary one.
+#[inline(always)]
+pub(super) unsafe fn decode_success(
+    side: &SendSide,
+    slots: Ring<SendSlot>,
+    cqe: &Cqe,
+) -> Option<(Completion, bool)> {
+    // SAFETY: the caller is the side's poller (rule 5).
+    let oldest = unsafe { Oldest::of(side, slots) }?;
+    oldest.info.flags.is_empty().then(|| oldest.succeed(cqe))
+}
+
+/// The next step of an error CQE, or of a success whose oldest request is quiet or a run.
+pub(super) unsafe fn decode_other<'a>(
+    side: &SendSide,
+    slots: Ring<SendSlot>,
+    cqe: &Cqe,
+) -> Option<Step<'a>> {
+    // SAFETY: the caller is the side's poller (rule 5).
+    let oldest = || unsafe { Oldest::of(side, slots) };
+    if let Some(codes) = cqe.error() {
+        return Some(fail(oldest()?, cqe, codes));
+    }
+    // No QP is made so that the card may put a response in the CQE.
+    if cqe.holds_data() {
+        return None;
+    }
+    loop {
+        let oldest = oldest()?;
+        if !oldest.info.flags.contains(SendFlags::QUIET) {
+            let (completion, consumed) = oldest.succeed(cqe);
+            return Some(Step::new(Some(completion), consumed));
+        }
+        let consumed = oldest.is_named_by(cqe);
+        // A quiet request has no memory.
+        std::mem::forget(oldest.take());
+        if consumed {
+            return Some(Step::new(None, true));
+        }
+    }
+}
+
+#[cold]
+fn fail<'a>(oldest: Oldest<'_>, cqe: &Cqe, codes: ErrorCodes) -> Step<'a> {
+    let (side, info, is_flush) = (oldest.side, oldest.info, codes.cause() == Cause::Flushed);
+    if !is_flush {
+        side.side.note_failure(codes.syndrome);
+    }
+    let earlier = Some(info.failure).filter(|&codes| codes != ErrorCodes::default());
+    // No two WQEs of a ring are half the counter's range apart.
+    let is_before_last = (cqe.wqe_counter.get().wrapping_sub(info.wqe_counter.get()) as i16) < 0;
+    if is_before_last && info.flags.contains(SendFlags::RUN) {
+        // The run's last WQE is signalled, so its CQE is still to come.
+        let failure = earlier.unwrap_or(codes);
+        oldest.update(SendInfo { failure, ..info });
+        return Step::new(None, true);
+    }
+    let consumed = oldest.is_named_by(cqe);
+    // The requests before a failed one succeeded. Of those before a flushed one, nobody can tell.
+    let failure = earlier.or((consumed || is_flush).then_some(codes));
+    let done = oldest.complete(cqe.qp_word);
+    let completion = match failure {
+        Some(_) if info.flags.contains(SendFlags::INTERNAL) => None,
+        Some(codes) => Some(done.failed_on_card(codes).on_path(side.path())),
+        None => Some(done).filter(|_| !info.flags.contains(SendFlags::QUIET)),
+    };
+    Step::new(completion, consumed)
+}
+
+/// The card has let go of the queue, so the buffers that this CQE ends can go back to their pools.
+pub(super) unsafe fn discard<'a>(
+    side: &SendSide,
+    slots: Ring<SendSlot>,
+    cqe: &Cqe,
+) -> Option<Step<'a>> {
+    // SAFETY: the caller is the side's poller (rule 5).
+    while let Some(oldest) = unsafe { Oldest::of(side, slots) }
+        && oldest.request.is_cheap_to_drop()
+    {
+        let is_last = oldest.is_named_by(cqe);
+        drop(oldest.take());
+        if is_last {
+            break;
+        }
+    }
+    Some(Step::new(None, true))
+}
+
+/// Fails every request of a send queue that the card will never finish.
+///
+/// # Safety
+/// The caller is the side's poller, the card has let go of the queue, and no CQE names it.
+pub(crate) unsafe fn abandon_sends(
+    side: &SendSide,
+    slots: Ring<SendSlot>,
+    queue_pair: QpNumber,
+    out: &mut impl Extend<Completion>,
+) {
+    // SAFETY: the caller is the side's poller (rule 5).
+    let requests = std::iter::from_fn(|| unsafe { Oldest::of(side, slots) });
+    // The bound keeps a busy sender from holding the poller here.
+    for oldest in requests.take(slots.len()) {
+        let is_internal = oldest.info.flags.contains(SendFlags::INTERNAL);
+        let done = oldest.complete(queue_pair.get().into());
+        out.extend((!is_internal).then(|| done.failed(Cause::Stopped)));
+    }
+}

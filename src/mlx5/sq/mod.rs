@@ -1,0 +1,267 @@
+//! The posting half of a send queue.
+//!
+//! Every post has three steps. It *reserves* a place, *writes* a WQE and a slot there through
+//! [`SendQueue`], and *rings* the [`Doorbell`]. A batch rings once for many, a staged request rings
+//! later, and the shared sender reserves by compare-and-swap.
+
+mod batch;
+mod queue;
+mod shared;
+
+pub(crate) use batch::SendBatch;
+pub(crate) use queue::{Cursor, Room, SendQueue, SendRules};
+pub(crate) use shared::SharedSendRing;
+
+use super::doorbell::{Doorbell, Register, Written};
+use super::payload::{Memory, Payload, RunPiece};
+use super::request::{Addressing, Class, Operation, Request};
+use super::slot::{Posted, SendFlags, SendInfo};
+use crate::types::refusal::unlikely;
+use crate::types::{Refusal, Refused};
+
+/// A send queue with one producer.
+pub(crate) struct SendRing {
+    pub(super) cursor: Cursor,
+    /// A request of each class is admitted while the head is below its entry. That one comparison
+    /// stands for the room in the queue, the QP's state and its type.
+    admitted_below: [u64; Class::COUNT],
+    pub(super) queue: SendQueue,
+    doorbell: Doorbell,
+    /// The last WQE that was staged. It matters only while the doorbell is behind the cursor.
+    staged: Written,
+}
+
+// SAFETY: the doorbell is rung only through `&mut self`, on whichever thread has the ring (rule 6).
+unsafe impl Send for SendRing {}
+// SAFETY: a shared reference only reads this value and atomics.
+unsafe impl Sync for SendRing {}
+
+impl SendRing {
+    /// # Safety
+    /// The doorbell is the queue's, `cursor` is where the queue stands, and from now on nothing else
+    /// posts to it (rule 2).
+    pub(crate) unsafe fn new(queue: SendQueue, doorbell: Doorbell, cursor: Cursor) -> Self {
+        Self {
+            cursor,
+            admitted_below: [0; Class::COUNT],
+            queue,
+            doorbell,
+            staged: Written::default(),
+        }
+    }
+
+    /// The places in use. The tail is ahead of the head only if a health check has given back the
+    /// requests of a forgotten batch.
+    #[inline]
+    pub(crate) fn occupied(&self) -> u32 {
+        self.cursor.head.saturating_sub(self.queue.tail()) as u32
+    }
+
+    /// The places of the requests that will give a completion.
+    #[inline]
+    pub(crate) fn outstanding(&self) -> u32 {
+        (self.queue).outstanding(self.occupied().into(), self.cursor.quiet)
+    }
+
+    pub(crate) fn register(&self) -> Register {
+        self.doorbell.register()
+    }
+
+    /// Admits a request to place number `head`.
+    #[inline]
+    pub(super) fn reserve(&mut self, class: Class, head: u64) -> Result<Room, Refusal> {
+        if head < self.admitted_below[class as usize] {
+            return Ok(Room::Some);
+        }
+        self.reserve_slowly(class, head)
+    }
+
+    /// Looks at the QP's state and the poller's tail, and raises the class's limit.
+    #[cold]
+    #[inline(never)]
+    fn reserve_slowly(&mut self, class: Class, head: u64) -> Result<Room, Refusal> {
+        self.queue.permits(class)?;
+        let tail = self.queue.tail();
+        self.admitted_below[class as usize] = tail + self.queue.places - 1;
+        self.queue.admit((head + 1).saturating_sub(tail))
+    }
+
+    /// Checks a request, reserves its place, and writes it at `cursor`.
+    #[inline(always)]
+    fn place<O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        cursor: &mut Cursor,
+        request: Request<O, P, A>,
+        signal_by_default: bool,
+    ) -> Result<Written, Refused<P::Returned>> {
+        let room = match self.reserve(Request::<O, P, A>::CLASS, cursor.head) {
+            Ok(room) => room,
+            // A fault of the request's own comes first, since no poll would mend it.
+            Err(reason) => {
+                let reason = request.measure(self.queue.limits).err().unwrap_or(reason);
+                return Err(unlikely(request).refuse(reason));
+            }
+        };
+        match request.measure(self.queue.limits) {
+            // SAFETY: the place was admitted for this request, and `ds` is its measure.
+            Ok(ds) => Ok(unsafe {
+                self.queue
+                    .write(cursor, request, ds, signal_by_default, room)
+            }),
+            Err(reason) => Err(request.refuse(reason)),
+        }
+    }
+
+    /// Rings for every WQE up to and including `last`.
+    ///
+    /// # Safety
+    /// `last` is the WQE just before the cursor, and has not been rung for.
+    #[inline(always)]
+    pub(super) unsafe fn ring(&mut self, last: Written) {
+        // SAFETY: the cursor only moves past complete WQEs, and this is their poster (rule 6).
+        unsafe { self.doorbell.ring(self.queue.wqes, last) }
+    }
+
+    /// Writes one request and rings for it.
+    #[inline(always)]
+    pub(crate) fn post<O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        request: Request<O, P, A>,
+    ) -> Result<(), Refused<P::Returned>> {
+        let last = self.write(request)?;
+        // SAFETY: that WQE has just been written.
+        unsafe { self.ring(last) };
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn write<O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        request: Request<O, P, A>,
+    ) -> Result<Written, Refused<P::Returned>> {
+        let (mut cursor, is_quiet) = (self.cursor, request.control.quiet);
+        let written = self.place(&mut cursor, request, true)?;
+        (self.cursor.head, self.cursor.wqebb) = (cursor.head, cursor.wqebb);
+        self.cursor.signalled = cursor.signalled;
+        self.cursor.quiet += u64::from(is_quiet);
+        Ok(written)
+    }
+
+    /// Writes one request and leaves the doorbell for later.
+    #[inline]
+    pub(crate) fn stage<O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        request: Request<O, P, A>,
+    ) -> Result<(), Refused<P::Returned>> {
+        self.staged = self.write(request)?;
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn has_staged(&self) -> bool {
+        !self.doorbell.has_rung_for(self.cursor.wqebb)
+    }
+
+    #[inline(always)]
+    pub(crate) fn ring_staged(&mut self) {
+        if self.has_staged() {
+            // SAFETY: only `stage` moves the cursor without ringing.
+            unsafe { self.ring(self.staged) }
+        }
+    }
+
+    /// Posts a WQE for each segment of `memory`, with one doorbell, one CQE and one completion.
+    /// `request` makes each WQE's request from its segment's index and the segment.
+    #[inline(always)]
+    pub(crate) fn post_run<M: Memory, O: Operation, A: Addressing>(
+        &mut self,
+        id: u64,
+        memory: M,
+        request: impl Fn(usize, RunPiece) -> Request<O, RunPiece, A>,
+    ) -> Result<(), Refused<M>> {
+        let mut cursor = self.cursor;
+        let (last, info) = match self.write_run(&mut cursor, &memory, request) {
+            Ok(written) => written,
+            Err(reason) => {
+                return Err(Refused {
+                    reason,
+                    buffer: memory,
+                });
+            }
+        };
+        let lease = memory.into_lease();
+        // SAFETY: the run's places were admitted, and `last` ends it.
+        unsafe {
+            (self.queue).fill(self.cursor.head, info, Posted { id, lease });
+            self.cursor = cursor;
+            self.ring(last);
+        }
+        Ok(())
+    }
+
+    /// After a refusal the WQEs that it has written are never rung for.
+    #[inline(always)]
+    fn write_run<O: Operation, A: Addressing>(
+        &mut self,
+        cursor: &mut Cursor,
+        memory: &impl Memory,
+        request: impl Fn(usize, RunPiece) -> Request<O, RunPiece, A>,
+    ) -> Result<(Written, SendInfo), Refusal> {
+        let (segments, limit) = (memory.segments(), self.queue.depth as u32);
+        let (count, class) = (segments.len(), Request::<O, RunPiece, A>::CLASS);
+        let Some(&first) = segments.first() else {
+            return Err(unlikely(Refusal::UnevenRun));
+        };
+        self.reserve(class, cursor.head + count as u64 - 1)
+            .map_err(|reason| match reason {
+                Refusal::Full if count > limit as usize => {
+                    Refusal::TooManySegments { count, limit }
+                }
+                other => other,
+            })?;
+        let (queue, mut last) = (self.queue, Written::default());
+        for (index, &segment) in segments.iter().enumerate() {
+            let request = request(index, RunPiece(segment));
+            let ds = request.measure(queue.limits)?;
+            // SAFETY: the run's last place was admitted for this class, and so were those before it.
+            last = unsafe { queue.write_wqe(cursor, &request, ds, false) };
+        }
+        // SAFETY: the card has not been told of that WQE.
+        unsafe { queue.writer(last.wqebb).signal() };
+        cursor.signalled = cursor.head;
+        let op = request(0, RunPiece(first)).control.op;
+        let info = SendInfo {
+            detail: count as u16,
+            ..SendInfo::new(last.wqebb, op, SendFlags::RUN)
+        };
+        Ok((last, info))
+    }
+
+    /// Rings for what is staged, and follows an unsignalled request with a signalled no-op.
+    pub(crate) fn flush(&mut self) {
+        // A queue with no room ends in a signal, and one that permits no no-op has stopped.
+        let needs_signal = self.cursor.signalled != self.cursor.head
+            && (1..self.queue.places).contains(&self.occupied().into())
+            && self.queue.permits(Class::Any).is_ok();
+        if !needs_signal {
+            return self.ring_staged();
+        }
+        // SAFETY: the place at the cursor is free (rule 2).
+        unsafe {
+            let last = self.queue.write_flush(&mut self.cursor);
+            self.ring(last);
+        }
+    }
+
+    /// How a CQE will name the last WQE, unless the poller has taken it. It follows a flush.
+    pub(crate) fn last_wqe_counter(&self) -> Option<u16> {
+        (self.occupied() != 0).then(|| self.queue.wqe_counter(self.cursor.head - 1))
+    }
+
+    /// Starts again from WQEBB zero, as the card does after RESET. Every WQE has its CQE.
+    pub(crate) fn rewind(&mut self) {
+        self.cursor.wqebb = 0;
+        self.admitted_below = [0; Class::COUNT];
+        self.doorbell.rewind();
+    }
+}

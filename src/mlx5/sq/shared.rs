@@ -1,0 +1,442 @@
+//! The posting half of a send queue, for many producers.
+//!
+//! A producer claims its place with one compare-and-swap, and writes its WQE. A doorbell store
+//! cannot be conditional, so only the holder of the *baton* rings. The baton goes with the oldest
+//! request that has not been rung for: its holder rings for every finished request from there on,
+//! and leaves the baton at the first unfinished one, or in the claim word if there is none.
+
+use super::queue::FLUSH_DS;
+use super::{Cursor, Room, SendRing};
+use crate::mlx5::doorbell::{Doorbell, Register, Written};
+use crate::mlx5::payload::Payload;
+use crate::mlx5::request::{Addressing, Class, Operation, Request};
+use crate::mlx5::shim::{self, AtomicU32, AtomicU64, Ordering, Shared};
+use crate::mlx5::slot::vacant_slots;
+use crate::types::refusal::unlikely;
+use crate::types::{Refusal, Refused};
+
+/// A place in the queue, and the WQEBB at which its WQE starts.
+#[derive(Clone, Copy)]
+struct Place {
+    head: u64,
+    wqebb: u32,
+}
+
+impl Place {
+    #[inline]
+    fn holding(self, ds: u32) -> Written {
+        let wqebb = self.wqebb;
+        Written { wqebb, ds }
+    }
+
+    /// The place that follows a WQE of that size.
+    #[inline]
+    fn after(self, ds: u32) -> Self {
+        Self {
+            head: self.head + 1,
+            wqebb: self.holding(ds).end(),
+        }
+    }
+}
+
+/// The next free place, and whether the baton lies there: 47 bits of head, 16 of WQEBB, and a flag.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct ClaimWord(u64);
+
+impl ClaimWord {
+    const BATON: u64 = 1;
+    const HEAD_SHIFT: u32 = 17;
+
+    #[inline]
+    fn new(place: Place) -> Self {
+        Self(place.head << Self::HEAD_SHIFT | u64::from(place.wqebb as u16) << 1)
+    }
+
+    #[inline]
+    fn with_baton(self) -> Self {
+        Self(self.0 | Self::BATON)
+    }
+
+    #[inline]
+    fn has_baton(self) -> bool {
+        self.0 & Self::BATON != 0
+    }
+
+    #[inline]
+    fn place(self) -> Place {
+        Place {
+            head: self.0 >> Self::HEAD_SHIFT,
+            wqebb: u32::from((self.0 >> 1) as u16),
+        }
+    }
+}
+
+/// The requests from `from` up to `to`, in the bits that a [`ClaimWord`] keeps.
+#[inline]
+fn distance(from: u64, to: u64) -> u64 {
+    to.wrapping_sub(from) & (u64::MAX >> ClaimWord::HEAD_SHIFT)
+}
+
+/// How far the head is past the tail. It is behind once a health check has given back the requests
+/// of a forgotten batch, which it never counted.
+fn lead(tail: u64, head: u64) -> u64 {
+    let ahead = distance(tail, head);
+    if ahead <= distance(head, tail) {
+        ahead
+    } else {
+        0
+    }
+}
+
+/// Where a request's writer and the baton's holder meet. Whichever comes second goes on ringing.
+/// A writer leaves the size of its WQE here.
+mod stamp {
+    pub(super) const EMPTY: u32 = 0;
+    pub(super) const BATON: u32 = u32::MAX;
+}
+
+/// A place that one producer has to fill and publish.
+#[derive(Clone, Copy)]
+struct Claim {
+    at: Place,
+    has_baton: bool,
+    room: Room,
+}
+
+/// What every post writes. It is one pair of cache lines, so a change of producer costs one transfer.
+#[repr(align(128))]
+struct Contended {
+    claims: AtomicU64,
+    /// The requests whose doorbell has been rung.
+    rung: AtomicU64,
+    /// A count of requests that have been both rung for and polled. It may be stale.
+    reusable: AtomicU64,
+    /// The head just after a recent signalled request. A stale one only brings a signal forward.
+    signalled: AtomicU64,
+    quiet: AtomicU64,
+    /// It belongs to the baton's holder.
+    doorbell: Shared<Doorbell>,
+}
+
+pub(crate) struct SharedSendRing {
+    contended: Contended,
+    /// As its last producer left it. Only its `queue` is used until `unshare`.
+    ring: SendRing,
+    stamps: Box<[AtomicU32]>,
+}
+
+// SAFETY: the doorbell passes from thread to thread with the baton (rule 6), and the rest is atomic.
+unsafe impl Sync for SharedSendRing {}
+// SAFETY: nothing in it belongs to one thread.
+unsafe impl Send for SharedSendRing {}
+
+impl SharedSendRing {
+    /// What is staged stays so until the first post or flush.
+    ///
+    /// # Safety
+    /// `ring` does not post again (rule 2).
+    pub(crate) unsafe fn new(ring: &SendRing) -> Self {
+        let Cursor {
+            head,
+            signalled,
+            quiet,
+            wqebb,
+        } = ring.cursor;
+        // A flush has to ring for what is staged, so that counts as not signalled.
+        let signalled = signalled.wrapping_sub(ring.has_staged().into());
+        Self {
+            contended: Contended {
+                claims: AtomicU64::new(ClaimWord::new(Place { head, wqebb }).with_baton().0),
+                rung: AtomicU64::new(head),
+                reusable: AtomicU64::new(ring.queue.tail()),
+                signalled: AtomicU64::new(signalled),
+                quiet: AtomicU64::new(quiet),
+                doorbell: Shared::new(ring.doorbell),
+            },
+            stamps: vacant_slots(ring.queue.places.next_power_of_two() as u32),
+            ring: SendRing { ..*ring },
+        }
+    }
+
+    /// Gives the ring back to one producer.
+    ///
+    /// # Safety
+    /// This value does not post again (rule 2).
+    pub(crate) unsafe fn unshare(&mut self) -> SendRing {
+        let (tail, Place { head, wqebb }) = (self.ring.queue.tail(), self.claims().place());
+        let unsignalled = distance(self.contended.signalled.load(Ordering::Relaxed), head);
+        let head = tail + lead(tail, head);
+        SendRing {
+            cursor: Cursor {
+                head,
+                signalled: head.wrapping_sub(unsignalled),
+                quiet: self.contended.quiet.load(Ordering::Relaxed),
+                wqebb,
+            },
+            admitted_below: [0; Class::COUNT],
+            // SAFETY: `&mut` excludes every producer.
+            doorbell: unsafe { self.contended.doorbell.get() },
+            ..self.ring
+        }
+    }
+
+    pub(crate) fn register(&mut self) -> Register {
+        // SAFETY: `&mut` excludes every producer.
+        unsafe { self.contended.doorbell.get() }.register()
+    }
+
+    #[inline]
+    fn claims(&self) -> ClaimWord {
+        ClaimWord(self.contended.claims.load(Ordering::Relaxed))
+    }
+
+    #[inline]
+    fn stamp(&self, at: Place) -> &AtomicU32 {
+        &self.stamps[at.head as usize & (self.stamps.len() - 1)]
+    }
+
+    fn occupied(&self) -> u64 {
+        lead(self.ring.queue.tail(), self.claims().place().head).min(self.ring.queue.places)
+    }
+
+    pub(crate) fn outstanding(&self) -> u32 {
+        let quiet = self.contended.quiet.load(Ordering::Relaxed);
+        self.ring.queue.outstanding(self.occupied(), quiet)
+    }
+
+    /// Writes one request, and rings for it unless an earlier producer will.
+    #[inline(always)]
+    pub(crate) fn post<O: Operation, P: Payload, A: Addressing>(
+        &self,
+        request: Request<O, P, A>,
+    ) -> Result<(), Refused<P::Returned>> {
+        let queue = &self.ring.queue;
+        let claimed = request.measure(queue.limits).and_then(|ds| {
+            let claim = self.claim(Request::<O, P, A>::CLASS, ds, |used| queue.admit(used))?;
+            Ok((claim, ds))
+        });
+        let (claim, ds) = match claimed {
+            Ok(claimed) => claimed,
+            Err(reason) => return Err(unlikely(request).refuse(reason)),
+        };
+        // SAFETY: the claimed place is this producer's (rule 2). Payloads are sealed, so no
+        // caller's code runs while later requests wait for it.
+        unsafe {
+            self.publish(claim, |cursor| {
+                queue.write(cursor, request, ds, true, claim.room)
+            })
+        };
+        Ok(())
+    }
+
+    /// Makes sure that every request posted so far will complete.
+    pub(crate) fn flush(&self) {
+        let queue = &self.ring.queue;
+        let signalled = self.contended.signalled.load(Ordering::Relaxed);
+        let admit = |used| {
+            (used <= queue.places)
+                .then_some(Room::None)
+                .ok_or(Refusal::Full)
+        };
+        // A refusal means a stopped queue, or one with no room, which ends in a signal already.
+        if distance(signalled, self.claims().place().head) != 0
+            && self.occupied() != 0
+            && let Ok(claim) = self.claim(Class::Any, FLUSH_DS, admit)
+        {
+            // SAFETY: the claimed place is this producer's (rule 2).
+            unsafe { self.publish(claim, |cursor| queue.write_flush(cursor)) }
+        }
+    }
+
+    /// Reserves the next place. `admit` is told how many would then be in use.
+    #[inline(always)]
+    fn claim(
+        &self,
+        class: Class,
+        ds: u32,
+        admit: impl Fn(u64) -> Result<Room, Refusal>,
+    ) -> Result<Claim, Refusal> {
+        self.ring.queue.permits(class)?;
+        let mut seen = self.claims();
+        let mut has_given_way = false;
+        loop {
+            // Without the baton, another post is under way. One pause in each call bounds the cost.
+            if !seen.has_baton() && !has_given_way {
+                has_given_way = true;
+                seen = self.give_way(seen);
+            }
+            let (at, has_baton) = (seen.place(), seen.has_baton());
+            seen = match admit(self.used_with(at.head)) {
+                // If the baton comes with the claim, so does the doorbell as its last holder left it.
+                Ok(room) => match self.contended.claims.compare_exchange(
+                    seen.0,
+                    ClaimWord::new(at.after(ds)).0,
+                    Ordering::Acquire,
+                    Ordering::Relaxed,
+                ) {
+                    Ok(_) => {
+                        return Ok(Claim {
+                            at,
+                            has_baton,
+                            room,
+                        });
+                    }
+                    Err(now) => ClaimWord(now),
+                },
+                // A head that the others have left behind looks like a full ring too.
+                Err(full) => match self.claims() {
+                    now if now.place().head == at.head => return Err(unlikely(full)),
+                    now => now,
+                },
+            };
+        }
+    }
+
+    /// Producers that take turns pass several cache lines for each request, so this lets the other
+    /// post a run from its own cache. With no backlog, latency matters more than rate.
+    #[cold]
+    #[inline(never)]
+    fn give_way(&self, seen: ClaimWord) -> ClaimWord {
+        const BACKLOG: u64 = 16;
+        let queue = &self.ring.queue;
+        if queue.depth < BACKLOG || distance(queue.tail(), seen.place().head) < BACKLOG {
+            return seen;
+        }
+        shim::back_off();
+        self.claims()
+    }
+
+    /// The places that would be in use with a request at `head`. It is exact when that fills the queue.
+    #[inline]
+    fn used_with(&self, head: u64) -> u64 {
+        // Pairs with `count_reusable`.
+        let used = distance(self.contended.reusable.load(Ordering::Acquire), head) + 1;
+        if used < self.ring.queue.depth {
+            return used;
+        }
+        distance(self.count_reusable(), head) + 1
+    }
+
+    /// The card can finish a WQE that its record counts while the ringer has yet to copy that WQE to
+    /// the register, so a polled request's place is not free until its doorbell has been rung.
+    #[cold]
+    #[inline(never)]
+    fn count_reusable(&self) -> u64 {
+        // Pairs with `ring_doorbell`.
+        let rung = self.contended.rung.load(Ordering::Acquire);
+        let tail = self.ring.queue.tail();
+        let reusable = if distance(rung, tail) < distance(tail, rung) {
+            rung
+        } else {
+            tail
+        };
+        // A producer that trusts this count needs what came with it.
+        self.contended.reusable.store(reusable, Ordering::Release);
+        reusable
+    }
+
+    /// Has `write` fill a claimed place, and rings for it or leaves that to the baton's holder.
+    ///
+    /// # Safety
+    /// `write` completes a WQE of the size that was claimed.
+    #[inline(always)]
+    unsafe fn publish(&self, claim: Claim, write: impl FnOnce(&mut Cursor) -> Written) {
+        let Contended {
+            signalled, quiet, ..
+        } = &self.contended;
+        let mut cursor = Cursor {
+            head: claim.at.head,
+            signalled: signalled.load(Ordering::Relaxed),
+            quiet: 0,
+            wqebb: claim.at.wqebb,
+        };
+        let ds = write(&mut cursor).ds;
+        if cursor.signalled == cursor.head {
+            signalled.store(cursor.head, Ordering::Relaxed);
+        }
+        if cursor.quiet != 0 {
+            quiet.fetch_add(1, Ordering::Relaxed);
+        }
+        if !claim.has_baton && !self.stamp_written(claim.at, ds) {
+            return;
+        }
+        let next = claim.at.after(ds);
+        // SAFETY: this producer has the baton, so every earlier WQE is complete too (rule 6).
+        unsafe {
+            self.ring_doorbell(claim.at, ds);
+            if !self.lay_baton_down(next) {
+                self.ring_for_others(next);
+            }
+        }
+    }
+
+    /// Marks a WQE as complete, and says whether the baton was waiting there.
+    #[inline(never)]
+    fn stamp_written(&self, at: Place, ds: u32) -> bool {
+        // Another core may write the record, and its barrier covers only its own stores.
+        shim::ring_before_record();
+        // The WQE goes to the baton's holder, or the doorbell comes from it.
+        let has_baton = self.stamp(at).swap(ds, Ordering::AcqRel) == stamp::BATON;
+        if has_baton {
+            self.stamp(at).store(stamp::EMPTY, Ordering::Relaxed);
+        }
+        has_baton
+    }
+
+    /// # Safety
+    /// The caller has the baton, `last` is a complete WQE, and so is every one before it.
+    #[inline(always)]
+    unsafe fn ring_doorbell(&self, last: Place, ds: u32) {
+        // SAFETY: the doorbell comes with the baton (rule 6), and `rung` keeps `last` from reuse.
+        unsafe {
+            (self.contended.doorbell.borrow_mut()).ring(self.ring.queue.wqes, last.holding(ds))
+        };
+        // The reads of the WQE come before its reuse.
+        self.contended.rung.store(last.head + 1, Ordering::Release);
+    }
+
+    /// Leaves the baton for the next claim, unless there has been one since `next` was free.
+    #[inline]
+    fn lay_baton_down(&self, next: Place) -> bool {
+        let unclaimed = ClaimWord::new(next);
+        // Pairs with `claim`.
+        self.contended
+            .claims
+            .compare_exchange(
+                unclaimed.0,
+                unclaimed.with_baton().0,
+                Ordering::Release,
+                Ordering::Relaxed,
+            )
+            .is_ok()
+    }
+
+    /// Rings for the requests that others have finished, until it can pass the baton on.
+    ///
+    /// # Safety
+    /// The caller has the baton. `next` has been claimed, and all before it have been rung for.
+    #[cold]
+    #[inline(never)]
+    unsafe fn ring_for_others(&self, mut next: Place) {
+        loop {
+            // Pairs with `stamp_written`, in both directions.
+            let mut ds = self.stamp(next).swap(stamp::BATON, Ordering::AcqRel);
+            if ds == stamp::EMPTY {
+                return;
+            }
+            let mut last = (next, ds);
+            // No claim can lap the first of these before its doorbell, so this ends within one ring.
+            while ds != stamp::EMPTY {
+                self.stamp(next).store(stamp::EMPTY, Ordering::Relaxed);
+                (last, next) = ((next, ds), next.after(ds));
+                // Pairs with `stamp_written`.
+                ds = self.stamp(next).load(Ordering::Acquire);
+            }
+            // SAFETY: the caller has the baton, and the stamps say that these WQEs are complete.
+            unsafe { self.ring_doorbell(last.0, last.1) };
+            if self.lay_baton_down(next) {
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,304 @@
+//! From a CQE's user index to the queues that it belongs to, with one load and one mask.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+
+use super::cqe::RawQp;
+use super::ring::Ring;
+use super::rq::{Backlog, ReceiveQueue, ReturnRing};
+use super::shim::{AtomicU32, AtomicU64, Ordering, Shared, SparseTable, USER_INDICES};
+use super::slot::SendSlot;
+use super::tm::TagEntries;
+use crate::types::Cause;
+
+/// A completion queue's name in the table. It is not zero, and its low bits are clear.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct PollerKey(u32);
+
+/// How a poller takes a side's CQEs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mode {
+    Plain = 0,
+    /// The side is a tag-matching SRQ or its command queue.
+    Tagged = 1,
+    /// The queue is gone, and its last CQEs are to be skipped.
+    Retired = 2,
+}
+
+impl PollerKey {
+    pub(crate) fn new(serial: u32) -> Self {
+        Self((serial % (u32::MAX >> 2) + 1) << 2)
+    }
+
+    #[inline]
+    pub(crate) fn get(self) -> u32 {
+        self.0
+    }
+
+    /// What a side holds when this poller may use it in that mode. One comparison so proves both,
+    /// and a CQE that names a stranger's queue touches nothing.
+    #[inline]
+    fn owner(self, mode: Mode) -> u32 {
+        self.0 | mode as u32
+    }
+}
+
+/// A receive queue as a poller sees it.
+#[derive(Clone, Copy)]
+pub(crate) struct ReceiveView {
+    pub(crate) queue: ReceiveQueue,
+    pub(crate) kind: ReceiveKind,
+    /// Only this poller uses it.
+    pub(crate) backlog: NonNull<Backlog>,
+}
+
+impl ReceiveView {
+    /// Whether the QP takes more messages after a receive has failed so. On silicon a frame that is
+    /// too long for its buffer uses up that receive and nothing more.
+    #[inline]
+    pub(crate) fn survives(&self, cause: Cause) -> bool {
+        matches!(
+            (self.kind, cause),
+            (ReceiveKind::Frames(_), Cause::LocalLength)
+        )
+    }
+
+    /// Whether the queue does. An SRQ outlives any of its QPs.
+    #[inline]
+    pub(crate) fn outlives(&self, cause: Cause) -> bool {
+        matches!(self.kind, ReceiveKind::Shared(_) | ReceiveKind::Tagged(..))
+            || self.survives(cause)
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(u8)]
+pub(crate) enum ReceiveKind {
+    /// A QP's own queue.
+    Private,
+    /// A raw packet QP's own queue.
+    Frames(RawQp),
+    /// An SRQ, and where this poller gives its entries back.
+    Shared(NonNull<ReturnRing>),
+    /// The same, with a tag list.
+    Tagged(NonNull<ReturnRing>, NonNull<TagEntries>),
+}
+
+/// One direction of a [`TableEntry`], and what its poller needs of that queue.
+#[repr(C)]
+pub(crate) struct Side<V> {
+    owner: AtomicU32,
+    /// The syndrome of the error CQE that failed the queue, or zero.
+    failure: AtomicU32,
+    /// The user's value, for each completion.
+    context: AtomicU64,
+    view: Shared<MaybeUninit<V>>,
+}
+
+impl<V> Default for Side<V> {
+    fn default() -> Self {
+        Self {
+            owner: AtomicU32::new(0),
+            failure: AtomicU32::new(0),
+            context: AtomicU64::new(0),
+            view: Shared::new(MaybeUninit::uninit()),
+        }
+    }
+}
+
+impl<V: Copy> Side<V> {
+    /// # Safety
+    /// The side is closed and no CQE names it. What `view` points to lives until `close`.
+    pub(crate) unsafe fn open(&self, poller: PollerKey, mode: Mode, view: V) {
+        // SAFETY: nobody reads a closed side's view (rule 5).
+        unsafe { self.view.borrow_mut() }.write(view);
+        self.set_context(0);
+        self.clear_failure();
+        // A poller that sees its key sees the view too.
+        self.owner.store(poller.owner(mode), Ordering::Release);
+    }
+
+    /// Makes the poller skip this side's CQEs. It may still be taking one.
+    pub(crate) fn retire(&self, poller: PollerKey) {
+        // The poller may reach the view through this store alone.
+        (self.owner).store(poller.owner(Mode::Retired), Ordering::Release);
+    }
+
+    /// Called once the poller has passed the side's last CQE.
+    pub(crate) fn close(&self) {
+        self.owner.store(0, Ordering::Relaxed);
+    }
+
+    /// The view, if the side is that poller's and in that mode.
+    ///
+    /// # Safety
+    /// The caller is that poller, and is done with the view before it passes the CQE (rule 5).
+    #[inline]
+    pub(crate) unsafe fn view(&self, poller: PollerKey, mode: Mode) -> Option<&V> {
+        // Pairs with `open`.
+        let is_open = self.owner.load(Ordering::Acquire) == poller.owner(mode);
+        // SAFETY: an open side's view is initialised, and is not written (rule 5).
+        is_open.then(|| unsafe { self.view.borrow().assume_init_ref() })
+    }
+
+    #[inline]
+    pub(crate) fn context(&self) -> u64 {
+        self.context.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn set_context(&self, context: u64) {
+        self.context.store(context, Ordering::Relaxed);
+    }
+
+    /// Why the queue failed, once the poller has met the CQE that says so.
+    pub(crate) fn failure(&self) -> Option<Cause> {
+        match self.failure.load(Ordering::Relaxed) {
+            0 => None,
+            syndrome => Some(Cause::from_syndrome(syndrome as u8)),
+        }
+    }
+
+    pub(crate) fn note_failure(&self, syndrome: u8) {
+        self.failure.store(syndrome.into(), Ordering::Relaxed);
+    }
+
+    pub(crate) fn clear_failure(&self) {
+        self.note_failure(0);
+    }
+}
+
+/// What a QP's state lets its posters do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum QueueState {
+    Reset,
+    Receiving,
+    Sending,
+    /// The card has let go for good.
+    Stopped,
+}
+
+/// A [`QueueState`] that the control path sets, and that posters read when their fast test fails.
+#[derive(Default)]
+pub(crate) struct SharedState(AtomicU32);
+
+impl SharedState {
+    #[inline]
+    pub(crate) fn get(&self) -> QueueState {
+        // A poller that sees a QP stopped sees its last CQEs too.
+        match self.0.load(Ordering::Acquire) {
+            0 => QueueState::Reset,
+            1 => QueueState::Receiving,
+            2 => QueueState::Sending,
+            _ => QueueState::Stopped,
+        }
+    }
+
+    pub(crate) fn set(&self, state: QueueState) {
+        // Pairs with `get`.
+        self.0.store(state as u32, Ordering::Release);
+    }
+}
+
+/// The send side, with the progress that its poller reports to its poster.
+#[derive(Default)]
+#[repr(C, align(128))]
+pub(crate) struct SendSide {
+    pub(crate) side: Side<Ring<SendSlot>>,
+    /// The places that the poller has freed.
+    pub(crate) tail: AtomicU64,
+    /// How many of those held quiet requests.
+    pub(crate) quiet: AtomicU64,
+    pub(crate) state: SharedState,
+    /// The local and the remote GID of a connection, for the text of a time-out.
+    path: [AtomicU64; 4],
+}
+
+impl SendSide {
+    /// # Safety
+    /// As for [`Side::open`].
+    pub(crate) unsafe fn open(&self, poller: PollerKey, mode: Mode, slots: Ring<SendSlot>) {
+        self.tail.store(0, Ordering::Relaxed);
+        self.quiet.store(0, Ordering::Relaxed);
+        self.state.set(QueueState::Reset);
+        self.set_path([[0; 16]; 2]);
+        // SAFETY: the side is closed, and the slots live until it closes again.
+        unsafe { self.side.open(poller, mode, slots) }
+    }
+
+    pub(crate) fn set_path(&self, gids: [[u8; 16]; 2]) {
+        let words: [u64; 4] = zerocopy::transmute!(gids);
+        for (word, value) in self.path.iter().zip(words) {
+            word.store(value, Ordering::Relaxed);
+        }
+    }
+
+    pub(crate) fn path(&self) -> [[u8; 16]; 2] {
+        zerocopy::transmute!((self.path.each_ref()).map(|word| word.load(Ordering::Relaxed)))
+    }
+}
+
+/// What one user index stands for. Each side has its own pair of cache lines, since each may have
+/// its own poller.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct TableEntry {
+    pub(crate) send: SendSide,
+    pub(crate) receive: Side<ReceiveView>,
+}
+
+// SAFETY: the views are published through `owner` (rule 5), and the rest is atomic.
+unsafe impl Sync for TableEntry {}
+// SAFETY: an entry owns nothing, and its views are used only by their pollers (rule 5).
+unsafe impl Send for TableEntry {}
+
+/// A place in the table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct UserIndex(pub(crate) u32);
+
+impl UserIndex {
+    /// The 24 bits to give the kernel. They are byte-swapped, so that the CQE's big-endian field,
+    /// read as it lies, is the entry's offset. That saves each poll two instructions.
+    pub(crate) fn for_card(self) -> u32 {
+        u32::from_be(self.0 << 8)
+    }
+
+    /// The inverse, for the field of a CQE. Any bytes give a place inside the table.
+    #[inline]
+    pub(crate) fn from_cqe(field: [u8; 4]) -> Self {
+        Self(u32::from_ne_bytes(field) >> 8 & (USER_INDICES as u32 - 1))
+    }
+}
+
+/// A device's queues, by user index.
+pub(crate) struct QueueTable(SparseTable<TableEntry>);
+
+impl QueueTable {
+    pub(crate) fn new() -> io::Result<Self> {
+        // SAFETY: an entry is atomics that default to zero and views that may be uninitialised.
+        unsafe { SparseTable::new() }.map(Self)
+    }
+
+    pub(crate) fn get(&self, index: UserIndex) -> &TableEntry {
+        // SAFETY: the table lives as long as the borrow.
+        unsafe { self.finder().find(index) }
+    }
+
+    pub(crate) fn finder(&self) -> QueueFinder {
+        QueueFinder(self.0.first())
+    }
+}
+
+/// A poller's pointer to the table.
+#[derive(Clone, Copy)]
+pub(crate) struct QueueFinder(NonNull<TableEntry>);
+
+impl QueueFinder {
+    /// # Safety
+    /// The table outlives `'a`.
+    #[inline]
+    pub(crate) unsafe fn find<'a>(self, index: UserIndex) -> &'a TableEntry {
+        // SAFETY: the table has `USER_INDICES` entries, which are only ever shared.
+        unsafe { self.0.add(index.0 as usize % USER_INDICES).as_ref() }
+    }
+}

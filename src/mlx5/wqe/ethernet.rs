@@ -1,0 +1,279 @@
+//! The send WQE of a raw packet QP: an Ethernet segment, which holds the start of the frame if the
+//! card demands that, and then the rest of the frame.
+
+use std::mem::offset_of;
+use std::{ptr, slice};
+
+use zerocopy::big_endian::{U16, U32};
+use zerocopy::{FromZeros, Immutable, IntoBytes};
+
+use super::{DS_BYTES, DataSegment, Opcode, WqeWriter, ds_of, inline_ds};
+use crate::mlx5::lease::Lease;
+use crate::mlx5::payload::{Inline, InlineParts, Memory, Payload, PayloadLimits, Source};
+use crate::mlx5::request::{Class, Operation, Request};
+use crate::mlx5::shim;
+use crate::types::refusal::unlikely;
+use crate::types::{Op, Refusal};
+
+/// Two MAC addresses, a VLAN tag and an EtherType.
+pub(crate) const SHORTEST_FRAME: usize = 18;
+/// The IP checksum, and the UDP or TCP one.
+const BOTH_CHECKSUMS: u8 = 0xc0;
+
+#[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct EthernetSegment {
+    parser_offsets: U32,
+    checksums: u8,
+    parser_flags: u8,
+    segment_size: U16,
+    metadata: U32,
+    header_len: U16,
+    /// The inline header runs on from here, into the DS that follow.
+    header_start: [u8; 2],
+}
+
+impl EthernetSegment {
+    const HEADER_OFFSET: usize = offset_of!(Self, header_start);
+
+    /// The segment's size with an inline header of `len` bytes.
+    #[inline]
+    pub(crate) const fn ds(len: usize) -> u32 {
+        (Self::HEADER_OFFSET + len).div_ceil(DS_BYTES) as u32
+    }
+
+    /// A segment whose header is `len` bytes, of which these are the first two.
+    #[inline]
+    pub(crate) fn with_header(len: usize, header_start: [u8; 2]) -> Self {
+        Self {
+            header_len: U16::new(len as u16),
+            header_start,
+            ..Self::new_zeroed()
+        }
+    }
+}
+
+/// What a card asks of the frames that it sends, and what it does for them.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct FrameRules {
+    /// How many of a frame's first bytes the card looks for inside the WQE.
+    pub(crate) inline_header: u8,
+    pub(crate) checksums: bool,
+}
+
+impl FrameRules {
+    #[inline]
+    fn header_len(self, frame_len: u64) -> usize {
+        frame_len.min(self.inline_header.into()) as usize
+    }
+}
+
+/// A frame's bytes, as the CPU may read them (rule 7).
+#[derive(Clone, Copy)]
+pub enum FrameBytes<'a> {
+    /// Memory that nothing is writing.
+    Still(&'a [DataSegment]),
+    /// Memory that a peer may be writing.
+    Racy(&'a [DataSegment]),
+    Slice(&'a [u8]),
+    Slices(&'a [&'a [u8]]),
+}
+
+/// A source whose first bytes can be taken off. This trait is not nameable outside the crate.
+pub trait Split: Payload {
+    fn frame_bytes(&self) -> FrameBytes<'_>;
+}
+
+/// What a frame can be sent from: every [`Source`] in host memory.
+pub trait FrameSource: Source + Split {}
+
+impl<S: Source + Split> FrameSource for S {}
+
+/// Registered memory that the CPU may read a header from. This trait is not nameable outside the crate.
+pub trait HeaderMemory: Memory {
+    /// Whether nothing can be writing it.
+    const IS_STILL: bool;
+}
+
+impl<M: HeaderMemory> Split for M {
+    #[inline]
+    fn frame_bytes(&self) -> FrameBytes<'_> {
+        match M::IS_STILL {
+            true => FrameBytes::Still(self.segments()),
+            false => FrameBytes::Racy(self.segments()),
+        }
+    }
+}
+
+impl Split for Inline<'_> {
+    #[inline]
+    fn frame_bytes(&self) -> FrameBytes<'_> {
+        FrameBytes::Slice(self.0)
+    }
+}
+
+impl Split for InlineParts<'_> {
+    #[inline]
+    fn frame_bytes(&self) -> FrameBytes<'_> {
+        FrameBytes::Slices(self.0)
+    }
+}
+
+impl FrameBytes<'_> {
+    /// The DS that hold what is left of a frame of `len` bytes once `header` are taken off.
+    #[inline]
+    fn ds_past(self, header: usize, len: usize) -> u32 {
+        let (Self::Still(segments) | Self::Racy(segments)) = self else {
+            return inline_ds(len - header);
+        };
+        let mut end = 0;
+        let reaches_past = |segment: &&DataSegment| {
+            end += segment.len() as usize;
+            end > header
+        };
+        segments.iter().filter(reaches_past).count() as u32
+    }
+
+    /// Writes the first `header` bytes into the Ethernet segment at DS number `first`, and the rest
+    /// of the frame's `len` after that segment.
+    ///
+    /// # Safety
+    /// The WQE has room from `first` on for the segment and for what `ds_past` counted.
+    #[inline(always)]
+    unsafe fn write_split(self, wqe: WqeWriter, first: u32, header: usize, len: usize) {
+        let mut data_ds = first + EthernetSegment::ds(header);
+        let mut offset = first as usize * DS_BYTES + EthernetSegment::HEADER_OFFSET;
+        let header_end = offset + header;
+        let parts = match &self {
+            Self::Slice(bytes) => slice::from_ref(bytes),
+            Self::Slices(parts) => parts,
+            Self::Still(segments) | Self::Racy(segments) => {
+                for segment in *segments {
+                    let share = (segment.len() as usize).min(header_end - offset);
+                    let mut from = ptr::with_exposed_provenance(segment.address() as usize);
+                    let mut copy = [const { std::mem::MaybeUninit::<u8>::uninit() }; 256];
+                    // SAFETY: the request holds the segment's memory, which is the host's (rule 7).
+                    // The share lies inside it, and a header has fewer than 256 bytes.
+                    unsafe {
+                        if matches!(self, Self::Racy(_)) {
+                            shim::racy_copy(copy.as_mut_ptr().cast(), from, share);
+                            from = copy.as_ptr().cast();
+                        }
+                        wqe.put_bytes(offset, slice::from_raw_parts(from, share));
+                    }
+                    offset += share;
+                    // A segment of no bytes would mean 2 GiB.
+                    if let rest @ 1.. = segment.len() - share as u32 {
+                        // SAFETY: `ds_past` counted each segment that has bytes left.
+                        unsafe { wqe.put_data(data_ds, segment.part(share as u64, rest)) };
+                        data_ds += 1;
+                    }
+                }
+                return;
+            }
+        };
+        let mut rests = parts.iter().map(|part| {
+            let (share, rest) = part.split_at(part.len().min(header_end - offset));
+            // SAFETY: the shares add up to the header, which the segment has room for.
+            unsafe { wqe.put_bytes(offset, share) };
+            offset += share.len();
+            rest
+        });
+        // SAFETY: `ds_past` counted this inline segment.
+        unsafe { wqe.put_inline(data_ds, len - header, &mut rests) };
+        // A frame that is all header has no inline segment, which would have drawn these.
+        rests.for_each(drop);
+    }
+}
+
+/// The sending of an Ethernet frame.
+#[derive(Clone, Copy, Debug)]
+pub struct SendFrame(());
+
+impl Operation for SendFrame {
+    const CLASS: Class = Class::Frame;
+}
+
+/// A source that is sent as one Ethernet frame.
+#[derive(Debug)]
+pub struct Framed<S> {
+    source: S,
+    checksums: bool,
+}
+
+impl<S: FrameSource> Payload for Framed<S> {
+    type Returned = S::Returned;
+
+    #[inline]
+    fn byte_len(&self) -> u64 {
+        self.source.byte_len()
+    }
+
+    #[inline(always)]
+    fn measure(&self, limits: PayloadLimits) -> Result<u32, Refusal> {
+        // The limits are the same in every mode, so that a program runs alike on every card.
+        let len = self.byte_len() as usize;
+        if len < SHORTEST_FRAME {
+            return Err(unlikely(Refusal::FrameTooShort { len }));
+        }
+        let whole = self.source.measure(limits)?;
+        if self.checksums && !limits.frames.checksums {
+            return Err(unlikely(Refusal::NoChecksumOffload));
+        }
+        Ok(match limits.frames.header_len(len as u64) {
+            0 => ds_of::<EthernetSegment>() + whole,
+            header => EthernetSegment::ds(header) + self.source.frame_bytes().ds_past(header, len),
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn write(&self, limits: PayloadLimits, wqe: WqeWriter, first: u32) {
+        let len = self.byte_len();
+        let header = limits.frames.header_len(len);
+        let segment = EthernetSegment {
+            checksums: if self.checksums { BOTH_CHECKSUMS } else { 0 },
+            ..EthernetSegment::with_header(header, [0; 2])
+        };
+        // SAFETY: the WQE has room for what `measure` counted with the same limits.
+        unsafe {
+            if header == 0 {
+                (self.source).write(limits, wqe, first + ds_of::<EthernetSegment>());
+                wqe.put(first, segment);
+            } else {
+                wqe.put(first, segment);
+                (self.source.frame_bytes()).write_split(wqe, first, header, len as usize);
+            }
+        }
+    }
+
+    #[inline]
+    fn lease(self) -> Lease {
+        self.source.lease()
+    }
+
+    #[inline]
+    fn hand_back(self) -> S::Returned {
+        self.source.hand_back()
+    }
+}
+
+impl<S: FrameSource> Request<SendFrame, Framed<S>> {
+    /// Sends `source` as one Ethernet frame, on a raw packet QP. It starts with the destination MAC
+    /// address and has at least 18 bytes. The card adds the padding and the check sequence.
+    #[inline]
+    pub fn frame(id: u64, source: S) -> Self {
+        let framed = Framed {
+            source,
+            checksums: false,
+        };
+        Self::new(id, Op::Send, Opcode::Send, SendFrame(()), framed)
+    }
+
+    /// Has the card fill in the IPv4 header's checksum and the UDP or TCP checksum.
+    #[doc(alias = "IBV_SEND_IP_CSUM")]
+    #[inline]
+    pub fn offload_checksums(mut self) -> Self {
+        self.payload.checksums = true;
+        self
+    }
+}

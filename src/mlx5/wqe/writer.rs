@@ -1,0 +1,160 @@
+//! Putting segments and inline data into a send ring.
+
+use std::mem::offset_of;
+use std::ptr::NonNull;
+
+use zerocopy::{Immutable, IntoBytes};
+
+use super::{
+    ControlFlags, ControlSegment, DS_BYTES, DS_PER_WQEBB, DataSegment, InlineHeader, WQEBB_BYTES,
+};
+use crate::mlx5::ring::Ring;
+use crate::mlx5::shim::{ring_read, ring_write, ring_write_bytes};
+
+const WORD: usize = size_of::<u64>();
+const HEADER: usize = size_of::<InlineHeader>();
+
+/// A WQE basic block.
+#[repr(C, align(64))]
+pub(crate) struct Wqebb([u8; 64]);
+
+/// Writes one send WQE, following the ring round its end.
+///
+/// Each unsafe method needs the part of the ring that it touches to be the poster's (rule 2).
+#[derive(Clone, Copy)]
+pub struct WqeWriter {
+    ring: Ring<Wqebb>,
+    index: usize,
+    first: NonNull<Wqebb>,
+}
+
+impl WqeWriter {
+    /// For the WQE that starts at that WQEBB.
+    #[inline]
+    pub(crate) fn new(ring: Ring<Wqebb>, wqebb: u32) -> Self {
+        let index = ring.position(wqebb as usize);
+        let first = ring.at(index);
+        Self { ring, index, first }
+    }
+
+    #[inline]
+    pub(crate) fn wqebb(self, number: u32) -> NonNull<Wqebb> {
+        match number {
+            0 => self.first,
+            _ => self.ring.at(self.index + number as usize),
+        }
+    }
+
+    #[inline]
+    fn segment<T>(self, ds: u32) -> NonNull<T> {
+        let offset = (ds % DS_PER_WQEBB) as usize * DS_BYTES;
+        // SAFETY: the offset is inside the WQEBB.
+        unsafe { self.wqebb(ds / DS_PER_WQEBB).byte_add(offset).cast() }
+    }
+
+    /// Stores a segment from DS number `ds` on, in whole words.
+    #[inline]
+    pub(crate) unsafe fn put<T: IntoBytes + Immutable>(self, ds: u32, segment: T) {
+        const { assert!(size_of::<T>().is_multiple_of(DS_BYTES)) };
+        for (ds, bytes) in (ds..).zip(segment.as_bytes().as_chunks::<DS_BYTES>().0) {
+            let words: [u64; 2] = zerocopy::transmute!(*bytes);
+            // SAFETY: this DS is the poster's (rule 2).
+            unsafe { ring_write(self.segment(ds), words) }
+        }
+    }
+
+    #[inline]
+    pub(crate) unsafe fn put_data(self, ds: u32, segment: DataSegment) {
+        // SAFETY: this DS is the poster's (rule 2).
+        unsafe { ring_write(self.segment(ds), segment) }
+    }
+
+    /// Stores bytes from `offset` bytes into the WQE on.
+    #[inline]
+    pub(crate) unsafe fn put_bytes(self, offset: usize, bytes: &[u8]) {
+        let end = offset + bytes.len();
+        // SAFETY: these bytes are the poster's (rule 2), and the test keeps them before the ring's end.
+        unsafe {
+            if end <= WQEBB_BYTES || end <= (self.ring.len() - self.index) * WQEBB_BYTES {
+                ring_write_bytes(self.first.cast().add(offset), bytes);
+            } else {
+                put_round_the_end(self.ring, self.index * WQEBB_BYTES + offset, bytes);
+            }
+        }
+    }
+
+    /// Stores an inline segment of `parts`, which are `len` bytes in all, from DS number `ds` on.
+    #[inline(always)]
+    pub(crate) unsafe fn put_inline<'a>(
+        self,
+        ds: u32,
+        len: usize,
+        parts: impl IntoIterator<Item = &'a [u8]>,
+    ) {
+        if len == 0 {
+            return;
+        }
+        let mut offset = ds as usize * DS_BYTES + HEADER;
+        // SAFETY: the segment is the poster's (rule 2).
+        unsafe {
+            ring_write(self.segment(ds), InlineHeader::new(len));
+            for part in parts {
+                self.put_bytes(offset, part);
+                offset += part.len();
+            }
+        }
+    }
+
+    /// As `put_inline`, for one slice. A short one is stored in aligned words, which BlueFlame can
+    /// load at once. Waiting for unaligned stores to reach the cache doubles the time of a post.
+    #[inline(always)]
+    pub(crate) unsafe fn put_inline_slice(self, ds: u32, bytes: &[u8]) {
+        let fits = ds as usize * DS_BYTES + HEADER + bytes.len() <= WQEBB_BYTES;
+        let (Some((front, rest)), Some(back), true) =
+            (bytes.split_first_chunk(), bytes.last_chunk(), fits)
+        else {
+            // SAFETY: the segment is the poster's (rule 2).
+            return unsafe { self.put_inline(ds, bytes.len(), [bytes]) };
+        };
+        let header: [u8; HEADER] = zerocopy::transmute!(InlineHeader::new(bytes.len()));
+        let (middle, tail) = rest.as_chunks::<WORD>();
+        let words = self.segment::<u64>(ds);
+        // SAFETY: the segment is the poster's (rule 2). It ends in the first WQEBB, on a whole DS.
+        unsafe {
+            ring_write(words, zerocopy::transmute!([header, *front]));
+            if !tail.is_empty() {
+                let last = u64::from_le_bytes(*back) >> (8 * (WORD - tail.len()));
+                ring_write(words.add(1 + middle.len()), last);
+            }
+            // A constant bound, so that this is unrolled and does not become a call.
+            for index in 0..WQEBB_BYTES / WORD {
+                let Some(word) = middle.get(index) else { break };
+                ring_write(words.add(1 + index), u64::from_ne_bytes(*word));
+            }
+        }
+    }
+
+    /// Asks for a CQE, on a WQE that has been written but not rung for.
+    #[inline]
+    pub(crate) unsafe fn signal(self) {
+        // SAFETY: the card has not been told of the WQE, so it is still the poster's (rule 2).
+        unsafe {
+            let flags = self.segment::<u8>(0).add(offset_of!(ControlSegment, flags));
+            ring_write(flags, ring_read(flags) | ControlFlags::SIGNALLED.bits());
+        }
+    }
+}
+
+/// # Safety
+/// The bytes from `offset` bytes into the ring on, taken round its end, are the poster's (rule 2).
+#[cold]
+unsafe fn put_round_the_end(ring: Ring<Wqebb>, offset: usize, bytes: &[u8]) {
+    let (start, size) = (ring.at(0).cast::<u8>(), ring.len() * WQEBB_BYTES);
+    let offset = offset % size;
+    let (before, after) = bytes.split_at(bytes.len().min(size - offset));
+    // SAFETY: each piece ends at or before the end of the ring.
+    unsafe {
+        ring_write_bytes(start.add(offset), before);
+        ring_write_bytes(start, after);
+    }
+}
