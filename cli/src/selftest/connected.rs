@@ -259,6 +259,6 @@ pub fn timestamps(rig: &Rig) -> Result<String> {
         );
     }
     Ok(format!(
-        "the card counted {between:.1?} across a pause of {pause:?}"
+        "the card counted {between:.1?} across a pause of {pause:?}; its first stamp was {first}"
     ))
 }

@@ -189,7 +189,7 @@ impl Profile {
     }
 
     /// Says whether the card is in real-time mode, where it keeps the PTP time itself and can stamp
-    /// completions with it. Only the embedded face offers this.
+    /// completions with it. On the PCI face the guest cannot set that clock.
     #[must_use]
     pub fn real_time_clock(mut self, enabled: bool) -> Self {
         self.real_time_clock = enabled;

@@ -1,6 +1,7 @@
 //! One card as a PCI function: what loads from and stores to BAR0 do.
 
 use std::sync::Arc;
+use std::time::UNIX_EPOCH;
 
 use super::command_queue::{self, LOG_SLOT_SIZE, LOG_SLOTS};
 use super::config::{Class, ConfigSpace};
@@ -28,6 +29,8 @@ impl Function {
     pub fn new(network: &mut Network, profile: Profile) -> Result<Self, CommandError> {
         let memory = Arc::new(GuestMemory::default());
         let card = network.add_card(profile.clone(), memory.clone(), Doorbells::Trapped);
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default();
+        network.step_real_time(card, now.as_nanos() as i64);
         let [major, minor, subminor] = profile.model.firmware;
         Ok(Self {
             config: ConfigSpace::new(
@@ -55,6 +58,10 @@ impl Function {
             registers.set(InitSegment::HEALTH_COUNTER, health % 0xff_fffe + 1);
         }
         registers.set(InitSegment::CLOCK, network.clock_ticks(self.firmware.card));
+        registers.set(
+            InitSegment::REAL_TIME,
+            network.real_time(self.firmware.card),
+        );
         registers.set(InitSegment::LOG_QUEUE_SIZE, LOG_SLOTS);
         registers.set(InitSegment::LOG_QUEUE_STRIDE, LOG_SLOT_SIZE);
         match registers

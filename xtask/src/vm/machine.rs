@@ -104,6 +104,9 @@ pub struct Machine {
     /// Cards that offer no BlueFlame
     #[arg(long)]
     pub no_blueflame: bool,
+    /// Ethernet cards in real-time mode, which keep the PTP time themselves
+    #[arg(long)]
+    pub real_time_clock: bool,
     /// Excuse doorbells for queues that are gone, which unbinding a busy card causes
     #[arg(long)]
     pub late_doorbells: bool,
@@ -134,6 +137,7 @@ impl Default for Machine {
             profile: None,
             cards: 1,
             no_blueflame: false,
+            real_time_clock: false,
             late_doorbells: false,
             cpus: 1,
             memory: 1,
@@ -153,7 +157,9 @@ impl Machine {
             // Unlike a real Ethernet port, so that the tag list is tested on both link types.
             (None, Link::Eth) => Profile::roce().tag_matching(true),
         };
-        profile.blueflame(!self.no_blueflame)
+        profile
+            .blueflame(!self.no_blueflame)
+            .real_time_clock(self.real_time_clock)
     }
 
     /// The link type, whether it was chosen by name or by a profile.

@@ -76,6 +76,7 @@ impl fmt::Display for Run<'_> {
         }
         for (applies, word) in [
             (machine.no_blueflame, " no-blueflame"),
+            (machine.real_time_clock, " real-time-clock"),
             (machine.late_doorbells, " late-doorbells"),
             (self.setting.user, " user"),
         ] {

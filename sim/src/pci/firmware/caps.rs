@@ -153,6 +153,8 @@ fn general(profile: &Profile) -> GeneralCaps {
         .with(C::BF, profile.blueflame)
         // Also the spacing of plain doorbells, so the kernel needs it without BlueFlame too.
         .with(C::LOG_BF_REG_SIZE, BLUEFLAME_REGISTER_SIZE.ilog2() as u8)
+        .with(C::SQ_TS_FORMAT, stamp_formats(profile))
+        .with(C::RQ_TS_FORMAT, stamp_formats(profile))
         .with(C::DEVICE_FREQUENCY_MHZ, profile.model.clock_khz / 1000)
         .with(C::DEVICE_FREQUENCY_KHZ, profile.model.clock_khz)
         .with(C::TAG_MATCHING, profile.log_tag_list_size.is_some())
@@ -164,6 +166,16 @@ fn general(profile: &Profile) -> GeneralCaps {
             C::RNDV_OFFLOAD_RC,
             profile.log_tag_list_size.is_some() && profile.rendezvous_offload,
         )
+}
+
+fn stamp_formats(profile: &Profile) -> u8 {
+    const FREE_RUNNING: u8 = 0;
+    const FREE_RUNNING_AND_REAL_TIME: u8 = 2;
+    if profile.real_time_clock {
+        FREE_RUNNING_AND_REAL_TIME
+    } else {
+        FREE_RUNNING
+    }
 }
 
 fn atomic() -> AtomicCaps {
@@ -209,6 +221,7 @@ fn roce(profile: &Profile) -> RoceCaps {
         caps.set(feature, true);
     }
     caps.with(RoceCaps::DESTINATION_PORT, 4791)
+        .with(RoceCaps::QP_TS_FORMAT, stamp_formats(profile))
         .with(RoceCaps::MIN_SOURCE_PORT, 0xc000)
         .with(RoceCaps::MAX_SOURCE_PORT, 0xffff)
         .with(RoceCaps::ADDRESS_TABLE_SIZE, profile.limits.gids)

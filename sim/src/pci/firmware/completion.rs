@@ -2,7 +2,7 @@
 
 use super::{Firmware, ring};
 use crate::card::{
-    CqConfig, CqNumber, CqeSize, MiniCqeFormat, Moderation, Network, Region, UarPage,
+    CommandError, CqConfig, CqNumber, CqeSize, MiniCqeFormat, Moderation, Network, Region, UarPage,
 };
 use crate::pci::command::{Answer, Command, Outcome, Refusal, no_such, refuse_if, unimplemented};
 use crate::pci::events::EqNumber;
@@ -95,5 +95,19 @@ fn mini_cqe_format(input: &CqCommand) -> Result<Option<MiniCqeFormat>, Refusal> 
         1 => Ok(Some(MiniCqeFormat::Checksum)),
         3 => Ok(Some(MiniCqeFormat::ChecksumAndStride)),
         _ => Err(unimplemented("flow tags in mini-CQEs")),
+    }
+}
+
+/// Applies a new queue's `ts_format`. It is kept with the CQ, from whose flags Linux derives it.
+pub(super) fn choose_stamps(
+    network: &mut Network,
+    cq: CqNumber,
+    format: u8,
+) -> Result<(), CommandError> {
+    const REAL_TIME: u8 = 2;
+    if format == REAL_TIME {
+        network.stamp_in_real_time(cq)
+    } else {
+        Ok(())
     }
 }

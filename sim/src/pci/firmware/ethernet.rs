@@ -1,5 +1,6 @@
 //! Commands on send and receive queues that are not part of a queue pair.
 
+use super::completion::choose_stamps;
 use super::{Firmware, work_ring};
 use crate::card::{
     Network, QpChanges, QpConfig, QpNumber, QpState, QueueState, RqConfig, RqOptions, SqConfig,
@@ -68,6 +69,11 @@ impl Firmware {
             ),
             None => (network.create_sq(self.card, config)?, QueueKind::Send),
         };
+        choose_stamps(
+            network,
+            input.get(SqCommand::CQ).into(),
+            input.get(SqCommand::TS_FORMAT),
+        )?;
         self.queues.insert(sq, kind);
         Answer::created(sq)
     }
@@ -92,6 +98,11 @@ impl Firmware {
             options: self.rq_options(&input),
         };
         let rq = network.create_rq(self.card, config)?;
+        choose_stamps(
+            network,
+            input.get(RqCommand::CQ).into(),
+            input.get(RqCommand::TS_FORMAT),
+        )?;
         self.queues.insert(rq, QueueKind::Receive);
         Answer::created(rq)
     }

@@ -1,5 +1,6 @@
 //! Commands on queue pairs.
 
+use super::completion::choose_stamps;
 use super::{Firmware, ring};
 use crate::card::{
     Access, Address, GlobalRoute, Link, Network, QpChanges, QpConfig, QpNumber, QpState, Receive,
@@ -54,7 +55,11 @@ impl Firmware {
             signatures: context.get(Qp::WQE_SIGNATURE),
             ..QpConfig::new(transport, self.pd(context.get(Qp::PD)))
         };
+        let cqs = [config.send_cq, config.receive_cq];
         let qp = network.create_qp(self.card, config)?;
+        for cq in cqs.into_iter().flatten() {
+            choose_stamps(network, cq, context.get(Qp::TS_FORMAT))?;
+        }
         self.qps.insert(qp, context);
         let ece = self.profile.ece_at_creation(input.get(QpCommand::ECE));
         Answer::of(&(QpAnswer::zeroed().with(QpAnswer::NUMBER, qp.0)).with(QpAnswer::ECE, ece))

@@ -72,6 +72,8 @@ layouts! {
         LOG_MAX_VLAN_LIST: u8 = 0x3eb / 5,
         LOG_MAX_CURRENT_MC_LIST: u8 = 0x3f3 / 5,
         LOG_MAX_CURRENT_UC_LIST: u8 = 0x3fb / 5,
+        SQ_TS_FORMAT: u8 = 0x440 / 2,
+        RQ_TS_FORMAT: u8 = 0x442 / 2,
         DEVICE_FREQUENCY_MHZ: u32 = 0x4c0,
         DEVICE_FREQUENCY_KHZ: u32 = 0x4e0,
         MINI_CQE_STRIDE_INDEX: bool = 0x5bc,
@@ -106,6 +108,7 @@ layouts! {
     }
 
     RoceCaps[0x800] {
+        QP_TS_FORMAT: u8 = 0x1e / 2,
         GRH: bool = 0x8f,
         IPV4: bool = 0x8e,
         IPV6: bool = 0x8d,

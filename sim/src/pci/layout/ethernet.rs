@@ -7,6 +7,7 @@ layouts! {
     SqCommand[0x880] {
         FLUSH_IN_ERROR: bool = 0x103,
         STATE: u8 = 0x108 / 4,
+        TS_FORMAT: u8 = 0x11a / 2,
         USER_INDEX: u32 = 0x128 / 24,
         CQ: u32 = 0x148 / 24,
         TIS_COUNT: u16 = 0x200,
@@ -24,6 +25,7 @@ layouts! {
         SHARED: bool = 0x107,
         STATE: u8 = 0x108 / 4,
         FLUSH_IN_ERROR: bool = 0x10d,
+        TS_FORMAT: u8 = 0x11a / 2,
         USER_INDEX: u32 = 0x128 / 24,
         CQ: u32 = 0x148 / 24,
         COUNTER_SET: u8 = 0x160,

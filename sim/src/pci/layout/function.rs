@@ -2,7 +2,7 @@
 
 layouts! {
     /// The first page of BAR0, and the start of the second.
-    InitSegment[0x80a0] {
+    InitSegment[0x8240] {
         FIRMWARE_MINOR: u16 = 0x0,
         FIRMWARE_MAJOR: u16 = 0x10,
         COMMAND_INTERFACE: u16 = 0x20,
@@ -14,6 +14,7 @@ layouts! {
         COMMAND_DOORBELL: u32 = 0xc0,
         CLOCK: u64 = 0x8000,
         HEALTH_COUNTER: u32 = 0x8088 / 24,
+        REAL_TIME: u64 = 0x8200,
     }
 
     /// One slot of the command queue.

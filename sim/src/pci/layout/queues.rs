@@ -77,6 +77,7 @@ layouts! {
         LOG_RQ_STRIDE: u8 = 0x4d / 3,
         NO_SQ: bool = 0x50,
         LOG_SQ_SIZE: u8 = 0x51 / 4,
+        TS_FORMAT: u8 = 0x58 / 2,
         COUNTER_SET: u8 = 0x60,
         UAR: u32 = 0x68 / 24,
         USER_INDEX: u32 = 0x88 / 24,
