@@ -1,5 +1,7 @@
 //! Nonsense in the rings, and faults at any moment, never panic or hang the card.
 
+use std::time::Duration;
+
 use super::rig::*;
 use super::tags::Tagged;
 
@@ -41,6 +43,12 @@ fn random_work_and_faults_end_in_an_idle_card() {
         );
         let (rig, mut qps) = (&mut t.rig, [t.sender, t.receiver, t.command, near, far]);
         let keys = [rig.a.key, rig.b.key];
+        let bad = (Impairment::none().loss(0.1).duplication(0.2))
+            .reordering(0.2, Duration::from_millis(100));
+        if rng.bool() {
+            rig.net.impair(rig.a.card, rig.b.card, bad);
+            rig.net.impair(rig.b.card, rig.a.card, bad);
+        }
         for _ in 0..40 {
             let qp = &mut qps[rng.usize(..5)];
             let body: Vec<u8> = (0..rng.usize(..9))
@@ -64,6 +72,10 @@ fn random_work_and_faults_end_in_an_idle_card() {
                         Fault::LinkDown,
                         Fault::LinkUp,
                         Fault::Removal,
+                        Fault::TornWrite,
+                        Fault::UnacknowledgedWrite,
+                        Fault::PowerLoss,
+                        Fault::RetriesExhausted,
                     ];
                     rig.net
                         .inject(qp.node.card, rng.choice(faults).unwrap())
@@ -71,6 +83,16 @@ fn random_work_and_faults_end_in_an_idle_card() {
                 }
                 3 => rig.set_state(qp, rng.choice([QpState::Reset, QpState::Error]).unwrap()),
                 4..8 => rig.post_scatter(qp, &body),
+                // Nonsense seldom gets onto the wire, so some requests are sound.
+                8..17 => {
+                    let (near, far) = (qp.node.key, keys[usize::from(qp.node.key == keys[0])]);
+                    let local = pointer(near, 0, rng.u32(1..5000));
+                    match rng.choice([SEND, WRITE, WRITE + 1, READ]).unwrap() {
+                        SEND => rig.post(qp, SEND, &[local]),
+                        opcode => rig.post(qp, opcode, &[remote(far, 8192), local]),
+                    }
+                    rig.post_receive(qp, 5000);
+                }
                 _ => rig.post(qp, rng.choice(OPCODES).unwrap(), &[body]),
             }
             for _ in 0..rng.u8(..3) {
@@ -84,6 +106,7 @@ fn random_work_and_faults_end_in_an_idle_card() {
             rig.net.destroy_qp(qp.number).unwrap();
         }
         rig.net.destroy_srq(t.srq.number).unwrap();
+        rig.net.set_time(rig.net.time() + Duration::from_secs(1));
         rig.broken_rules();
         assert_eq!(rig.net.next_deadline(), None, "seed {seed}");
     }
