@@ -4,7 +4,7 @@
 #: quick --profile cx6dx
 #: full --profile vf --env MLX5_TEST_THOUSAND=1 --timeout 1800
 
-# Alone, since librdmacm does not find a device whose GUID is zero.
+# Alone, since the packaged rping resolves no address on a device whose GUID is zero.
 if [[ -v MLX5_TEST_THOUSAND ]]; then
     prints 'ok\. 1 passed' suite a_thousand_connections
     exit
