@@ -116,7 +116,7 @@ impl Sessions<'_> {
                 .or_else(|| self.drain_receive_cq(at))
                 .is_some()
                 && let Some(far) = far
-                && !self.hosts[self.ends[at].host].card.is_removed()
+                && !self.hosts[self.ends[at].host].may_lose
             {
                 self.messages.assert_none_lost(Sender::End(far));
             }
@@ -204,7 +204,7 @@ impl Sessions<'_> {
         {
             let endpoint = &self.endpoints[peer.endpoint];
             if let (Some(far), Some(_)) = (peer.far, &endpoint.handle)
-                && !self.hosts[endpoint.host].card.is_removed()
+                && !self.hosts[endpoint.host].may_lose
             {
                 self.messages.assert_none_lost(Sender::Peer(far));
             }

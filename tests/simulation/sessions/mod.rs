@@ -42,6 +42,8 @@ struct Host {
     spare: Vec<Buffer>,
     listener: Option<Listener>,
     tag_listener: Option<Listener>,
+    /// Its card or one of its CQs has failed, perhaps with messages that it had acknowledged.
+    may_lose: bool,
 }
 
 /// What has gone wrong on purpose, and so which promises still hold.
@@ -81,6 +83,7 @@ impl Host {
             spare: Vec::new(),
             listener: Some(listen(CONNECTIONS_PORT)?),
             tag_listener: Some(listen(TAGS_PORT)?),
+            may_lose: false,
             device: Some(device),
             pd: Some(pd),
             card,
@@ -225,12 +228,17 @@ impl<'a> Sessions<'a> {
             Fault::RemoteAccessError,
             Fault::LocalProtectionError,
             Fault::QpFatal(None),
+            Fault::CqError(None),
+            Fault::PowerLoss,
             Fault::Removal,
         ]);
         match fault {
             Fault::LinkDown | Fault::Silence => self.mishaps.network = true,
             Fault::LinkUp | Fault::ReceiverNotReady { .. } | Fault::LosePackets { .. } => {}
+            Fault::PowerLoss => (self.mishaps.network, self.mishaps.host) = (true, true),
+            Fault::CqError(_) => (self.hosts[host].may_lose, self.mishaps.host) = (true, true),
             Fault::Removal => {
+                self.hosts[host].may_lose = true;
                 (self.mishaps.network, self.mishaps.host) = (true, true);
                 self.tally.count("removal");
             }
@@ -239,7 +247,7 @@ impl<'a> Sessions<'a> {
         self.trace(format_args!("{fault:?} on host {host}"));
         let injected = self.hosts[host].card.inject(fault);
         assert!(
-            injected.is_ok() || fault == Fault::QpFatal(None),
+            injected.is_ok() || matches!(fault, Fault::QpFatal(_) | Fault::CqError(_)),
             "{injected:?}"
         );
     }
