@@ -15,7 +15,7 @@ impl Connection {
     /// [`Options::timeout`](field@super::Options::timeout) if the peer has posted too few receives,
     /// and disconnects then too.
     ///
-    /// It refuses, and changes nothing, while sends are outstanding on a CQ that you gave.
+    /// It refuses, and changes nothing, while requests are staged, or under way on a CQ that you gave.
     pub fn close(&mut self) -> Result<()> {
         self.begin_closing()?;
         let timeout = self.timeout();
@@ -33,10 +33,16 @@ impl Connection {
     }
 
     fn begin_closing(&mut self) -> Result<()> {
-        if self.send_cq().is_none() && self.sender().outstanding() != 0 {
-            let reason = "has sends outstanding on a CQ of yours: call `Sender::flush`, and poll \
-                          until `Sender::outstanding` is zero";
-            return Err(Error::invalid(Sends::OPERATION, "the connection", reason));
+        let refuse = |reason| Err(Error::invalid(Sends::OPERATION, "the connection", reason));
+        if self.sender().has_staged() {
+            return refuse(
+                "has staged requests: send them with `Sender::ring`, or `disconnect` to discard them",
+            );
+        }
+        if self.send_cq().is_none() && !self.sender().is_idle() {
+            return refuse(
+                "has sends under way on a CQ of yours: call `Sender::flush`, and poll it first",
+            );
         }
         self.sender().flush();
         Ok(())
@@ -49,7 +55,7 @@ impl Sends<'_> {
         while let Some(completion) = self.0.send_cq().and_then(|cq| cq.poll()) {
             completion.status()?;
         }
-        Ok(self.0.sender().outstanding() == 0)
+        Ok(self.0.sender().is_idle())
     }
 }
 

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::devices::Ends;
+use super::keepalive::Keepalive;
 use super::link::Side;
 use super::{Event, Link, Options, State};
 use crate::mlx5::completion::Completion;
-use crate::types::{Error, Result};
+use crate::types::{Access, Error, Result};
 use crate::uverbs_ioctl::cm::CmId;
 use crate::verbs::cq::{CompletionQueue, CqHandle, Shown};
 use crate::verbs::qp::{QpHandle, QueuePair, Receiver, Sender};
@@ -54,13 +55,14 @@ pub struct Connection {
     receive_cq: OwnCq,
     /// A request has failed, and so has the QP.
     broken: bool,
+    keepalive: Option<Keepalive>,
 }
 
 /// The parts of a [`Connection`], each of which can go to its own thread.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Parts {
-    /// Keep it, and read its events: dropping it disconnects.
+    /// Keep it: dropping it disconnects. A keep-alive does not go with it.
     pub link: Link,
     /// The queue pair.
     pub qp: QueuePair,
@@ -80,6 +82,9 @@ impl Connection {
         let pd = options.given_pd().unwrap_or(&ends.pd);
         let mut qp_options = options.qp.clone();
         qp_options.connection.port = ends.port;
+        if options.keepalive.is_some() {
+            qp_options.connection.access |= Access::REMOTE_WRITE;
+        }
         // A depth past the limit is the QP's fault to name, so it must not fail the CQ first.
         let limit = pd.device().capabilities().max_queue_depth;
         let create = |capacity: u32| pd.device().create_cq(capacity);
@@ -96,9 +101,12 @@ impl Connection {
             create(qp_options.send_cq_capacity().min(limit))
         })?;
         let (receive_cq, receives) = OwnCq::unless(given_receive_cq, || create(receive_room))?;
-        let qp = pd.create_qp(&qp_options, &sends, &receives)?;
+        let mut qp = pd.create_qp(&qp_options, &sends, &receives)?;
         let link = Link::new(id, ends, side, &qp, options)?;
         Ok(Self {
+            keepalive: options
+                .keepalive
+                .map(|period| Keepalive::new(qp.sender(), period)),
             link,
             qp,
             send_cq,
@@ -275,7 +283,11 @@ impl Connection {
             // The peer may not know. If it cannot be told, the connection is closed all the same.
             let _ = self.link.disconnect();
         }
-        self.with_link(check)
+        self.with_link(check)?;
+        if let (Some(keepalive), State::Established) = (&mut self.keepalive, self.link.state()) {
+            keepalive.probe_if_due(self.qp.sender());
+        }
+        Ok(())
     }
 
     pub(super) fn with_link<T>(&mut self, action: impl FnOnce(&mut Link) -> T) -> T {
@@ -340,7 +352,11 @@ impl Waitable for Connection {
 
     fn sources(&self) -> Sources<'_> {
         let cqs = self.send_cq.0.iter().chain(&self.receive_cq.0);
-        (self.link.sources()).watching(cqs.filter_map(CompletionQueue::watch))
+        let sources = (self.link.sources()).watching(cqs.filter_map(CompletionQueue::watch));
+        match (&self.keepalive, self.link.state()) {
+            (Some(keepalive), State::Established) => sources.or_at(&keepalive.due),
+            _ => sources,
+        }
     }
 }
 

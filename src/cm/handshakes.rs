@@ -95,6 +95,20 @@ impl Handshakes {
         }
     }
 
+    /// If `error` is a shortage, gives up on the oldest to relieve it. It says whether it did.
+    pub(super) fn make_room_after(&mut self, error: &Error) -> bool {
+        let is_shortage = matches!(error, Error::OverLimit { .. } | Error::Memlock { .. })
+            || matches!(
+                error.errno(),
+                Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)
+            );
+        let can_help = is_shortage && !self.running.is_empty();
+        if can_help {
+            self.give_up_on_oldest();
+        }
+        can_help
+    }
+
     /// The next connection whose peer has confirmed. Those that failed or ran out of time are dropped.
     pub(super) fn next_established(&mut self) -> Result<Option<Connection>> {
         let mut ready = [EpollEvent::empty()];

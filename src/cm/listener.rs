@@ -167,6 +167,27 @@ impl Listener {
         crate::verbs::waiting::suspend(self, FOREVER).await
     }
 
+    /// Starts a handshake. Silent peers give way to it, so that they cannot use up the card or the process.
+    fn answer(&mut self, request: &Request) -> Result<()> {
+        let options = &self.options;
+        self.handshakes.trim(options.backlog.max(2) as usize - 1);
+        loop {
+            let side = Side::Accepting(request.terms.clone());
+            match Connection::prepare(Arc::clone(&request.id), request.ends.clone(), side, options)
+            {
+                Ok(prepared) => {
+                    return (self.handshakes).start(
+                        prepared,
+                        request.id.timebase(),
+                        options.timeout,
+                    );
+                }
+                Err(error) if self.handshakes.make_room_after(&error) => {}
+                Err(error) => return failure::pass_over_if_the_peers(error),
+            }
+        }
+    }
+
     /// Waits for a request, for the caller to look at before it accepts or rejects.
     pub fn request(&mut self) -> Result<Request> {
         block(&mut self.port, FOREVER)
@@ -205,17 +226,11 @@ impl Waitable for Listener {
             if self.is_holding_back {
                 return Ok(None);
             }
-            let Some(request) = self.port.attempt()? else {
-                return Ok(None);
-            };
-            // So that silent peers cannot use up the card.
-            (self.handshakes).trim(self.options.backlog.max(2) as usize - 1);
-            let timebase = self.port.id.timebase();
-            match request.prepare(&self.options) {
-                Ok(prepared) => self
-                    .handshakes
-                    .start(prepared, timebase, self.options.timeout)?,
-                Err(error) => failure::pass_over_if_the_peers(error)?,
+            match self.port.attempt() {
+                Ok(Some(request)) => self.answer(&request)?,
+                Ok(None) => return Ok(None),
+                Err(error) if self.handshakes.make_room_after(&error) => {}
+                Err(error) => return Err(error),
             }
         }
     }

@@ -52,6 +52,7 @@ mod datagram;
 mod devices;
 mod failure;
 mod handshakes;
+mod keepalive;
 mod link;
 mod listener;
 mod mtu;
@@ -72,6 +73,7 @@ pub use datagram::{
     DatagramListener, DatagramRequest, DatagramTarget, Lookup, MAX_ANSWER_DATA, MAX_LOOKUP_DATA,
     QUEUE_KEY, datagram_qp_options, lookup,
 };
+pub use keepalive::KEEPALIVE_ID;
 pub use link::{Event, Link, State};
 pub use listener::{Listener, Request};
 pub use multicast::Membership;

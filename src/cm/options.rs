@@ -37,10 +37,16 @@ pub struct Options {
     pub private_data: Vec<u8>,
     /// The local address to connect from. By default the routing table chooses.
     pub source: Option<SocketAddr>,
-    /// How long a blocking or awaited handshake may take: 30 s.
+    /// How long a blocking or awaited handshake or close may take: 30 s.
     pub timeout: Duration,
-    /// How many requests may wait for a listener: 1,024.
+    /// How many requests may wait for a listener, and how many handshakes it overlaps: 1,024.
     pub backlog: u32,
+    /// How often a [`Connection`](super::Connection)'s waits and health checks test that the peer is
+    /// still there, as TCP's keep-alive does: never by default.
+    ///
+    /// The test is a write of no bytes, so the peer's QP must allow writes, or the connection fails.
+    /// librdmacm's do, and so does one with this option, though only to regions that allow them.
+    pub keepalive: Option<Duration>,
 }
 
 impl Default for Options {
@@ -54,6 +60,7 @@ impl Default for Options {
             source: None,
             timeout: Duration::from_secs(30),
             backlog: 1024,
+            keepalive: None,
         }
     }
 }
@@ -68,7 +75,7 @@ impl Options {
         }
     }
 
-    setters!(qp: QpOptions, timeout: Duration, backlog: u32);
+    setters!(qp: QpOptions, timeout: Duration, backlog: u32, keepalive: Option<Duration>);
 
     /// Sets [`send_cq`](field@Self::send_cq).
     #[must_use]

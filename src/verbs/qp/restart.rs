@@ -30,6 +30,15 @@ impl QueuePair {
 }
 
 impl Sender {
+    /// Whether a poll has passed every request, the quiet ones included.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.ring.occupied() == 0
+    }
+
+    pub(crate) fn has_staged(&self) -> bool {
+        self.ring.has_staged()
+    }
+
     /// As [`QueuePair::drain`]. It drains the receiving half too.
     pub fn drain(&mut self) -> Result<()> {
         // A flush before the error state lets what has succeeded unsignalled be reported so. It would

@@ -43,7 +43,8 @@ impl Sessions<'_> {
         true
     }
 
-    pub fn end(mut self) {
+    /// Says whether something was rightly leaked.
+    pub fn end(mut self) -> bool {
         self.trace(format_args!("the faults end"));
         self.fabric.cancel_failures();
         for host in &self.hosts {
@@ -74,8 +75,11 @@ impl Sessions<'_> {
             (host.pool, host.spare) = (None, Vec::new());
         }
         assert_eq!(self.fabric.violations(), []);
-        assert_eq!(self.fabric.live_objects(), LiveObjects::default());
         assert_eq!(self.fabric.unknown_destroys(), 0);
+        let live = self.fabric.live_objects();
+        let leaked = live != LiveObjects::default();
+        assert!(!leaked || self.mishaps.unstopped, "{live:?}");
+        leaked
     }
 
     fn holds_any(&self) -> bool {

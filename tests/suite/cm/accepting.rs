@@ -116,3 +116,25 @@ fn a_client_that_comes_back_with_the_same_qp_number_gets_in() -> Outcome {
         Ok(())
     })
 }
+
+#[test]
+fn a_silent_client_gives_up_the_last_room_in_a_shared_cq() -> Outcome {
+    on_any_net(|net| {
+        let cq = net
+            .server
+            .device
+            .create_cq(QpOptions::default().send_cq_capacity())?;
+        let options = net.server_options().send_cq(&cq).timeout(10 * PATIENCE);
+        let mut listener = Listener::bind_with((net.server_ip, 0), &options)?;
+        let address = listener.local_addr();
+        let _silent = (0..4)
+            .map(|_| net.knock(address))
+            .collect::<Result<Vec<_>>>()?;
+        let (server, client) = both(
+            || listener.accept_timeout(PATIENCE),
+            || cm::connect_with(address, &net.client_options()),
+        );
+        assert_eq!(server?.peer_addr(), client?.local_addr());
+        Ok(())
+    })
+}

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use mlx5_direct::cm::State;
-use mlx5_direct::{Cause, Error, Request};
+use mlx5_direct::{Cause, Error, Inline, Request};
 
 use super::asynchronous::{once, run};
 use super::*;
@@ -114,5 +114,27 @@ fn a_close_cannot_vouch_for_sends_on_the_callers_cq() -> Outcome {
         server.receiver().recv(1, buffer)?;
         cq.wait_timeout(PATIENCE)?.status()?;
         Ok(client.close()?)
+    })
+}
+
+#[test]
+fn a_close_waits_for_quiet_sends_and_never_sends_a_staged_one() -> Outcome {
+    on_any_net(|net| {
+        let (mut server, mut client) = net.pair()?;
+        (client.sender()).post(Request::send(1, Inline(b"quiet")).quiet())?;
+        run(async { Ok(once(client.close_async()).await) })?.transpose()?;
+        assert_eq!(client.state(), State::Established);
+        let mut pool = server.pd().create_pool(2, 64)?;
+        for id in 0..2 {
+            server.receiver().recv(id, filled(&mut pool, b""))?;
+        }
+        assert_eq!(succeeded(&mut server)?.data(), b"quiet");
+
+        (client.sender()).stage(Request::send(2, Inline(b"an order")))?;
+        let error = client.close().unwrap_err().to_string();
+        assert!(error.contains("staged"), "{error}");
+        client.disconnect()?;
+        assert!(!server.wait_timeout(PATIENCE)?.is_ok());
+        Ok(())
     })
 }

@@ -3,12 +3,12 @@
 use std::fs;
 use std::time::Duration;
 
-use mlx5_direct::sim::{CqNumber, Fault};
-use mlx5_direct::{Cause, CompletionQueue, Error, QpOptions};
+use mlx5_direct::sim::{CqNumber, Fabric, Fault, Profile};
+use mlx5_direct::{Cause, CompletionQueue, Error, Inline, QpOptions, Request};
 
 use super::asynchronous::{once, run};
 use super::*;
-use crate::harness::{filled, on_embedded_card, until};
+use crate::harness::{filled, on_embedded_card, on_fabric, until};
 
 /// A server's end with one receive posted on the caller's CQ, and its client.
 fn pair_on(net: &Net<'_>, cq: &CompletionQueue) -> Result<(Connection, Connection)> {
@@ -150,6 +150,47 @@ fn an_idle_wait_sleeps_once() -> Outcome {
             assert!(matches!(idle, Err(Error::TimedOut { .. })));
             (sleeps().unwrap() - before <= 1).then_some(())
         });
+        Ok(())
+    })
+}
+
+#[test]
+fn a_keepalive_is_unseen_by_a_live_peer_and_finds_one_that_lost_power() -> Outcome {
+    on_fabric(Fabric::stepped(1), Profile::roce(), |rig| {
+        let (net, period) = (Net::ipv4(rig)?, Duration::from_secs(1));
+        let options = net.server_options().keepalive(Some(period));
+        let mut listener = net.listen()?;
+        let route = cm::Route::resolve(listener.local_addr(), &net.client_options())?;
+        let mut client = route.prepare(&net.client_options().keepalive(Some(period)))?;
+        client.start()?;
+        let mut server = listener.request()?.prepare(&options)?;
+        server.start()?;
+        client.establish()?;
+        for end in [&mut server, &mut client] {
+            let buffer = filled(&mut end.pd().create_pool(1, 64)?, b"");
+            end.receiver().recv(7, buffer)?;
+        }
+        // More periods than the send queue has places.
+        assert!(matches!(
+            server.wait_timeout(300 * period),
+            Err(Error::TimedOut { .. })
+        ));
+        (client.sender()).stage(Request::send(1, Inline(b"not to be sent")))?;
+        assert!(matches!(
+            client.wait_timeout(3 * period),
+            Err(Error::TimedOut { .. })
+        ));
+        assert!(server.poll().is_none());
+
+        rig.b.card().inject(Fault::PowerLoss)?;
+        let probe = server.wait_timeout(PATIENCE)?.status().unwrap_err();
+        assert_eq!(
+            (probe.id, probe.cause),
+            (cm::KEEPALIVE_ID, Cause::RetriesExhausted)
+        );
+        assert_flushed(&server.wait_timeout(PATIENCE)?);
+        let ended = server.wait_timeout(PATIENCE);
+        assert!(matches!(ended, Err(Error::Disconnected { .. })));
         Ok(())
     })
 }

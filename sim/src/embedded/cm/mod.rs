@@ -323,8 +323,12 @@ impl ConnectionManager {
 
     fn enqueue(&mut self, owner: u32, uid: u64, subject: u32, mut event: Event) {
         (event.owner, event.response.uid, event.response.id) = (owner, uid, subject);
-        self.channel(self.ids[owner].file)
-            .edit(|events| events.push_back(event));
+        let channel = self.channel(self.ids[owner].file);
+        // The kernel wakes pollers for every event, which matters to those that go by edges.
+        if channel.readable && channel.descriptor.push(&[1]) {
+            channel.descriptor.pop();
+        }
+        channel.edit(|events| events.push_back(event));
     }
 
     fn take_event(&mut self, file: FileId) {
