@@ -10,6 +10,7 @@ mod frames;
 pub mod program;
 mod receives;
 mod sends;
+mod tags;
 mod traffic;
 
 use anyhow::Result;
@@ -23,6 +24,7 @@ const FILES: &[&[Loop]] = &[
     sends::ROWS,
     receives::ROWS,
     frames::ROWS,
+    tags::ROWS,
     cliffs::ROWS,
 ];
 
