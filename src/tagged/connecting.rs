@@ -35,12 +35,12 @@ impl TagEndpoint {
         let id = engine.peers.insert(|id| {
             let shared = QpOptions::default()
                 .srq(&self.inbox.srq)
+                .context(id.context())
                 .connection(options.connection.clone())
                 .access(options.connection.access | Access::REMOTE_READ);
             let receiving = domain.create_qp(&shared.clone().send_depth(0), cq, cq)?;
             let sending = shared
                 .send_depth(options.send_depth)
-                .send_segments(2)
                 .max_inline(MAX_INLINE as u32);
             let (sending, _) = domain.create_qp(&sending, cq, cq)?.split();
             Ok(Peer {

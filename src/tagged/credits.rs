@@ -120,6 +120,7 @@ impl Account {
         self.credits <= self.low_water
     }
 
+    #[inline(always)]
     pub(super) fn is_spent(&self) -> bool {
         self.credits == 0
     }
@@ -129,10 +130,11 @@ impl Account {
         self.credits = 0;
     }
 
+    /// Uses up a credit, of which there is one, and says whether they are low now.
     #[inline(always)]
-    pub(super) fn count_arrival(&mut self) -> Result<(), PeerFault> {
-        self.credits = self.credits.checked_sub(1).ok_or(PeerFault::Credits)?;
-        Ok(())
+    pub(super) fn count_arrival(&mut self) -> bool {
+        self.credits -= 1;
+        self.is_low()
     }
 
     #[inline]

@@ -7,7 +7,7 @@
 //! 4. Its end is reported, after the receives that its messages took.
 
 use super::engine::Engine;
-use super::event::{PeerFault, TagError};
+use super::event::{Failed, PeerFault, TagError};
 use super::keyed::Pattern;
 use super::lists::Slot;
 use super::operation::Stage;
@@ -17,14 +17,16 @@ use crate::types::{Error, QpAttributes, QpState, Refusal};
 impl Engine {
     /// Ends the connection, unless it has ended already, and gives the first reason.
     #[cold]
-    pub(super) fn fail_peer(&mut self, slot: Slot, fault: PeerFault) -> TagError {
+    pub(super) fn fail_peer(&mut self, slot: Slot, fault: PeerFault) -> Failed {
         let peer = &mut self.peers[slot];
-        if let Some(first) = peer.fault() {
-            return TagError::PeerFailed(first);
+        if let Some(first) = peer.error() {
+            return first;
         }
+        let error = Failed::new(TagError::PeerFailed(fault));
         peer.unserved = true;
         peer.state = State::Ended(Ending {
             fault,
+            error: error.clone(),
             silence: Silence::Running,
             reported: false,
             removed: false,
@@ -32,7 +34,7 @@ impl Engine {
         self.stop(slot, false);
         self.review(slot);
         self.wind_down(slot);
-        TagError::PeerFailed(fault)
+        error
     }
 
     /// Stops the queue pairs of a peer that has ended, unless a failure of the card has.
@@ -73,14 +75,13 @@ impl Engine {
     /// Ends those of a failed peer's operations that the card has no part in any more.
     #[cold]
     pub(super) fn wind_down(&mut self, slot: Slot) {
-        let Some(fault) = self.peers[slot].fault() else {
+        let Some(error) = self.peers[slot].error() else {
             return;
         };
-        let error = TagError::PeerFailed(fault);
         while let Some(receive) = (self.operations.work).pop(&mut self.peers[slot].replies) {
             self.peers[slot].undelivered = true;
             match self.operations.slab[receive].stage {
-                Stage::Fetching(_) => self.fail_receive(receive, error),
+                Stage::Fetching(_) => self.fail_receive(receive, error.clone()),
                 // Only its FIN is missing.
                 _ => self.end_receive(receive),
             }
@@ -99,14 +100,14 @@ impl Engine {
         }
         peer.undelivered |= peer.awaits_answer();
         while let Some(send) = peer.offered.first() {
-            (self.operations).end_offer(&mut peer.offered, send, Err(error));
+            (self.operations).end_offer(&mut peer.offered, send, Some(error.clone()));
         }
-        while let Some(send) = (self.operations.order).pop(&mut self.peers[slot].queued) {
-            self.fail_send(send, error);
+        while let Some(send) = (self.operations.slab).pop(&mut self.peers[slot].queued) {
+            self.operations.fail_send(send, error.clone());
         }
         if !self.peers[slot].expected.is_empty() {
             while let Some(receive) = self.peers[slot].expected.first() {
-                self.fail_receive(receive, error);
+                self.fail_receive(receive, error.clone());
             }
             // They may have kept later receives off the list.
             self.tend_list();

@@ -5,14 +5,18 @@ use std::fmt;
 use super::engine::Engine;
 use super::event::Event;
 use super::health::Rounds;
-use super::inbox::Inbox;
+use super::inbox::{Inbox, Spare};
 use super::offload::Offload;
 use super::options::{TagMode, TagOptions};
 use crate::mlx5::completion::Completion;
+use crate::types::refusal::unlikely;
 use crate::types::{Op, Result};
 use crate::verbs::ProtectionDomain;
 use crate::verbs::cq::CompletionQueue;
 use crate::verbs::srq::{Srq, SrqOptions, TagSrq, TagSrqOptions};
+
+/// The most completions that are dealt with before the first of their events is given.
+const BATCH: u32 = 16;
 
 /// Where an endpoint's receives and messages are, and who has matched them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -163,7 +167,7 @@ impl TagEndpoint {
             let stopped = self.engine.stopping.len();
             // A CQE may end several requests, but no more requests are outstanding than the CQ holds.
             for _ in 0..2 * self.cq.capacity() {
-                if !self.take_some_completions() {
+                if !self.take_completions() {
                     break;
                 }
             }
@@ -174,35 +178,45 @@ impl TagEndpoint {
         }
     }
 
-    #[inline(never)]
-    fn take_some_completions(&mut self) -> bool {
-        self.take_completions()
-    }
-
     /// Deals with the next few completions, and says whether there were any.
-    #[inline(always)]
+    #[inline(never)]
     fn take_completions(&mut self) -> bool {
-        let Some(completion) = self.cq.poll() else {
-            return false;
+        let (engine, Inbox { srq, spare, .. }) = (&mut self.engine, &mut self.inbox);
+        // Each message may lower the limit by one.
+        let taken = if engine.inbox_limit() >= Inbox::MAX_DEPTH + BATCH {
+            self.cq.poll_in_place(
+                srq,
+                BATCH as usize,
+                #[inline(always)]
+                |shown| {
+                    if is_message(&shown) {
+                        engine.on_arrival(&shown);
+                        if let Ok(salvaged) = shown.into_completion() {
+                            spare.take_back(unlikely(salvaged));
+                        }
+                        return;
+                    }
+                    match shown.into_completion() {
+                        Ok(done) if done.is_ok() && is_request(&done) => {
+                            engine.on_request_done(done)
+                        }
+                        Ok(other) => handle(engine, spare, other),
+                        Err(reposted) => {
+                            engine.on_bad_arrival(reposted.queue_pair(), reposted.status())
+                        }
+                    }
+                },
+            )
+        } else {
+            (self.cq.poll()).map_or(0, |completion| {
+                handle(engine, spare, completion);
+                1
+            })
         };
-        self.handle(completion);
-        true
-    }
-
-    #[inline(always)]
-    fn handle(&mut self, completion: Completion) {
-        match completion.op() {
-            Op::Send | Op::Read | Op::Nop => return self.engine.on_request_done(completion),
-            Op::Receive | Op::Unexpected | Op::WriteReceived => {
-                self.engine.on_arrival(&completion);
-                self.inbox.take_back(completion);
-            }
-            Op::TagMatched | Op::TagReceive | Op::TagRendezvous => {
-                self.engine.on_listed(completion);
-            }
-            _ => self.engine.on_list_operation(&completion),
+        if taken != 0 {
+            self.tend();
         }
-        self.tend();
+        taken != 0
     }
 
     /// Edits the card's list and posts spare buffers, after anything that may call for either.
@@ -217,6 +231,35 @@ impl TagEndpoint {
         if self.inbox.has_spare() && self.engine.failure.is_none() {
             self.inbox.refill(self.engine.inbox_limit());
         }
+    }
+}
+
+/// Whether a message has arrived in one of the endpoint's own buffers.
+#[inline(always)]
+fn is_message(completion: &Completion) -> bool {
+    matches!(completion.op(), Op::Receive | Op::Unexpected) && completion.is_ok()
+}
+
+#[inline(always)]
+fn is_request(completion: &Completion) -> bool {
+    matches!(completion.op(), Op::Send | Op::Read | Op::Nop)
+}
+
+/// Deals with any completion that has its memory with it.
+#[inline(never)]
+fn handle(engine: &mut Engine, spare: &mut Spare, completion: Completion) {
+    match completion.op() {
+        Op::TagMatched | Op::TagReceive | Op::TagRendezvous => engine.on_listed(completion),
+        Op::Receive | Op::Unexpected | Op::WriteReceived => {
+            match is_message(&completion) {
+                true => engine.on_arrival(&completion),
+                false => engine.on_bad_arrival(completion.queue_pair(), completion.status()),
+            }
+            spare.take_back(completion);
+        }
+        _ if is_request(&completion) && completion.is_ok() => engine.on_request_done(completion),
+        _ if is_request(&completion) => engine.on_request_failed(completion),
+        _ => engine.on_list_operation(&completion),
     }
 }
 

@@ -4,14 +4,14 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::credits::Budget;
-use super::event::{Event, PeerFault, TagError};
+use super::event::{Event, Failed, PeerFault, TagError};
 use super::lists::{Links, List, Slot, Table, reserved};
 use super::offload::Offload;
 use super::operation::{Operations, Stage};
 use super::options::TagOptions;
-use super::peer::Peers;
+use super::peer::{PeerId, Peers};
 use super::posted::Receives;
-use super::sending::{Gathering, InjectedCopy};
+use super::sending::InjectedCopy;
 use super::waiting::Waiting;
 use crate::mlx5::completion::Completion;
 use crate::types::{Cause, Error, Failure, Op, Result};
@@ -27,7 +27,6 @@ pub(super) struct Engine {
     pub(super) receives: Receives,
     pub(super) waiting: Waiting,
     pub(super) budget: Budget,
-    pub(super) gathering: Gathering,
     /// The bytes of queued injections, by operation.
     pub(super) copies: Table<InjectedCopy>,
     /// The peers that wait for credits until the reserve grows, longest first.
@@ -43,6 +42,8 @@ pub(super) struct Engine {
     pub(super) card_matches: u64,
     pub(super) software_matches: u64,
     pub(super) failure: Option<Error>,
+    /// Made beforehand, so that a cancel does not allocate.
+    pub(super) cancelled: Failed,
     pub(super) domain: ProtectionDomain,
     pub(super) options: TagOptions,
 }
@@ -65,7 +66,6 @@ impl Engine {
             receives: Receives::new(slots, options.receives as usize, list_size as usize)?,
             waiting: Waiting::new(options.waiting_blocks() as usize)?,
             budget: Budget::new(options),
-            gathering: Gathering::new(domain, options)?,
             copies: Table::new(slots)?,
             starved: List::default(),
             starved_links: Links::new(peers)?,
@@ -76,6 +76,7 @@ impl Engine {
             card_matches: 0,
             software_matches: 0,
             failure: None,
+            cancelled: TagError::Cancelled.into(),
             domain: domain.clone(),
             options: options.clone(),
         })
@@ -85,35 +86,22 @@ impl Engine {
     #[inline(always)]
     pub(super) fn next_event(&mut self) -> Option<Event> {
         let operations = &mut self.operations;
-        let slot = operations.order.pop(&mut operations.done)?;
-        Some(match operations.slab[slot].stage {
+        let operation = operations.slab.free_first(&mut operations.done)?;
+        Some(match operation.stage {
             Stage::Received => {
                 operations.receives -= 1;
-                Event::Received(operations.take_completion(slot))
+                Event::Received(operation.take_completion())
             }
             Stage::Sending => {
                 operations.sends -= 1;
-                Event::Sent(operations.take_completion(slot))
+                Event::Sent(operation.take_completion())
             }
-            _ => self.take_notice(slot),
+            // A call that made the event would keep every event in memory.
+            _ => match take_notice(&mut self.peers, &operation.stage) {
+                (peer, None) => Event::PeerHeldBack(peer),
+                (peer, Some(&fault)) => Event::PeerFailed(peer, fault),
+            },
         })
-    }
-
-    #[cold]
-    fn take_notice(&mut self, slot: Slot) -> Event {
-        self.operations.slab.free(slot);
-        match self.operations.slab[slot].stage {
-            Stage::HeldBack(id) => {
-                self.peers[id.slot()].hold_notice = None;
-                Event::PeerHeldBack(id)
-            }
-            Stage::PeerEnded(id) => {
-                let peer = &mut self.peers[id.slot()];
-                peer.end_notice = None;
-                Event::PeerFailed(id, peer.fault().expect("a peer that has ended"))
-            }
-            _ => unreachable!("only what is over is reported"),
-        }
     }
 
     /// The card has done a list operation, or written a CQE that fits nothing.
@@ -161,13 +149,30 @@ impl Engine {
                 self.fail_peer(slot, PeerFault::Stopped);
             }
         }
-        for slot in self.operations.slab.values.slots() {
+        for slot in self.operations.slab.slots() {
             if let Stage::Pending | Stage::Cancelling | Stage::Claimed(_) | Stage::Filling =
                 self.operations.slab[slot].stage
             {
-                self.fail_receive(slot, TagError::Stopped);
+                self.fail_receive(slot, TagError::Stopped.into());
             }
         }
         self.wind_down_peers(false);
+    }
+}
+
+/// The peer that a notice is about, with its fault if that is the news.
+#[cold]
+fn take_notice<'a>(peers: &'a mut Peers, notice: &Stage) -> (PeerId, Option<&'a PeerFault>) {
+    match *notice {
+        Stage::HeldBack(id) => {
+            peers[id.slot()].hold_notice = None;
+            (id, None)
+        }
+        Stage::PeerEnded(id) => {
+            let peer = &mut peers[id.slot()];
+            peer.end_notice = None;
+            (id, peer.fault())
+        }
+        _ => unreachable!("only what is over is reported"),
     }
 }

@@ -1,10 +1,12 @@
 //! What an endpoint reports.
 
 use std::fmt;
+use std::sync::Arc;
 
 use super::memory::Window;
 use super::peer::PeerId;
 use crate::mlx5::tm::BadTagHeader;
+use crate::types::refusal::unlikely;
 use crate::types::{Failure, Refusal};
 use crate::verbs::memory::{Buffer, Held};
 
@@ -52,14 +54,21 @@ pub struct Envelope {
     pub len: usize,
 }
 
+/// A failure, which several operations may share. It keeps a completion small.
+pub(super) type Failed = Arc<TagError>;
+
 /// The result of one send or receive, with its memory. Dropping it returns a buffer to its pool.
-#[derive(Debug)]
 #[must_use = "a completion may report a failure"]
 pub struct TagCompletion {
-    pub(super) id: u64,
-    pub(super) status: Result<(), TagError>,
-    pub(super) envelope: Option<Envelope>,
     pub(super) window: Window,
+    pub(super) id: u64,
+    /// With `tag` and `len`, the envelope.
+    pub(super) peer: Option<PeerId>,
+    pub(super) tag: u64,
+    /// Any failure but a truncation, which shows as a `len` beyond the window's.
+    pub(super) error: Option<Failed>,
+    pub(super) len: u32,
+    pub(super) is_receive: bool,
 }
 
 impl TagCompletion {
@@ -72,27 +81,39 @@ impl TagCompletion {
     /// Success, or what went wrong.
     #[inline]
     pub fn status(&self) -> Result<(), TagError> {
-        self.status
+        let (needed, capacity) = (self.len as usize, self.window.len() as usize);
+        match &self.error {
+            Some(error) => Err(**unlikely(error)),
+            None if needed > capacity => Err(unlikely(TagError::Truncated { needed, capacity })),
+            None => Ok(()),
+        }
     }
 
     /// The message's peer, tag and length. Only a receive that took no message has none.
     #[inline]
     pub fn envelope(&self) -> Option<Envelope> {
-        self.envelope
+        Some(Envelope {
+            peer: self.peer?,
+            tag: self.tag,
+            len: self.len as usize,
+        })
     }
 
     /// The message, if the operation succeeded and its memory is a buffer. Otherwise it is empty.
     #[inline]
     pub fn data(&self) -> &[u8] {
-        let envelope = self.envelope.filter(|_| self.status.is_ok());
-        (envelope.and_then(|envelope| self.window.bytes(envelope.len))).unwrap_or_default()
+        match self.error {
+            None => self.window.bytes(self.len).unwrap_or_default(),
+            Some(_) => &[],
+        }
     }
 
     /// The operation's memory, whether it succeeded or failed. It is missing only after
     /// [`TagError::Stopped`], if the card would not let go of it.
     #[inline]
     pub fn into_memory(self) -> Option<Held> {
-        self.window.memory
+        let filled = if self.status().is_ok() { self.len } else { 0 };
+        (self.window).into_held((self.is_receive && self.peer.is_some()).then_some(filled))
     }
 
     /// The operation's [`Buffer`], if it held one. After a receive it ends where the message does.
@@ -102,6 +123,17 @@ impl TagCompletion {
             Held::Buffer(buffer) => Some(buffer),
             _ => None,
         }
+    }
+}
+
+impl fmt::Debug for TagCompletion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TagCompletion")
+            .field("id", &self.id)
+            .field("status", &self.status())
+            .field("envelope", &self.envelope())
+            .field("memory", &self.window)
+            .finish()
     }
 }
 

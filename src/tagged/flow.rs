@@ -42,14 +42,15 @@ impl Engine {
         Ok(self.waiting.store.keep(envelope, contents))
     }
 
-    /// Frees a stored message, after copying an eager one to the target that `receive` offers.
-    #[inline(always)]
+    /// Frees a stored message. An eager one first goes to `receive`, if there is one.
     pub(super) fn release(&mut self, message: Slot, receive: Option<Slot>) {
-        let store = &mut self.waiting.store;
-        let envelope = store.envelope(message);
-        let target = receive.and_then(|slot| self.operations.slab[slot].accept(envelope));
-        let blocks = store.release(message, target);
-        let peer = envelope.peer.slot();
+        let receive = receive.map(|slot| &mut self.operations.slab[slot]);
+        let (peer, blocks) = self.waiting.store.release(message, receive);
+        self.refund(peer.slot(), blocks);
+    }
+
+    #[inline(always)]
+    pub(super) fn refund(&mut self, peer: Slot, blocks: u64) {
         let account = &mut self.peers[peer].account;
         let repaid = account.refund(blocks, &mut self.budget);
         if account.is_low() || !account.keeps_credits() {

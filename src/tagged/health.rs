@@ -188,7 +188,7 @@ impl TagEndpoint {
         verdict?;
         match &self.engine.failure {
             // Until then, requests that are being flushed still have events to come.
-            Some(error) if self.engine.operations.slab.len() == 0 => Err(error.clone()),
+            Some(error) if self.engine.operations.is_empty() => Err(error.clone()),
             _ => Ok(None),
         }
     }

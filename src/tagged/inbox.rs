@@ -8,17 +8,28 @@ use crate::verbs::ProtectionDomain;
 use crate::verbs::memory::{Buffer, Pool};
 use crate::verbs::srq::Srq;
 
+/// The buffers that are not posted.
+pub(super) struct Spare(Vec<Buffer>);
+
+impl Spare {
+    /// Keeps the buffer of a message that has been dealt with, unless the queue has stopped.
+    pub(super) fn take_back(&mut self, completion: Completion) {
+        if !(completion.status()).is_err_and(|failure| failure.cause == Cause::Stopped) {
+            self.0.extend(completion.into_buffer());
+        }
+    }
+}
+
 pub(super) struct Inbox {
     pub(super) srq: Srq,
-    /// Those that are not posted.
-    spare: Vec<Buffer>,
+    pub(super) spare: Spare,
     depth: u32,
     _pool: Pool,
 }
 
 impl Inbox {
     /// With more posted, the card's count of unexpected messages could lap software's.
-    const MAX_DEPTH: u32 = 8192;
+    pub(super) const MAX_DEPTH: u32 = 8192;
 
     pub(super) fn depth(domain: &ProtectionDomain, options: &TagOptions) -> u32 {
         let most = Self::MAX_DEPTH.min(domain.device().capabilities().max_srq_depth);
@@ -32,7 +43,7 @@ impl Inbox {
         spare.extend(std::iter::from_fn(|| pool.take()));
         let mut inbox = Self {
             srq,
-            spare,
+            spare: Spare(spare),
             depth,
             _pool: pool,
         };
@@ -42,24 +53,17 @@ impl Inbox {
 
     #[inline(always)]
     pub(super) fn has_spare(&self) -> bool {
-        !self.spare.is_empty()
-    }
-
-    /// Keeps the buffer of a message that has been dealt with, unless the queue has stopped.
-    pub(super) fn take_back(&mut self, completion: Completion) {
-        if !(completion.status()).is_err_and(|failure| failure.cause == Cause::Stopped) {
-            self.spare.extend(completion.into_buffer());
-        }
+        !self.spare.0.is_empty()
     }
 
     /// Posts spare buffers until `limit` are posted.
     #[inline(never)]
     pub(super) fn refill(&mut self, limit: u32) {
-        while self.spare.len() > self.depth.saturating_sub(limit) as usize
-            && let Some(buffer) = self.spare.pop()
+        while self.spare.0.len() > self.depth.saturating_sub(limit) as usize
+            && let Some(buffer) = self.spare.0.pop()
         {
             if let Err(refused) = self.srq.recv(Slot::NO_ID, buffer) {
-                return self.spare.push(refused.buffer);
+                return self.spare.0.push(refused.buffer);
             }
         }
     }

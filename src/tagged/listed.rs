@@ -33,12 +33,50 @@ impl Engine {
     }
 
     /// The card has news of a receive on its list.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn on_listed(&mut self, completion: Completion) {
+        if let Some(completion) = self.end_whole_match(completion) {
+            self.on_listed_step(completion);
+        }
+    }
+
+    /// Ends a receive that the card has matched and filled in one step, if nothing else bears on it.
+    /// Otherwise it gives the completion back.
+    #[inline(always)]
+    fn end_whole_match(&mut self, completion: Completion) -> Option<Completion> {
+        let operations = &mut self.operations;
+        if completion.op() == Op::TagReceive
+            && completion.is_ok()
+            && let (Some(tag), Some(slot)) = (completion.tag(), Slot::from_id(completion.id()))
+            && let (Some(peer), Some(offload)) = (self.peers.of(&completion), &mut self.offload)
+            && (peer.matched.is_empty() && !peer.account.is_spent())
+            && completion.byte_len() <= peer.eager_limit as usize
+            && let Some(receive) = operations.slab.get_mut(slot)
+            && (matches!(receive.stage, Stage::Pending) && receive.posted.pattern.takes_tag(tag))
+            && receive.entry.take().is_some()
+        {
+            let (id, len) = (peer.id, completion.byte_len());
+            receive.stage = Stage::Received;
+            receive.set_envelope(Envelope { peer: id, tag, len });
+            receive.completion.window.reclaim(completion);
+            self.receives.withdraw(&mut operations.slab, slot);
+            operations.report(slot);
+            (offload.listed, self.card_matches) = (offload.listed - 1, self.card_matches + 1);
+            peer.contact = Contact::Recent;
+            if peer.account.count_arrival() {
+                self.balance(id.slot());
+            }
+            return None;
+        }
+        Some(completion)
+    }
+
+    #[inline(never)]
+    fn on_listed_step(&mut self, completion: Completion) {
         let operations = &mut self.operations;
         // A stopped endpoint has given up its listed receives.
         let is_listed =
-            |&slot: &Slot| (operations.slab.values.get(slot)).is_some_and(|it| it.entry.is_some());
+            |&slot: &Slot| (operations.slab.get(slot)).is_some_and(|it| it.entry.is_some());
         let slot = Slot::from_id(completion.id()).filter(is_listed);
         let (Some(slot), Some(offload)) = (slot, &mut self.offload) else {
             return;
@@ -54,19 +92,21 @@ impl Engine {
             offload.forget_removal(operations, slot);
         } else {
             offload.unlist(operations, slot);
-            operations.slab[slot].completion.window.memory = completion.into_memory();
+            operations.slab[slot].completion.window.reclaim(completion);
         }
         if let Some(tag) = new_tag
             && let Err(error) = self.on_card_match(slot, tag, sender)
         {
             return self.halt(error);
         }
-        let envelope = self.operations.slab[slot].completion.envelope;
+        let envelope = self.operations.slab[slot].completion.envelope();
         match (failure, envelope) {
             (None, _) if op == Op::TagMatched => {}
             (None, Some(known)) if op == Op::TagRendezvous => self.on_request(slot, known, len),
             (None, Some(known)) => self.on_filled(slot, Envelope { len, ..known }),
-            (None, None) => self.fail_receive(slot, TagError::PeerFailed(PeerFault::Disconnected)),
+            (None, None) => {
+                self.fail_receive(slot, TagError::PeerFailed(PeerFault::Disconnected).into())
+            }
             (Some(failure), _) => {
                 self.on_entry_failed(slot, failure, envelope.map(|it| it.peer).or(sender));
             }
@@ -82,24 +122,26 @@ impl Engine {
     /// `sender` is `None` if the peer has been removed since.
     #[inline(always)]
     fn on_card_match(&mut self, slot: Slot, tag: u64, sender: Option<PeerId>) -> Result<(), Error> {
-        let takes_tag = self.receives.pattern(slot).takes_tag(tag);
-        let receive = &mut self.operations.slab[slot];
-        match receive.stage {
-            Stage::Pending if takes_tag => self.receives.withdraw(slot),
+        let slots = &mut self.operations.slab;
+        let takes_tag = slots[slot].posted.pattern.takes_tag(tag);
+        match slots[slot].stage {
+            Stage::Pending if takes_tag => self.receives.withdraw(slots, slot),
             Stage::Cancelling if takes_tag => {}
             _ => {
                 let why = "the card gave a message to the wrong receive; set `list_size` to zero";
                 return Err(Error::unsupported("offloaded tag matching", why));
             }
         }
-        receive.stage = Stage::Filling;
+        slots[slot].stage = Stage::Filling;
         self.card_matches += 1;
         if let Some(peer) = sender {
             self.assign(slot, Envelope { peer, tag, len: 0 });
             let sender = &mut self.peers[peer.slot()];
             sender.contact = Contact::Recent;
-            if let Err(fault) = sender.account.count_arrival() {
-                self.fail_peer(peer.slot(), fault);
+            if sender.account.is_spent() {
+                self.fail_peer(peer.slot(), PeerFault::Credits);
+            } else {
+                sender.account.count_arrival();
             }
         }
         Ok(())
@@ -137,10 +179,10 @@ impl Engine {
     fn on_entry_failed(&mut self, slot: Slot, failure: Failure, sender: Option<PeerId>) {
         let error = match (failure.cause, self.operations.slab[slot].stage, sender) {
             (Cause::Removed, Stage::Claimed(message), _) => return self.deliver(slot, message),
-            (Cause::Removed, ..) => TagError::Cancelled,
+            (Cause::Removed, ..) => self.cancelled.clone(),
             (.., Some(peer)) => self.fail_peer(peer.slot(), self.fault_of(failure)),
-            (Cause::Stopped, ..) => TagError::Stopped,
-            _ => TagError::PeerFailed(self.fault_of(failure)),
+            (Cause::Stopped, ..) => TagError::Stopped.into(),
+            _ => TagError::PeerFailed(self.fault_of(failure)).into(),
         };
         self.fail_receive(slot, error);
     }

@@ -1,9 +1,9 @@
 //! Containers of fixed capacity. They reserve their memory when they are made, so a refusal is an
 //! error and not an abort, and they touch it only as it is needed.
 
-use std::iter;
 use std::num::NonZeroU32;
-use std::ops::{Index, IndexMut};
+use std::ops::{Deref, DerefMut, Index, IndexMut};
+use std::{iter, mem};
 
 use nix::errno::Errno;
 
@@ -108,30 +108,28 @@ impl<T> IndexMut<Slot> for Table<T> {
     }
 }
 
-/// Hands out the slots of a [`Table`]. A freed slot keeps its last value.
+/// Hands out the slots of a [`Table`]. A freed slot keeps its last value, but for its link.
 pub(super) struct Slab<T> {
-    pub(super) values: Table<T>,
-    /// A stack, so that the slot to be used next is the likeliest to be in the cache.
-    free: Vec<Slot>,
+    values: Table<T>,
+    /// The top of a stack, so that the slot to be used next is the likeliest to be in the cache.
+    free: Option<Slot>,
 }
 
-impl<T: Default> Slab<T> {
+impl<T: Default + Linked> Slab<T> {
     pub(super) fn new(capacity: usize) -> Result<Self> {
         Ok(Self {
             values: Table::new(capacity)?,
-            free: reserved(capacity)?,
+            free: None,
         })
-    }
-
-    /// The slots in use.
-    pub(super) fn len(&self) -> usize {
-        self.values.0.len() - 1 - self.free.len()
     }
 
     /// The caller keeps to the capacity.
     #[inline(always)]
-    pub(super) fn allocate(&mut self) -> Slot {
-        self.free.pop().unwrap_or_else(|| self.grow())
+    pub(super) fn allocate(&mut self) -> (Slot, &mut T) {
+        let slot = self.free.unwrap_or_else(|| self.grow());
+        let value = &mut self.values[slot];
+        self.free = value.link_mut().next;
+        (slot, value)
     }
 
     #[cold]
@@ -140,33 +138,45 @@ impl<T: Default> Slab<T> {
         let values = &self.values.0;
         debug_assert!(values.len() < values.capacity(), "the slab is full");
         let slot = Slot::from_id(values.len() as u64).expect("the options limit every capacity");
-        self.values.grow_to(slot);
+        self.values.entry(slot);
         slot
     }
 
+    /// Frees the first member of `list`, and gives its value for a last look.
     #[inline(always)]
-    pub(super) fn free(&mut self, slot: Slot) {
-        self.free.push(slot);
+    pub(super) fn free_first(&mut self, list: &mut List) -> Option<&mut T> {
+        let slot = list.first?;
+        let value = &mut self.values[slot];
+        list.first = mem::replace(&mut value.link_mut().next, self.free.replace(slot));
+        Some(value)
+    }
+
+    /// `slot` is in no list. It gives the value for a last look.
+    #[inline(always)]
+    pub(super) fn free(&mut self, slot: Slot) -> &mut T {
+        let value = &mut self.values[slot];
+        value.link_mut().next = self.free.replace(slot);
+        value
     }
 }
 
-impl<T> Index<Slot> for Slab<T> {
-    type Output = T;
+impl<T> Deref for Slab<T> {
+    type Target = Table<T>;
 
     #[inline(always)]
-    fn index(&self, slot: Slot) -> &T {
-        &self.values[slot]
+    fn deref(&self) -> &Table<T> {
+        &self.values
     }
 }
 
-impl<T> IndexMut<Slot> for Slab<T> {
+impl<T> DerefMut for Slab<T> {
     #[inline(always)]
-    fn index_mut(&mut self, slot: Slot) -> &mut T {
-        &mut self.values[slot]
+    fn deref_mut(&mut self) -> &mut Table<T> {
+        &mut self.values
     }
 }
 
-/// The ends of a queue whose members are chained through some [`Links`].
+/// The ends of a queue whose members are chained through a [`Table`] of [`Linked`] values.
 #[derive(Default)]
 pub(super) struct List {
     first: Option<Slot>,
@@ -189,41 +199,93 @@ impl List {
     pub(super) fn is_empty(&self) -> bool {
         self.first.is_none()
     }
-}
 
-#[derive(Clone, Copy, Default)]
-struct Link {
-    /// It is stale in a list's first member, so that a pop touches no other.
-    previous: Option<Slot>,
-    next: Option<Slot>,
-}
-
-/// Chains each slot into at most one [`List`] at a time.
-pub(super) struct Links(Table<Link>);
-
-impl Links {
-    pub(super) fn new(slots: usize) -> Result<Self> {
-        Table::new(slots).map(Self)
-    }
-
+    /// The first half of a push, for a caller that has the slot's value at hand.
     #[inline(always)]
-    pub(super) fn push(&mut self, list: &mut List, slot: Slot) {
-        let previous = list.last.replace(slot);
-        *self.0.entry(slot) = Link {
+    pub(super) fn append(&mut self, slot: Slot, value: &mut impl Linked) -> Appended {
+        let previous = self.last.replace(slot);
+        *value.link_mut() = Link {
             previous,
             next: None,
         };
-        match list.first.and(previous) {
-            Some(previous) => self.0[previous].next = Some(slot),
-            None => list.first = Some(slot),
+        if self.first.is_none() {
+            self.first = Some(slot);
+            return Appended(None, slot);
+        }
+        Appended(previous, slot)
+    }
+
+    /// Pops the first member, whose value is at hand.
+    #[inline(always)]
+    pub(super) fn advance(&mut self, first: &impl Linked) {
+        self.first = first.link().next;
+    }
+}
+
+/// The member that has yet to be told of its successor, and that successor.
+#[must_use = "`Table::chain` finishes the push"]
+pub(super) struct Appended(Option<Slot>, Slot);
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Link {
+    /// It is stale in a list's first member, so that a pop touches no other.
+    previous: Option<Slot>,
+    pub(super) next: Option<Slot>,
+}
+
+/// A value that can be in one [`List`] at a time.
+pub(super) trait Linked {
+    fn link(&self) -> Link;
+    fn link_mut(&mut self) -> &mut Link;
+}
+
+/// Implements [`Linked`] for a type with a field `link`.
+macro_rules! linked {
+    ($name:ident) => {
+        impl $crate::tagged::lists::Linked for $name {
+            #[inline(always)]
+            fn link(&self) -> Link {
+                self.link
+            }
+
+            #[inline(always)]
+            fn link_mut(&mut self) -> &mut Link {
+                &mut self.link
+            }
+        }
+    };
+}
+pub(super) use linked;
+
+/// A further link for the slots of some slab.
+#[derive(Default)]
+pub(super) struct ExtraLink {
+    link: Link,
+}
+
+linked!(ExtraLink);
+
+pub(super) type Links = Table<ExtraLink>;
+
+impl<T: Default + Linked> Table<T> {
+    #[inline(always)]
+    pub(super) fn push(&mut self, list: &mut List, slot: Slot) {
+        let appended = list.append(slot, self.entry(slot));
+        self.chain(appended);
+    }
+
+    #[inline(always)]
+    pub(super) fn chain(&mut self, Appended(previous, slot): Appended) {
+        if let Some(previous) = previous {
+            self[previous].link_mut().next = Some(slot);
         }
     }
 
     pub(super) fn push_front(&mut self, list: &mut List, slot: Slot) {
         let next = list.first.replace(slot);
-        self.0.entry(slot).next = next;
+        self.entry(slot).link_mut().next = next;
         match next {
-            Some(next) => self.0[next].previous = Some(slot),
+            Some(next) => self[next].link_mut().previous = Some(slot),
             None => list.last = Some(slot),
         }
     }
@@ -231,14 +293,21 @@ impl Links {
     /// `slot` is a member of `list`.
     #[inline(always)]
     pub(super) fn remove(&mut self, list: &mut List, slot: Slot) {
-        let Link { previous, next } = self.0[slot];
         if list.first == Some(slot) {
-            list.first = next;
-            return;
+            list.first = self.after(slot);
+        } else {
+            self.remove_later(list, slot);
         }
-        self.0[previous.expect("a member of the list")].next = next;
+    }
+
+    #[inline]
+    fn remove_later(&mut self, list: &mut List, slot: Slot) {
+        let Link { previous, next } = self[slot].link();
+        self[previous.expect("a member of the list")]
+            .link_mut()
+            .next = next;
         match next {
-            Some(next) => self.0[next].previous = previous,
+            Some(next) => self[next].link_mut().previous = previous,
             None => list.last = previous,
         }
     }
@@ -252,10 +321,14 @@ impl Links {
 
     #[inline(always)]
     pub(super) fn after(&self, slot: Slot) -> Option<Slot> {
-        self.0[slot].next
+        self[slot].link().next
     }
 
-    pub(super) fn members(&self, list: &List) -> impl Iterator<Item = Slot> + use<'_> {
+    pub(super) fn before(&self, list: &List, slot: Slot) -> Option<Slot> {
+        (self[slot].link().previous).filter(|_| list.first != Some(slot))
+    }
+
+    pub(super) fn members(&self, list: &List) -> impl Iterator<Item = Slot> + use<'_, T> {
         iter::successors(list.first, |&slot| self.after(slot))
     }
 }

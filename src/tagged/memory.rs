@@ -1,10 +1,16 @@
 //! The memory of a send or receive, which passes between the endpoint and the card.
 
-use crate::mlx5::lease::Lease;
-use crate::mlx5::payload::{Memory, Source, Target};
-use crate::mlx5::tm::RendezvousHeader;
-use crate::mlx5::wqe::DataSegment;
-use crate::types::{Access, RemoteSlice};
+#![allow(unsafe_code)]
+
+use std::ptr::{self, NonNull};
+use std::{fmt, mem, slice};
+
+use crate::mlx5::completion::Completion;
+use crate::mlx5::lease::{Lease, OwnerKind};
+use crate::mlx5::payload::{Memory, Payload, PayloadLimits, Source, Target, unless_empty};
+use crate::mlx5::shim;
+use crate::mlx5::wqe::{DataSegment, WqeWriter, inline_capacity, inline_ds};
+use crate::types::{Access, LocalKey, Refusal, RemoteKey};
 use crate::verbs::ProtectionDomain;
 use crate::verbs::memory::{Buffer, Frozen, Held, Part, Region};
 
@@ -14,97 +20,93 @@ pub trait TagSource: Lent {}
 /// What a tagged receive fills: a [`Buffer`], or a [`Part`] of a buffer or of a [`Region`].
 pub trait TagTarget: Lent {}
 
-/// This trait is not nameable outside the crate.
-pub trait Lent {
-    /// The bytes that a send takes.
-    fn source_len(&self) -> usize;
+/// Host memory in one piece. This trait is not nameable outside the crate.
+pub trait Lent: Memory {
+    /// The bytes that a send takes, with the key of [`domain`](Self::domain).
+    fn source(&self) -> DataSegment;
 
     /// The bytes that a receive may fill.
-    fn target_len(&self) -> usize {
-        self.source_len()
+    #[inline]
+    fn target(&self) -> DataSegment {
+        self.source()
     }
 
-    fn is_readable(&self) -> bool;
+    /// The key with which a peer can read it, if there is one.
+    fn read_key(&self) -> Option<RemoteKey>;
 
     fn domain(&self) -> &ProtectionDomain;
+}
 
-    /// The whole memory, and where in it those bytes start.
-    fn into_held(self) -> (Held, usize);
+/// No bytes, at an address that an empty slice may have.
+const EMPTY: DataSegment = DataSegment::new(1, 0, LocalKey::new(0));
+
+#[inline]
+fn only_segment(memory: &impl Memory) -> DataSegment {
+    memory.segments().first().copied().unwrap_or(EMPTY)
+}
+
+/// A part may have been given another domain's key, so this takes that of the `whole`.
+#[inline]
+fn within<M>(part: &Part<M>, whole: DataSegment) -> DataSegment {
+    whole.part(part.address() - whole.address(), part.len() as u32)
 }
 
 impl Lent for Buffer {
     #[inline]
-    fn source_len(&self) -> usize {
-        self.len()
+    fn source(&self) -> DataSegment {
+        let mut segment = self.target();
+        segment.set_len(self.len() as u32);
+        segment
     }
 
     #[inline]
-    fn target_len(&self) -> usize {
-        self.capacity()
+    fn target(&self) -> DataSegment {
+        self.landing()[0]
     }
 
-    #[inline]
-    fn is_readable(&self) -> bool {
-        self.remote().is_some()
+    fn read_key(&self) -> Option<RemoteKey> {
+        Some(self.remote()?.key())
     }
 
     #[inline]
     fn domain(&self) -> &ProtectionDomain {
         Self::domain(self)
-    }
-
-    #[inline]
-    fn into_held(self) -> (Held, usize) {
-        (Held::Buffer(self), 0)
     }
 }
 
 impl Lent for Frozen {
     #[inline]
-    fn source_len(&self) -> usize {
-        self.len()
+    fn source(&self) -> DataSegment {
+        only_segment(self)
     }
 
-    #[inline]
-    fn is_readable(&self) -> bool {
-        self.remote().is_some()
+    fn read_key(&self) -> Option<RemoteKey> {
+        Some(self.remote()?.key())
     }
 
     #[inline]
     fn domain(&self) -> &ProtectionDomain {
         Self::domain(self)
     }
-
-    #[inline]
-    fn into_held(self) -> (Held, usize) {
-        (Held::Frozen(self), 0)
-    }
 }
 
 macro_rules! lent_part {
-    ($kind:ident, $whole:ident => $start:expr, $readable:expr) => {
+    ($kind:ident, $part:ident => $source:expr, $read_key:expr) => {
         impl Lent for Part<$kind> {
             #[inline]
-            fn source_len(&self) -> usize {
-                self.len()
+            fn source(&self) -> DataSegment {
+                let $part = self;
+                $source
             }
 
-            #[inline]
-            fn is_readable(&self) -> bool {
-                let $whole = self.get_ref();
-                $readable
+            fn read_key(&self) -> Option<RemoteKey> {
+                let $part = self;
+                $read_key
             }
 
             #[inline]
             fn domain(&self) -> &ProtectionDomain {
                 self.get_ref().domain()
-            }
-
-            #[inline]
-            fn into_held(self) -> (Held, usize) {
-                let (address, $whole) = (self.address(), self.into_inner());
-                let offset = address as usize - $start;
-                (Held::$kind($whole), offset)
             }
         }
 
@@ -112,9 +114,12 @@ macro_rules! lent_part {
     };
 }
 
-lent_part!(Buffer, whole => whole.as_ptr().addr(), whole.is_readable());
-lent_part!(Frozen, whole => whole.as_ptr().addr(), whole.is_readable());
-lent_part!(Region, whole => whole.remote().address() as usize, whole.access().contains(Access::REMOTE_READ));
+lent_part!(Buffer, part => within(part, part.get_ref().target()), part.get_ref().read_key());
+lent_part!(Frozen, part => within(part, part.get_ref().source()), part.get_ref().read_key());
+lent_part!(Region, part => only_segment(part), {
+    let region = part.get_ref();
+    (region.access().contains(Access::REMOTE_READ)).then(|| region.remote().key())
+});
 
 impl TagSource for Buffer {}
 impl TagSource for Frozen {}
@@ -122,168 +127,207 @@ impl TagTarget for Buffer {}
 impl TagTarget for Part<Buffer> {}
 impl TagTarget for Part<Region> {}
 
-const INSIDE: &str = "a window lies inside its memory";
-
-/// The range of some memory that an operation uses.
-#[derive(Debug, Default)]
+/// The range of some memory that an operation uses. The unsafe code here rests on three rules:
+///
+/// 1. While the lease holds anything, it holds the memory that the segment lies in.
+/// 2. It holds nothing while the card may write there: a post takes it, and its completion gives it back.
+/// 3. Only a receive's window is written. That is of a [`TagTarget`], so never of a frozen buffer.
 pub(super) struct Window {
-    /// `None` while the card holds it.
-    pub(super) memory: Option<Held>,
-    offset: usize,
-    pub(super) len: usize,
+    lease: Lease,
+    segment: DataSegment,
+}
+
+impl Default for Window {
+    #[inline]
+    fn default() -> Self {
+        Self {
+            lease: Lease::nothing(),
+            segment: EMPTY,
+        }
+    }
 }
 
 impl Window {
-    #[inline]
-    pub(super) fn new(len: usize, memory: impl Lent) -> Self {
-        let (memory, offset) = memory.into_held();
+    #[inline(always)]
+    pub(super) fn of_source(source: impl TagSource) -> Self {
         Self {
-            memory: Some(memory),
-            offset,
-            len,
+            segment: source.source(),
+            lease: source.into_lease(),
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn of_target(target: impl TagTarget) -> Self {
+        Self {
+            segment: target.target(),
+            lease: target.into_landing_lease(),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn len(&self) -> u32 {
+        self.segment.len()
+    }
+
+    #[inline(always)]
+    pub(super) fn address(&self) -> u64 {
+        self.segment.address()
+    }
+
+    /// Where `len` bytes from `at` on begin, after checking that they are inside.
+    #[inline(always)]
+    fn start_of(&self, at: u32, len: usize) -> *mut u8 {
+        assert!(at as usize + len <= self.len() as usize, "past a window");
+        ptr::with_exposed_provenance_mut(self.address() as usize + at as usize)
     }
 
     /// The first `len` bytes, where they can be had as a slice.
-    #[inline]
-    pub(super) fn bytes(&self, len: usize) -> Option<&[u8]> {
-        let whole: &[u8] = match self.memory.as_ref()? {
-            Held::Buffer(buffer) => buffer,
-            Held::Frozen(frozen) => frozen,
-            _ => return None,
-        };
-        whole.get(self.offset..self.offset + len)
-    }
-
-    /// Makes a buffer end after the window's first `len` bytes.
-    #[inline]
-    pub(super) fn end_at(&mut self, len: usize) {
-        if let Some(Held::Buffer(buffer)) = &mut self.memory {
-            buffer.set_len(self.offset + len).expect(INSIDE);
-        }
-    }
-
-    /// Copies `bytes` in, from `at` on. The window has been made to end after them.
     #[inline(always)]
-    pub(super) fn write(&mut self, at: usize, bytes: &[u8]) {
-        let start = self.offset + at;
-        match &mut self.memory {
-            Some(Held::Buffer(buffer)) => buffer[start..][..bytes.len()].copy_from_slice(bytes),
-            Some(Held::Region(region)) => region.write_at(start, bytes).expect(INSIDE),
-            _ => unreachable!("a receive has its buffer or region"),
+    pub(super) fn bytes(&self, len: u32) -> Option<&[u8]> {
+        let is_sliceable = self.lease.kind() == Some(OwnerKind::Pooled) && len <= self.len();
+        // SAFETY: the bytes are a pool's (rule 1), which no peer writes, nor the card now (rule 2).
+        is_sliceable.then(|| unsafe { slice::from_raw_parts(self.start_of(0, 0), len as usize) })
+    }
+
+    /// Copies `bytes` into a receive's window, from `at` on.
+    #[inline(always)]
+    pub(super) fn write(&mut self, at: u32, bytes: &[u8]) {
+        let to = self.start_of(at, bytes.len());
+        if self.lease.is_exclusive() {
+            // SAFETY: this is the only hold on a buffer, which has those bytes (rule 1).
+            unsafe { shim::ring_write_bytes(NonNull::new_unchecked(to), bytes) }
+        } else {
+            self.write_racing(at, bytes);
         }
+    }
+
+    /// For a region, which peers may be reading and writing.
+    #[inline(never)]
+    fn write_racing(&mut self, at: u32, bytes: &[u8]) {
+        assert!(self.lease.kind().is_some(), "a receive has its memory");
+        // SAFETY: the bytes are held (rule 1), and no slice shows them (rule 3).
+        unsafe { shim::racy_copy(self.start_of(at, bytes.len()), bytes.as_ptr(), bytes.len()) };
+        // A peer that reads a flag which the caller stores next must find these bytes too.
+        shim::ring_before_record();
+    }
+
+    /// Copies out what the card has put at the start of a receive's window.
+    pub(super) fn read(&self, into: &mut [u8]) {
+        assert!(self.lease.kind().is_some(), "a receive has its memory");
+        // SAFETY: the bytes are held (rule 1), and `into` is another's.
+        unsafe { shim::racy_copy(into.as_mut_ptr(), self.start_of(0, into.len()), into.len()) };
     }
 
     /// Moves the memory to a new window.
     #[inline(always)]
     pub(super) fn take(&mut self) -> Self {
         Self {
-            memory: self.memory.take(),
-            ..*self
-        }
-    }
-
-    /// Copies out what the card has put at the start of a receive's window.
-    pub(super) fn read(&mut self, into: &mut [u8]) {
-        self.end_at(into.len());
-        match &self.memory {
-            Some(Held::Buffer(buffer)) => into.copy_from_slice(&buffer[self.offset..]),
-            Some(Held::Region(region)) => region.read_at(self.offset, into).expect(INSIDE),
-            _ => unreachable!("a receive has its buffer or region"),
-        }
-    }
-
-    /// How a peer reads the window of a send that was checked to allow that.
-    pub(super) fn advertise(&self) -> RendezvousHeader {
-        let whole: Option<RemoteSlice> = match &self.memory {
-            Some(Held::Buffer(buffer)) => buffer.remote(),
-            Some(Held::Frozen(frozen)) => frozen.remote(),
-            Some(Held::Region(region)) => Some(region.remote()),
-            _ => None,
-        };
-        let whole = whole.expect("a rendezvous has readable memory");
-        RendezvousHeader {
-            address: whole.address() + self.offset as u64,
-            key: whole.key(),
-            len: self.len as u32,
+            lease: mem::replace(&mut self.lease, Lease::nothing()),
+            segment: self.segment,
         }
     }
 
     /// Takes the memory out, to post the window's first `len` bytes.
-    #[inline]
-    pub(super) fn lend(&mut self, len: usize) -> Piece {
-        let range = self.offset..self.offset + len;
-        match self.memory.take() {
-            Some(Held::Buffer(buffer)) => Piece::Buffer(buffer.part(range).expect(INSIDE)),
-            Some(Held::Frozen(frozen)) => Piece::Frozen(frozen.part(range).expect(INSIDE)),
-            Some(Held::Region(region)) => Piece::Region(region.part(range).expect(INSIDE)),
-            _ => unreachable!("memory is lent once at a time"),
-        }
+    #[inline(always)]
+    pub(super) fn lend(&mut self, len: u32) -> Piece {
+        let mut piece = self.take();
+        piece.segment.set_len(len.min(self.len()));
+        Piece(piece)
     }
 
     /// Puts back what a queue refused.
+    #[inline]
     pub(super) fn restore(&mut self, piece: Piece) {
-        self.memory = Some(match piece {
-            Piece::Buffer(part) => Held::Buffer(part.into_inner()),
-            Piece::Frozen(part) => Held::Frozen(part.into_inner()),
-            Piece::Region(part) => Held::Region(part.into_inner()),
-        });
+        self.lease = piece.0.lease;
+    }
+
+    /// Takes back the memory that it lent to the request which `completion` ends, if it lent any.
+    #[inline(always)]
+    pub(super) fn reclaim(&mut self, completion: Completion) {
+        if completion.lease.kind().is_some() {
+            // What it replaces is nothing (rule 2).
+            mem::forget(mem::replace(&mut self.lease, completion.lease));
+        }
+    }
+
+    /// The whole memory. A buffer that has `received` a message ends where that does.
+    #[inline]
+    pub(super) fn into_held(self, received: Option<u32>) -> Option<Held> {
+        Held::new(self.lease, received.map(|len| len as usize))
     }
 }
 
-/// A part of any kind. Queues refuse a frozen one as a target.
-pub(super) enum Piece {
-    Buffer(Part<Buffer>),
-    Frozen(Part<Frozen>),
-    Region(Part<Region>),
+impl fmt::Debug for Window {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} of {} bytes", self.lease.kind(), self.len())
+    }
 }
 
-macro_rules! whichever {
-    ($piece:expr, $method:ident) => {
-        match $piece {
-            Piece::Buffer(part) => part.$method(),
-            Piece::Frozen(part) => part.$method(),
-            Piece::Region(part) => part.$method(),
-        }
-    };
-}
+/// Some of a window, for one request. The default has no bytes.
+#[derive(Default)]
+pub(super) struct Piece(Window);
 
 impl Memory for Piece {
-    #[inline]
+    #[inline(always)]
     fn segments(&self) -> &[DataSegment] {
-        whichever!(self, segments)
+        unless_empty(&self.0.segment)
     }
 
-    #[inline]
-    fn is_writable(&self) -> bool {
-        whichever!(self, is_writable)
-    }
-
-    #[inline]
+    #[inline(always)]
     fn into_lease(self) -> Lease {
-        whichever!(self, into_lease)
-    }
-
-    #[inline]
-    fn into_landing_lease(self) -> Lease {
-        whichever!(self, into_landing_lease)
+        self.0.lease
     }
 }
 
-impl Source for Piece {}
 impl Target for Piece {}
 
-/// The target of a read of no bytes.
-pub(super) struct NoBytes;
+/// A tag header in the WQE itself, and then the caller's bytes where they are.
+pub(super) struct Headed(pub(super) [u8; 16], pub(super) Piece);
 
-impl Memory for NoBytes {
-    fn segments(&self) -> &[DataSegment] {
-        &[]
-    }
-
-    fn into_lease(self) -> Lease {
-        Lease::nothing()
-    }
+impl Headed {
+    const HEADER_DS: u32 = inline_ds(16);
 }
 
-impl Target for NoBytes {}
+impl Source for Headed {}
+
+impl Payload for Headed {
+    type Returned = Piece;
+
+    #[inline]
+    fn byte_len(&self) -> u64 {
+        self.0.len() as u64 + self.1.byte_len()
+    }
+
+    #[inline]
+    fn measure(&self, limits: PayloadLimits) -> Result<u32, Refusal> {
+        // It takes as much room as this many inline bytes.
+        let (len, limit) = (
+            const { inline_capacity(Self::HEADER_DS + 1) },
+            limits.max_inline,
+        );
+        if len > limit {
+            let len = len as usize;
+            return Err(Refusal::InlineTooLong { len, limit });
+        }
+        Ok(Self::HEADER_DS + self.1.measure(limits)?)
+    }
+
+    #[inline(always)]
+    unsafe fn write(&self, limits: PayloadLimits, wqe: WqeWriter, first: u32) {
+        // SAFETY: `measure` counted the inline segment, and the piece after it.
+        unsafe {
+            wqe.put_inline_slice(first, &self.0);
+            self.1.write(limits, wqe, first + Self::HEADER_DS);
+        }
+    }
+
+    #[inline]
+    fn lease(self) -> Lease {
+        self.1.into_lease()
+    }
+
+    #[inline]
+    fn hand_back(self) -> Piece {
+        self.1
+    }
+}

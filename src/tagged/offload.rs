@@ -90,7 +90,7 @@ impl Offload {
     }
 
     /// Posts what is due, as far as the command queue has room.
-    #[inline]
+    #[inline(never)]
     pub(super) fn tend(&mut self, operations: &mut Operations, receives: &mut Receives) {
         if self.post_removals(operations).is_ok() {
             self.post_additions(operations, receives);
@@ -114,20 +114,20 @@ impl Offload {
     #[inline]
     fn post_additions(&mut self, operations: &mut Operations, receives: &mut Receives) {
         while self.listed < self.capacity
-            && let Some(slot) = receives.next_for_card()
+            && let Some(slot) = receives.next_for_card(&mut operations.slab)
         {
-            let (receive, pattern) = (&mut operations.slab[slot], receives.pattern(slot));
-            let window = &mut receive.completion.window;
+            let receive = &mut operations.slab[slot];
+            let (pattern, window) = (receive.posted.pattern, &mut receive.completion.window);
             let options = ListOptions {
                 signalled: self.until_notice == 0,
                 handled: Some(self.count()),
             };
-            let target = window.lend(window.len);
+            let target = window.lend(window.len());
             match (self.list).add_with(slot.id(), pattern.tag, pattern.mask, target, options) {
                 Ok(entry) => receive.entry = Some(entry),
                 Err(refused) => return window.restore(refused.buffer),
             }
-            receives.mark_listed(slot);
+            receives.mark_listed(&mut operations.slab, slot);
             self.listed += 1;
             self.reported = self.handled;
             self.until_notice = (self.until_notice.checked_sub(1)).unwrap_or(self.notice_interval);

@@ -2,13 +2,15 @@
 
 use std::mem;
 
-use super::event::{Envelope, TagCompletion, TagError};
-use super::lists::{Links, List, Slab, Slot};
+use super::event::{Envelope, Failed, TagCompletion};
+use super::lists::{Link, Links, List, Slab, Slot, linked};
 use super::memory::Window;
 use super::peer::PeerId;
+use super::posted::Posted;
 use super::rendezvous::Rendezvous;
 use crate::mlx5::tm::TagHandle;
-use crate::types::Result;
+use crate::types::refusal::unlikely;
+use crate::types::{RemoteKey, Result};
 
 #[derive(Clone, Copy, Default)]
 #[repr(u8)]
@@ -16,8 +18,10 @@ pub(super) enum Stage {
     /// A receive that is over. Once polled, its slot is free.
     #[default]
     Received,
-    /// A send that is queued, in the send queue, or over.
+    /// An eager send that is queued or in the send queue, or any send that is over.
     Sending,
+    /// A long send that is queued, with the key that its peer will be told.
+    Offering(RemoteKey),
     /// A receive that waits for a message, on the card's list or not.
     Pending,
     /// A listed receive whose removal races with the card's matching.
@@ -41,28 +45,39 @@ pub(super) enum Stage {
 }
 
 pub(super) struct Operation {
-    /// Tells this use of the slot from every other, of any endpoint.
+    /// For the pending receives, the events, or one of a peer's lists of sends or matched receives.
+    link: Link,
+    /// Tells this use of the slot from every other, of any endpoint. A later one has a greater.
     pub(super) serial: u64,
     pub(super) stage: Stage,
+    pub(super) posted: Posted,
     /// Set while the card's list holds the memory.
     pub(super) entry: Option<TagHandle>,
     /// Whether its removal from that list waits to be posted.
     pub(super) to_remove: bool,
+    /// In a free slot it has neither memory nor an error.
     pub(super) completion: TagCompletion,
 }
+
+linked!(Operation);
 
 impl Default for Operation {
     fn default() -> Self {
         Self {
+            link: Link::default(),
             serial: 0,
             stage: Stage::default(),
+            posted: Posted::default(),
             entry: None,
             to_remove: false,
             completion: TagCompletion {
-                id: 0,
-                status: Ok(()),
-                envelope: None,
                 window: Window::default(),
+                id: 0,
+                peer: None,
+                tag: 0,
+                error: None,
+                len: 0,
+                is_receive: false,
             },
         }
     }
@@ -72,38 +87,52 @@ impl Operation {
     /// The message of a send, or of a receive that has one.
     #[inline(always)]
     pub(super) fn envelope(&self) -> Envelope {
-        (self.completion.envelope).expect("an operation with a message")
+        (self.completion.envelope()).expect("an operation with a message")
     }
 
-    /// Gives a receive that has its memory a message. If that fits, this is where it goes.
+    #[inline(always)]
+    pub(super) fn set_envelope(&mut self, Envelope { peer, tag, len }: Envelope) {
+        let completion = &mut self.completion;
+        (completion.peer, completion.tag, completion.len) = (Some(peer), tag, len as u32);
+    }
+
+    /// Gives a receive a message. If that fits, this is where it goes.
     #[inline(always)]
     pub(super) fn accept(&mut self, envelope: Envelope) -> Option<&mut Window> {
-        let completion = &mut self.completion;
-        completion.envelope = Some(envelope);
-        let (needed, capacity) = (envelope.len, completion.window.len);
-        if needed > capacity {
-            self.fail(TagError::Truncated { needed, capacity });
-            return None;
-        }
-        self.completion.window.end_at(needed);
-        Some(&mut self.completion.window)
+        self.set_envelope(envelope);
+        let window = &mut self.completion.window;
+        (envelope.len <= window.len() as usize).then_some(window)
     }
 
-    /// Notes the failure of a receive. One that had a message is left empty.
-    #[cold]
-    pub(super) fn fail(&mut self, error: TagError) {
-        self.completion.status = Err(error);
-        if self.completion.envelope.is_some() {
-            self.completion.window.end_at(0);
+    /// Gives a receive that has its memory an eager message.
+    #[inline(always)]
+    pub(super) fn fill(&mut self, peer: PeerId, tag: u64, data: &[u8]) {
+        let len = data.len();
+        if let Some(target) = self.accept(Envelope { peer, tag, len }) {
+            target.write(0, data);
+        }
+    }
+
+    pub(super) fn fail(&mut self, error: Failed) {
+        self.completion.error = Some(error);
+    }
+
+    /// What the poll gives, of an operation that is over.
+    #[inline(always)]
+    pub(super) fn take_completion(&mut self) -> TagCompletion {
+        let completion = &mut self.completion;
+        TagCompletion {
+            window: completion.window.take(),
+            error: completion.error.take(),
+            ..*completion
         }
     }
 }
 
 pub(super) struct Operations {
     pub(super) slab: Slab<Operation>,
-    /// For `done`, and for each peer's lists but its replies.
-    pub(super) order: Links,
-    /// For requests that a receive has yet to post: a removal, a read or a FIN.
+    /// For what a receive waits for besides: a removal, a read or a FIN to be posted, or the one
+    /// peer that it names.
     pub(super) work: Links,
     pub(super) done: List,
     pub(super) sends: u32,
@@ -115,7 +144,6 @@ impl Operations {
     pub(super) fn new(slots: usize, first_serial: u64) -> Result<Self> {
         Ok(Self {
             slab: Slab::new(slots)?,
-            order: Links::new(slots)?,
             work: Links::new(slots)?,
             done: List::default(),
             sends: 0,
@@ -125,54 +153,75 @@ impl Operations {
     }
 
     #[inline(always)]
-    pub(super) fn begin(
+    fn begin(&mut self, id: u64, stage: Stage, window: Window) -> (Slot, &mut Operation) {
+        let serial = self.next_serial;
+        self.next_serial = serial.wrapping_add(1);
+        let (slot, operation) = self.slab.allocate();
+        (operation.serial, operation.completion.id) = (serial, id);
+        operation.stage = stage;
+        // A free slot holds no memory, so there is nothing to drop.
+        mem::forget(mem::replace(&mut operation.completion.window, window));
+        (slot, operation)
+    }
+
+    #[inline(always)]
+    pub(super) fn begin_send(
         &mut self,
         id: u64,
         stage: Stage,
-        envelope: Option<Envelope>,
+        envelope: Envelope,
         window: Window,
-    ) -> Slot {
-        let slot = self.slab.allocate();
-        let operation = &mut self.slab[slot];
-        self.next_serial = self.next_serial.wrapping_add(1);
-        operation.serial = self.next_serial;
-        operation.stage = stage;
-        let completion = &mut operation.completion;
-        (completion.id, completion.status, completion.envelope) = (id, Ok(()), envelope);
-        // A free slot holds no memory, so there is nothing to drop.
-        mem::forget(mem::replace(&mut completion.window, window));
-        slot
+    ) -> (Slot, &mut Operation) {
+        self.sends += 1;
+        let (slot, send) = self.begin(id, stage, window);
+        send.set_envelope(envelope);
+        send.completion.is_receive = false;
+        (slot, send)
     }
 
-    /// `slot` is in no list of `order`.
+    #[inline(always)]
+    pub(super) fn begin_receive(&mut self, id: u64, window: Window) -> (Slot, &mut Operation) {
+        self.receives += 1;
+        let (slot, receive) = self.begin(id, Stage::Pending, window);
+        let completion = &mut receive.completion;
+        (completion.peer, completion.len, completion.is_receive) = (None, 0, true);
+        (slot, receive)
+    }
+
+    /// Whether every operation has been polled.
+    pub(super) fn is_empty(&self) -> bool {
+        self.sends == 0 && self.receives == 0
+    }
+
+    /// `slot` is in no list of the slab's.
     #[inline(always)]
     pub(super) fn report(&mut self, slot: Slot) {
-        self.order.push(&mut self.done, slot);
+        self.slab.push(&mut self.done, slot);
     }
 
     /// Queues an event that ends no operation.
     pub(super) fn announce(&mut self, news: Stage) -> Slot {
-        let slot = self.begin(0, news, None, Window::default());
+        let (slot, _) = self.begin(0, news, Window::default());
         self.report(slot);
         slot
     }
 
     /// Takes back what `announce` queued.
     pub(super) fn retract(&mut self, slot: Slot) {
-        self.order.remove(&mut self.done, slot);
+        self.slab.remove(&mut self.done, slot);
         self.slab.free(slot);
     }
 
     /// Ends a receive that needs nothing more, behind its peer's `matched` ones if there are any.
     #[inline(always)]
     pub(super) fn end_in_turn(&mut self, slot: Slot, matched: &mut List) {
-        self.slab[slot].stage = Stage::Received;
-        let queue = if matched.is_empty() {
-            &mut self.done
-        } else {
-            matched
+        let receive = &mut self.slab[slot];
+        receive.stage = Stage::Received;
+        let appended = match matched.is_empty() {
+            true => self.done.append(slot, receive),
+            false => unlikely(matched).append(slot, receive),
         };
-        self.order.push(queue, slot);
+        self.slab.chain(appended);
     }
 
     /// Frees the slot of an injected message that is no longer queued.
@@ -181,15 +230,14 @@ impl Operations {
         self.slab.free(slot);
     }
 
-    /// Frees the slot of an operation that has been polled.
-    #[inline(always)]
-    pub(super) fn take_completion(&mut self, slot: Slot) -> TagCompletion {
-        self.slab.free(slot);
-        let completion = &mut self.slab[slot].completion;
-        let window = completion.window.take();
-        TagCompletion {
-            window,
-            ..*completion
+    /// Ends a send or an injected message that is in no list.
+    pub(super) fn fail_send(&mut self, slot: Slot, error: Failed) {
+        let send = &mut self.slab[slot];
+        if let Stage::Injecting = send.stage {
+            return self.end_injection(slot);
         }
+        send.stage = Stage::Sending;
+        send.fail(error);
+        self.report(slot);
     }
 }

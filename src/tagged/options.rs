@@ -144,8 +144,8 @@ impl TagOptions {
 
     /// An eager message that overflows a listed receive may kill its sender's connection.
     #[inline]
-    pub(super) fn smallest_offloaded(&self) -> usize {
-        MAX_REQUEST.max(self.eager_limit.max(self.offload_threshold) as usize)
+    pub(super) fn smallest_offloaded(&self) -> u32 {
+        (self.eager_limit.max(self.offload_threshold)).max(MAX_REQUEST as u32)
     }
 
     pub(super) fn check(&self) -> Result<()> {

@@ -6,7 +6,7 @@
 use std::ops::Deref;
 
 use super::lists::Slot;
-use super::memory::NoBytes;
+use super::memory::Piece;
 use crate::mlx5::payload::{InlineParts, Source, Target};
 use crate::mlx5::request::Request;
 use crate::types::{Refusal, Refused, RemoteKey, RemoteSlice};
@@ -94,18 +94,18 @@ impl Outbox {
         data: &[u8],
     ) -> Result<(), Refusal> {
         if self.silent == self.max_silent {
-            return self.send_copy(purpose, header, data);
+            return self.inject_awaited(purpose, header, data);
         }
         let parts = [header, data];
         let request = Request::send(purpose.id() | Purpose::SILENT, InlineParts(&parts));
-        (self.sender.post(request.unsignalled())).map_err(|refused| refused.reason)?;
+        (self.sender.inject(request)).map_err(|refused| refused.reason)?;
         self.silent += 1;
         Ok(())
     }
 
-    /// Sends a header and a copy of `data`, with a completion.
+    #[cold]
     #[inline(never)]
-    pub(super) fn send_copy(
+    fn inject_awaited(
         &mut self,
         purpose: Purpose,
         header: &[u8; 16],
@@ -129,7 +129,7 @@ impl Outbox {
     /// Reads no bytes from the peer. Its card answers that whatever its program is doing.
     pub(super) fn test_connection(&mut self) -> Result<(), Refusal> {
         let nowhere = RemoteSlice::new(0, 0, RemoteKey::new(0));
-        (self.read(Purpose::Upkeep, NoBytes, nowhere)).map_err(|refused| refused.reason)
+        (self.read(Purpose::Upkeep, Piece::default(), nowhere)).map_err(|refused| refused.reason)
     }
 
     /// Asks for a completion after all earlier requests, with nothing on the wire.

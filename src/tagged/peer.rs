@@ -6,8 +6,8 @@ use std::ops::{Index, IndexMut};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::credits::{Account, Allowance};
-use super::event::PeerFault;
-use super::lists::{List, Slab, Slot};
+use super::event::{Failed, PeerFault};
+use super::lists::{Link, List, Slab, Slot, linked, reserved};
 use super::outbox::{Outbox, Purpose};
 use crate::mlx5::completion::Completion;
 use crate::mlx5::tm::TagHeader;
@@ -34,6 +34,12 @@ impl PeerId {
     #[inline(always)]
     pub(super) fn slot(self) -> Slot {
         NonZeroU32::new((self.0.get() >> Self::SERIAL_BITS) as u32).map_or(Slot::FIRST, Slot)
+    }
+
+    /// What its queue pairs' completions carry.
+    #[inline(always)]
+    pub(super) fn context(self) -> u64 {
+        self.0.get()
     }
 
     /// A number below [`TagOptions::peers`](field@super::TagOptions::peers), for indexing a table.
@@ -64,6 +70,8 @@ pub(super) enum Silence {
 /// How far the end of a connection has got.
 pub(super) struct Ending {
     pub(super) fault: PeerFault,
+    /// What its operations fail with.
+    pub(super) error: Failed,
     pub(super) silence: Silence,
     /// Its end has been queued as an event.
     pub(super) reported: bool,
@@ -123,6 +131,10 @@ pub(super) struct Peer {
 }
 
 impl Peer {
+    fn queue_pairs(&self) -> [(QpNumber, PeerId); 2] {
+        [self.outbox.number(), self.receiving.number()].map(|number| (number, self.id))
+    }
+
     #[inline(always)]
     pub(super) fn is_connected(&self) -> bool {
         matches!(self.state, State::Connected)
@@ -153,9 +165,17 @@ impl Peer {
         matches!(self.state, State::Ended(Ending { removed: true, .. }))
     }
 
-    pub(super) fn fault(&self) -> Option<PeerFault> {
+    pub(super) fn fault(&self) -> Option<&PeerFault> {
         match &self.state {
-            State::Ended(ending) => Some(ending.fault),
+            State::Ended(ending) => Some(&ending.fault),
+            _ => None,
+        }
+    }
+
+    /// What its operations fail with, once it has ended.
+    pub(super) fn error(&self) -> Option<Failed> {
+        match &self.state {
+            State::Ended(ending) => Some(ending.error.clone()),
             _ => None,
         }
     }
@@ -171,54 +191,60 @@ impl Peer {
     }
 }
 
+#[derive(Default)]
+struct Seat {
+    peer: Option<Peer>,
+    link: Link,
+}
+
+linked!(Seat);
+
 pub(super) struct Peers {
-    slab: Slab<Option<Peer>>,
-    /// Sorted.
-    by_queue_pair: Vec<(QpNumber, Slot)>,
+    seats: Slab<Seat>,
+    /// Sorted. It serves the receives of a tag-matching SRQ, whose completions have no context.
+    by_queue_pair: Vec<(QpNumber, PeerId)>,
 }
 
 impl Peers {
     pub(super) fn new(capacity: usize) -> Result<Self> {
         Ok(Self {
-            slab: Slab::new(capacity)?,
-            by_queue_pair: Vec::new(),
+            seats: Slab::new(capacity)?,
+            by_queue_pair: reserved(2 * capacity)?,
         })
     }
 
     /// The places that are taken, by removed peers too.
     pub(super) fn len(&self) -> usize {
-        self.slab.len()
+        self.by_queue_pair.len() / 2
     }
 
     /// Every slot that may hold a peer.
     pub(super) fn slots(&self) -> impl Iterator<Item = Slot> + use<> {
-        self.slab.values.slots()
+        self.seats.slots()
     }
 
     pub(super) fn insert(&mut self, make: impl FnOnce(PeerId) -> Result<Peer>) -> Result<PeerId> {
-        let slot = self.slab.allocate();
-        let peer = make(PeerId::new(slot)).inspect_err(|_| self.slab.free(slot))?;
-        for number in [peer.outbox.number(), peer.receiving.number()] {
-            let at = (self.by_queue_pair).partition_point(|&(other, _)| other < number);
-            self.by_queue_pair.insert(at, (number, slot));
+        let (slot, _) = self.seats.allocate();
+        let peer = make(PeerId::new(slot)).inspect_err(|_| _ = self.seats.free(slot))?;
+        for entry in peer.queue_pairs() {
+            let at = self.by_queue_pair.partition_point(|&other| other < entry);
+            self.by_queue_pair.insert(at, entry);
         }
-        Ok(self.slab[slot].insert(peer).id)
+        Ok(self.seats[slot].peer.insert(peer).id)
     }
 
     pub(super) fn remove(&mut self, slot: Slot) {
-        let peer = &self[slot];
-        for number in [peer.outbox.number(), peer.receiving.number()] {
-            if let Ok(at) = self.by_queue_pair.binary_search(&(number, slot)) {
+        for entry in self[slot].queue_pairs() {
+            if let Ok(at) = self.by_queue_pair.binary_search(&entry) {
                 self.by_queue_pair.remove(at);
             }
         }
-        self.slab[slot] = None;
-        self.slab.free(slot);
+        self.seats.free(slot).peer = None;
     }
 
     #[inline(always)]
     pub(super) fn at(&self, slot: Slot) -> Option<&Peer> {
-        self.slab.values.get(slot)?.as_ref()
+        self.seats.get(slot)?.peer.as_ref()
     }
 
     /// `None` if the caller has removed it.
@@ -230,15 +256,29 @@ impl Peers {
     /// A peer that still has its place, removed or not.
     #[inline(always)]
     pub(super) fn get_mut(&mut self, id: PeerId) -> Option<&mut Peer> {
-        (self.slab.values.get_mut(id.slot())?.as_mut()).filter(|peer| peer.id == id)
+        self.with_context(id.context())
+    }
+
+    #[inline(always)]
+    fn with_context(&mut self, context: u64) -> Option<&mut Peer> {
+        let slot = Slot::from_id(context >> PeerId::SERIAL_BITS)?;
+        (self.seats.get_mut(slot)?.peer.as_mut()).filter(|peer| peer.id.context() == context)
     }
 
     /// The peer whose queue pair gave a completion, unless it has lost its place since.
     #[inline(always)]
     pub(super) fn of(&mut self, completion: &Completion) -> Option<&mut Peer> {
-        let found = (self.by_queue_pair)
-            .binary_search_by_key(&completion.queue_pair(), |&(number, _)| number);
-        self.slab[self.by_queue_pair[found.ok()?].1].as_mut()
+        let context = match completion.context() {
+            0 => self.owner_of(completion.queue_pair())?.context(),
+            context => context,
+        };
+        self.with_context(context)
+    }
+
+    #[inline(never)]
+    pub(super) fn owner_of(&self, queue_pair: QpNumber) -> Option<PeerId> {
+        let found = (self.by_queue_pair).binary_search_by_key(&queue_pair, |&(number, _)| number);
+        Some(self.by_queue_pair[found.ok()?].1)
     }
 }
 
@@ -247,13 +287,13 @@ impl Index<Slot> for Peers {
 
     #[inline(always)]
     fn index(&self, slot: Slot) -> &Peer {
-        self.slab[slot].as_ref().expect("a peer in use")
+        self.seats[slot].peer.as_ref().expect("a peer in use")
     }
 }
 
 impl IndexMut<Slot> for Peers {
     #[inline(always)]
     fn index_mut(&mut self, slot: Slot) -> &mut Peer {
-        self.slab[slot].as_mut().expect("a peer in use")
+        self.seats[slot].peer.as_mut().expect("a peer in use")
     }
 }

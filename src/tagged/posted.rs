@@ -1,14 +1,19 @@
 //! The receives that wait for a message.
 //!
-//! Most messages are for the oldest receive, which needs no search. So the newest receives are
+//! Most messages are for the oldest receive, which needs no search. So while there are few, receives are
 //! indexed only when a search needs them.
 
+use std::{cmp, iter};
+
 use super::keyed::{KeyedQueues, Pattern, Shape};
-use super::lists::{Links, List, Slot, Table, reserved};
+use super::lists::{Appended, Links, List, Slot, Table, reserved};
+use super::operation::Operation;
 use crate::types::Result;
 
 /// The most receives that a search may have to index first.
-const MAX_UNINDEXED: u64 = 64;
+pub(super) const MAX_UNINDEXED: u32 = 64;
+
+type Slots = Table<Operation>;
 
 /// Receives by pattern. Finding those that take a message costs one look-up for each shape in use.
 struct ByPattern {
@@ -29,9 +34,11 @@ impl ByPattern {
         self.shapes.iter().position(|&(other, _)| other == shape)
     }
 
-    fn push(&mut self, posted: &Table<Posted>, slot: Slot) {
-        let pattern = posted[slot].pattern;
-        (self.queues).push(pattern, slot, |other| posted[other].pattern == pattern);
+    fn push(&mut self, slots: &Slots, slot: Slot) {
+        let pattern = slots[slot].posted.pattern;
+        (self.queues).push(pattern, slot, |other| {
+            slots[other].posted.pattern == pattern
+        });
         match self.position(pattern.shape()) {
             Some(at) => self.shapes[at].1 += 1,
             None => self.shapes.push((pattern.shape(), 1)),
@@ -48,10 +55,10 @@ impl ByPattern {
     }
 
     /// For each shape, the oldest receive that takes such a message.
-    fn takers(&self, posted: &Table<Posted>, tag: u64, peer: Slot) -> impl Iterator<Item = Slot> {
+    fn takers(&self, slots: &Slots, tag: u64, peer: Slot) -> impl Iterator<Item = Slot> {
         self.shapes.iter().filter_map(move |&(shape, _)| {
             let pattern = shape.fitted_to(tag, peer);
-            (self.queues).first(pattern, |other| posted[other].pattern == pattern)
+            (self.queues).first(pattern, |other| slots[other].posted.pattern == pattern)
         })
     }
 }
@@ -69,23 +76,20 @@ pub(super) enum Place {
     Listed,
 }
 
+/// What the matching knows of a receive. The pattern stays valid after it is withdrawn.
 #[derive(Clone, Copy, Default)]
-struct Posted {
-    pattern: Pattern,
-    age: u64,
+pub(super) struct Posted {
+    pub(super) pattern: Pattern,
     place: Place,
     indexed: bool,
+    /// It is in no list or index but that by age.
+    is_plain: bool,
 }
 
 /// Every receive that no message has taken, as far as software knows.
 pub(super) struct Receives {
-    posted: Table<Posted>,
-    next_age: u64,
-    /// All of them, oldest first.
+    /// All of them, oldest first. The indexed ones come before the rest.
     by_age: List,
-    age_links: Links,
-    /// No receive from this one on is indexed.
-    first_unindexed: Option<Slot>,
     unlisted: ByPattern,
     listed: ByPattern,
     /// The receives of these two places, oldest first.
@@ -97,11 +101,7 @@ pub(super) struct Receives {
 impl Receives {
     pub(super) fn new(slots: usize, receives: usize, list_size: usize) -> Result<Self> {
         Ok(Self {
-            posted: Table::new(slots)?,
-            next_age: 0,
             by_age: List::default(),
-            age_links: Links::new(slots)?,
-            first_unindexed: None,
             unlisted: ByPattern::new(slots, receives)?,
             listed: ByPattern::new(slots, list_size)?,
             software: List::default(),
@@ -114,49 +114,61 @@ impl Receives {
         self.by_age.is_empty()
     }
 
+    /// With more than [`MAX_UNINDEXED`] pending, `index_all` must follow.
     #[inline(always)]
-    pub(super) fn post(&mut self, slot: Slot, pattern: Pattern, place: Place) {
-        let age = self.next_age;
-        self.next_age += 1;
-        *self.posted.entry(slot) = Posted {
+    pub(super) fn post(
+        &mut self,
+        (slot, receive): (Slot, &mut Operation),
+        pattern: Pattern,
+        place: Place,
+    ) -> Appended {
+        receive.posted = Posted {
             pattern,
-            age,
             place,
             indexed: false,
+            is_plain: place == Place::NoList && pattern.peer.is_none(),
         };
-        self.age_links.push(&mut self.by_age, slot);
         match place {
             Place::Software => self.place_links.push(&mut self.software, slot),
             Place::Candidate => self.place_links.push(&mut self.candidates, slot),
             Place::NoList | Place::Listed => {}
         }
-        match self.first_unindexed {
-            None => self.first_unindexed = Some(slot),
-            Some(oldest) if age - self.age(oldest) >= MAX_UNINDEXED => self.index(oldest),
-            Some(_) => {}
-        }
+        self.by_age.append(slot, receive)
     }
 
-    /// `slot` is the first that is not indexed.
-    #[inline(never)]
-    fn index(&mut self, slot: Slot) {
-        self.first_unindexed = self.age_links.after(slot);
-        self.posted[slot].indexed = true;
-        match self.posted[slot].place {
-            Place::Listed => self.listed.push(&self.posted, slot),
-            _ => self.unlisted.push(&self.posted, slot),
-        }
-    }
-
-    fn index_all(&mut self) {
-        while let Some(slot) = self.first_unindexed {
-            self.index(slot);
-        }
+    /// Withdraws the oldest receive, if it takes `tag` from any peer and only software knows of it.
+    #[inline(always)]
+    pub(super) fn take_plain<'a>(
+        &mut self,
+        slots: &'a mut Slots,
+        tag: u64,
+    ) -> Option<(Slot, &'a mut Operation)> {
+        let slot = self.by_age.first()?;
+        let receive = &mut slots[slot];
+        (receive.posted.is_plain && receive.posted.pattern.takes_tag(tag)).then(|| {
+            self.by_age.advance(receive);
+            (slot, receive)
+        })
     }
 
     #[inline(never)]
-    fn unindex(&mut self, slot: Slot) {
-        let Posted { pattern, place, .. } = self.posted[slot];
+    pub(super) fn index_all(&mut self, slots: &mut Slots) {
+        let newest_first =
+            iter::successors(self.by_age.last(), |&it| slots.before(&self.by_age, it));
+        let mut next = (newest_first.take_while(|&it| !slots[it].posted.indexed)).last();
+        while let Some(slot) = next {
+            let posted = &mut slots[slot].posted;
+            (posted.indexed, posted.is_plain) = (true, false);
+            match posted.place {
+                Place::Listed => self.listed.push(slots, slot),
+                _ => self.unlisted.push(slots, slot),
+            }
+            next = slots.after(slot);
+        }
+    }
+
+    #[inline(never)]
+    fn unindex(&mut self, Posted { pattern, place, .. }: &Posted, slot: Slot) {
         match place {
             Place::Listed => self.listed.remove(pattern.shape(), slot),
             _ => self.unlisted.remove(pattern.shape(), slot),
@@ -164,85 +176,74 @@ impl Receives {
     }
 
     #[inline(always)]
-    pub(super) fn withdraw(&mut self, slot: Slot) {
-        let Posted { place, indexed, .. } = self.posted[slot];
-        if indexed {
-            self.unindex(slot);
-        } else if self.first_unindexed == Some(slot) {
-            self.first_unindexed = self.age_links.after(slot);
+    pub(super) fn withdraw(&mut self, slots: &mut Slots, slot: Slot) {
+        slots.remove(&mut self.by_age, slot);
+        let posted = &slots[slot].posted;
+        if posted.indexed {
+            self.unindex(posted, slot);
         }
-        self.age_links.remove(&mut self.by_age, slot);
-        match place {
+        match posted.place {
             Place::Software => self.place_links.remove(&mut self.software, slot),
             Place::Candidate => self.place_links.remove(&mut self.candidates, slot),
             Place::NoList | Place::Listed => {}
         }
     }
 
-    /// It stays valid after the receive is withdrawn.
-    #[inline(always)]
-    pub(super) fn pattern(&self, slot: Slot) -> Pattern {
-        self.posted[slot].pattern
-    }
-
-    #[inline(always)]
-    fn age(&self, slot: Slot) -> u64 {
-        self.posted[slot].age
-    }
-
     /// The oldest receive that takes such a message. A listed one counts, since it may have reached
     /// the card too late for the message.
     #[inline(always)]
-    pub(super) fn find(&mut self, tag: u64, peer: Slot) -> Option<Slot> {
+    pub(super) fn find(&mut self, slots: &mut Slots, tag: u64, peer: Slot) -> Option<Slot> {
         let oldest = self.by_age.first()?;
-        if self.pattern(oldest).takes(tag, peer) {
+        if slots[oldest].posted.pattern.takes(tag, peer) {
             return Some(oldest);
         }
-        self.search(tag, peer)
+        self.search(slots, tag, peer)
     }
 
     #[inline(never)]
-    fn search(&mut self, tag: u64, peer: Slot) -> Option<Slot> {
-        self.index_all();
-        let listed = self.listed.takers(&self.posted, tag, peer);
-        let takers = listed.chain(self.unlisted.takers(&self.posted, tag, peer));
-        takers.min_by_key(|&slot| self.age(slot))
+    fn search(&mut self, slots: &mut Slots, tag: u64, peer: Slot) -> Option<Slot> {
+        if !slots[self.by_age.last()?].posted.indexed {
+            self.index_all(slots);
+        }
+        let listed = self.listed.takers(slots, tag, peer);
+        let takers = listed.chain(self.unlisted.takers(slots, tag, peer));
+        takers.reduce(|a, b| cmp::min_by_key(a, b, |&slot| slots[slot].serial))
     }
 
     /// A candidate that overlaps no older unlisted receive. Only the oldest and the newest are
     /// considered, so that the cost does not depend on how many there are.
     #[inline]
-    pub(super) fn next_for_card(&mut self) -> Option<Slot> {
+    pub(super) fn next_for_card(&mut self, slots: &mut Slots) -> Option<Slot> {
         let oldest = self.candidates.first()?;
-        let is_younger = |other| self.age(other) > self.age(oldest);
+        let is_younger = |other: Slot| slots[other].serial > slots[oldest].serial;
         if self.software.first().is_none_or(is_younger) {
             return Some(oldest);
         }
         [oldest, self.candidates.last()?]
             .into_iter()
-            .find(|&slot| self.overlaps_nothing_older(slot))
+            .find(|&slot| self.overlaps_nothing_older(slots, slot))
     }
 
     /// A receive from one peer, or with a mask bit that this one's lacks, would take a search, and
     /// counts as an overlap.
     #[inline(never)]
-    fn overlaps_nothing_older(&mut self, slot: Slot) -> bool {
-        self.index_all();
-        let (Posted { pattern, age, .. }, unlisted) = (self.posted[slot], &self.unlisted);
+    fn overlaps_nothing_older(&mut self, slots: &mut Slots, slot: Slot) -> bool {
+        self.index_all(slots);
+        let (pattern, age) = (slots[slot].posted.pattern, slots[slot].serial);
         let is_coarser = |shape: Shape| !shape.by_peer && shape.mask & !pattern.mask == 0;
-        let any_peer = Slot::FIRST;
+        let (unlisted, any_peer) = (&self.unlisted, Slot::FIRST);
         (unlisted.shapes.iter()).all(|&(shape, _)| is_coarser(shape))
-            && (unlisted.takers(&self.posted, pattern.tag, any_peer)).all(|it| self.age(it) >= age)
+            && (unlisted.takers(slots, pattern.tag, any_peer)).all(|it| slots[it].serial >= age)
     }
 
     /// Notes that a candidate has gone to the card.
     #[inline]
-    pub(super) fn mark_listed(&mut self, slot: Slot) {
+    pub(super) fn mark_listed(&mut self, slots: &mut Slots, slot: Slot) {
         self.place_links.remove(&mut self.candidates, slot);
-        if self.posted[slot].indexed {
-            self.unindex(slot);
-            self.listed.push(&self.posted, slot);
+        if slots[slot].posted.indexed {
+            self.unindex(&slots[slot].posted, slot);
+            self.listed.push(slots, slot);
         }
-        self.posted[slot].place = Place::Listed;
+        slots[slot].posted.place = Place::Listed;
     }
 }

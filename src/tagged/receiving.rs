@@ -4,19 +4,19 @@ use std::mem;
 
 use super::endpoint::TagEndpoint;
 use super::engine::Engine;
-use super::event::{Envelope, PeerFault, TagError, TagRefusal, TagRefused};
+use super::event::{Envelope, Failed, PeerFault, TagRefusal, TagRefused};
 use super::flow::CREDIT_TAG;
 use super::keyed::Pattern;
 use super::lists::Slot;
 use super::memory::{TagTarget, Window};
 use super::operation::Stage;
 use super::peer::{Contact, PeerId};
-use super::posted::Place;
+use super::posted::{MAX_UNINDEXED, Place};
 use super::rendezvous::Rendezvous;
 use super::store::Contents;
 use crate::mlx5::completion::Completion;
 use crate::mlx5::tm::{TagHeader, TagOpcode};
-use crate::types::{Cause, Failure, Op};
+use crate::types::{Cause, Failure, Op, QpNumber};
 
 /// Names one receive, for cancelling it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -37,8 +37,7 @@ impl TagEndpoint {
         mask: u64,
         target: T,
     ) -> Result<ReceiveHandle, TagRefused<T>> {
-        let closed = self.engine.failure.is_some().then_some(TagRefusal::Stopped);
-        self.post_receive(id, Pattern::new(tag, mask, None), closed, target)
+        self.post_receive(id, Pattern::new(tag, mask, None), target)
     }
 
     /// As [`recv`](Self::recv), for the messages of one peer. Software matches it.
@@ -53,48 +52,34 @@ impl TagEndpoint {
         mask: u64,
         target: T,
     ) -> Result<ReceiveHandle, TagRefused<T>> {
-        let Some(sender) = self.engine.peers.get(peer) else {
+        if self.engine.peers.get(peer).is_none() {
             return Err(TagRefused {
                 reason: TagRefusal::UnknownPeer,
                 buffer: target,
             });
-        };
-        let closed = match self.engine.failure {
-            Some(_) => Some(TagRefusal::Stopped),
-            None => sender.is_quiet().then_some(TagRefusal::PeerFailed),
-        };
-        let pattern = Pattern::new(tag, mask, Some(peer.slot()));
-        self.post_receive(id, pattern, closed, target)
+        }
+        self.post_receive(id, Pattern::new(tag, mask, Some(peer.slot())), target)
     }
 
-    /// `closed` says why no message can come any more, if that is so.
     #[inline(always)]
     fn post_receive<T: TagTarget>(
         &mut self,
         id: u64,
         pattern: Pattern,
-        closed: Option<TagRefusal>,
         target: T,
     ) -> Result<ReceiveHandle, TagRefused<T>> {
         let engine = &mut self.engine;
-        let (limit, message) = (engine.options.receives, engine.waiting.find(pattern));
+        let limit = engine.options.receives;
         let reason = if engine.operations.receives == limit {
             TagRefusal::Full { limit }
         } else if *target.domain() != engine.domain {
             TagRefusal::WrongDomain
-        } else if let (Some(reason), None) = (closed, message) {
+        } else if let Some(message) = engine.waiting.find(pattern) {
+            return Ok(self.take_waiting(id, Window::of_target(target), message));
+        } else if let Some(reason) = engine.closed_to(pattern) {
             reason
         } else {
-            let len = target.target_len();
-            let operations = &mut engine.operations;
-            operations.receives += 1;
-            let slot = operations.begin(id, Stage::Pending, None, Window::new(len, target));
-            let serial = operations.slab[slot].serial;
-            match message {
-                Some(message) => self.take_waiting(slot, message),
-                None => engine.leave_pending(slot, pattern, len),
-            }
-            return Ok(ReceiveHandle { slot, serial });
+            return Ok(engine.leave_pending(id, Window::of_target(target), pattern));
         };
         Err(TagRefused {
             reason,
@@ -102,42 +87,45 @@ impl TagEndpoint {
         })
     }
 
-    #[inline(never)]
-    fn take_waiting(&mut self, slot: Slot, message: Slot) {
+    #[inline(always)]
+    fn take_waiting(&mut self, id: u64, window: Window, message: Slot) -> ReceiveHandle {
         let engine = &mut self.engine;
         engine.software_matches += 1;
         engine.waiting.withdraw(message);
-        let envelope = engine.waiting.store.envelope(message);
-        if engine.waiting.store.rendezvous(message).is_some() {
-            engine.assign(slot, envelope);
-            engine.deliver(slot, message);
+        let is_eager = engine.waiting.store.rendezvous(message).is_none();
+        let (slot, receive) = engine.operations.begin_receive(id, window);
+        let serial = receive.serial;
+        if is_eager {
+            let (peer, blocks) = engine.waiting.store.release(message, Some(receive));
+            // First, so that it comes before any news of its peer that the refund brings.
+            (engine.operations).end_in_turn(slot, &mut engine.peers[peer.slot()].matched);
+            engine.refund(peer.slot(), blocks);
         } else {
-            // First, so that it comes before any news of its peer that the release brings.
-            let matched = &mut engine.peers[envelope.peer.slot()].matched;
-            engine.operations.end_in_turn(slot, matched);
-            engine.release(message, Some(slot));
+            engine.assign(slot, engine.waiting.store.envelope(message));
+            engine.deliver(slot, message);
         }
         self.refill();
+        ReceiveHandle { slot, serial }
     }
 
-    /// Asks for a receive to end as [`TagError::Cancelled`]. It returns `false` if that is known to
+    /// Asks for a receive to end as [`TagError::Cancelled`](super::TagError::Cancelled). It returns `false` if that is known to
     /// be too late, or was asked before.
     ///
     /// A message that the card is matching may still win. Either way the receive completes exactly
     /// once, and its completion has the outcome and the memory.
     pub fn cancel(&mut self, ReceiveHandle { slot, serial }: ReceiveHandle) -> bool {
         let engine = &mut self.engine;
-        let receive = engine.operations.slab.values.get(slot);
+        let receive = engine.operations.slab.get(slot);
         if !receive.is_some_and(|it| it.serial == serial && matches!(it.stage, Stage::Pending)) {
             return false;
         }
         match &mut engine.offload {
             Some(offload) if engine.operations.slab[slot].entry.is_some() => {
-                engine.receives.withdraw(slot);
+                engine.receives.withdraw(&mut engine.operations.slab, slot);
                 engine.operations.slab[slot].stage = Stage::Cancelling;
                 offload.queue_removal(&mut engine.operations, slot);
             }
-            _ => engine.fail_receive(slot, TagError::Cancelled),
+            _ => engine.fail_receive(slot, engine.cancelled.clone()),
         }
         engine.tend_list();
         true
@@ -164,64 +152,97 @@ impl TagEndpoint {
 }
 
 impl Engine {
-    /// Has a new receive of `len` bytes wait for its message.
+    /// Why no message can come for such a receive any more, if that is so.
     #[inline(always)]
-    fn leave_pending(&mut self, slot: Slot, pattern: Pattern, len: usize) {
-        if let Some(peer) = pattern.peer {
-            (self.operations.order).push(&mut self.peers[peer].expected, slot);
+    fn closed_to(&self, pattern: Pattern) -> Option<TagRefusal> {
+        if self.failure.is_some() {
+            return Some(TagRefusal::Stopped);
         }
-        if self.offload.is_none() {
-            return self.receives.post(slot, pattern, Place::NoList);
-        }
-        self.offer_to_card(slot, pattern, len);
+        (self.peers[pattern.peer?].is_quiet()).then_some(TagRefusal::PeerFailed)
     }
 
-    #[inline(never)]
-    fn offer_to_card(&mut self, slot: Slot, pattern: Pattern, len: usize) {
-        // The card cannot match on the sender.
-        if pattern.peer.is_some() || len < self.options.smallest_offloaded() {
-            return self.receives.post(slot, pattern, Place::Software);
+    /// Has a new receive wait for its message.
+    #[inline(always)]
+    fn leave_pending(&mut self, id: u64, window: Window, pattern: Pattern) -> ReceiveHandle {
+        let place = match self.offload {
+            None => Place::NoList,
+            // The card cannot match on the sender.
+            Some(_) if pattern.peer.is_some() => Place::Software,
+            Some(_) if window.len() < self.options.smallest_offloaded() => Place::Software,
+            Some(_) => Place::Candidate,
+        };
+        let operations = &mut self.operations;
+        let (slot, receive) = operations.begin_receive(id, window);
+        let serial = receive.serial;
+        let appended = self.receives.post((slot, receive), pattern, place);
+        operations.slab.chain(appended);
+        if let Some(peer) = pattern.peer {
+            operations.work.push(&mut self.peers[peer].expected, slot);
         }
-        self.receives.post(slot, pattern, Place::Candidate);
-        self.tend_list();
+        if place == Place::Candidate {
+            self.tend_list();
+        }
+        if self.operations.receives > MAX_UNINDEXED {
+            self.receives.index_all(&mut self.operations.slab);
+        }
+        ReceiveHandle { slot, serial }
     }
 
     /// Takes a pending receive out of the matching.
     #[inline(always)]
     pub(super) fn withdraw(&mut self, slot: Slot) {
-        if let Some(peer) = self.receives.pattern(slot).peer {
-            (self.operations.order).remove(&mut self.peers[peer].expected, slot);
+        let operations = &mut self.operations;
+        if let Some(peer) = operations.slab[slot].posted.pattern.peer {
+            (operations.work).remove(&mut self.peers[peer].expected, slot);
         }
-        self.receives.withdraw(slot);
+        self.receives.withdraw(&mut operations.slab, slot);
     }
 
-    /// Something has arrived in one of the endpoint's own buffers, or failed to.
+    /// A message has arrived in one of the endpoint's own buffers.
     #[inline(always)]
     pub(super) fn on_arrival(&mut self, completion: &Completion) {
-        let op = completion.op();
         // The card may not have counted a failed message. Too low a count only stops its matching,
         // but too high a count would let messages overtake.
-        if op == Op::Unexpected
-            && completion.is_ok()
+        if completion.op() == Op::Unexpected
             && let Some(offload) = &mut self.offload
         {
             offload.count_unexpected();
         }
+        let bytes = completion.data();
         let Some(peer) = self.peers.of(completion) else {
             return;
         };
         peer.contact = Contact::Recent;
         let id = peer.id;
-        if !completion.is_ok() || op == Op::WriteReceived {
-            return self.on_bad_arrival(id.slot(), completion.status());
+        let eager = TagHeader::parse(bytes).ok();
+        let eager = eager.filter(|(header, _)| header.opcode == TagOpcode::Eager);
+        let Some((TagHeader { tag, .. }, data)) = eager.filter(|_| !peer.account.is_spent()) else {
+            return self.on_other_message(id, bytes);
+        };
+        let is_low = peer.account.count_arrival();
+        let operations = &mut self.operations;
+        if peer.matched.is_empty()
+            && let Some((slot, receive)) = self.receives.take_plain(&mut operations.slab, tag)
+        {
+            receive.stage = Stage::Received;
+            let appended = operations.done.append(slot, receive);
+            receive.fill(id, tag, data);
+            operations.slab.chain(appended);
+            self.software_matches += 1;
+        } else {
+            self.match_eager(id, tag, data);
         }
-        if let Err(fault) = self.read_message(id, completion.data()) {
-            self.reject(id.slot(), fault);
+        if is_low {
+            self.balance(id.slot());
         }
     }
 
+    /// One of the endpoint's own buffers has come back with no message.
     #[cold]
-    fn on_bad_arrival(&mut self, peer: Slot, status: Result<(), Failure>) {
+    pub(super) fn on_bad_arrival(&mut self, queue_pair: QpNumber, status: Result<(), Failure>) {
+        let Some(peer) = self.peers.owner_of(queue_pair).map(PeerId::slot) else {
+            return;
+        };
         match status {
             Ok(()) => self.reject(peer, PeerFault::Untagged),
             Err(failure) if failure.cause == Cause::Stopped => {}
@@ -249,23 +270,38 @@ impl Engine {
         }
     }
 
-    #[inline(always)]
-    fn read_message(&mut self, peer: PeerId, bytes: &[u8]) -> Result<(), PeerFault> {
-        match TagHeader::parse(bytes) {
-            Ok((header, data)) if header.opcode == TagOpcode::Eager => {
-                self.on_message(peer, header.tag, Contents::Eager(data))
-            }
-            _ => self.read_other_message(peer, bytes),
+    #[inline(never)]
+    fn match_eager(&mut self, peer: PeerId, tag: u64, data: &[u8]) {
+        if let Err(fault) = self.match_message(peer, tag, Contents::Eager(data)) {
+            self.reject(peer.slot(), fault);
         }
     }
 
+    /// Deals with anything but an eager message that has a credit.
     #[inline(never)]
+    fn on_other_message(&mut self, peer: PeerId, bytes: &[u8]) {
+        if let Err(fault) = self.read_other_message(peer, bytes) {
+            self.reject(peer.slot(), fault);
+        }
+    }
+
+    #[inline(always)]
     fn read_other_message(&mut self, peer: PeerId, bytes: &[u8]) -> Result<(), PeerFault> {
         let (header, rest) = TagHeader::parse(bytes).map_err(PeerFault::Malformed)?;
         match header.opcode {
+            TagOpcode::Eager => Err(PeerFault::Credits),
             TagOpcode::Rendezvous => {
                 let request = Rendezvous::parse(header, rest).map_err(PeerFault::Malformed)?;
-                self.on_message(peer, header.tag, Contents::Rendezvous(request))
+                let account = &mut self.peers[peer.slot()].account;
+                if account.is_spent() {
+                    return Err(PeerFault::Credits);
+                }
+                let is_low = account.count_arrival();
+                self.match_message(peer, header.tag, Contents::Rendezvous(request))?;
+                if is_low {
+                    self.balance(peer.slot());
+                }
+                Ok(())
             }
             TagOpcode::Finished => self.on_fin(peer.slot(), header.context),
             TagOpcode::NoTag if header.tag == CREDIT_TAG => {
@@ -273,19 +309,16 @@ impl Engine {
                 self.serve(peer.slot());
                 Ok(())
             }
-            TagOpcode::NoTag | TagOpcode::Eager => Err(PeerFault::Untagged),
+            TagOpcode::NoTag => Err(PeerFault::Untagged),
         }
     }
 
     /// Gives a tagged message to the earliest receive that takes it, or keeps it for a later one.
     #[inline(always)]
-    fn on_message(&mut self, id: PeerId, tag: u64, contents: Contents) -> Result<(), PeerFault> {
+    fn match_message(&mut self, id: PeerId, tag: u64, contents: Contents) -> Result<(), PeerFault> {
         let (peer, len) = (id.slot(), contents.len());
-        let account = &mut self.peers[peer].account;
-        account.count_arrival()?;
-        let is_low = account.is_low();
         let envelope = Envelope { peer: id, tag, len };
-        match self.receives.find(tag, peer) {
+        match self.receives.find(&mut self.operations.slab, tag, peer) {
             None => {
                 let message = self.keep(envelope, contents)?;
                 self.waiting.push(message);
@@ -298,9 +331,7 @@ impl Engine {
                 self.withdraw(slot);
                 match contents {
                     Contents::Eager(data) => {
-                        if let Some(target) = self.operations.slab[slot].accept(envelope) {
-                            target.write(0, data);
-                        }
+                        self.operations.slab[slot].fill(id, tag, data);
                         (self.operations).end_in_turn(slot, &mut self.peers[peer].matched);
                     }
                     Contents::Rendezvous(rendezvous) => {
@@ -310,9 +341,6 @@ impl Engine {
                 }
             }
         }
-        if is_low {
-            self.balance(peer);
-        }
         Ok(())
     }
 
@@ -320,8 +348,8 @@ impl Engine {
     pub(super) fn assign(&mut self, slot: Slot, envelope: Envelope) {
         let receive = &mut self.operations.slab[slot];
         receive.stage = Stage::Filling;
-        receive.completion.envelope = Some(envelope);
-        (self.operations.order).push(&mut self.peers[envelope.peer.slot()].matched, slot);
+        receive.set_envelope(envelope);
+        (self.operations.slab).push(&mut self.peers[envelope.peer.slot()].matched, slot);
     }
 
     /// Gives a receive the stored message that it has been assigned.
@@ -340,7 +368,7 @@ impl Engine {
     }
 
     #[cold]
-    pub(super) fn fail_receive(&mut self, slot: Slot, error: TagError) {
+    pub(super) fn fail_receive(&mut self, slot: Slot, error: Failed) {
         let stage = mem::replace(&mut self.operations.slab[slot].stage, Stage::Filling);
         if let Stage::Pending = stage {
             self.withdraw(slot);
@@ -361,14 +389,14 @@ impl Engine {
         let operations = &mut self.operations;
         let receive = &mut operations.slab[slot];
         receive.stage = Stage::Received;
-        let Some(Envelope { peer, .. }) = receive.completion.envelope else {
+        let Some(peer) = receive.completion.peer else {
             return operations.report(slot);
         };
         let matched = &mut self.peers[peer.slot()].matched;
         while let Some(first) = matched.first()
             && matches!(operations.slab[first].stage, Stage::Received)
         {
-            operations.order.pop(matched);
+            operations.slab.pop(matched);
             operations.report(first);
         }
     }

@@ -1,15 +1,16 @@
 //! Long messages: the sender offers its memory, and the receiver reads it and answers with a FIN.
 //!
-//! A source is open to its peer from [`Engine::offer`] to [`Operations::end_offer`]. Nothing else
+//! A source is open to its peer from [`Operations::offer`] to [`Operations::end_offer`]. Nothing else
 //! tells a peer of memory, or gives offered memory back.
 
 use super::engine::Engine;
-use super::event::{Envelope, PeerFault, TagError};
+use super::event::{Envelope, Failed, PeerFault};
 use super::lists::{List, Slot};
 use super::operation::{Operations, Stage};
 use super::outbox::{Outbox, Purpose};
+use super::peer::Peer;
 use crate::mlx5::tm::{BadTagHeader, RendezvousHeader, TagHeader, TagOpcode};
-use crate::types::Refusal;
+use crate::types::{Refusal, RemoteKey};
 
 /// A rendezvous's context word has its slot in the low bits, and some of its serial above them.
 const SLOT_BITS: u32 = 23;
@@ -49,52 +50,55 @@ impl Rendezvous {
 }
 
 impl Operations {
-    /// Ends a send whose peer has read it, or can read nothing any more.
-    pub(super) fn end_offer(
+    /// Tells a peer where to read a send, which is in no list.
+    #[inline(never)]
+    pub(super) fn offer(
         &mut self,
-        offered: &mut List,
+        peer: &mut Peer,
         slot: Slot,
-        status: Result<(), TagError>,
-    ) {
-        self.order.remove(offered, slot);
+        key: RemoteKey,
+    ) -> Result<(), Refusal> {
         let send = &mut self.slab[slot];
-        (send.stage, send.completion.status) = (Stage::Sending, status);
+        let window = &send.completion.window;
+        let (address, len) = (window.address(), window.len());
+        let request = Rendezvous {
+            context: context_of(slot, send.serial),
+            source: RendezvousHeader { address, key, len },
+        };
+        request.send(&mut peer.outbox, TagOpcode::Rendezvous, send.completion.tag)?;
+        peer.allowance.spend();
+        send.stage = Stage::Offered;
+        self.slab.push(&mut peer.offered, slot);
+        Ok(())
+    }
+
+    /// Ends a send whose peer has read it, or can read nothing any more.
+    pub(super) fn end_offer(&mut self, offered: &mut List, slot: Slot, error: Option<Failed>) {
+        self.slab.remove(offered, slot);
+        let send = &mut self.slab[slot];
+        (send.stage, send.completion.error) = (Stage::Sending, error);
         self.report(slot);
     }
 
     /// Leaks the sources that a peer which could not be stopped may still read.
     pub(super) fn abandon_offers(&mut self, offered: &mut List) {
-        while let Some(slot) = self.order.pop(offered) {
+        while let Some(slot) = self.slab.pop(offered) {
             std::mem::forget(self.slab[slot].completion.window.take());
         }
     }
 }
 
 impl Engine {
-    /// Tells a peer where to read a send, which is in no list.
-    #[inline(never)]
-    pub(super) fn offer(&mut self, peer: Slot, slot: Slot) -> Result<(), Refusal> {
-        let (peer, send) = (&mut self.peers[peer], &mut self.operations.slab[slot]);
-        let request = Rendezvous {
-            context: context_of(slot, send.serial),
-            source: send.completion.window.advertise(),
-        };
-        request.send(&mut peer.outbox, TagOpcode::Rendezvous, send.envelope().tag)?;
-        send.stage = Stage::Offered;
-        self.operations.order.push(&mut peer.offered, slot);
-        Ok(())
-    }
-
     pub(super) fn on_fin(&mut self, peer: Slot, context: u32) -> Result<(), PeerFault> {
         let (peer, operations) = (&mut self.peers[peer], &mut self.operations);
         let slot = Slot::from_id((context % (1 << SLOT_BITS)).into()).filter(|&slot| {
-            operations.slab.values.get(slot).is_some_and(|send| {
+            operations.slab.get(slot).is_some_and(|send| {
                 matches!(send.stage, Stage::Offered)
                     && send.envelope().peer == peer.id
                     && context_of(slot, send.serial) == context
             })
         });
-        operations.end_offer(&mut peer.offered, slot.ok_or(PeerFault::StrayFin)?, Ok(()));
+        operations.end_offer(&mut peer.offered, slot.ok_or(PeerFault::StrayFin)?, None);
         Ok(())
     }
 
@@ -111,14 +115,8 @@ impl Engine {
             Some(_) => Stage::Fetching(rendezvous),
             None => Stage::Acknowledging(rendezvous),
         };
-        self.reply(slot, stage);
-    }
-
-    /// Has a receive post its read or its FIN, after those that wait already.
-    pub(super) fn reply(&mut self, slot: Slot, stage: Stage) {
-        let receive = &mut self.operations.slab[slot];
         receive.stage = stage;
-        let peer = receive.envelope().peer.slot();
+        let peer = envelope.peer.slot();
         (self.operations.work).push(&mut self.peers[peer].replies, slot);
         self.serve(peer);
     }
@@ -131,7 +129,7 @@ impl Engine {
             Stage::Fetching(Rendezvous { source, .. }) => {
                 let window = &mut receive.completion.window;
                 let purpose = Purpose::Operation(slot);
-                let read = (peer.outbox).read(purpose, window.lend(len), source.remote());
+                let read = (peer.outbox).read(purpose, window.lend(len as u32), source.remote());
                 read.map_err(|refused| {
                     window.restore(refused.buffer);
                     refused.reason

@@ -2,18 +2,16 @@
 
 use super::endpoint::TagEndpoint;
 use super::engine::Engine;
-use super::event::{Envelope, PeerFault, TagError, TagRefusal, TagRefused};
-use super::lists::{Slot, reserved};
-use super::memory::{TagSource, Window};
+use super::event::{Envelope, PeerFault, TagCompletion, TagRefusal, TagRefused};
+use super::lists::Slot;
+use super::memory::{Headed, TagSource, Window};
 use super::operation::Stage;
-use super::options::TagOptions;
 use super::outbox::{MAX_INLINE, Purpose};
-use super::peer::{Contact, PeerId, State};
+use super::peer::{Contact, Peer, PeerId, State};
 use crate::mlx5::completion::Completion;
+use crate::mlx5::payload::InlineParts;
 use crate::mlx5::tm::TagHeader;
-use crate::types::{Refusal, Result};
-use crate::verbs::ProtectionDomain;
-use crate::verbs::memory::{BufferList, Held, Pool};
+use crate::types::{Op, Refusal};
 
 /// The bytes of an injected message that has to wait.
 pub(super) struct InjectedCopy([u8; TagEndpoint::MAX_INJECT]);
@@ -21,38 +19,6 @@ pub(super) struct InjectedCopy([u8; TagEndpoint::MAX_INJECT]);
 impl Default for InjectedCopy {
     fn default() -> Self {
         Self([0; _])
-    }
-}
-
-/// What puts a header in front of the caller's bytes without copying them.
-pub(super) struct Gathering {
-    lists: Vec<BufferList>,
-    headers: Pool,
-}
-
-impl Gathering {
-    pub(super) fn new(domain: &ProtectionDomain, options: &TagOptions) -> Result<Self> {
-        // One more may be on its way to a full queue.
-        let in_flight = 1 + options.sends.min(options.peers * options.send_depth) as usize;
-        let headers = domain.create_pool(in_flight, TagHeader::BYTES)?;
-        let mut lists = reserved(in_flight)?;
-        lists.resize_with(in_flight, || BufferList::with_capacity(2));
-        Ok(Self { lists, headers })
-    }
-
-    fn gather(&mut self, header: &[u8], window: &mut Window) -> BufferList {
-        const ENOUGH: &str = "a list and a header for each send in flight";
-        let mut list = self.lists.pop().expect(ENOUGH);
-        let mut first = self.headers.take().expect(ENOUGH);
-        first.copy_from_slice(header);
-        list.push(first).expect(ENOUGH);
-        list.push(window.lend(window.len)).expect(ENOUGH);
-        list
-    }
-
-    fn scatter(&mut self, mut list: BufferList, window: &mut Window) {
-        window.memory = list.drain().last();
-        self.lists.push(list);
     }
 }
 
@@ -75,17 +41,30 @@ impl TagEndpoint {
         tag: u64,
         source: S,
     ) -> Result<(), TagRefused<S>> {
-        let (engine, len) = (&mut self.engine, source.source_len());
-        let reason = match engine.admit_send(peer) {
-            Err(reason) => reason,
-            Ok(_) if *source.domain() != engine.domain => TagRefusal::WrongDomain,
-            Ok(limit) if len > limit as usize && !source.is_readable() => {
-                TagRefusal::NotReadable { len, limit }
+        let (engine, len) = (&mut self.engine, source.source().len() as usize);
+        let reason = 'refused: {
+            let has_room = engine.operations.sends != engine.options.sends;
+            let to = engine.peers.get_mut(peer);
+            let Some(to) = to.filter(|to| to.is_connected() && has_room) else {
+                break 'refused engine.refuse_send(peer);
+            };
+            let limit = to.eager_limit;
+            let stage = if *source.domain() != engine.domain {
+                break 'refused TagRefusal::WrongDomain;
+            } else if len <= limit as usize {
+                Stage::Sending
+            } else if let Some(key) = source.read_key() {
+                Stage::Offering(key)
+            } else {
+                break 'refused TagRefusal::NotReadable { len, limit };
+            };
+            let (envelope, window) = (Envelope { peer, tag, len }, Window::of_source(source));
+            let goes_now = len <= limit as usize && to.takes_message();
+            let (slot, send) = engine.operations.begin_send(id, stage, envelope, window);
+            if !(goes_now && to.post_eager(slot, &mut send.completion).is_ok()) {
+                engine.queue(peer.slot(), slot);
             }
-            Ok(_) => {
-                engine.send(id, Envelope { peer, tag, len }, Window::new(len, source));
-                return Ok(());
-            }
+            return Ok(());
         };
         Err(TagRefused {
             reason,
@@ -97,7 +76,7 @@ impl TagEndpoint {
     /// and gives no event. Injected messages and sends keep their order.
     ///
     /// If the peer has no credit or its send queue no room, the copy waits in the endpoint, and
-    /// counts against [`TagOptions::sends`](field@TagOptions::sends) until a poll has posted it. If
+    /// counts against [`TagOptions::sends`](field@super::TagOptions::sends) until a poll has posted it. If
     /// the connection breaks, [`Event::PeerFailed`](super::Event::PeerFailed) tells.
     #[inline]
     #[doc(alias = "fi_tinject", alias = "send_inline")]
@@ -113,18 +92,30 @@ impl TagEndpoint {
     }
 }
 
-impl Engine {
-    /// The peer's eager limit, if a send to it can be queued.
+impl Peer {
+    /// Spends a credit on an eager send that is in no list.
     #[inline(always)]
-    fn admit_send(&mut self, id: PeerId) -> Result<u32, TagRefusal> {
-        match self.peers.get_mut(id) {
-            Some(peer) if peer.is_connected() && self.operations.sends != self.options.sends => {
-                Ok(peer.eager_limit)
-            }
-            _ => Err(self.refuse_send(id)),
+    fn post_eager(&mut self, slot: Slot, send: &mut TagCompletion) -> Result<(), Refusal> {
+        let (header, purpose) = (
+            TagHeader::eager(send.tag, 0).to_bytes(),
+            Purpose::Operation(slot),
+        );
+        let (window, len) = (&mut send.window, send.len);
+        if len as usize <= TagEndpoint::MAX_INJECT
+            && let Some(bytes) = window.bytes(len)
+        {
+            let copied = self.outbox.send(purpose, InlineParts(&[&header, bytes]));
+            copied.map_err(|refused| refused.reason)?;
+        } else if let Err(refused) = self.outbox.send(purpose, Headed(header, window.lend(len))) {
+            window.restore(refused.buffer);
+            return Err(refused.reason);
         }
+        self.allowance.spend();
+        Ok(())
     }
+}
 
+impl Engine {
     #[cold]
     fn refuse_send(&self, id: PeerId) -> TagRefusal {
         match self.peers.get(id).map(|peer| &peer.state) {
@@ -138,30 +129,23 @@ impl Engine {
         }
     }
 
-    #[inline(always)]
-    fn send(&mut self, id: u64, envelope: Envelope, window: Window) {
-        self.operations.sends += 1;
-        let slot = (self.operations).begin(id, Stage::Sending, Some(envelope), window);
-        self.start_send(envelope.peer.slot(), slot);
-    }
-
-    #[inline(never)]
-    fn start_send(&mut self, peer: Slot, slot: Slot) {
-        if !self.peers[peer].takes_message() || self.post_send(peer, slot).is_err() {
-            self.queue(peer, slot);
-        }
-    }
-
     #[inline(never)]
     fn queue_injection(&mut self, peer: PeerId, tag: u64, bytes: &[u8]) -> Result<(), TagRefusal> {
-        let len = bytes.len();
-        let limit = (self.admit_send(peer)?).min(TagEndpoint::MAX_INJECT as u32);
+        let has_room = self.operations.sends != self.options.sends;
+        let Some(to) = self.peers.get(peer).filter(|to| to.is_connected()) else {
+            return Err(self.refuse_send(peer));
+        };
+        let (len, limit) = (
+            bytes.len(),
+            to.eager_limit.min(TagEndpoint::MAX_INJECT as u32),
+        );
         if len > limit as usize {
             return Err(TagRefusal::TooLongToInject { len, limit });
+        } else if !has_room {
+            return Err(self.refuse_send(peer));
         }
-        self.operations.sends += 1;
-        let envelope = Some(Envelope { peer, tag, len });
-        let slot = (self.operations).begin(0, Stage::Injecting, envelope, Window::default());
+        let (envelope, nothing) = (Envelope { peer, tag, len }, Window::default());
+        let (slot, _) = (self.operations).begin_send(0, Stage::Injecting, envelope, nothing);
         self.copies.entry(slot).0[..len].copy_from_slice(bytes);
         self.queue(peer.slot(), slot);
         Ok(())
@@ -169,45 +153,25 @@ impl Engine {
 
     #[inline(never)]
     fn queue(&mut self, peer: Slot, slot: Slot) {
-        (self.operations.order).push(&mut self.peers[peer].queued, slot);
+        (self.operations.slab).push(&mut self.peers[peer].queued, slot);
         self.serve(peer);
-    }
-
-    /// Posts a send that is in no list, and that the peer has a credit for.
-    #[inline(always)]
-    fn post_send(&mut self, at: Slot, slot: Slot) -> Result<(), Refusal> {
-        let (peer, send) = (&mut self.peers[at], &mut self.operations.slab[slot]);
-        let (Envelope { tag, len, .. }, purpose) = (send.envelope(), Purpose::Operation(slot));
-        let window = &mut send.completion.window;
-        let header = TagHeader::eager(tag, 0).to_bytes();
-        if len > peer.eager_limit as usize {
-            self.offer(at, slot)?;
-        } else if len <= TagEndpoint::MAX_INJECT
-            && let Some(bytes) = window.bytes(len)
-        {
-            peer.outbox.send_copy(purpose, &header, bytes)?;
-        } else {
-            let gathered = self.gathering.gather(&header, window);
-            peer.outbox.send(purpose, gathered).map_err(|refused| {
-                self.gathering.scatter(refused.buffer, window);
-                refused.reason
-            })?;
-        }
-        self.peers[at].allowance.spend();
-        Ok(())
     }
 
     /// Posts the first of a peer's queued messages.
     fn post_queued(&mut self, at: Slot, slot: Slot) -> Result<(), Refusal> {
         let (peer, operations) = (&mut self.peers[at], &mut self.operations);
-        operations.order.pop(&mut peer.queued);
-        let posted = if let Stage::Injecting = operations.slab[slot].stage {
-            let Envelope { tag, len, .. } = operations.slab[slot].envelope();
-            (peer.inject(tag, &self.copies[slot].0[..len])).map(|()| operations.end_injection(slot))
-        } else {
-            self.post_send(at, slot)
+        operations.slab.pop(&mut peer.queued);
+        let send = &mut operations.slab[slot];
+        let posted = match send.stage {
+            Stage::Injecting => {
+                let Envelope { tag, len, .. } = send.envelope();
+                let bytes = &self.copies[slot].0[..len];
+                (peer.inject(tag, bytes)).map(|()| operations.end_injection(slot))
+            }
+            Stage::Offering(key) => operations.offer(peer, slot, key),
+            _ => peer.post_eager(slot, &mut send.completion),
         };
-        posted.inspect_err(|_| (self.operations.order).push_front(&mut self.peers[at].queued, slot))
+        posted.inspect_err(|_| operations.slab.push_front(&mut peer.queued, slot))
     }
 
     /// Posts what waits for a peer's send queue. Only messages need credits, and they go last, so
@@ -241,64 +205,52 @@ impl Engine {
         }
     }
 
-    /// A request of a peer's send queue has completed.
+    /// A request of a peer's send queue has succeeded.
     #[inline(always)]
     pub(super) fn on_request_done(&mut self, completion: Completion) {
         let Some(peer) = self.peers.of(&completion) else {
             return;
         };
-        let (at, unserved) = (peer.id.slot(), peer.unserved);
         let purpose = peer.outbox.complete(completion.id());
-        if !completion.is_ok() {
-            return self.on_request_failed(at, purpose, completion);
-        }
-        if peer.contact == Contact::Never {
+        if peer.contact == Contact::Never && completion.op() != Op::Nop {
             peer.contact = Contact::Recent;
         }
         if let Purpose::Operation(slot) = purpose {
-            self.take_back_memory(slot, completion);
-            match self.operations.slab[slot].stage {
-                Stage::Fetching(rendezvous) => self.reply(slot, Stage::Acknowledging(rendezvous)),
-                _ => self.operations.report(slot),
+            let operations = &mut self.operations;
+            let operation = &mut operations.slab[slot];
+            operation.completion.window.reclaim(completion);
+            if let Stage::Fetching(rendezvous) = &operation.stage {
+                operation.stage = Stage::Acknowledging(*rendezvous);
+                operations.work.push(&mut peer.replies, slot);
+                peer.unserved = true;
+            } else {
+                let appended = operations.done.append(slot, operation);
+                operations.slab.chain(appended);
             }
         }
-        if unserved {
-            self.serve(at);
-        }
-    }
-
-    #[inline(always)]
-    fn take_back_memory(&mut self, slot: Slot, completion: Completion) {
-        let window = &mut self.operations.slab[slot].completion.window;
-        match completion.into_memory() {
-            None => {}
-            Some(Held::List(list)) => self.gathering.scatter(list, window),
-            lent => window.memory = lent,
+        if peer.unserved {
+            let slot = peer.id.slot();
+            self.serve(slot);
         }
     }
 
     #[cold]
-    fn on_request_failed(&mut self, peer: Slot, purpose: Purpose, completion: Completion) {
+    pub(super) fn on_request_failed(&mut self, completion: Completion) {
+        let Some(peer) = self.peers.of(&completion) else {
+            return;
+        };
+        let (peer, purpose) = (peer.id.slot(), peer.outbox.complete(completion.id()));
         let fault = (completion.status()).map_or_else(PeerFault::Card, |()| PeerFault::Stopped);
         let error = self.fail_peer(peer, fault);
         self.peers[peer].undelivered |= purpose != Purpose::Upkeep;
         if let Purpose::Operation(slot) = purpose {
-            self.take_back_memory(slot, completion);
-            match self.operations.slab[slot].stage {
+            let operation = &mut self.operations.slab[slot];
+            operation.completion.window.reclaim(completion);
+            match operation.stage {
                 Stage::Fetching(_) => self.fail_receive(slot, error),
-                _ => self.fail_send(slot, error),
+                _ => self.operations.fail_send(slot, error),
             }
         }
         self.wind_down(peer);
-    }
-
-    /// Ends a send or an injected message that is in no list.
-    pub(super) fn fail_send(&mut self, slot: Slot, error: TagError) {
-        let send = &mut self.operations.slab[slot];
-        if let Stage::Injecting = send.stage {
-            return self.operations.end_injection(slot);
-        }
-        send.completion.status = Err(error);
-        self.operations.report(slot);
     }
 }

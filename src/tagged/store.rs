@@ -1,8 +1,9 @@
 //! Copies of the messages that no receive could take at once, in blocks that never fragment.
 
 use super::event::Envelope;
-use super::lists::{Slab, Slot};
+use super::lists::{Link, Slab, Slot, linked};
 use super::memory::Window;
+use super::operation::Operation;
 use super::peer::PeerId;
 use super::rendezvous::Rendezvous;
 use crate::types::Result;
@@ -57,11 +58,14 @@ enum Body {
     Rendezvous(Rendezvous),
 }
 
-struct Record {
+pub(super) struct Record {
+    link: Link,
     envelope: Envelope,
     body: Body,
     short: [u8; IN_RECORD],
 }
+
+linked!(Record);
 
 impl Default for Record {
     fn default() -> Self {
@@ -72,6 +76,7 @@ impl Default for Record {
                 tag: 0,
                 len: 0,
             },
+            link: Link::default(),
             body: Body::Short,
             short: [0; IN_RECORD],
         }
@@ -80,21 +85,23 @@ impl Default for Record {
 
 struct Block {
     data: [u8; BLOCK],
-    next: Option<Slot>,
+    link: Link,
 }
+
+linked!(Block);
 
 impl Default for Block {
     fn default() -> Self {
         Self {
             data: [0; BLOCK],
-            next: None,
+            link: Link::default(),
         }
     }
 }
 
 /// The [credits](super::credits) keep it within its capacity.
 pub(super) struct Store {
-    records: Slab<Record>,
+    pub(super) records: Slab<Record>,
     blocks: Slab<Block>,
 }
 
@@ -108,8 +115,7 @@ impl Store {
 
     #[inline(always)]
     pub(super) fn keep(&mut self, envelope: Envelope, contents: Contents) -> Slot {
-        let slot = self.records.allocate();
-        let record = &mut self.records[slot];
+        let (slot, record) = self.records.allocate();
         record.envelope = envelope;
         record.body = match contents {
             Contents::Eager(data) if data.len() <= IN_RECORD => {
@@ -135,35 +141,35 @@ impl Store {
         }
     }
 
-    /// Frees a message, and gives the blocks that it took. An eager one is first copied to
-    /// `target`, which is long enough.
+    /// Frees a message, and gives its sender and the blocks that it took. An eager one first goes to
+    /// `receive`, if there is one.
     #[inline(always)]
-    pub(super) fn release(&mut self, message: Slot, target: Option<&mut Window>) -> u64 {
-        let record = &self.records[message];
-        let len = record.envelope.len;
-        let blocks = match (record.body, target) {
-            (Body::Short, Some(target)) => {
-                target.write(0, &record.short[..len]);
-                1
-            }
-            (Body::Long(first), target) => {
+    pub(super) fn release(
+        &mut self,
+        message: Slot,
+        receive: Option<&mut Operation>,
+    ) -> (PeerId, u64) {
+        let record = self.records.free(message);
+        let Envelope { peer, len, .. } = record.envelope;
+        let target = receive.and_then(|receive| receive.accept(record.envelope));
+        match (&record.body, target) {
+            (Body::Short, Some(target)) => target.write(0, &record.short[..len]),
+            (&Body::Long(first), target) => {
                 unchain(&mut self.blocks, first, len, target);
-                blocks_for(len)
+                return (peer, blocks_for(len));
             }
-            _ => 1,
-        };
-        self.records.free(message);
-        blocks
+            _ => {}
+        }
+        (peer, 1)
     }
 }
 
 #[inline(never)]
 fn chain(blocks: &mut Slab<Block>, data: &[u8]) -> Option<Slot> {
     data.chunks(BLOCK).rfold(None, |next, chunk| {
-        let slot = blocks.allocate();
-        let block = &mut blocks[slot];
+        let (slot, block) = blocks.allocate();
         block.data[..chunk.len()].copy_from_slice(chunk);
-        block.next = next;
+        block.link.next = next;
         Some(slot)
     })
 }
@@ -179,9 +185,9 @@ fn unchain(
     while let Some(slot) = next {
         let block = &blocks[slot];
         if let Some(target) = &mut target {
-            target.write(offset, &block.data[..BLOCK.min(len - offset)]);
+            target.write(offset as u32, &block.data[..BLOCK.min(len - offset)]);
         }
-        (next, offset) = (block.next, offset + BLOCK);
+        (next, offset) = (block.link.next, offset + BLOCK);
         blocks.free(slot);
     }
 }

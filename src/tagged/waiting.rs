@@ -4,7 +4,7 @@
 //! passes over the oldest message or the queue grows long, and are kept up until it is empty again.
 
 use super::keyed::{KeyedQueues, Pattern, Shape};
-use super::lists::{Links, List, Slot};
+use super::lists::{List, Slot};
 use super::store::Store;
 use super::{ANY, EXACT};
 use crate::types::Result;
@@ -57,7 +57,6 @@ impl Index {
 pub(super) struct Waiting {
     pub(super) store: Store,
     arrivals: List,
-    links: Links,
     len: u32,
     /// Whether every message is in the first `shapes` indexes. Otherwise none is in any.
     indexed: bool,
@@ -76,7 +75,6 @@ impl Waiting {
         Ok(Self {
             store: Store::new(blocks)?,
             arrivals: List::default(),
-            links: Links::new(blocks)?,
             len: 0,
             indexed: false,
             indexes: shapes.map(index).collect::<Result<_>>()?,
@@ -93,7 +91,7 @@ impl Waiting {
     /// Queues a message of the store's.
     #[inline(always)]
     pub(super) fn push(&mut self, message: Slot) {
-        self.links.push(&mut self.arrivals, message);
+        self.store.records.push(&mut self.arrivals, message);
         self.len += 1;
         if self.indexed {
             self.index(message);
@@ -116,7 +114,7 @@ impl Waiting {
     }
 
     fn fill(&mut self, at: usize) {
-        for message in self.links.members(&self.arrivals) {
+        for message in self.store.records.members(&self.arrivals) {
             self.indexes[at].push(&self.store, message);
         }
     }
@@ -152,7 +150,7 @@ impl Waiting {
         if at == self.shapes {
             self.shapes += 1;
         } else if self.scanned >= STEPS_PER_MOVE * u64::from(self.len) {
-            for message in self.links.members(&self.arrivals) {
+            for message in self.store.records.members(&self.arrivals) {
                 self.indexes[at].queues.remove(message);
             }
         } else {
@@ -166,7 +164,7 @@ impl Waiting {
 
     #[cold]
     fn scan(&mut self, pattern: Pattern) -> Option<Slot> {
-        (self.links.members(&self.arrivals))
+        (self.store.records.members(&self.arrivals))
             .inspect(|_| self.scanned += 1)
             .find(|&message| takes(pattern, &self.store, message))
     }
@@ -174,7 +172,7 @@ impl Waiting {
     /// Takes a message out of the queue. It stays in the store.
     #[inline(always)]
     pub(super) fn withdraw(&mut self, message: Slot) {
-        self.links.remove(&mut self.arrivals, message);
+        self.store.records.remove(&mut self.arrivals, message);
         self.len -= 1;
         if self.indexed {
             self.unindex(message);
