@@ -8,7 +8,7 @@
 //! ```sh
 //! cargo run --example replicated_log                      # 100 seeds
 //! cargo run --example replicated_log -- --bug             # prints a seed that loses a record
-//! cargo run --example replicated_log -- --bug --seed 3    # that day again
+//! cargo run --example replicated_log -- --bug --seed 5    # that day again
 //! ```
 //!
 //! It all runs in one thread, on a clock of its own, so a seed always gives the same day.

@@ -170,7 +170,7 @@ fn an_srq_keeps_the_entry_that_a_stopped_qp_was_filling() -> Outcome {
 
 #[test]
 fn an_xrc_queue_keeps_the_entry_that_a_stopped_target_was_filling() -> Outcome {
-    at_each_packet(|rig, fabric, _, move_packets| {
+    at_each_packet(|rig, fabric, stop, move_packets| {
         let (domain, cq) = (
             rig.b.device.create_xrc_domain()?,
             rig.b.device.create_cq(64)?,
@@ -186,7 +186,11 @@ fn an_xrc_queue_keeps_the_entry_that_a_stopped_target_was_filling() -> Outcome {
         let (mut sender, target) = link()?;
         send(&mut sender, 9, Some(&inbox.srq))?;
         move_packets();
-        fail(&rig.b, target.number())?;
+        // A target has no rings to drain, so one that lives on is stopped by the card.
+        let kept = (stop != Stop::Drop).then_some(target);
+        if let Some(target) = &kept {
+            fail(&rig.b, target.number())?;
+        }
         let (mut successor, _target) = link()?;
         inbox.check_whole(fabric, &mut successor)
     })
