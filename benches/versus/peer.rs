@@ -89,7 +89,7 @@ impl Peer {
         Ok(symbol)
     }
 
-    fn function(&self, name: &str) -> Result<Loop> {
+    pub fn function(&self, name: &str) -> Result<Loop> {
         // SAFETY: every name that is passed here is that of a `void (void)`.
         Ok(unsafe { mem::transmute::<*mut c_void, Loop>(self.symbol(name)?) })
     }

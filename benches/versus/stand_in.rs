@@ -64,6 +64,13 @@ impl Wqe {
     /// What the data segments hold or point to, as of now.
     pub fn payload(&self) -> Vec<u8> {
         let (mut payload, (_, mut rest)) = (Vec::new(), self.segments());
+        if self.transport == Transport::RawPacket {
+            // An inline header starts in the Ethernet segment's last two bytes.
+            let (segment, start) = (&self.bytes[UNIT..], UNIT - 2);
+            let end = start + number(&segment[start - 2..start]) as usize;
+            payload.extend(&segment[start..end]);
+            rest = &segment[end.next_multiple_of(UNIT)..];
+        }
         while !rest.is_empty() {
             let count = number(&rest[..4]);
             let len = (count & !INLINE) as usize;

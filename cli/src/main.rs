@@ -4,6 +4,7 @@
 #![deny(clippy::print_stderr, clippy::print_stdout)]
 
 mod bench;
+mod capture;
 mod card;
 mod devices;
 mod doctor;
@@ -50,6 +51,8 @@ enum Command {
     Selftest(selftest::Args),
     /// Measure latency, message rate or bandwidth, in loopback or between two hosts
     Bench(bench::Args),
+    /// Copy a port's frames, in both directions, to a pcapng file with the card's stamps
+    Capture(capture::Args),
 }
 
 /// Joins the words that a shell makes of a list with a space after its commas, as in `--cpu 2, 3`.
@@ -90,6 +93,7 @@ fn main() -> ExitCode {
         Command::Ping(args) => print(ping::run(args), cli.json),
         Command::Bench(args) => print(bench::run(args), cli.json),
         Command::Selftest(args) => print(selftest::run(args), cli.json),
+        Command::Capture(args) => print(capture::run(args, cli.json), cli.json),
         Command::Doctor(args) => print(doctor::run(args), cli.json),
     };
     if passed {

@@ -3,9 +3,9 @@
 use std::fmt;
 use std::net::SocketAddr;
 
-use crate::os::interface::{GroupMembership, Interface};
-use crate::types::{Error, FlowRule, Result};
-use crate::uverbs_ioctl::{Object, kind};
+use crate::os::memberships::{Channel, Memberships};
+use crate::types::{FlowRule, Result};
+use crate::uverbs_ioctl::{Object, Steering, kind};
 use crate::verbs::qp::QpHandle;
 
 /// A rule that the card applies. Dropping it gives the rule's traffic back to the kernel.
@@ -44,7 +44,7 @@ impl fmt::Debug for Flow {
 #[derive(Debug)]
 #[must_use = "dropping a subscription ends the feed"]
 pub struct Subscription {
-    _membership: GroupMembership,
+    _membership: Memberships,
     flow: Flow,
 }
 
@@ -59,10 +59,12 @@ impl QpHandle {
     /// Steers the frames that match `rule` into this raw packet QP, and away from the kernel. Post
     /// receives first: a frame that finds none is lost. Queue pairs with equal rules each get a copy.
     pub fn create_flow(&self, rule: &FlowRule) -> Result<Flow> {
-        let port = self.options().connection.port;
-        let object = self.with_kernel(|kernel| kernel.create_flow(port, rule, self.receives()))?;
         Ok(Flow {
-            object,
+            object: self.steer(Steering::Take {
+                rule,
+                tag: None,
+                counter: None,
+            })?,
             queue_pair: self.clone(),
             rule: *rule,
         })
@@ -74,24 +76,27 @@ impl QpHandle {
     /// `interface` is the card's network interface, or one on top of it, such as a bond or a VLAN.
     /// A VLAN interface limits the rule to its VLAN. An embedded card has no kernel, and joins nothing.
     pub fn subscribe(&self, group: SocketAddr, interface: &str) -> Result<Subscription> {
-        let address = group.ip().to_canonical();
-        if !address.is_multicast() {
-            let reason = format!("{address} is not multicast: use `create_flow` for unicast");
-            return Err(Error::invalid(Interface::OPERATION, "the group", reason));
-        }
+        let channel = Channel::new(group.ip(), None)?;
         let interface = self.device().context().find_interface(interface)?;
         // The rule comes first, so that the first datagram does not go to the kernel.
         let flow = self.create_flow(&FlowRule {
             vlan: interface.vlan.map(Into::into),
             ..FlowRule::udp(group)
         })?;
+        let mut membership = Memberships::on(&interface);
+        membership.join(channel)?;
         Ok(Subscription {
-            _membership: interface.join(address)?,
+            _membership: membership,
             flow,
         })
     }
 
-    fn receives(&self) -> bool {
-        self.options().receive_depth != 0
+    /// The rule must be dropped before the QP.
+    pub(super) fn steer(&self, steering: Steering<'_>) -> Result<Object<kind::Flow>> {
+        let (port, receives) = (
+            self.options().connection.port,
+            self.options().receive_depth != 0,
+        );
+        self.with_kernel(|kernel| kernel.create_flow(port, steering, receives))
     }
 }

@@ -1,9 +1,28 @@
-//! Raw Ethernet: bursts of frames, the rules that steer them, and the count of those that were lost.
+//! Raw Ethernet: market data feeds, taps, bursts of frames and the rules that steer them.
+//!
+//! | To | Start at |
+//! |---|---|
+//! | Receive many multicast groups on the A and B lines | [`Feed`] |
+//! | Build an order ahead of time | [`Sender::arm`](crate::Sender::arm) |
+//! | Send orders over TCP | `tcp::Session`, with the `smoltcp` feature |
+//! | Copy a port's traffic | [`Tap`] |
+//! | Take frames of your own choice | [`QpHandle::create_flow`](crate::QpHandle::create_flow) |
 
+mod armed;
 mod bursts;
+mod feed;
 mod flow;
+mod ring;
+mod tap;
+#[cfg(feature = "smoltcp")]
+pub mod tcp;
 
+pub use crate::mlx5::sq::{Armable, Armed};
+pub use feed::{
+    Discards, Feed, FeedEvent, FeedOptions, LineId, LineStatistics, Packet, SubscriptionKey,
+};
 pub use flow::{Flow, Subscription};
+pub use tap::{Tap, TapOptions};
 
 use crate::types::{Error, PortNumber, Result};
 use crate::verbs::Device;

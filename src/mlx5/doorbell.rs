@@ -112,26 +112,48 @@ impl Doorbell {
     #[inline(always)]
     pub(crate) unsafe fn ring(&mut self, wqes: Ring<Wqebb>, last: Written) {
         let wqe = WqeWriter::new(wqes, last.wqebb);
+        let by_blueflame = self.has_rung_for(last.wqebb) && self.fits_blueflame(last.ds);
+        // SAFETY: the register is this queue's (rule 6), and a WQE that goes by BlueFlame fits its half.
+        unsafe {
+            self.ring_with(
+                last,
+                #[inline(always)]
+                |register| {
+                    if by_blueflame {
+                        shim::blueflame_first(register, wqe.wqebb(0).cast(), last.ds);
+                        for number in 1..last.ds.div_ceil(DS_PER_WQEBB) {
+                            let to = register.add(number as usize * WQEBB_BYTES);
+                            shim::blueflame_next(to, wqe.wqebb(number).cast());
+                        }
+                    } else {
+                        shim::register_write(
+                            unlikely(register),
+                            shim::ring_read(wqe.wqebb(0).cast()),
+                        );
+                    }
+                },
+            )
+        }
+    }
+
+    #[inline]
+    pub(crate) fn fits_blueflame(&self, ds: u32) -> bool {
         // A bare control segment gains nothing from BlueFlame.
-        let by_blueflame =
-            self.has_rung_for(last.wqebb) && last.ds > 1 && last.ds <= self.blueflame_ds;
+        ds > 1 && ds <= self.blueflame_ds
+    }
+
+    /// As `ring`, where `write` stores the doorbell or the BlueFlame copy in the register.
+    ///
+    /// # Safety
+    /// The WQEs up to and including `last` are complete (rule 6).
+    #[inline(always)]
+    pub(crate) unsafe fn ring_with(&mut self, last: Written, write: impl FnOnce(NonNull<u8>)) {
         self.rung = last.end() & COUNTER_MASK;
         self.record.publish(self.rung);
         // The card reads the record when the doorbell arrives.
         shim::record_before_doorbell();
         let register = self.register.next;
-        // SAFETY: the register is this queue's (rule 6), and a WQE that goes by BlueFlame fits its half.
-        unsafe {
-            if by_blueflame {
-                shim::blueflame_first(register, wqe.wqebb(0).cast(), last.ds);
-                for number in 1..last.ds.div_ceil(DS_PER_WQEBB) {
-                    let to = register.add(number as usize * WQEBB_BYTES);
-                    shim::blueflame_next(to, wqe.wqebb(number).cast());
-                }
-            } else {
-                shim::register_write(unlikely(register), shim::ring_read(wqe.wqebb(0).cast()));
-            }
-        }
+        write(register);
         // Otherwise this doorbell could linger, and the next, from another core, arrive first.
         shim::flush_doorbell();
         // SAFETY: the halves differ in one address bit, and neither is at address zero.

@@ -521,11 +521,23 @@ impl<O: Operation, P: Payload, A: Addressing> Request<O, P, A> {
     /// The WQE is the poster's (rule 2), and has room for what `measure` returned with these limits.
     #[inline(always)]
     pub(crate) unsafe fn write_body(&self, limits: PayloadLimits, wqe: WqeWriter) {
-        let first = ds_of::<ControlSegment>();
-        // SAFETY: `measure` counted each of the three at these places.
+        // SAFETY: `measure` counted the header and the payload at these places.
         unsafe {
             // First, since after any store its length would be loaded and tested again.
             self.payload.write(limits, wqe, Self::HEADER_DS);
+            self.write_header(wqe);
+        }
+    }
+
+    /// Writes what lies between the control segment and the payload.
+    ///
+    /// # Safety
+    /// The WQE is the poster's (rule 2), and has room for `HEADER_DS`.
+    #[inline(always)]
+    pub(crate) unsafe fn write_header(&self, wqe: WqeWriter) {
+        let first = ds_of::<ControlSegment>();
+        // SAFETY: `HEADER_DS` counts both at these places.
+        unsafe {
             self.address.write(wqe, first);
             self.operation.write(wqe, first + A::DS);
         }

@@ -159,6 +159,15 @@ impl SendInfo {
         }
     }
 
+    /// The same, for a WQE that starts at `wqebb`. `self` is for WQEBB zero.
+    #[inline]
+    pub(crate) fn at(self, wqebb: u32) -> Self {
+        Self {
+            wqe_counter: U16::new(wqebb as u16),
+            ..self
+        }
+    }
+
     /// The places in its queue that the request takes. Only the first one's slot is filled.
     #[inline]
     pub(crate) fn places(self) -> u64 {

@@ -1,8 +1,7 @@
-//! The card's network interfaces, and the kernel's membership of multicast groups on them.
+//! The card's network interfaces.
 #![allow(unsafe_code)]
 
 use std::collections::HashSet;
-use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 
@@ -11,23 +10,19 @@ use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 
 use super::namespace::Namespace;
 use super::sysfs::{entries, read};
-use crate::types::error::errno_of;
 use crate::types::{DeviceInfo, Error, Result};
 
 /// An interface whose frames pass through the card.
 pub(crate) struct Interface {
     /// An embedded card's is unknown to the kernel.
-    index: Option<u32>,
+    pub(crate) index: Option<u32>,
     pub(crate) vlan: Option<u16>,
-}
-
-/// A socket that has joined a group. It has no port, so no datagram is ever queued on it.
-#[derive(Debug)]
-pub(crate) struct GroupMembership {
-    _socket: Option<UdpSocket>,
+    pub(crate) mtu: usize,
 }
 
 impl Interface {
+    const OPERATION: &str = "use a network interface";
+
     /// Finds `asked` among the interfaces of the device that `info` describes.
     pub(crate) fn find(info: &DeviceInfo, asked: &str) -> Result<Interface> {
         let names = &info.interfaces;
@@ -45,6 +40,7 @@ impl Interface {
             return Ok(Interface {
                 index: None,
                 vlan: None,
+                mtu: libc::ETH_DATA_LEN as usize,
             });
         }
         let failed = |errno| Error::kernel("look up the interface", errno);
@@ -62,6 +58,7 @@ impl Interface {
         Ok(Interface {
             index: Some(index),
             vlan,
+            mtu: mtu(name).map_err(failed)?,
         })
     }
 }
@@ -117,51 +114,26 @@ fn vlan_id(name: &str) -> Result<u16, Errno> {
     Ok(call.id as u16)
 }
 
-fn udp_socket(family: AddressFamily) -> Result<OwnedFd, Errno> {
+pub(super) fn udp_socket(family: AddressFamily) -> Result<OwnedFd, Errno> {
     socket(family, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)
 }
 
-impl Interface {
-    pub(crate) const OPERATION: &str = "subscribe to a multicast group";
-
-    pub(crate) fn join(&self, group: IpAddr) -> Result<GroupMembership> {
-        let join = |index| match group {
-            IpAddr::V4(group) => join_v4(group, index),
-            IpAddr::V6(group) => {
-                let socket = UdpSocket::from(udp_socket(AddressFamily::Inet6)?);
-                let joined = socket.join_multicast_v6(&group, index);
-                joined.map(|()| socket).map_err(|error| errno_of(&error))
-            }
-        };
-        let socket = self.index.map(join).transpose();
-        Ok(GroupMembership {
-            _socket: socket.map_err(|errno| Error::kernel(Self::OPERATION, errno))?,
-        })
-    }
-}
-
-/// The standard library names an IPv4 interface by its address, and a feed's port may have none.
-fn join_v4(group: Ipv4Addr, index: u32) -> Result<UdpSocket, Errno> {
+/// The interface's MTU, which leaves out the Ethernet header.
+fn mtu(name: &str) -> Result<usize, Errno> {
+    // SAFETY: the struct holds only integers and pointers, for which zeros are valid.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    // The kernel gave the name, so it has at most 15 bytes and a zero follows it.
+    (request.ifr_name.iter_mut().zip(name.bytes())).for_each(|(to, from)| *to = from as _);
     let socket = udp_socket(AddressFamily::Inet)?;
-    let address = |address: Ipv4Addr| libc::in_addr {
-        s_addr: address.to_bits().to_be(),
-    };
-    let request = libc::ip_mreqn {
-        imr_multiaddr: address(group),
-        imr_address: address(Ipv4Addr::UNSPECIFIED),
-        imr_ifindex: index as i32,
-    };
-    // SAFETY: the option reads one such struct.
-    Errno::result(unsafe {
-        libc::setsockopt(
+    // SAFETY: the call reads and writes one such struct, and leaves the MTU in that field.
+    unsafe {
+        Errno::result(libc::ioctl(
             socket.as_raw_fd(),
-            libc::IPPROTO_IP,
-            libc::IP_ADD_MEMBERSHIP,
-            (&raw const request).cast(),
-            size_of_val(&request) as libc::socklen_t,
-        )
-    })?;
-    Ok(socket.into())
+            libc::SIOCGIFMTU as _,
+            &raw mut request,
+        ))?;
+        Ok(request.ifr_ifru.ifru_mtu as usize)
+    }
 }
 
 #[cfg(test)]

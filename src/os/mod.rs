@@ -6,8 +6,11 @@ pub(crate) mod fork;
 pub(crate) mod interface;
 pub(crate) mod kernel;
 pub(crate) mod mapping;
+pub(crate) mod memberships;
 pub(crate) mod memlock;
 pub(crate) mod namespace;
+#[cfg(feature = "smoltcp")]
+pub(crate) mod netlink;
 pub(crate) mod placement;
 pub(crate) mod sysfs;
 pub(crate) mod watched;

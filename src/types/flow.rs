@@ -72,9 +72,10 @@ pub enum PortMatch {
 
 /// Which frames to take from the kernel. A frame must match every field that is set, so the
 /// default rule takes them all.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FlowRule {
-    /// Where rules overlap, the lowest number wins. Up to [`Self::LOWEST_PRIORITY`].
+    /// Where rules overlap, the lowest number wins. It goes up to [`Self::LOWEST_PRIORITY`]. The
+    /// default is [`Self::BY_SPECIFICITY`].
     pub priority: u8,
     /// The receiver's MAC address.
     pub destination_mac: Option<Masked<MacAddress>>,
@@ -90,9 +91,72 @@ pub struct FlowRule {
     pub ports: Option<PortMatch>,
 }
 
+impl Default for FlowRule {
+    fn default() -> Self {
+        Self {
+            priority: Self::BY_SPECIFICITY,
+            destination_mac: None,
+            source_mac: None,
+            vlan: None,
+            ether_type: None,
+            ip: None,
+            ports: None,
+        }
+    }
+}
+
+/// What a field adds to a rule's specificity: 2 if it is exact, and 1 if it is masked.
+fn weight<T: Copy + PartialEq>(field: Option<Masked<T>>) -> u8
+where
+    Masked<T>: From<T>,
+{
+    field.map_or(0, |field| 1 + u8::from(field == field.value.into()))
+}
+
 impl FlowRule {
     /// The largest `priority`.
     pub const LOWEST_PRIORITY: u8 = 15;
+
+    /// The `priority` with which a more specific rule wins, whichever process made it and whenever.
+    pub const BY_SPECIFICITY: u8 = u8::MAX;
+
+    /// The priority that the card gets. By specificity it is 12 for a rule that takes every frame,
+    /// 6 for an address and a port, and 0 for one session on one VLAN.
+    #[must_use]
+    pub fn effective_priority(&self) -> u8 {
+        const CATCH_ALL: u8 = 12;
+        if self.priority != Self::BY_SPECIFICITY {
+            return self.priority;
+        }
+        let vlan = self.vlan.map(|vlan| Masked {
+            mask: vlan.mask | 0xf000,
+            ..vlan
+        });
+        let link = weight(self.destination_mac) + weight(self.source_mac) + weight(vlan);
+        let network = match self.ip {
+            Some(IpMatch::V4 {
+                source,
+                destination,
+            }) => 1 + weight(source) + weight(destination),
+            Some(IpMatch::V6 {
+                source,
+                destination,
+            }) => 1 + weight(source) + weight(destination),
+            None => self.ether_type.is_some().into(),
+        };
+        let transport = self.ports.map_or(0, |ports| {
+            let (PortMatch::Udp {
+                source,
+                destination,
+            }
+            | PortMatch::Tcp {
+                source,
+                destination,
+            }) = ports;
+            1 + weight(source) + weight(destination)
+        });
+        CATCH_ALL.saturating_sub(link + network + transport)
+    }
 
     /// UDP datagrams to an address and port. An unspecified address or port 0 matches any.
     #[must_use]

@@ -101,6 +101,9 @@ pub enum Refusal {
     /// The tagged receive has completed, is being removed, or belongs to another list.
     #[error("the tag entry has completed, is being removed, or belongs to another list")]
     StaleTag,
+    /// The request was armed by another sender.
+    #[error("the request was armed for another send queue")]
+    OtherQueue,
 }
 
 /// A refused post, with the memory that it would have taken.

@@ -51,6 +51,7 @@ pub(super) struct Events {
     pub(super) hangups: Arc<Hangups>,
     #[cfg(feature = "tokio")]
     pub(super) readers: Mutex<Vec<super::event_reader::EventReader>>,
+    pub(super) port_watches: super::port_watch::PortWatches,
     fork_generation: usize,
     state: Mutex<State>,
 }
@@ -89,6 +90,7 @@ impl Events {
             hangups: Arc::new(Hangups::new()?),
             #[cfg(feature = "tokio")]
             readers: Mutex::default(),
+            port_watches: Default::default(),
             fork_generation: fork::generation(),
             state: Mutex::default(),
         })
@@ -137,6 +139,7 @@ impl Events {
         };
         let event = decode(raw, state);
         tracing::debug!(?event, "asynchronous event");
+        self.port_watches.tell(event);
         self.fatal
             .fetch_or(raw.event_type == DEVICE_FATAL, Ordering::AcqRel);
         if let Some(object) = state.objects.get_mut(&UserHandle(raw.element)) {

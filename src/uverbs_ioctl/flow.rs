@@ -1,17 +1,21 @@
-//! Installs flow rules.
+//! Installs flow rules, and counts their frames.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
 
+use nix::errno::Errno;
 use zerocopy::{Immutable, IntoBytes};
 
 use super::abi::flow as abi;
+use super::abi::ioctl::{attribute, method, object};
 use super::abi::verbs::extended;
-use super::command::Command;
-use super::context::blame_net_raw;
-use super::object::{Object, kind};
+use super::command::{Command, Ioctl, address};
+use super::context::{Context, blame_net_raw};
+use super::object::{Handle, Kind, Object, kind};
 use super::qp::KernelQp;
+use super::seam::DeviceFile;
 use crate::types::{
-    Error, FlowRule, IpMatch, MacAddress, Masked, PortMatch, PortNumber, QpType, Result,
+    Error, FlowRule, IpMatch, MacAddress, Masked, PortMatch, PortNumber, QpType, Result, Transport,
 };
 
 const OPERATION: &str = "install a flow rule";
@@ -47,6 +51,74 @@ impl Specs {
         );
         self.bytes.extend(mask.as_bytes());
         self.count += 1;
+    }
+
+    /// Appends an action. Those that we use have one word, and padding.
+    fn push_action(&mut self, r#type: u32, argument: u32) {
+        let body = [argument, 0];
+        let header = abi::SpecHeader {
+            r#type,
+            size: (size_of::<abi::SpecHeader>() + size_of_val(&body)) as u16,
+            reserved: 0,
+        };
+        self.bytes
+            .extend([header.as_bytes(), body.as_bytes()].concat());
+        self.count += 1;
+    }
+}
+
+/// What a rule gives a QP.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Steering<'a> {
+    /// The frames that match.
+    Take {
+        rule: &'a FlowRule,
+        /// 24 bits for their CQEs. The kernel gives EEXIST if an equal rule has another tag, and a
+        /// rule with none shares that of an equal one.
+        tag: Option<u32>,
+        counter: Option<&'a FlowCounter>,
+    },
+    /// A copy of every frame that the port receives or sends.
+    Sniff,
+}
+
+/// Counts the frames of the rules that name it, which must be destroyed first.
+#[derive(Debug)]
+pub(crate) struct FlowCounter(Object<Counters>);
+
+enum Counters {}
+
+#[allow(private_interfaces)]
+impl Kind for Counters {
+    const DESTROY: &'static str = "destroy a flow counter";
+
+    /// Counters have no `write` commands.
+    fn destroy(file: &DeviceFile, handle: Handle<Self>, _: Transport) -> Result<(), Errno> {
+        Ioctl::new(object::COUNTERS, method::COUNTERS_DESTROY)
+            .handle(attribute::DESTROY_COUNTERS_HANDLE, handle)
+            .run(file)
+            .map(drop)
+    }
+}
+
+impl FlowCounter {
+    pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
+        let mut call = Ioctl::new(object::COUNTERS, method::COUNTERS_CREATE);
+        call.creates(attribute::CREATE_COUNTERS_HANDLE);
+        let handle = context.ioctl("create a flow counter", &mut call)?;
+        Ok(Self(Object::new(context, handle)))
+    }
+
+    /// Asks the firmware. The kernel refuses while no rule names the counter.
+    pub(crate) fn frames(&self) -> Result<u64> {
+        let mut frames = 0;
+        self.0.context().ioctl(
+            "read a flow counter",
+            Ioctl::new(object::COUNTERS, method::COUNTERS_READ)
+                .handle(attribute::READ_COUNTERS_HANDLE, self.0.handle())
+                .output(attribute::READ_COUNTERS_BUFF, &mut frames),
+        )?;
+        Ok(frames)
     }
 }
 
@@ -132,7 +204,7 @@ fn check(rule: &FlowRule) -> Result<()> {
     Error::check_limit(
         OPERATION,
         "priority",
-        rule.priority,
+        rule.effective_priority(),
         FlowRule::LOWEST_PRIORITY,
     )?;
     if let Some(vlan) = rule.vlan {
@@ -161,11 +233,11 @@ fn check(rule: &FlowRule) -> Result<()> {
 }
 
 impl KernelQp {
-    /// Steers the frames that match `rule` to this QP. The rule must be destroyed before the QP.
+    /// Steers frames to this QP. The rule must be destroyed before the QP.
     pub(crate) fn create_flow(
         &self,
         port: PortNumber,
-        rule: &FlowRule,
+        steering: Steering<'_>,
         has_receive_queue: bool,
     ) -> Result<Object<kind::Flow>> {
         let qp_handle = self.object.live_handle(OPERATION)?;
@@ -185,15 +257,27 @@ impl KernelQp {
             ));
         }
         context.check_port(OPERATION, port)?;
-        check(rule)?;
-        let specs = encode(rule);
-        let flow_attr = abi::FlowAttributes {
-            size: specs.bytes.len() as u16,
-            priority: rule.priority.into(),
-            num_of_specs: specs.count,
+        let mut flow_attr = abi::FlowAttributes {
             port: port.get(),
             ..Default::default()
         };
+        let (mut specs, mut is_counted) = (Specs::default(), false);
+        match steering {
+            Steering::Sniff => flow_attr.r#type = abi::TYPE_SNIFFER,
+            Steering::Take { rule, tag, counter } => {
+                check(rule)?;
+                specs = encode(rule);
+                flow_attr.priority = rule.effective_priority().into();
+                if let Some(tag) = tag {
+                    specs.push_action(abi::SPEC_TAG, tag);
+                }
+                if let Some(FlowCounter(counter)) = counter {
+                    specs.push_action(abi::SPEC_COUNT, counter.handle().raw());
+                    is_counted = true;
+                }
+            }
+        }
+        (flow_attr.size, flow_attr.num_of_specs) = (specs.bytes.len() as u16, specs.count);
         let header = abi::CreateFlow {
             comp_mask: 0,
             qp_handle,
@@ -201,13 +285,38 @@ impl KernelQp {
         };
         let request = [header.as_bytes(), &specs.bytes].concat();
         let mut response = abi::CreateFlowResponse::default();
-        let command = Command::extended(extended::CREATE_FLOW, request.as_slice());
-        context
-            .run(OPERATION, command.response(&mut response))
-            .map_err(blame_net_raw)?;
+        let mut create = |driver_data: &[u8]| {
+            let command = Command::extended(extended::CREATE_FLOW, request.as_slice());
+            context.run(
+                OPERATION,
+                command.response(&mut response).driver(driver_data, &mut []),
+            )
+        };
+        match create(&[]) {
+            // A counter must be described exactly when the kernel has no description of it. A rule
+            // that fails can leave one behind or erase one, so only the kernel knows.
+            Err(error) if is_counted && error.errno() == Some(libc::EINVAL) => {
+                let frames = abi::CounterDescription {
+                    description: abi::COUNT_PACKETS,
+                    index: 0,
+                };
+                let sets = abi::CounterSets {
+                    ncounters_data: 1,
+                    reserved: 0,
+                };
+                let set = abi::CounterSet {
+                    counters_data: address(&raw const frames),
+                    ncounters: 1,
+                    reserved: 0,
+                };
+                create(&[sets.as_bytes(), set.as_bytes()].concat())
+            }
+            other => other,
+        }
+        .map_err(blame_net_raw)?;
         tracing::debug!(
             handle = response.flow_handle,
-            ?rule,
+            ?steering,
             "installed a flow rule"
         );
         Ok(Object::new(context, response.flow_handle))

@@ -242,3 +242,26 @@ fn on_raw_ethernet() -> Outcome {
         })
     })
 }
+
+#[test]
+fn from_a_tick_to_an_order() -> Outcome {
+    use mlx5_direct::ethernet::{Feed, FeedOptions};
+    use mlx5_direct::sim::{Fabric, Profile};
+    harness::on_fabric(Fabric::new(), Profile::roce(), |rig| {
+        let mut feed = Feed::new(&FeedOptions::default().depth(8))?;
+        let line = feed.add_line(&rig.b.device, rig.b.card().interface_name())?;
+        feed.subscribe(line, "233.252.0.1:2".parse()?, 7)?;
+        let (mut a, mut tick) = (rig.a.end(&QpOptions::new(QpType::RawPacket))?, Vec::new());
+        let ip =
+            etherparse::PacketBuilder::ethernet2([2; 6], [1; 6]).ipv4([9; 4], [233, 252, 0, 1], 1);
+        ip.udp(1, 2).write(&mut tick, b"tick")?;
+        a.qp.activate()?;
+        without_the_allocator(40, |id| {
+            let order = a.qp.sender().arm(Request::frame(id, Inline(&tick)))?;
+            a.qp.sender().fire(&order)?;
+            drop(polled(&mut a.cq, Op::Send));
+            until(|| (feed.poll(1, |it| assert_eq!(it.tag(), 7)) == 1).then_some(()));
+            Ok(())
+        })
+    })
+}

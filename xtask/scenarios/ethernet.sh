@@ -6,14 +6,6 @@
 
 exchange=(python3 -IS tests/peers/exchange.py)
 
-# await PATTERN FILE PID: the process writes a matching line before it ends.
-await() {
-    until grep -q "$1" "$2"; do
-        kill -0 "$3" 2>/dev/null || fail "no line like '$1' in: $(<"$2")"
-        sleep 0.1
-    done
-}
-
 is_member() {
     [[ $(ip maddress show dev "$1") == *" $2"* ]]
 }
@@ -33,8 +25,8 @@ trade() {
     wait "$engine" || fail "$(</tmp/engine)"
     prints '^gap: ticks 4 to 5 ' cat /tmp/engine
     grep -Eq '^tick 6 at [0-9.]+: order sent [1-9][0-9]* ns later' /tmp/engine
-    grep -q '^4 orders, 2 ticks missing, 0 packets' /tmp/engine
-    ! grep -q ignored /tmp/engine || fail "a stray frame reached the ring"
+    grep -q '^4 orders, 2 ticks missing, 0 frames dropped' /tmp/engine
+    ! grep -Eq 'ignored|discarded' /tmp/engine || fail "a stray frame reached the ring"
 }
 
 # The peer's kernel checks our checksums itself.

@@ -7,6 +7,7 @@
 mod cliffs;
 mod echo;
 mod frames;
+mod orders;
 pub mod program;
 mod receives;
 mod sends;
@@ -25,6 +26,7 @@ const FILES: &[&[Loop]] = &[
     receives::ROWS,
     frames::ROWS,
     tags::ROWS,
+    orders::ROWS,
     cliffs::ROWS,
 ];
 

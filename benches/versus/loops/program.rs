@@ -47,6 +47,7 @@ pub struct Setup {
     /// Of a message, and of a buffer.
     pub len: u32,
     pub send_segments: u32,
+    pub max_inline: u32,
     /// Whether each QP has two CQs of its own, as a connection does. Otherwise all share one.
     pub own_cqs: bool,
 }
@@ -61,6 +62,7 @@ impl Setup {
             depth: 64,
             len,
             send_segments: 1,
+            max_inline: 64,
             own_cqs: false,
         }
     }
@@ -150,7 +152,7 @@ impl Program {
                 Transport::Xrc => QpType::XrcInitiator,
                 Transport::RawPacket => QpType::RawPacket,
             });
-            options = options.send_depth(setup.depth);
+            options = options.send_depth(setup.depth).max_inline(setup.max_inline);
             if setup.receives == Receives::Own {
                 options = options.receive_depth(setup.depth);
             }

@@ -9,7 +9,8 @@ static struct ibv_mr *mr;
 static struct ibv_cq_ex *make_cq(uint32_t entries)
 {
 	struct ibv_cq_ex *cq = ibv_create_cq_ex(D.ctx, &(struct ibv_cq_init_attr_ex){
-		.cqe = entries, .wc_flags = IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_IMM | IBV_WC_EX_WITH_QP_NUM,
+		.cqe = entries, .wc_flags = IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_IMM | IBV_WC_EX_WITH_QP_NUM |
+			IBV_WC_EX_WITH_FLOW_TAG | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP,
 		.comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS, .flags = IBV_CREATE_CQ_ATTR_SINGLE_THREADED });
 	CHECK(cq);
 	return cq;
@@ -24,7 +25,7 @@ static void make_connection(struct connection *c, const struct setup *setup)
 	struct ibv_qp_init_attr_ex attr = {
 		.send_cq = ibv_cq_ex_to_cq(c->send_cq), .recv_cq = ibv_cq_ex_to_cq(c->receive_cq),
 		.srq = P.srq, .qp_type = types[setup->transport], .pd = D.parent,
-		.cap = { setup->depth, has_receives ? setup->depth : 0, setup->send_segments, has_receives, MAX_INLINE },
+		.cap = { setup->depth, has_receives ? setup->depth : 0, setup->send_segments, has_receives, setup->max_inline },
 		.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS, .send_ops_flags = IBV_QP_EX_WITH_SEND,
 	};
 	if (setup->transport == RC)

@@ -8,6 +8,7 @@ mod shared;
 mod tag_assumptions;
 mod tag_link;
 mod tags;
+mod trading;
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -46,6 +47,8 @@ const CHECKS: &[Check] = &[
     ("create-flags", network::create_flags),
     ("cm-auto-cq", network::connection),
     ("raw-flow", network::raw_flow),
+    ("feed", trading::feed),
+    ("armed-order", trading::armed_order),
     ("assume-flush", assumptions::flush),
     ("assume-drain", assumptions::drain),
     ("assume-last-ack", assumptions::last_acknowledgement),
@@ -299,9 +302,11 @@ mod tests {
             ),
             ("cm-auto-cq", Defect::CorruptSend, "corrupt"),
             ("raw-flow", Defect::IgnoreFlowRules, "no completion"),
+            ("feed", Defect::IgnoreFlowRules, "no datagram"),
+            ("armed-order", Defect::CorruptSend, "corrupt"),
         ] {
-            // This one can only fail by waiting.
-            let timeout = if name == "raw-flow" {
+            // These can only fail by waiting.
+            let timeout = if defect == Defect::IgnoreFlowRules {
                 Duration::from_secs(6)
             } else {
                 TIMEOUT

@@ -199,7 +199,7 @@ pub fn connection(rig: &Rig) -> Result<String> {
 }
 
 /// The MAC address of the card's interface. Where this namespace has none, the first GID is made from it.
-fn own_mac(rig: &Rig) -> Result<[u8; 6]> {
+pub fn own_mac(rig: &Rig) -> Result<[u8; 6]> {
     if let Card::Embedded(card) = &rig.card {
         return Ok(card.mac());
     }

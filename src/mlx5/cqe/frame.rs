@@ -78,11 +78,17 @@ impl FrameInfo {
     }
 }
 
+const IP_IS_GOOD: u8 = 0x02;
+const TRANSPORT_IS_GOOD: u8 = 0x04;
+
 impl PacketFields {
     #[inline]
+    pub(crate) fn has_good_checksums(self) -> bool {
+        !self.verdicts & (IP_IS_GOOD | TRANSPORT_IS_GOOD) == 0
+    }
+
+    #[inline]
     pub(crate) fn frame(self, is_checked: bool) -> FrameInfo {
-        const IP_IS_GOOD: u8 = 0x02;
-        const TRANSPORT_IS_GOOD: u8 = 0x04;
         const VLAN_STRIPPED: u8 = 0x01;
         const IP_TYPE: u8 = 0x0c;
         const TRANSPORT_TYPE: u8 = 0x70;

@@ -86,3 +86,13 @@ pub(crate) fn prefetch(at: *const u8) {
     // SAFETY: a prefetch cannot fault.
     unsafe { asm!("prfm pldl1keep, [{}]", in(reg) at, options(readonly, nostack, preserves_flags)) }
 }
+
+#[inline(always)]
+pub(super) fn or_low(vector: Vector, bits: u64) -> Vector {
+    use std::mem::transmute;
+    // SAFETY: any 16 bytes are both a vector and two words.
+    unsafe {
+        let [low, high] = transmute::<Vector, [u64; 2]>(vector);
+        transmute::<[u64; 2], Vector>([low | bits, high])
+    }
+}

@@ -232,3 +232,27 @@ unsafe fn blueflame_store(register: NonNull<u8>, wqebb: [arch::Vector; 4]) {
         }
     }
 }
+
+/// Sixteen bytes of a WQE, in a vector register.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Segment(arch::Vector);
+
+impl Segment {
+    // SAFETY: any bytes are a vector.
+    pub(crate) const ZERO: Self = unsafe { std::mem::zeroed() };
+
+    /// # Safety
+    /// `at` is aligned, and nobody is writing it.
+    #[inline(always)]
+    pub(crate) unsafe fn load(at: NonNull<u128>) -> Self {
+        // SAFETY: any bytes are a vector.
+        unsafe { at.cast().read() }
+    }
+
+    /// Sets `bits` in the first word.
+    #[inline(always)]
+    pub(crate) fn or_low(self, bits: u64) -> Self {
+        Self(arch::or_low(self.0, bits))
+    }
+}

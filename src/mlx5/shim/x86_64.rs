@@ -95,3 +95,10 @@ pub(crate) unsafe fn racy_copy(to: *mut u8, from: *const u8, len: usize) {
         );
     }
 }
+
+#[inline(always)]
+pub(super) fn or_low(vector: Vector, bits: u64) -> Vector {
+    use std::arch::x86_64::{_mm_cvtsi64_si128, _mm_or_si128};
+    // SAFETY: every x86-64 processor has SSE2.
+    unsafe { _mm_or_si128(vector, _mm_cvtsi64_si128(bits as i64)) }
+}

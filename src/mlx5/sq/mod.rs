@@ -4,10 +4,14 @@
 //! [`SendQueue`], and *rings* the [`Doorbell`]. A batch rings once for many, a staged request rings
 //! later, and the shared sender reserves by compare-and-swap.
 
+#[cfg(not(loom_models))]
+mod armed;
 mod batch;
 mod queue;
 mod shared;
 
+#[cfg(not(loom_models))]
+pub use armed::{Armable, Armed};
 pub(crate) use batch::SendBatch;
 pub(crate) use queue::{Cursor, Room, SendQueue, SendRules};
 pub(crate) use shared::SharedSendRing;
@@ -67,10 +71,15 @@ impl SendRing {
         self.doorbell.register()
     }
 
+    #[inline]
+    fn is_admitted(&self, class: Class, head: u64) -> bool {
+        head < self.admitted_below[class as usize]
+    }
+
     /// Admits a request to place number `head`.
     #[inline]
     pub(super) fn reserve(&mut self, class: Class, head: u64) -> Result<Room, Refusal> {
-        if head < self.admitted_below[class as usize] {
+        if self.is_admitted(class, head) {
             return Ok(Room::Some);
         }
         self.reserve_slowly(class, head)

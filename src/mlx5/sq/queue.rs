@@ -36,6 +36,19 @@ pub(crate) struct Cursor {
     pub(crate) wqebb: u32,
 }
 
+impl Cursor {
+    /// Moves past the WQE at the cursor.
+    #[inline(always)]
+    pub(super) fn pass(&mut self, wqe: Written, signalled: bool, quiet: bool) {
+        self.wqebb = wqe.end();
+        self.head += 1;
+        self.quiet += u64::from(quiet);
+        if signalled {
+            self.signalled = self.head;
+        }
+    }
+}
+
 /// What a queue has left once it has admitted a request.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Room {
@@ -49,7 +62,9 @@ pub(crate) enum Room {
 pub(crate) struct SendQueue {
     pub(crate) wqes: Ring<Wqebb>,
     slots: Ring<SendSlot>,
-    qp: QpField,
+    pub(super) qp: QpField,
+    /// No other queue of this process has had it, whereas a QP's number comes round again.
+    pub(super) identity: u64,
     pub(crate) limits: PayloadLimits,
     /// A request is signalled once this many before it have not been.
     max_unsignalled: u64,
@@ -77,11 +92,13 @@ impl SendQueue {
         number: QpNumber,
         rules: SendRules,
     ) -> Self {
+        static QUEUES: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
         let depth = u64::from(geometry.depth);
         Self {
             wqes,
             slots,
             qp: QpField::new(number),
+            identity: QUEUES.fetch_add(1, Ordering::Relaxed),
             limits: PayloadLimits {
                 max_inline: geometry.max_inline,
                 max_segments: geometry.max_segments,
@@ -185,12 +202,7 @@ impl SendQueue {
         // SAFETY: the WQE is the poster's (rule 2).
         unsafe { wqe.put(0, words) };
         let written = Written { wqebb, ds };
-        cursor.wqebb = written.end();
-        cursor.head += 1;
-        cursor.quiet += u64::from(control.quiet);
-        if signalled {
-            cursor.signalled = cursor.head;
-        }
+        cursor.pass(written, signalled, control.quiet);
         written
     }
 

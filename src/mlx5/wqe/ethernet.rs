@@ -9,7 +9,9 @@ use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 use super::{DS_BYTES, DataSegment, Opcode, WqeWriter, ds_of, inline_ds};
 use crate::mlx5::lease::Lease;
-use crate::mlx5::payload::{Inline, InlineParts, Memory, Payload, PayloadLimits, Source};
+use crate::mlx5::payload::{
+    Inline, InlineParts, InlineSource, Memory, Payload, PayloadLimits, Source,
+};
 use crate::mlx5::request::{Class, Operation, Request};
 use crate::mlx5::shim;
 use crate::types::refusal::unlikely;
@@ -201,6 +203,34 @@ pub struct Framed<S> {
     checksums: bool,
 }
 
+impl<S: FrameSource> Framed<S> {
+    #[inline(always)]
+    fn segment(&self, header_len: usize) -> EthernetSegment {
+        EthernetSegment {
+            checksums: if self.checksums { BOTH_CHECKSUMS } else { 0 },
+            ..EthernetSegment::with_header(header_len, [0; 2])
+        }
+    }
+
+    /// Writes the whole frame as the inline header, which keeps it in one piece on every card. It
+    /// says at which byte of the WQE the frame starts.
+    ///
+    /// # Safety
+    /// The WQE has room from DS number `first` on for the segment with a header of that length.
+    pub(crate) unsafe fn write_as_header(&self, wqe: WqeWriter, first: u32) -> usize
+    where
+        S: InlineSource,
+    {
+        let len = self.byte_len() as usize;
+        // SAFETY: the WQE has room for the segment, and nothing is left to follow it.
+        unsafe {
+            wqe.put(first, self.segment(len));
+            self.source.frame_bytes().write_split(wqe, first, len, len);
+        }
+        first as usize * DS_BYTES + EthernetSegment::HEADER_OFFSET
+    }
+}
+
 impl<S: FrameSource> Payload for Framed<S> {
     type Returned = S::Returned;
 
@@ -230,10 +260,7 @@ impl<S: FrameSource> Payload for Framed<S> {
     unsafe fn write(&self, limits: PayloadLimits, wqe: WqeWriter, first: u32) {
         let len = self.byte_len();
         let header = limits.frames.header_len(len);
-        let segment = EthernetSegment {
-            checksums: if self.checksums { BOTH_CHECKSUMS } else { 0 },
-            ..EthernetSegment::with_header(header, [0; 2])
-        };
+        let segment = self.segment(header);
         // SAFETY: the WQE has room for what `measure` counted with the same limits.
         unsafe {
             if header == 0 {

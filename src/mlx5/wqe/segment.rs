@@ -63,6 +63,16 @@ impl QpField {
 }
 
 impl ControlSegment {
+    /// Moves the words of a segment that was made for WQEBB zero to another.
+    #[inline]
+    pub(crate) fn at([first, second]: [u64; 2], wqe_index: u16) -> [u64; 2] {
+        let [index, _]: [u64; 2] = transmute!(Self {
+            wqe_index: wqe_index.into(),
+            ..Self::new_zeroed()
+        });
+        [first | index, second]
+    }
+
     /// The segment as two words. Stored as such, it can be loaded for the doorbell at once, where
     /// a load that spanned narrower stores would wait for them to reach the cache.
     #[inline]

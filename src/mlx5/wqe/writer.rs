@@ -45,6 +45,12 @@ impl WqeWriter {
         }
     }
 
+    /// Whether a WQE of that many DS ends before the ring does.
+    #[inline]
+    pub(crate) fn is_in_one_piece(self, ds: u32) -> bool {
+        self.index + ((ds.saturating_sub(1) / DS_PER_WQEBB) as usize) < self.ring.len()
+    }
+
     #[inline]
     fn segment<T>(self, ds: u32) -> NonNull<T> {
         let offset = (ds % DS_PER_WQEBB) as usize * DS_BYTES;

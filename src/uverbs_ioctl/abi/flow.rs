@@ -23,6 +23,10 @@ structs! {
         hop_limit: u8, reserved: u8,
     }
     PortFilter = "ib_uverbs_flow_tcp_udp_filter" { dst_port: U16, src_port: U16 }
+
+    CounterSets = "mlx5_ib_create_flow" { ncounters_data: u32, reserved: u32 }
+    CounterSet = "mlx5_ib_flow_counters_data" { counters_data: u64, ncounters: u32, reserved: u32 }
+    CounterDescription = "mlx5_ib_flow_counters_desc" { description: u32, index: u32 }
 }
 
 // `enum ib_flow_spec_type` of the kernel's `ib_verbs.h`, which no uapi header has.
@@ -31,3 +35,9 @@ pub(crate) const SPEC_IPV4: u32 = 0x30;
 pub(crate) const SPEC_IPV6: u32 = 0x31;
 pub(crate) const SPEC_TCP: u32 = 0x40;
 pub(crate) const SPEC_UDP: u32 = 0x41;
+pub(crate) const SPEC_TAG: u32 = 0x1000;
+pub(crate) const SPEC_COUNT: u32 = 0x1003;
+
+// `IB_FLOW_ATTR_SNIFFER` and `IB_COUNTER_PACKETS`, of the same header.
+pub(crate) const TYPE_SNIFFER: u32 = 3;
+pub(crate) const COUNT_PACKETS: u32 = 0;

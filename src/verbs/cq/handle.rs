@@ -255,7 +255,7 @@ impl CqHandle {
     }
 
     /// Copies of the CQEs that wait to be polled. A poll on another thread may hide those that it takes.
-    pub(in crate::verbs) fn unpolled(&self) -> impl Iterator<Item = Cqe> {
+    pub(crate) fn unpolled(&self) -> impl Iterator<Item = Cqe> {
         self.0.layout.unpolled()
     }
 

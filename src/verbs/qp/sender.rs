@@ -58,7 +58,7 @@ pub(super) use shorthands;
 /// post hands it back at once. Posting is wait-free, uses no locked instruction, and never
 /// allocates or enters the kernel.
 pub struct Sender {
-    pub(in crate::verbs) ring: SendRing,
+    pub(crate) ring: SendRing,
     pub(super) handle: QpHandle,
 }
 

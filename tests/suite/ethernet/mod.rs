@@ -1,8 +1,11 @@
 //! Raw packet QPs, flow rules and timestamps. Frames go from the second card to the first.
 
+mod armed;
 mod bursts;
+mod feeds;
 mod frames;
 mod replay;
+mod sessions;
 mod steering;
 mod timestamps;
 
@@ -43,6 +46,11 @@ fn on_ethernet(test: impl Fn(&Rig) -> Outcome) -> Outcome {
             _ => test(rig),
         }
     })
+}
+
+/// For a test that injects frames or faults.
+fn on_embedded_ethernet(test: impl FnOnce(&Rig) -> Outcome) -> Outcome {
+    on_fabric(Fabric::new(), Profile::roce(), test)
 }
 
 fn active(host: &Host, options: &QpOptions) -> anyhow::Result<End> {

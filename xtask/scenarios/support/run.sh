@@ -33,6 +33,14 @@ prints() {
     grep -Eq -- "$1" <<<"$output" || fail "${*:2} printed nothing like: $1"
 }
 
+# await PATTERN FILE PID: the process writes a matching line before it ends.
+await() {
+    until grep -q "$1" "$2"; do
+        kill -0 "$3" 2>/dev/null || fail "no line like '$1' in: $(<"$2")"
+        sleep 0.1
+    done
+}
+
 # Whether process $1, or any other of its network namespace, listens by TCP or rdma_cm.
 listening() {
     grep -qs ' 0A ' "/proc/$1/net/tcp" "/proc/$1/net/tcp6" ||

@@ -1,0 +1,300 @@
+//! One line of a feed: a ring on one interface, with its rules and its counts.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use super::packet::{Datagram, Discard, Packet, Vlan};
+use super::table::{Key, Table};
+use super::{FeedOptions, LineId};
+use crate::ethernet::ring::{FrameRing, LINK_HEADERS};
+use crate::os::memberships::{Channel, Memberships, OPERATION};
+use crate::types::refusal::unlikely;
+use crate::types::{Error, FlowRule, PortMatch, Result};
+use crate::uverbs_ioctl::port_watch::PortWatch;
+use crate::uverbs_ioctl::{FlowCounter, Object, Steering, kind};
+use crate::verbs::Device;
+
+/// The frames that reached a line's ring and were not delivered, by cause.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Discards {
+    /// The IP or the UDP checksum was wrong.
+    pub bad_checksum: u64,
+    /// Pieces of a fragmented datagram.
+    pub fragment: u64,
+    /// They came on a VLAN that is not the interface's.
+    pub other_vlan: u64,
+    /// Their headers made no sense, or had IPv6 extensions.
+    pub malformed: u64,
+    /// They came from a source that no subscription names, or their subscription has ended.
+    pub unsubscribed: u64,
+    /// They were longer than [`max_frame`](field@FeedOptions::max_frame).
+    pub too_long: u64,
+}
+
+impl Discards {
+    /// The sum over all causes.
+    pub fn total(&self) -> u64 {
+        self.bad_checksum
+            + self.fragment
+            + self.other_vlan
+            + self.malformed
+            + self.unsubscribed
+            + self.too_long
+    }
+
+    #[cold]
+    fn count(&mut self, cause: Discard) {
+        *match cause {
+            Discard::BadChecksum => &mut self.bad_checksum,
+            Discard::Fragment => &mut self.fragment,
+            Discard::OtherVlan => &mut self.other_vlan,
+            Discard::Malformed => &mut self.malformed,
+            Discard::Unsubscribed => &mut self.unsubscribed,
+        } += 1;
+    }
+}
+
+/// What has become of a line's frames since it was added.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LineStatistics {
+    /// The frames that polls have taken from its ring, delivered or not.
+    pub frames: u64,
+    /// Those of them that were not delivered.
+    pub discards: Discards,
+    /// The frames that wait in the ring now.
+    pub backlog: u32,
+    /// The frames that found the ring full, if the card can tell. While frames arrive it may be low.
+    pub drops: Option<u64>,
+}
+
+#[derive(Debug)]
+struct Rule {
+    _object: Object<kind::Flow>,
+    subscriptions: usize,
+}
+
+#[derive(Debug)]
+pub(super) struct Line {
+    id: LineId,
+    memberships: Memberships,
+    /// By group and port. The kernel destroys no counter or QP that has a rule, so these go first.
+    rules: HashMap<SocketAddr, Rule>,
+    counter: Option<FlowCounter>,
+    /// It is `None` once a rule has gone without the counter.
+    drops: Option<u64>,
+    pub(super) ring: FrameRing,
+    table: Table,
+    vlan: Vlan,
+    keep_bad_checksums: bool,
+    count_fragments: bool,
+    discards: Discards,
+    pub(super) link: Arc<PortWatch>,
+    /// What the feed's events have said so far.
+    pub(super) is_up: bool,
+    pub(super) has_failed: bool,
+}
+
+impl Line {
+    pub(super) fn new(
+        id: LineId,
+        device: &Device,
+        interface: &str,
+        options: &FeedOptions,
+    ) -> Result<Self> {
+        let context = device.context();
+        let interface = context.find_interface(interface)?;
+        let max_frame = options.max_frame.unwrap_or(interface.mtu + LINK_HEADERS);
+        let ring = FrameRing::new(device, options.port, options.depth, max_frame)?;
+        if !device.capabilities().ethernet.checksum && !options.keep_bad_checksums {
+            let why = "the card checks none: set `keep_bad_checksums` to take frames unchecked";
+            return Err(Error::unsupported("checking a feed's checksums", why));
+        }
+        let counter = FlowCounter::new(context).ok();
+        Ok(Self {
+            id,
+            memberships: Memberships::on(&interface),
+            rules: HashMap::new(),
+            drops: counter.is_some().then_some(0),
+            counter,
+            ring,
+            table: Table::new(),
+            vlan: match options.any_vlan {
+                true => Vlan::Any,
+                false => Vlan::Only(interface.vlan.unwrap_or(0)),
+            },
+            keep_bad_checksums: options.keep_bad_checksums,
+            count_fragments: options.count_fragments,
+            discards: Discards::default(),
+            link: context.watch_port(options.port)?,
+            is_up: true,
+            has_failed: false,
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn poll(&mut self, most: usize, each: &mut impl FnMut(Packet<'_>)) -> usize {
+        let Self {
+            ring,
+            table,
+            vlan,
+            keep_bad_checksums,
+            discards,
+            id,
+            ..
+        } = self;
+        ring.poll(
+            most,
+            #[inline(always)]
+            |done| {
+                let (frame, is_verified) = (done.data(), done.has_good_checksums());
+                let datagram = match Datagram::parse(frame, vlan) {
+                    Ok(datagram) if is_verified || *unlikely(&*keep_bad_checksums) => datagram,
+                    Ok(_) => return discards.count(Discard::BadChecksum),
+                    Err(cause) => return discards.count(cause),
+                };
+                let Some(tag) = table
+                    .find(done.flow_tag(), datagram.to)
+                    .tag(|| datagram.source())
+                else {
+                    return discards.count(Discard::Unsubscribed);
+                };
+                each(Packet {
+                    datagram,
+                    frame,
+                    tag,
+                    line: *id,
+                    stamp: done.card_stamp(),
+                    is_verified,
+                });
+            },
+        )
+    }
+
+    /// The rules of a subscription. The card finds no ports in a fragment, so it has port zero.
+    ///
+    /// They name no source. That would be more specific, and take those frames away from another
+    /// program's subscription to any source, where equal rules each get a copy.
+    fn destinations(&self, group: SocketAddr) -> Vec<SocketAddr> {
+        let fragments = self.count_fragments.then(|| SocketAddr::new(group.ip(), 0));
+        fragments.into_iter().chain([group]).collect()
+    }
+
+    fn install(&mut self, to: SocketAddr) -> Result<Object<kind::Flow>> {
+        let rule = &FlowRule {
+            vlan: match self.vlan {
+                Vlan::Only(id @ 1..) => Some(id.into()),
+                _ => None,
+            },
+            ports: Some(PortMatch::Udp {
+                source: None,
+                destination: Some(to.port().into()),
+            }),
+            ..FlowRule::udp(to)
+        };
+        let steer = |tag, counter| {
+            self.ring
+                .queue_pair()
+                .steer(Steering::Take { rule, tag, counter })
+        };
+        let steer = |counter| match steer(Some(Key::of(to).flow_tag()), counter) {
+            // Another program has an equal rule, with a tag of its own or none.
+            Err(error) if error.errno() == Some(libc::EEXIST) => steer(None, counter),
+            other => other,
+        };
+        match steer(self.counter.as_ref()) {
+            // Only the firmware knows whether it can count this rule.
+            Err(_) if self.counter.is_some() => steer(None).inspect(|_| self.drops = None),
+            other => other,
+        }
+    }
+
+    fn hold_rule(&mut self, to: SocketAddr) -> Result<()> {
+        if let Some(rule) = self.rules.get_mut(&to) {
+            rule.subscriptions += 1;
+        } else {
+            let rule = Rule {
+                _object: self.install(to)?,
+                subscriptions: 1,
+            };
+            self.rules.insert(to, rule);
+        }
+        Ok(())
+    }
+
+    fn release_rules(&mut self, destinations: &[SocketAddr]) {
+        for &to in destinations {
+            if let Entry::Occupied(mut rule) = self.rules.entry(to) {
+                rule.get_mut().subscriptions -= 1;
+                if rule.get().subscriptions == 0 {
+                    rule.remove();
+                }
+            }
+        }
+    }
+
+    pub(super) fn subscribe(&mut self, channel: Channel, port: u16, tag: u64) -> Result<()> {
+        let group = SocketAddr::new(channel.group, port);
+        if port == 0 {
+            return Err(Error::invalid(
+                OPERATION,
+                "the group",
+                format!("{group} needs a port"),
+            ));
+        }
+        if self.table.get(Key::of(group)).has(channel.source) {
+            let from = channel
+                .source
+                .as_ref()
+                .map_or("any source".into(), IpAddr::to_string);
+            let reason = format!("{group} from {from} is on this line already");
+            return Err(Error::invalid(OPERATION, "the group", reason));
+        }
+        // The rules come first, so that the first datagram does not go to the kernel.
+        let (destinations, mut held) = (self.destinations(group), 0);
+        (destinations.iter())
+            .try_for_each(|&to| self.hold_rule(to).map(|()| held += 1))
+            .and_then(|()| self.memberships.join(channel))
+            .inspect_err(|_| self.release_rules(&destinations[..held]))?;
+        self.table.set(Key::of(group), channel.source, Some(tag));
+        Ok(())
+    }
+
+    pub(super) fn unsubscribe(&mut self, channel: Channel, port: u16) -> Result<bool> {
+        let group = SocketAddr::new(channel.group, port);
+        if !self.table.get(Key::of(group)).has(channel.source) {
+            return Ok(false);
+        }
+        self.table.set(Key::of(group), channel.source, None);
+        let (left, destinations) = (self.memberships.leave(channel), self.destinations(group));
+        if self.rules.len() == destinations.len() {
+            // The counter cannot be read without a rule.
+            self.statistics();
+        }
+        self.release_rules(&destinations);
+        left.map(|()| true)
+    }
+
+    pub(super) fn statistics(&mut self) -> LineStatistics {
+        // The counter is read first, so that a frame that arrives meanwhile is not taken for a drop.
+        let steered = self.counter.as_ref().and_then(|it| it.frames().ok());
+        let (frames, backlog) = (self.ring.frames(), self.ring.backlog());
+        if let (Some(drops), Some(steered)) = (&mut self.drops, steered) {
+            *drops = steered
+                .saturating_sub(frames + u64::from(backlog))
+                .max(*drops);
+        }
+        LineStatistics {
+            frames,
+            discards: Discards {
+                too_long: self.ring.mishaps.too_long,
+                ..self.discards
+            },
+            backlog,
+            drops: self.drops,
+        }
+    }
+}

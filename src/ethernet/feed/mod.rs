@@ -1,0 +1,328 @@
+//! Market data: many multicast subscriptions, over one or more lines.
+
+mod line;
+mod packet;
+mod table;
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use line::Line;
+pub use line::{Discards, LineStatistics};
+use nix::errno::Errno;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+pub use packet::Packet;
+
+use crate::os::memberships::Channel;
+use crate::os::watched::Watched;
+use crate::types::{Error, PortNumber, Result, setters};
+use crate::verbs::Device;
+use crate::verbs::cq::Wake;
+use crate::verbs::waiting::{Sources, Timebase, Waitable, block};
+
+/// How a [`Feed`] makes its lines.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct FeedOptions {
+    /// The port of each line's card: the first. A ConnectX shows each of its ports as a card.
+    pub port: PortNumber,
+    /// How many frames can wait for a poll on each line: 2,048.
+    pub depth: u32,
+    /// The longest frame. By default it follows the MTU that the interface has when its line is added.
+    pub max_frame: Option<usize>,
+    /// Whether to deliver datagrams with a bad checksum. Off by default.
+    pub keep_bad_checksums: bool,
+    /// Whether to deliver a group from every VLAN, and not only the interface's. Off by default.
+    pub any_vlan: bool,
+    /// Whether to take each group's fragments, so as to count them. On by default. It costs a rule
+    /// for each group, and sockets that read other ports of the group lose their fragments.
+    pub count_fragments: bool,
+}
+
+impl Default for FeedOptions {
+    fn default() -> Self {
+        Self {
+            port: PortNumber::FIRST,
+            depth: 2048,
+            max_frame: None,
+            keep_bad_checksums: false,
+            any_vlan: false,
+            count_fragments: true,
+        }
+    }
+}
+
+impl FeedOptions {
+    setters!(
+        port: PortNumber,
+        depth: u32,
+        max_frame: Option<usize>,
+        keep_bad_checksums: bool,
+        any_vlan: bool,
+        count_fragments: bool
+    );
+}
+
+/// Names a line of one [`Feed`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct LineId(usize);
+
+impl LineId {
+    /// Lines are numbered from zero, in the order that they were added.
+    #[inline]
+    pub const fn index(self) -> usize {
+        self.0
+    }
+}
+
+/// Names a subscription of a [`Feed`]. Dropping it does nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SubscriptionKey {
+    line: LineId,
+    channel: Channel,
+    port: u16,
+}
+
+/// Something that happened to a line.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum FeedEvent {
+    /// Its port has lost its link, or had none when the line was added.
+    LinkDown(LineId),
+    /// Its link is back. Its subscriptions still stand.
+    LinkUp(LineId),
+    /// Its ring or its card has failed, and it will receive nothing more. The other lines go on.
+    Failed(LineId, Error),
+}
+
+/// Multicast subscriptions, by the thousand, over lines such as an exchange's A and B.
+///
+/// A line is a receive ring on one network interface. Every frame that a subscription steers there is
+/// either delivered or counted in [`statistics`](Self::statistics). Dropping the feed leaves its groups.
+///
+/// The descriptor is for an event loop: [`arm`](Self::arm), **then** poll and take events until there
+/// are none, then sleep.
+#[derive(Debug)]
+pub struct Feed {
+    lines: Vec<Line>,
+    options: FeedOptions,
+    events: VecDeque<FeedEvent>,
+    /// Watches each line's CQ, link and device.
+    wakers: Watched<Wakers>,
+}
+
+impl Feed {
+    /// A feed with no lines yet.
+    pub fn new(options: &FeedOptions) -> Result<Self> {
+        let wakers = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)
+            .map_err(|errno| Error::kernel("create a feed", errno))?;
+        Ok(Self {
+            lines: Vec::new(),
+            options: options.clone(),
+            events: VecDeque::new(),
+            wakers: Watched::new(Wakers(wakers)),
+        })
+    }
+
+    /// Adds a line on `interface`, which is the card's own or one on top of it, such as a VLAN.
+    /// It needs an Ethernet port and `CAP_NET_RAW`.
+    pub fn add_line(&mut self, device: &Device, interface: &str) -> Result<LineId> {
+        let id = LineId(self.lines.len());
+        let line = Line::new(id, device, interface, &self.options)?;
+        for fd in [
+            line.ring.cq.as_fd(),
+            line.link.as_fd(),
+            device.context().async_fd(),
+        ] {
+            match self
+                .wakers
+                .get()
+                .0
+                .add(fd, EpollEvent::new(EpollFlags::EPOLLIN, 0))
+            {
+                // Lines may share a device.
+                Ok(()) | Err(Errno::EEXIST) => {}
+                Err(errno) => return Err(Error::kernel("add a line to a feed", errno)),
+            }
+        }
+        self.lines.push(line);
+        Ok(id)
+    }
+
+    fn line(&mut self, id: LineId) -> Result<&mut Line> {
+        let foreign = || Error::invalid("use a feed", "the line", "is another feed's");
+        self.lines.get_mut(id.0).ok_or_else(foreign)
+    }
+
+    /// Takes a group and port from any source, and has the kernel join the group. Its datagrams
+    /// will carry `tag`.
+    pub fn subscribe(
+        &mut self,
+        line: LineId,
+        group: SocketAddr,
+        tag: u64,
+    ) -> Result<SubscriptionKey> {
+        self.add_subscription(line, group, None, tag)
+    }
+
+    /// As [`subscribe`](Self::subscribe), for one source. Where a line has both kinds for a group
+    /// and port, the one for any source gets what the others leave.
+    pub fn subscribe_source(
+        &mut self,
+        line: LineId,
+        group: SocketAddr,
+        source: IpAddr,
+        tag: u64,
+    ) -> Result<SubscriptionKey> {
+        self.add_subscription(line, group, Some(source), tag)
+    }
+
+    fn add_subscription(
+        &mut self,
+        line: LineId,
+        group: SocketAddr,
+        source: Option<IpAddr>,
+        tag: u64,
+    ) -> Result<SubscriptionKey> {
+        let (channel, port) = (Channel::new(group.ip(), source)?, group.port());
+        self.line(line)?.subscribe(channel, port, tag)?;
+        Ok(SubscriptionKey {
+            line,
+            channel,
+            port,
+        })
+    }
+
+    /// Ends a subscription, and says whether there was one. None of its datagrams is delivered afterwards.
+    pub fn unsubscribe(&mut self, key: SubscriptionKey) -> Result<bool> {
+        self.line(key.line)?.unsubscribe(key.channel, key.port)
+    }
+
+    /// Takes up to `most` frames from each line, lends `each` their datagrams, and says how many
+    /// frames it took. It never allocates or enters the kernel, so call
+    /// [`next_event`](Self::next_event) when the feed is idle.
+    #[inline(always)]
+    pub fn poll(&mut self, most: usize, mut each: impl FnMut(Packet<'_>)) -> usize {
+        let mut frames = 0;
+        for line in &mut self.lines {
+            frames += line.poll(most, &mut each);
+        }
+        frames
+    }
+
+    /// The counts of one line. This asks the card's firmware, so keep it off the hot path.
+    pub fn statistics(&mut self, line: LineId) -> Result<LineStatistics> {
+        Ok(self.line(line)?.statistics())
+    }
+
+    /// The next event, without waiting. It makes a system call for each line. The device's own
+    /// [events](Device::next_event) are left for the program.
+    pub fn next_event(&mut self) -> Option<FeedEvent> {
+        if self.events.is_empty() {
+            self.gather_events();
+        }
+        self.events.pop_front()
+    }
+
+    fn gather_events(&mut self) {
+        for (index, line) in self.lines.iter_mut().enumerate() {
+            let (id, health) = (LineId(index), line.ring.check_health());
+            for is_up in line.link.take() {
+                if std::mem::replace(&mut line.is_up, is_up) != is_up {
+                    self.events.push_back(if is_up {
+                        FeedEvent::LinkUp(id)
+                    } else {
+                        FeedEvent::LinkDown(id)
+                    });
+                }
+            }
+            // The descriptors of what has failed stay readable. Deleting one twice does no harm.
+            let context = line.ring.cq.device().context();
+            if context.has_failed() {
+                let _ = self.wakers.get().0.delete(context.async_fd());
+            }
+            if let Err(error) = health
+                && !std::mem::replace(&mut line.has_failed, true)
+            {
+                let _ = self.wakers.get().0.delete(&line.ring.cq);
+                self.events.push_back(FeedEvent::Failed(id, error));
+            }
+        }
+    }
+
+    /// Clears the descriptor, and has the next frame or event make it readable.
+    pub fn arm(&mut self) {
+        for line in self.lines.iter_mut().filter(|line| !line.has_failed) {
+            if let Err(error) = line.ring.cq.arm(Wake::Any) {
+                line.ring.mishaps.failure.get_or_insert(error);
+            }
+        }
+        self.gather_events();
+    }
+
+    /// Sleeps until there is a frame or an event, or fails with [`Error::TimedOut`].
+    pub fn wait_timeout(&mut self, timeout: Duration) -> Result<()> {
+        block(self, timeout)
+    }
+
+    /// Waits for a frame or an event, on a tokio runtime with I/O and time enabled. It is cancel safe.
+    #[cfg(feature = "tokio")]
+    pub async fn wait_async(&mut self) -> Result<()> {
+        use crate::verbs::waiting::{FOREVER, suspend};
+        suspend(self, FOREVER).await
+    }
+
+    fn has_news(&self) -> bool {
+        !self.events.is_empty() || self.lines.iter().any(|line| line.ring.cq.is_ready())
+    }
+}
+
+impl Waitable for Feed {
+    type Output = ();
+
+    const OPERATION: &'static str = "wait for a feed";
+
+    fn attempt(&mut self) -> Result<Option<()>> {
+        if !self.has_news() {
+            self.arm();
+        }
+        if self.has_news() {
+            return Ok(Some(()));
+        }
+        // Nothing could end the wait.
+        if self.lines.iter().all(|line| line.has_failed) {
+            let failure = self
+                .lines
+                .iter()
+                .find_map(|line| line.ring.mishaps.failure.clone());
+            return Err(failure
+                .unwrap_or_else(|| Error::invalid(Self::OPERATION, "the feed", "has no lines")));
+        }
+        Ok(None)
+    }
+
+    fn sources(&self) -> Sources<'_> {
+        let timebase = self
+            .lines
+            .first()
+            .map(|line| line.ring.cq.device().context().timebase());
+        Sources::without_device(timebase.unwrap_or(Timebase::Host)).watching([self.wakers.watch()])
+    }
+}
+
+impl AsFd for Feed {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.wakers.as_fd()
+    }
+}
+
+#[derive(Debug)]
+struct Wakers(Epoll);
+
+impl AsFd for Wakers {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.0.as_fd()
+    }
+}

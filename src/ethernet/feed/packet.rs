@@ -1,0 +1,286 @@
+//! Finding the UDP datagram in a frame.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use zerocopy::big_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, KnownLayout};
+
+use super::LineId;
+use super::table::Key;
+use crate::types::refusal::unlikely;
+use crate::verbs::Timestamp;
+
+const IPV4: U16 = U16::new(0x0800);
+const IPV6: U16 = U16::new(0x86dd);
+const CUSTOMER_VLAN: U16 = U16::new(0x8100);
+const SERVICE_VLAN: U16 = U16::new(0x88a8);
+const UDP: u8 = 17;
+const IPV6_FRAGMENT: u8 = 44;
+
+#[derive(FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct EthernetHeader {
+    _addresses: [u8; 12],
+    ether_type: U16,
+}
+
+#[derive(FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct VlanHeader {
+    control: U16,
+    ether_type: U16,
+}
+
+#[derive(FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Ipv4Header {
+    version_and_words: u8,
+    _service_length_and_id: [u8; 5],
+    flags_and_offset: U16,
+    _time_to_live: u8,
+    protocol: u8,
+    _checksum: U16,
+    source: [u8; 4],
+    destination: U32,
+}
+
+#[derive(FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Ipv6Header {
+    _flow_and_length: [u8; 6],
+    next_header: u8,
+    _hop_limit: u8,
+    source: [u8; 16],
+    destination: [U64; 2],
+}
+
+#[derive(Debug, FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct UdpHeader {
+    source_port: U16,
+    destination_port: U16,
+    len: U16,
+    _checksum: U16,
+}
+
+/// Why a frame is not delivered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Discard {
+    BadChecksum,
+    Fragment,
+    OtherVlan,
+    Malformed,
+    Unsubscribed,
+}
+
+/// The VLAN that a line takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Vlan {
+    Any,
+    /// Zero is for untagged frames, and those whose tag only gives a priority.
+    Only(u16),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Datagram<'a> {
+    pub(super) to: Key,
+    /// Four bytes or sixteen.
+    source: &'a [u8],
+    udp: &'a UdpHeader,
+    payload: &'a [u8],
+}
+
+#[inline(always)]
+fn take<T: FromBytes + Immutable + KnownLayout>(bytes: &[u8]) -> Result<(&T, &[u8]), Discard> {
+    T::ref_from_prefix(bytes).map_err(|_| unlikely(Discard::Malformed))
+}
+
+impl<'a> Datagram<'a> {
+    /// The card has already turned away untagged frames, if `vlan` names a tag.
+    #[inline(always)]
+    pub(super) fn parse(frame: &'a [u8], vlan: &Vlan) -> Result<Self, Discard> {
+        let (link, rest) = take::<EthernetHeader>(frame)?;
+        if link.ether_type == IPV4 {
+            return Self::parse_ipv4(rest);
+        }
+        let (mut ether_type, mut rest) = (link.ether_type, rest);
+        if ether_type == CUSTOMER_VLAN {
+            let tag: &VlanHeader;
+            (tag, rest) = take(rest)?;
+            ether_type = tag.ether_type;
+            if matches!(*vlan, Vlan::Only(id) if id != tag.control.get() & 0xfff) {
+                return Err(unlikely(Discard::OtherVlan));
+            }
+        }
+        match ether_type {
+            IPV4 => Self::parse_ipv4(rest),
+            IPV6 => Self::parse_ipv6(rest),
+            CUSTOMER_VLAN | SERVICE_VLAN => Err(unlikely(Discard::OtherVlan)),
+            _ => Err(unlikely(Discard::Malformed)),
+        }
+    }
+
+    #[inline(always)]
+    fn parse_ipv4(packet: &'a [u8]) -> Result<Self, Discard> {
+        const WITHOUT_OPTIONS: u8 = 0x45;
+        const MORE_FRAGMENTS_AND_OFFSET: U16 = U16::new(0x3fff);
+        let (ip, mut rest) = take::<Ipv4Header>(packet)?;
+        if ip.flags_and_offset & MORE_FRAGMENTS_AND_OFFSET != U16::ZERO {
+            return Err(unlikely(Discard::Fragment));
+        }
+        if ip.version_and_words != WITHOUT_OPTIONS {
+            let words = unlikely(ip.version_and_words).wrapping_sub(WITHOUT_OPTIONS);
+            let past_options = rest.get(4 * usize::from(words)..).filter(|_| words <= 10);
+            rest = past_options.ok_or(Discard::Malformed)?;
+        }
+        Self::parse_udp(
+            ip.protocol,
+            &ip.source,
+            [0, ip.destination.get().into()],
+            rest,
+        )
+    }
+
+    #[inline(always)]
+    fn parse_ipv6(packet: &'a [u8]) -> Result<Self, Discard> {
+        let (ip, rest) = take::<Ipv6Header>(packet)?;
+        if ip.next_header == IPV6_FRAGMENT {
+            return Err(unlikely(Discard::Fragment));
+        }
+        Self::parse_udp(
+            ip.next_header,
+            &ip.source,
+            ip.destination.map(U64::get),
+            rest,
+        )
+    }
+
+    #[inline(always)]
+    fn parse_udp(
+        protocol: u8,
+        source: &'a [u8],
+        group: [u64; 2],
+        bytes: &'a [u8],
+    ) -> Result<Self, Discard> {
+        let (udp, rest) = take::<UdpHeader>(bytes)?;
+        // The length leaves out the padding of a short frame.
+        let len = usize::from(udp.len.get()).wrapping_sub(size_of::<UdpHeader>());
+        let (Some(payload), UDP) = (rest.get(..len), protocol) else {
+            return Err(unlikely(Discard::Malformed));
+        };
+        let to = Key {
+            group,
+            port: udp.destination_port,
+        };
+        Ok(Self {
+            to,
+            source,
+            udp,
+            payload,
+        })
+    }
+
+    #[inline]
+    pub(super) fn source(&self) -> IpAddr {
+        match <[u8; 4]>::try_from(self.source) {
+            Ok(address) => address.into(),
+            Err(_) => Ipv6Addr::from(self.source.first_chunk().copied().unwrap_or([0; 16])).into(),
+        }
+    }
+}
+
+/// A datagram of a [`Feed`](super::Feed), lent where the card put it.
+#[derive(Clone, Copy, Debug)]
+pub struct Packet<'a> {
+    pub(super) datagram: Datagram<'a>,
+    pub(super) frame: &'a [u8],
+    pub(super) tag: u64,
+    pub(super) line: LineId,
+    pub(super) stamp: Timestamp,
+    pub(super) is_verified: bool,
+}
+
+impl<'a> Packet<'a> {
+    /// What follows the UDP header.
+    #[inline]
+    pub fn payload(&self) -> &'a [u8] {
+        self.datagram.payload
+    }
+
+    /// The tag that its subscription was given.
+    #[inline]
+    pub fn tag(&self) -> u64 {
+        self.tag
+    }
+
+    /// The line that it came by.
+    #[inline]
+    pub fn line(&self) -> LineId {
+        self.line
+    }
+
+    /// The sender's address and port.
+    #[inline]
+    pub fn source(&self) -> SocketAddr {
+        SocketAddr::new(self.datagram.source(), self.datagram.udp.source_port.get())
+    }
+
+    /// When it arrived, by the clock of its line's card.
+    #[inline]
+    pub fn timestamp(&self) -> Timestamp {
+        self.stamp
+    }
+
+    /// The whole frame, from its destination MAC address on.
+    #[inline]
+    pub fn frame(&self) -> &'a [u8] {
+        self.frame
+    }
+
+    /// Whether the card found its checksums good. That is always so, unless the feed has
+    /// [`keep_bad_checksums`](field@super::FeedOptions::keep_bad_checksums).
+    #[inline]
+    pub fn is_verified(&self) -> bool {
+        self.is_verified
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use etherparse::{PacketBuilder, SlicedPacket, TransportSlice, VlanId};
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_damaged_frame_is_read_as_etherparse_reads_it(
+            is_ipv4: bool,
+            len in 0..40usize,
+            damage in prop::collection::vec((12..66usize, any::<u8>()), 0..3),
+            kept in 0..400usize,
+        ) {
+            let link = PacketBuilder::ethernet2([2; 6], [1; 6]).single_vlan(VlanId::try_new(7).unwrap());
+            let ip = if is_ipv4 { link.ipv4([9; 4], [233; 4], 1) } else { link.ipv6([9; 16], [255; 16], 1) };
+            let mut frame = Vec::new();
+            ip.udp(1, 2).write(&mut frame, &vec![5; len]).unwrap();
+            let is_whole = damage.is_empty() && kept >= frame.len();
+            for (at, byte) in damage {
+                if let Some(target) = frame.get_mut(at) {
+                    *target = byte;
+                }
+            }
+            frame.truncate(kept);
+            let ours = Datagram::parse(&frame, &Vlan::Any);
+            prop_assert!(ours.is_ok() || !is_whole);
+            let theirs = SlicedPacket::from_ethernet(&frame).ok().and_then(|it| it.transport);
+            if let (Ok(ours), Some(TransportSlice::Udp(theirs))) = (ours, theirs) {
+                prop_assert_eq!(ours.payload, theirs.payload());
+                prop_assert_eq!(ours.to.port.get(), theirs.destination_port());
+            }
+        }
+    }
+}
