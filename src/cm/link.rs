@@ -15,7 +15,7 @@ use crate::uverbs_ioctl::KernelQp;
 use crate::uverbs_ioctl::cm::{CmEvent, CmId, Parameters};
 use crate::uverbs_ioctl::ece::Ece;
 use crate::verbs::ProtectionDomain;
-use crate::verbs::qp::QpHandle;
+use crate::verbs::qp::{QpHandle, WeakQp};
 use crate::verbs::waiting::{FOREVER, Sources, Waitable, block};
 
 /// How far a connection has come.
@@ -63,7 +63,9 @@ pub struct Link {
     id: Arc<CmId>,
     ends: Ends,
     /// The QP that the handshake names.
-    qp: QpHandle,
+    qp: WeakQp,
+    /// It, and those connected alongside it, unless they are a tag endpoint's to destroy.
+    kept: Option<Vec<QpHandle>>,
     unflushed: Arc<Unflushed>,
     ours: Parameters,
     theirs: Option<Parameters>,
@@ -79,7 +81,7 @@ pub struct Link {
 impl Link {
     pub(super) fn new(
         id: Arc<CmId>,
-        ends: Ends,
+        mut ends: Ends,
         side: Side,
         qp: &QpHandle,
         options: &Options,
@@ -120,12 +122,16 @@ impl Link {
             ece: Ece::ours(qp.with_kernel(KernelQp::offered_ece)),
             private_data: private_data(operation, &options.private_data, room)?,
         };
+        if let Some(pd) = qp.protection_domain() {
+            ends.pd = pd.clone();
+        }
         let unflushed = Unflushed::new(&id);
         unflushed.add(qp);
         let mut link = Self {
             id,
             ends,
-            qp: qp.clone(),
+            qp: qp.downgrade(),
+            kept: Some(vec![qp.clone()]),
             unflushed,
             ours,
             theirs: None,
@@ -158,7 +164,7 @@ impl Link {
 
     /// The protection domain of its QP, from which its pools and regions must come.
     pub fn pd(&self) -> &ProtectionDomain {
-        self.qp.protection_domain().unwrap_or(&self.ends.pd)
+        &self.ends.pd
     }
 
     /// The peer's private data, once it has arrived. The wire pads it with zeros, to 56 bytes in
@@ -183,7 +189,7 @@ impl Link {
     /// their firmware knows what the bits mean. It is zero if either does not negotiate.
     #[doc(alias = "ibv_query_ece")]
     pub fn ece_options(&self) -> u32 {
-        self.qp.with_kernel(KernelQp::granted_ece).0
+        self.path.as_ref().map_or(0, |_| self.ours.ece.options.0)
     }
 
     /// Sends the request or the acceptance, without waiting. [`Event::Established`] follows.
@@ -193,12 +199,12 @@ impl Link {
         }
         self.state = State::Connecting;
         let started = if self.is_accepting {
-            self.bring_up(&self.qp.clone(), None)
+            self.bring_up_first()
                 .and_then(|()| self.blame_peer(self.id.accept(Some(&self.ours))))
         } else {
             self.id.connect(&self.ours)
         };
-        (started.and_then(|()| self.unflushed.watch_from(self.qp.device())))
+        (started.and_then(|()| self.unflushed.watch_from(self.pd().device())))
             .map_err(|error| self.fail(error))
     }
 
@@ -241,6 +247,9 @@ impl Link {
         }
         check_qp(OPERATION, &self.ends, qp)?;
         self.unflushed.add(qp);
+        if let Some(kept) = &mut self.kept {
+            kept.push(qp.clone());
+        }
         self.bring_up(qp, Some(remote))
     }
 
@@ -337,7 +346,7 @@ impl Link {
         match (event, self.state) {
             (CmEvent::Response(theirs), State::Connecting) => {
                 self.agree(theirs);
-                self.bring_up(&self.qp.clone(), None)?;
+                self.bring_up_first()?;
                 // The kernel sends the side that confirms no event of its own.
                 self.blame_peer(self.id.accept(None))?;
             }
@@ -363,6 +372,18 @@ impl Link {
         self.ours.responder_depth = self.ours.responder_depth.min(theirs.responder_depth);
         self.ours.initiator_depth = self.ours.initiator_depth.min(theirs.initiator_depth);
         self.theirs = Some(theirs);
+    }
+
+    /// Lets whoever else has its QPs destroy them, which gives their room in the CQ back.
+    pub(super) fn without_keeping_qps(mut self) -> Self {
+        self.kept = None;
+        self
+    }
+
+    fn bring_up_first(&mut self) -> Result<()> {
+        let peer = self.ends.peer;
+        let qp = self.qp.upgrade().ok_or(Error::Disconnected { peer })?;
+        self.bring_up(&qp, None)
     }
 
     /// Takes one of its QPs to RTS with the kernel's path, but the caller's rights and timers. The kernel's

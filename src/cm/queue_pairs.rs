@@ -7,13 +7,13 @@ use crate::types::{Error, QpAttributes, QpState, Result};
 use crate::uverbs_ioctl::cm::CmId;
 use crate::uverbs_ioctl::hangups::Connected;
 use crate::verbs::Device;
-use crate::verbs::qp::QpHandle;
+use crate::verbs::qp::{QpHandle, WeakQp};
 
 /// Those that have not been flushed yet.
 #[derive(Debug)]
 pub(super) struct Unflushed {
     id: Arc<CmId>,
-    qps: Mutex<Vec<QpHandle>>,
+    qps: Mutex<Vec<WeakQp>>,
 }
 
 impl Unflushed {
@@ -25,7 +25,7 @@ impl Unflushed {
     }
 
     pub(super) fn add(&self, qp: &QpHandle) {
-        lock(&self.qps).push(qp.clone());
+        lock(&self.qps).push(qp.downgrade());
     }
 
     /// From now on, a wait on any CQ of `device` flushes them when the peer goes.
@@ -42,9 +42,9 @@ impl Unflushed {
     pub(super) fn flush(&self) -> Result<()> {
         // Held throughout, so that once the link has closed, no other thread is still flushing.
         let qps = &mut *lock(&self.qps);
-        let mut result = Ok(());
+        let (failed, mut result) = (QpAttributes::for_state(QpState::Error), Ok(()));
         qps.retain(
-            |qp| match qp.modify(&QpAttributes::for_state(QpState::Error)) {
+            |qp| match qp.upgrade().map_or(Ok(()), |qp| qp.modify(&failed)) {
                 // After those failures the CQs give the buffers back instead.
                 Ok(()) | Err(Error::DeviceRemoved { .. } | Error::CqFailed(_)) => false,
                 Err(error) => {

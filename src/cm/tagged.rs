@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::{Event, Link, Options, Request, Resolver, Route, State};
 use crate::tagged::{Parting, PeerId, PeerTerms, PeerTie, TagEndpoint};
 use crate::types::{Error, QpNumber, Result};
-use crate::verbs::qp::QpHandle;
+use crate::verbs::qp::{QpHandle, WeakQp};
 use crate::verbs::waiting::block;
 #[cfg(feature = "tokio")]
 use crate::verbs::waiting::suspend;
@@ -31,7 +31,7 @@ pub struct TagLink {
     link: Link,
     tie: PeerTie,
     /// The connecting side's sending QP, until the answer has named its counterpart.
-    unconnected: Option<QpHandle>,
+    unconnected: Option<WeakQp>,
     /// A change that a wait has read, and that the endpoint has yet to follow.
     unread: Option<Result<Event>>,
 }
@@ -171,9 +171,9 @@ fn read_introduction(data: &[u8]) -> Result<(PeerTerms, QpNumber)> {
 impl TagLink {
     fn new(link: Link, tie: PeerTie, unconnected: Option<QpHandle>) -> Self {
         Self {
-            link,
+            link: link.without_keeping_qps(),
             tie,
-            unconnected,
+            unconnected: unconnected.as_ref().map(QpHandle::downgrade),
             unread: None,
         }
     }
@@ -319,6 +319,8 @@ impl TagLink {
             return Ok(());
         };
         let (terms, remote) = read_introduction(self.link.private_data())?;
+        let peer = self.peer_addr();
+        let sending = sending.upgrade().ok_or(Error::Disconnected { peer })?;
         self.link.connect_alongside(&sending, remote)?;
         endpoint.start(self.tie.peer, terms)
     }

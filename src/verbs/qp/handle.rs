@@ -63,10 +63,11 @@ struct Shared {
 pub struct QpHandle(Arc<Shared>);
 
 /// Names a queue pair without keeping it.
-pub(in crate::verbs) struct WeakQp(Weak<Shared>);
+#[derive(Debug)]
+pub(crate) struct WeakQp(Weak<Shared>);
 
 impl WeakQp {
-    pub(in crate::verbs) fn upgrade(&self) -> Option<QpHandle> {
+    pub(crate) fn upgrade(&self) -> Option<QpHandle> {
         self.0.upgrade().map(QpHandle)
     }
 
@@ -113,7 +114,7 @@ impl QpHandle {
         Self::new(kernel, options, None, Some(target))
     }
 
-    pub(in crate::verbs) fn downgrade(&self) -> WeakQp {
+    pub(crate) fn downgrade(&self) -> WeakQp {
         WeakQp(Arc::downgrade(&self.0))
     }
 

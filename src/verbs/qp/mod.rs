@@ -16,8 +16,9 @@ mod transport;
 use std::ops::Deref;
 
 pub(super) use body::{Body, stop_qp};
+pub(crate) use handle::WeakQp;
 pub use handle::{QpHandle, QpInfo};
-pub(super) use handle::{WeakQp, XrcRole, XrcTarget};
+pub(super) use handle::{XrcRole, XrcTarget};
 pub use options::QpOptions;
 pub use receiver::Receiver;
 pub use sender::{Batch, Sender};

@@ -325,6 +325,8 @@ impl Sessions<'_> {
                 ));
                 let (_, wanted) =
                     (self.endpoints[at].receives.remove(&id)).expect("a receive that was posted");
+                // The card may have been filling it when the endpoint stopped.
+                self.hosts[self.endpoints[at].host].may_lose |= status == Err(TagError::Stopped);
                 let Some(envelope) = done.envelope() else {
                     assert!(
                         matches!(status, Err(TagError::Cancelled | TagError::Stopped)),

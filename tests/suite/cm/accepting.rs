@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use mlx5_direct::cm::{RejectReason, State};
 use mlx5_direct::sim::Fault;
+use mlx5_direct::tagged::TagOptions;
 use mlx5_direct::{Error, QpOptions};
 
 use super::asynchronous::run;
@@ -135,6 +136,23 @@ fn a_silent_client_gives_up_the_last_room_in_a_shared_cq() -> Outcome {
             || cm::connect_with(address, &net.client_options()),
         );
         assert_eq!(server?.peer_addr(), client?.local_addr());
+        Ok(())
+    })
+}
+
+#[test]
+fn a_tag_link_that_is_kept_does_not_hold_a_removed_peers_room() -> Outcome {
+    on_any_net(|net| {
+        let (listener, options) = (net.listen()?, net.client_options());
+        let one_peer = TagOptions::default().peers(1).send_depth(1024);
+        let mut endpoint = net.client.pd.create_tag_endpoint(&one_peer)?;
+        let mut kept = Vec::new();
+        for _ in 0..6 {
+            let route = cm::Route::resolve(listener.local_addr(), &options)?;
+            let link = route.start_tagged(&mut endpoint, &options)?;
+            endpoint.remove_peer(link.peer())?;
+            kept.push(link);
+        }
         Ok(())
     })
 }
