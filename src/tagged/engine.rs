@@ -119,7 +119,7 @@ impl Engine {
     }
 
     /// Edits the card's list, after anything that may call for that.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn tend_list(&mut self) {
         if let Some(offload) = &mut self.offload
             && self.failure.is_none()

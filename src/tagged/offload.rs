@@ -90,15 +90,15 @@ impl Offload {
     }
 
     /// Posts what is due, as far as the command queue has room.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn tend(&mut self, operations: &mut Operations, receives: &mut Receives) {
-        if self.post_removals(operations).is_ok() {
+        if self.removals.is_empty() || self.post_removals(operations).is_ok() {
             self.post_additions(operations, receives);
             self.post_report();
         }
     }
 
-    #[inline]
+    #[inline(never)]
     fn post_removals(&mut self, operations: &mut Operations) -> Result<(), Refusal> {
         while let Some(slot) = self.removals.first() {
             let entry = operations.slab[slot].entry.expect("a listed receive");
@@ -111,7 +111,7 @@ impl Offload {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn post_additions(&mut self, operations: &mut Operations, receives: &mut Receives) {
         while self.listed < self.capacity
             && let Some(slot) = receives.next_for_card(&mut operations.slab)
@@ -134,11 +134,18 @@ impl Offload {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn post_report(&mut self) {
         let may_lie_dormant = self.listed != 0 && self.reported != self.handled;
         let due = may_lie_dormant || self.handled - self.confirmed >= SYNC_INTERVAL;
-        if due && self.syncing.is_none() && self.list.sync(Slot::NO_ID, self.count()).is_ok() {
+        if due && self.syncing.is_none() {
+            self.sync();
+        }
+    }
+
+    #[inline(never)]
+    fn sync(&mut self) {
+        if self.list.sync(Slot::NO_ID, self.count()).is_ok() {
             self.reported = self.handled;
             self.syncing = Some(self.handled);
         }

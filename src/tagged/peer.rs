@@ -203,6 +203,8 @@ pub(super) struct Peers {
     seats: Slab<Seat>,
     /// Sorted. It serves the receives of a tag-matching SRQ, whose completions have no context.
     by_queue_pair: Vec<(QpNumber, PeerId)>,
+    /// What that last gave, since messages come in runs.
+    latest: Option<(QpNumber, PeerId)>,
 }
 
 impl Peers {
@@ -210,6 +212,7 @@ impl Peers {
         Ok(Self {
             seats: Slab::new(capacity)?,
             by_queue_pair: reserved(2 * capacity)?,
+            latest: None,
         })
     }
 
@@ -239,6 +242,7 @@ impl Peers {
                 self.by_queue_pair.remove(at);
             }
         }
+        self.latest = None;
         self.seats.free(slot).peer = None;
     }
 
@@ -275,10 +279,18 @@ impl Peers {
         self.with_context(context)
     }
 
+    #[inline(always)]
+    pub(super) fn owner_of(&mut self, queue_pair: QpNumber) -> Option<PeerId> {
+        match self.latest {
+            Some((number, peer)) if number == queue_pair => Some(peer),
+            _ => self.look_up(queue_pair),
+        }
+    }
+
     #[inline(never)]
-    pub(super) fn owner_of(&self, queue_pair: QpNumber) -> Option<PeerId> {
+    fn look_up(&mut self, queue_pair: QpNumber) -> Option<PeerId> {
         let found = (self.by_queue_pair).binary_search_by_key(&queue_pair, |&(number, _)| number);
-        Some(self.by_queue_pair[found.ok()?].1)
+        Some(self.latest.insert(self.by_queue_pair[found.ok()?]).1)
     }
 }
 

@@ -164,13 +164,27 @@ impl Engine {
     /// Has a new receive wait for its message.
     #[inline(always)]
     fn leave_pending(&mut self, id: u64, window: Window, pattern: Pattern) -> ReceiveHandle {
-        let place = match self.offload {
-            None => Place::NoList,
-            // The card cannot match on the sender.
-            Some(_) if pattern.peer.is_some() => Place::Software,
-            Some(_) if window.len() < self.options.smallest_offloaded() => Place::Software,
-            Some(_) => Place::Candidate,
-        };
+        // Each call is compiled for its own place.
+        if self.offload.is_none() {
+            return self.leave_in(Place::NoList, id, window, pattern);
+        }
+        // The card cannot match on the sender.
+        if pattern.peer.is_some() || window.len() < self.options.smallest_offloaded() {
+            return self.leave_in(Place::Software, id, window, pattern);
+        }
+        let handle = self.leave_in(Place::Candidate, id, window, pattern);
+        self.tend_list();
+        handle
+    }
+
+    #[inline(always)]
+    fn leave_in(
+        &mut self,
+        place: Place,
+        id: u64,
+        window: Window,
+        pattern: Pattern,
+    ) -> ReceiveHandle {
         let operations = &mut self.operations;
         let (slot, receive) = operations.begin_receive(id, window);
         let serial = receive.serial;
@@ -178,9 +192,6 @@ impl Engine {
         operations.slab.chain(appended);
         if let Some(peer) = pattern.peer {
             operations.work.push(&mut self.peers[peer].expected, slot);
-        }
-        if place == Place::Candidate {
-            self.tend_list();
         }
         if self.operations.receives > MAX_UNINDEXED {
             self.receives.index_all(&mut self.operations.slab);

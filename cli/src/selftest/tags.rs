@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use mlx5_direct::tagged::{EXACT, Event, TagOptions};
+use mlx5_direct::tagged::{EXACT, Event, TagMode, TagOptions};
 use mlx5_direct::{Access, Cause, Op, PoolOptions, TagHeader, TagOpcode};
 
 use super::rig::{Rig, cause, filled, require, take};
@@ -108,29 +108,37 @@ pub fn endpoint(rig: &Rig) -> Result<String> {
         .create_pool_with(&PoolOptions::new(16, Rig::BUFFER).remote_read(true))?;
     for receive_first in [true, false] {
         for len in SIZES {
-            let (tag, mut target) = (len as u64, Some(take(&mut pool)?));
-            if let Some(target) = target.take_if(|_| receive_first) {
-                far.recv(0, tag, EXACT, target)?;
-            }
-            near.send(0, to_far, tag, filled(&mut pool, tag, len)?)?;
-            let (start, mut pending) = (Instant::now(), 2);
-            while pending > 0 {
-                ensure!(
-                    start.elapsed() < rig.patience,
-                    "no completion came for {len} bytes"
-                );
-                if let Some(target) = target.take_if(|_| far.probe(tag, EXACT).is_some()) {
+            // A message may pass its receive on the way to the card's list, and then tests only software.
+            let by_card = far.statistics().card_matches;
+            for _ in 0..100 {
+                let (tag, mut target) = (len as u64, Some(take(&mut pool)?));
+                if let Some(target) = target.take_if(|_| receive_first) {
                     far.recv(0, tag, EXACT, target)?;
                 }
-                for event in [near.poll(), far.poll()].into_iter().flatten() {
-                    let received = matches!(event, Event::Received(_));
-                    let done = event.into_result()?;
-                    if received {
-                        verify(tag, done.data(), len)?;
+                near.send(0, to_far, tag, filled(&mut pool, tag, len)?)?;
+                let (start, mut pending) = (Instant::now(), 2);
+                while pending > 0 {
+                    ensure!(
+                        start.elapsed() < rig.patience,
+                        "no completion came for {len} bytes"
+                    );
+                    if let Some(target) = target.take_if(|_| far.probe(tag, EXACT).is_some()) {
+                        far.recv(0, tag, EXACT, target)?;
                     }
-                    pending -= 1;
+                    for event in [near.poll(), far.poll()].into_iter().flatten() {
+                        let received = matches!(event, Event::Received(_));
+                        let done = event.into_result()?;
+                        if received {
+                            verify(tag, done.data(), len)?;
+                        }
+                        pending -= 1;
+                    }
+                    thread::yield_now();
                 }
-                thread::yield_now();
+                let is_cards = receive_first && far.mode() != TagMode::Software;
+                if !is_cards || far.statistics().card_matches > by_card {
+                    break;
+                }
             }
         }
     }
