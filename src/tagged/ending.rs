@@ -6,13 +6,15 @@
 //! 3. Once the card has given its requests back too, what still waits for the peer fails.
 //! 4. Its end is reported, after the receives that its messages took.
 
+use super::endpoint::TagEndpoint;
 use super::engine::Engine;
 use super::event::{Failed, PeerFault, TagError};
+use super::health::is_card_failure;
 use super::keyed::Pattern;
 use super::lists::Slot;
 use super::operation::Stage;
 use super::peer::{Ending, Peer, Silence, State};
-use crate::types::{Error, QpAttributes, QpState, Refusal};
+use crate::types::{QpAttributes, QpState, Refusal};
 
 impl Engine {
     /// Ends the connection, unless it has ended already, and gives the first reason.
@@ -158,15 +160,14 @@ impl Engine {
 
 /// A link or the caller may hold handles that keep the queue pairs alive, so they are stopped here.
 /// Otherwise they would go on acknowledging messages, and serving reads of memory that is given back.
-impl Drop for Engine {
+impl Drop for TagEndpoint {
     fn drop(&mut self) {
-        for slot in self.peers.slots() {
+        let Self { engine, cq, .. } = self;
+        for slot in engine.peers.slots() {
             let may_run = |peer: &Peer| !peer.is_quiet() && !stop_queue_pairs(peer);
-            if self.peers.at(slot).is_some_and(may_run) {
-                let health = self.domain.device().check_health();
-                if !matches!(health, Err(Error::DeviceRemoved { .. })) {
-                    (self.operations).abandon_offers(&mut self.peers[slot].offered);
-                }
+            // After a failure of the card they take no command, and the health check stops them.
+            if engine.peers.at(slot).is_some_and(may_run) && !is_card_failure(&cq.check_health()) {
+                (engine.operations).abandon_offers(&mut engine.peers[slot].offered);
             }
         }
     }

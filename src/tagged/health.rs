@@ -52,6 +52,13 @@ pub(super) struct Rounds {
     partings: Arc<Partings>,
 }
 
+pub(super) fn is_card_failure(verdict: &Result<()>) -> bool {
+    matches!(
+        verdict,
+        Err(Error::DeviceRemoved { .. } | Error::CqFailed(_))
+    )
+}
+
 fn after(domain: &ProtectionDomain, time: Duration) -> Deadline {
     Deadline::after(domain.context().timebase(), time)
 }
@@ -121,10 +128,7 @@ impl TagEndpoint {
 
     /// Stops the endpoint if the card has failed, and tries again to stop the peers that have.
     fn follow_verdict(&mut self, verdict: &Result<()>) {
-        let card_failed = matches!(
-            verdict,
-            Err(Error::DeviceRemoved { .. } | Error::CqFailed(_))
-        );
+        let card_failed = is_card_failure(verdict);
         if let (true, Err(error)) = (card_failed, verdict) {
             self.catch_up();
             self.engine.halt(error.clone());

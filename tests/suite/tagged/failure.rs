@@ -246,3 +246,21 @@ fn another_domains_memory_is_refused_and_the_connection_lives() -> Outcome {
         Ok(())
     })
 }
+
+#[test]
+fn an_endpoint_that_is_dropped_after_its_card_has_failed_frees_its_sources() -> Outcome {
+    for fault in [Fault::Removal, Fault::CqError(None)] {
+        stepped(0, Profile::infiniband(), options(), 1, |star, rig| {
+            star[HUB].send(1, 7, LONG);
+            star.until_waiting(1, 1);
+            rig.a.card().inject(fault)?;
+            // The device learns of it, but the endpoint has yet to.
+            drop(rig.a.pd.device().check_health());
+            let hub = star.nodes.remove(HUB);
+            drop(hub.endpoint);
+            assert_eq!(hub.pool.available(), hub.pool.count());
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
