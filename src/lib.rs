@@ -81,8 +81,12 @@ mod manual {
     struct Errors;
     #[doc = include_str!("../docs/ethernet.md")]
     struct Ethernet;
+    #[doc = include_str!("../docs/loans.md")]
+    struct Loans;
     #[doc = include_str!("../docs/memory.md")]
     struct Memory;
+    #[doc = include_str!("../docs/servers.md")]
+    struct Servers;
     #[doc = include_str!("../docs/software-card.md")]
     struct SoftwareCard;
     #[doc = include_str!("../docs/verbs.md")]

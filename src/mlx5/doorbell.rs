@@ -69,10 +69,12 @@ impl Written {
 pub(crate) struct Doorbell {
     record: DoorbellRecord,
     register: Register,
-    /// The longest WQE that goes by BlueFlame.
+    /// The longest WQE that goes by BlueFlame. It is zero while a fence is owed.
     blueflame_ds: u32,
     /// The count in the record.
     rung: u32,
+    /// The place that follows a UMR, until the WQE that goes there has been given its fence.
+    unfenced: Option<u16>,
 }
 
 impl Doorbell {
@@ -86,6 +88,7 @@ impl Doorbell {
             register,
             blueflame_ds: (register.half / DS_BYTES) as u32,
             rung: start.into(),
+            unfenced: None,
         }
     }
 
@@ -105,6 +108,33 @@ impl Doorbell {
         self.record.publish(0);
     }
 
+    /// Has the WQE after `umr` wait for it, however and whenever that is posted. Without the fence a
+    /// peer could learn a key before its bind has taken effect.
+    ///
+    /// # Safety
+    /// `umr` is the last WQE that has been written, and has not been rung for.
+    #[inline(always)]
+    pub(crate) unsafe fn follow_with_fence(&mut self, wqes: Ring<Wqebb>, umr: Written) {
+        // Only a plain doorbell looks for a missing fence, so that BlueFlame pays nothing for it.
+        self.blueflame_ds = 0;
+        if let Some(wqebb) = self.unfenced.replace(umr.end() as u16) {
+            // SAFETY: that WQE is `umr` or an earlier one, and a doorbell for it would have fenced it.
+            unsafe { WqeWriter::new(wqes, wqebb.into()).fence_after_umr() }
+        }
+    }
+
+    /// # Safety
+    /// The WQEs that end at `end` are complete (rule 6), and are about to be rung for.
+    #[cold]
+    #[inline(never)]
+    unsafe fn add_fence(&mut self, wqes: Ring<Wqebb>, end: u32) {
+        if let Some(wqebb) = self.unfenced.take_if(|wqebb| *wqebb != end as u16) {
+            self.blueflame_ds = (self.register.half / DS_BYTES) as u32;
+            // SAFETY: that WQE is among them.
+            unsafe { WqeWriter::new(wqes, wqebb.into()).fence_after_umr() }
+        }
+    }
+
     /// Rings for every WQE up to and including `last`. A single WQE that fits goes by BlueFlame.
     ///
     /// # Safety
@@ -112,7 +142,11 @@ impl Doorbell {
     #[inline(always)]
     pub(crate) unsafe fn ring(&mut self, wqes: Ring<Wqebb>, last: Written) {
         let wqe = WqeWriter::new(wqes, last.wqebb);
-        let by_blueflame = self.has_rung_for(last.wqebb) && self.fits_blueflame(last.ds);
+        let by_blueflame = self.has_rung_for(last.wqebb) && Self::fits(last.ds, self.blueflame_ds);
+        if !by_blueflame && unlikely(self.unfenced).is_some() {
+            // SAFETY: those WQEs are complete (rule 6).
+            unsafe { self.add_fence(wqes, last.end()) };
+        }
         // SAFETY: the register is this queue's (rule 6), and a WQE that goes by BlueFlame fits its half.
         unsafe {
             self.ring_with(
@@ -138,8 +172,18 @@ impl Doorbell {
 
     #[inline]
     pub(crate) fn fits_blueflame(&self, ds: u32) -> bool {
+        Self::fits(ds, (self.register.half / DS_BYTES) as u32)
+    }
+
+    #[inline]
+    fn fits(ds: u32, blueflame_ds: u32) -> bool {
         // A bare control segment gains nothing from BlueFlame.
-        ds > 1 && ds <= self.blueflame_ds
+        ds > 1 && ds <= blueflame_ds
+    }
+
+    /// Whether the next WQE follows a UMR, so that only `ring` may ring for it.
+    pub(crate) fn owes_fence(&self) -> bool {
+        self.unfenced.is_some()
     }
 
     /// As `ring`, where `write` stores the doorbell or the BlueFlame copy in the register.

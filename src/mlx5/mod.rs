@@ -42,6 +42,7 @@ pub(crate) mod slot;
 pub(crate) mod sq;
 pub(crate) mod tm;
 pub(crate) mod user_index;
+pub(crate) mod window;
 pub(crate) mod wqe;
 
 #[cfg(loom_models)]

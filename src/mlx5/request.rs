@@ -25,6 +25,8 @@ pub enum Class {
     Xrc,
     /// The Ethernet frames of a raw packet QP.
     Frame,
+    /// The binds and invalidations of a QP that has loans, which need longer WQEs.
+    Window,
     TagList,
 }
 
@@ -459,7 +461,7 @@ impl<O, P: InlineSource, A> Request<O, P, A> {
 
 impl<O, P, A> Request<O, P, A> {
     #[inline]
-    fn carrying(mut self, opcode: Opcode, immediate: u32) -> Self {
+    pub(crate) fn carrying(mut self, opcode: Opcode, immediate: u32) -> Self {
         self.control.opcode = opcode;
         self.control.immediate = immediate;
         self

@@ -10,6 +10,7 @@ use super::rq::{Backlog, ReceiveQueue, ReturnRing};
 use super::shim::{AtomicU32, AtomicU64, Ordering, Shared, SparseTable, USER_INDICES};
 use super::slot::SendSlot;
 use super::tm::TagEntries;
+use super::window::InvalidatedKeys;
 use crate::types::Cause;
 
 /// A completion queue's name in the table. It is not zero, and its low bits are clear.
@@ -51,6 +52,8 @@ pub(crate) struct ReceiveView {
     pub(crate) kind: ReceiveKind,
     /// Only this poller uses it.
     pub(crate) backlog: NonNull<Backlog>,
+    /// Of a QP that has loans.
+    pub(crate) invalidated: Option<NonNull<InvalidatedKeys>>,
 }
 
 impl ReceiveView {

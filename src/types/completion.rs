@@ -45,6 +45,10 @@ pub enum Op {
     TagSync,
     /// No request: see [`Cause::Malformed`].
     Unknown,
+    /// The start of a [loan](crate::verbs::loan), which has a completion only if it fails.
+    Bind,
+    /// The end of a loan. It has the memory that was lent, whether it succeeded or not.
+    Invalidate,
 }
 
 /// A failed request.

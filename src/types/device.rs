@@ -163,6 +163,8 @@ pub struct Capabilities {
     pub max_srq_segments: u32,
     /// The most registered regions.
     pub max_regions: u32,
+    /// The most memory windows, and so the most loans.
+    pub max_windows: u32,
     /// The size of the largest region.
     pub max_region_bytes: u64,
     /// The most protection domains.

@@ -61,6 +61,18 @@ pub enum Refusal {
     /// A part does not lie inside its memory, or is longer than a message can be.
     #[error(transparent)]
     OutOfBounds(OutOfBounds),
+    /// The queue pair has as many loans out as it was made for.
+    #[error("no window is free for another loan: reclaim one, or raise `QpOptions::loans`")]
+    NoWindow,
+    /// The memory of a loan is empty, or is in several pieces.
+    #[error("a loan needs one piece of memory that is not empty, and was given {count}")]
+    LoanSegments {
+        /// The pieces that are not empty.
+        count: usize,
+    },
+    /// The loan has been reclaimed, or is another queue pair's.
+    #[error("the loan has been reclaimed already, or belongs to another QP")]
+    StaleLoan,
     /// A pool's key was given memory that is not that pool's.
     #[error("the memory is not from the pool that this key was made for")]
     OtherPool,

@@ -65,6 +65,7 @@ pub(super) fn query_capabilities(
         max_srq_segments: base.max_srq_sge,
         max_regions: base.max_mr,
         max_region_bytes: base.max_mr_size,
+        max_windows: base.max_mw,
         max_protection_domains: base.max_pd,
         max_initiator_depth: depth(base.max_qp_init_rd_atom),
         max_responder_depth: depth(base.max_qp_rd_atom),

@@ -27,6 +27,7 @@ mod srq;
 #[cfg(test)]
 mod tests;
 pub(crate) mod timebase;
+mod window;
 
 pub(crate) use address::CreatedAh;
 pub(crate) use context::Context;

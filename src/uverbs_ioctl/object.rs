@@ -21,6 +21,7 @@ use crate::types::{AsyncEvent, Error, Result, Transport};
 pub(crate) mod kind {
     pub(crate) enum Pd {}
     pub(crate) enum Mr {}
+    pub(crate) enum Mw {}
     pub(crate) enum Uar {}
     pub(crate) enum Cq {}
     pub(crate) enum Srq {}
@@ -92,6 +93,8 @@ kinds! {
         plain(command::DEALLOC_PD, verbs::DeallocPd { pd_handle });
     Mr, "deregister memory", (MR, MR_DESTROY, DESTROY_MR_HANDLE),
         plain(command::DEREG_MR, verbs::DeregMr { mr_handle });
+    Mw, "free a memory window", (MW, MW_DESTROY, DESTROY_MW_HANDLE),
+        plain(command::DEALLOC_MW, verbs::DeallocMw { mw_handle });
     Xrcd, "close an XRC domain", (XRCD, XRCD_DESTROY, DESTROY_XRCD_HANDLE),
         plain(command::CLOSE_XRCD, verbs::CloseXrcd { xrcd_handle });
     Ah, "destroy an address handle", (AH, AH_DESTROY, DESTROY_AH_HANDLE),

@@ -10,6 +10,7 @@ mod departures;
 mod device;
 mod endpoint;
 mod gid;
+pub mod loan;
 pub mod memory;
 pub mod qp;
 pub(crate) mod queue_memory;

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use super::Device;
 use super::cq::{CqHandle, Reservation};
+use super::loan::Windows;
 use super::srq::Feed;
 use super::user_indices::LentIndex;
 use crate::mlx5::completion::Completion;
@@ -47,6 +48,7 @@ pub(crate) struct QueuePlan<'a> {
     pub(crate) receive_cq: &'a CqHandle,
     /// The kernel pins this transport's send ring by itself, so it starts on a page.
     pub(crate) send_ring_apart: bool,
+    pub(crate) windows: Option<Windows>,
 }
 
 /// The queues' rings, slots, user index and room in their CQs.
@@ -65,6 +67,7 @@ pub(crate) struct QueueMemory {
     receive_slots: Box<[Slot]>,
     backlog: Backlog,
     feed: Option<Arc<Feed>>,
+    pub(super) windows: Option<Windows>,
     /// For the send queue and the receive queue.
     pollers: [PollerKey; 2],
     reservations: [Reservation; 2],
@@ -109,13 +112,15 @@ impl QueueMemory {
             receive_slots: vacant_slots(receive.entries.max(1)),
             backlog: Backlog::new(receive.entries, receive.max_segments()),
             feed,
+            windows: plan.windows,
             pollers: [send_cq.key(), receive_cq.key()],
             reservations,
         });
-        let (mode, view) = match &memory.feed {
+        let (mode, mut view) = match &memory.feed {
             Some(feed) => feed.view(),
             None => (Mode::Plain, memory.receive_view(ReceiveKind::Private)),
         };
+        view.invalidated = (memory.windows.as_ref()).map(|it| NonNull::from(&it.invalidated));
         // SAFETY: the entry is closed, and closes again before the memory or the feed is freed (rule 5).
         unsafe {
             (memory.entry().send).open(send_cq.key(), plan.send_mode, memory.send_slots());
@@ -154,6 +159,7 @@ impl QueueMemory {
             queue: self.receive_queue(),
             kind,
             backlog: NonNull::from(&self.backlog),
+            invalidated: None,
         }
     }
 

@@ -10,6 +10,7 @@ mod difference;
 mod frames;
 mod rings;
 mod sizes;
+mod windows;
 
 use std::collections::BTreeSet;
 

@@ -7,6 +7,7 @@ mod building;
 mod dice;
 mod ending;
 mod ledger;
+mod loans;
 mod memory;
 mod polling;
 mod posting;
@@ -61,6 +62,16 @@ fn connections_tags_and_futures_lose_nothing_under_random_faults() -> Result<()>
         }
     })?;
     check_coverage(&met, sessions::COVERAGE)
+}
+
+#[test]
+fn no_loan_is_reachable_once_it_is_back_under_random_faults() -> Result<()> {
+    let met = in_workers(0..200, 200, |seed, tally| {
+        println!("\nrunning seed {seed}");
+        alarm::set(PATIENCE_SECONDS);
+        loans::Loans::run(seed, tally);
+    })?;
+    check_coverage(&met, loans::COVERAGE)
 }
 
 fn check_coverage(met: &BTreeMap<String, u64>, coverage: &str) -> Result<()> {

@@ -7,6 +7,7 @@
 mod cliffs;
 mod echo;
 mod frames;
+mod loans;
 mod orders;
 pub mod program;
 mod receives;
@@ -26,6 +27,7 @@ const FILES: &[&[Loop]] = &[
     receives::ROWS,
     frames::ROWS,
     tags::ROWS,
+    loans::ROWS,
     orders::ROWS,
     cliffs::ROWS,
 ];

@@ -48,6 +48,7 @@ pub struct Setup {
     pub len: u32,
     pub send_segments: u32,
     pub max_inline: u32,
+    pub loans: u32,
     /// Whether each QP has two CQs of its own, as a connection does. Otherwise all share one.
     pub own_cqs: bool,
 }
@@ -63,6 +64,7 @@ impl Setup {
             len,
             send_segments: 1,
             max_inline: 64,
+            loans: 0,
             own_cqs: false,
         }
     }
@@ -155,6 +157,11 @@ impl Program {
             options = options.send_depth(setup.depth).max_inline(setup.max_inline);
             if setup.receives == Receives::Own {
                 options = options.receive_depth(setup.depth);
+            }
+            if setup.loans != 0 {
+                options = options
+                    .loans(setup.loans)
+                    .access(mlx5_direct::Access::REMOTE_WRITE);
             }
             options.send_segments = setup.send_segments;
             options.srq = program.srq.as_ref().map(Srq::handle);

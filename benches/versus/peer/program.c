@@ -31,6 +31,8 @@ static void make_connection(struct connection *c, const struct setup *setup)
 	if (setup->transport == RC)
 		attr.send_ops_flags |= IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM |
 			IBV_QP_EX_WITH_RDMA_READ | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
+	if (setup->loans)
+		attr.send_ops_flags |= IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV;
 	CHECK(c->qp = ibv_create_qp_ex(D.ctx, &attr));
 	make_ready(c->qp);
 	c->qpx = ibv_qp_to_qp_ex(c->qp);

@@ -15,7 +15,7 @@ enum { MAX_QPS = 64, MAX_INLINE = 64, MAX_BUFFERS = 4096 };
 struct setup {
 	enum { RC, UD, XRC, RAW_PACKET } transport;
 	enum { NO_RECEIVES, OWN_RECEIVES, SHARED_RECEIVES } receives;
-	uint32_t qps, depth, len, send_segments, max_inline;
+	uint32_t qps, depth, len, send_segments, max_inline, loans;
 	_Bool own_cqs;
 };
 

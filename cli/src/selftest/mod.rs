@@ -2,6 +2,7 @@
 
 mod assumptions;
 mod connected;
+mod loans;
 mod network;
 mod rig;
 mod shared;
@@ -33,6 +34,7 @@ const CHECKS: &[Check] = &[
     ("rc-atomics", connected::atomics),
     ("rc-inline", connected::inline),
     ("rc-lists", connected::lists),
+    ("loan", loans::loan),
     ("uc-send", connected::unreliable),
     ("counter-wrap", connected::counter_wrap),
     ("query-qp", connected::query),
@@ -56,6 +58,7 @@ const CHECKS: &[Check] = &[
     ("assume-full-cq", assumptions::full_cq),
     ("assume-empty-read", assumptions::empty_read),
     ("assume-reconnect", assumptions::reconnect),
+    ("assume-early-invalidate", loans::early_invalidation),
     ("assume-ud-error", assumptions::datagram_error),
     ("assume-tag-late-add", tag_assumptions::late_add),
     ("assume-tag-order", tag_assumptions::order),

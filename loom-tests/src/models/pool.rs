@@ -1,7 +1,9 @@
 //! Buffers on their way back to a pool, or to what is left of one.
 
-use crate::explore::{reached, spawn, until};
+use crate::explore::{keep, reached, spawn, until};
+use crate::mlx5::window::{InvalidatedKeys, WindowKey};
 use crate::rig::Home;
+use crate::types::RemoteKey;
 
 list! {
     returns_on_both_kinds_of_lane: SOFTWARE, 2;
@@ -10,6 +12,7 @@ list! {
     thawing_races_a_sharer: SOFTWARE, 3;
     dropping_a_pool_races_its_buffers: SOFTWARE, 2, "freed by a drop", "left for a sweep";
     the_last_late_buffer_frees_the_pool: SOFTWARE, 3;
+    a_loan_ends_on_the_pollers_thread: SOFTWARE, 3;
 }
 
 /// One thread gets the last private lane and two share, and each buffer is written again once.
@@ -83,4 +86,19 @@ fn the_last_late_buffer_frees_the_pool() {
     drop(ours.holding(2));
     holder.join();
     assert!(!pool.has_memory());
+}
+
+/// The poller has seen the peer's write, with the CQE that followed it. The lender has seen neither.
+fn a_loan_ends_on_the_pollers_thread() {
+    let key = WindowKey(RemoteKey::new(0x101));
+    let keys = keep(InvalidatedKeys::new([key].into_iter()));
+    let [lent, written] = Home::with_buffers(1).take().shared();
+    let poller = spawn(move || {
+        let written = written.holding(1);
+        keys.record(key);
+        written
+    });
+    until(|| keys.is_last(keys.place(key), key).then_some(()));
+    assert_eq!(lent.byte(), 1);
+    drop(poller.join());
 }

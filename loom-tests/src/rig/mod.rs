@@ -210,6 +210,7 @@ impl<const N: usize> Rig<N> {
             queue: made.queue,
             kind: ReceiveKind::Private,
             backlog: backlog.into(),
+            invalidated: None,
         };
         // SAFETY: each model opens a side once, and keeps the view until the execution ends.
         unsafe { self.entry(index).receive.open(cq, Mode::Plain, view) };
@@ -249,6 +250,7 @@ impl<const N: usize> Rig<N> {
                     queue,
                     kind,
                     backlog,
+                    invalidated: None,
                 },
             )
         }

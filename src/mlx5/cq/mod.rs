@@ -25,6 +25,7 @@ use super::shim::POLL_BATCH;
 use super::tm;
 use super::user_index::{Mode, PollerKey, QueueFinder};
 use crate::types::CqNumber;
+use crate::types::refusal::unlikely;
 
 /// What one look at a CQE gave.
 pub(crate) struct Step<'a> {
@@ -118,17 +119,20 @@ impl CompletionRing {
         // SAFETY: the table outlives the ring, and this is the poller with that key (rule 5).
         unsafe {
             let queues = self.queues.find(cqe.user_index());
-            if cqe.opcode().has_packet() {
-                let view = queues.receive.view(self.key, Mode::Plain)?;
-                let step = receives::decode(&self.cqes, &queues.receive, view, cqe)?;
-                Some(then(self, step))
-            } else if cqe.opcode() == CqeOpcode::REQUEST && !cqe.holds_data() {
-                let slots = queues.send.side.view(self.key, Mode::Plain)?;
-                let (completion, consumed) = sends::decode_success(&queues.send, *slots, cqe)?;
-                Some(then(self, Step::new(Some(completion), consumed)))
-            } else {
-                None
+            if !cqe.opcode().has_plain_packet() {
+                if cqe.opcode() == CqeOpcode::REQUEST && !cqe.holds_data() {
+                    let slots = queues.send.side.view(self.key, Mode::Plain)?;
+                    let (completion, consumed) = sends::decode_success(&queues.send, *slots, cqe)?;
+                    return Some(then(self, Step::new(Some(completion), consumed)));
+                }
+                if unlikely(cqe.opcode()) != CqeOpcode::SEND_INVALIDATE {
+                    return None;
+                }
+                receives::record_invalidation(queues.receive.view(self.key, Mode::Plain), cqe);
             }
+            let view = queues.receive.view(self.key, Mode::Plain)?;
+            let step = receives::decode(&self.cqes, &queues.receive, view, cqe)?;
+            Some(then(self, step))
         }
     }
 

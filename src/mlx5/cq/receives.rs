@@ -15,7 +15,8 @@ use crate::mlx5::shim;
 use crate::mlx5::slot::{Occupied, SendSlot, Slot};
 use crate::mlx5::tm::{self, TagEntries};
 use crate::mlx5::user_index::{ReceiveKind, ReceiveView, SendSide, Side};
-use crate::types::{Cause, Op, QpNumber};
+use crate::mlx5::window::WindowKey;
+use crate::types::{Cause, Op, QpNumber, RemoteKey};
 
 /// A finished receive that is still in its slot. The poll either releases it or posts it again.
 pub(crate) struct Unreleased<'a> {
@@ -85,6 +86,16 @@ pub(super) unsafe fn decode<'a>(
         step(view, cqe, |request| {
             Completion::received(request.copy(), cqe, side.context())
         })
+    }
+}
+
+/// Tells the QP's poster of the key that a send with invalidate has ended.
+#[cold]
+#[inline(never)]
+pub(super) unsafe fn record_invalidation(view: Option<&ReceiveView>, cqe: &Cqe) {
+    if let Some(keys) = view.and_then(|view| view.invalidated) {
+        // SAFETY: the table lives as long as the view (rule 5).
+        unsafe { keys.as_ref() }.record(WindowKey(RemoteKey::new(cqe.immediate.get())));
     }
 }
 

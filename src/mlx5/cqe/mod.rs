@@ -41,6 +41,15 @@ impl CqeOpcode {
         matches!(self, Self::REQUEST | Self::REQUEST_ERROR)
     }
 
+    /// Whether it is a successful receive that invalidates no key.
+    #[inline]
+    pub(crate) fn has_plain_packet(self) -> bool {
+        matches!(
+            self,
+            Self::WRITE_IMMEDIATE | Self::SEND | Self::SEND_IMMEDIATE
+        )
+    }
+
     /// Whether it is a successful receive of any kind.
     #[inline]
     pub(crate) fn has_packet(self) -> bool {

@@ -91,7 +91,9 @@ impl SendRing {
     fn reserve_slowly(&mut self, class: Class, head: u64) -> Result<Room, Refusal> {
         self.queue.permits(class)?;
         let tail = self.queue.tail();
-        self.admitted_below[class as usize] = tail + self.queue.places - 1;
+        if class != Class::Any || !self.doorbell.owes_fence() {
+            self.admitted_below[class as usize] = tail + self.queue.places - 1;
+        }
         self.queue.admit((head + 1).saturating_sub(tail))
     }
 
@@ -164,6 +166,26 @@ impl SendRing {
     ) -> Result<(), Refused<P::Returned>> {
         self.staged = self.write(request)?;
         Ok(())
+    }
+
+    /// As `stage`, for a request that changes a key.
+    #[inline(always)]
+    pub(crate) fn stage_umr<O: Operation, P: Payload>(
+        &mut self,
+        request: Request<O, P>,
+    ) -> Result<(), Refused<P::Returned>> {
+        self.staged = self.write(request)?;
+        // An armed request leaves its short cut, which adds no fence, when this limit is down.
+        self.admitted_below[Class::Any as usize] = 0;
+        // SAFETY: that WQE has just been written.
+        unsafe { (self.doorbell).follow_with_fence(self.queue.wqes, self.staged) };
+        Ok(())
+    }
+
+    /// Whether the card has let go of the QP for good.
+    #[inline]
+    pub(crate) fn has_stopped(&self) -> bool {
+        self.queue.permits(Class::Any) == Err(Refusal::Stopped)
     }
 
     #[inline]

@@ -4,6 +4,7 @@ mod address_vector;
 pub(crate) mod ethernet;
 mod geometry;
 mod segment;
+pub(crate) mod umr;
 mod writer;
 
 pub use address_vector::Destination;

@@ -19,6 +19,7 @@ pub enum Opcode {
     Read = 0x10,
     CompareSwap = 0x11,
     FetchAdd = 0x12,
+    Umr = 0x25,
     TagList = 0x28,
 }
 
@@ -27,6 +28,8 @@ bitflags::bitflags! {
     pub struct ControlFlags: u8 {
         const SOLICITED = 0x02;
         const SIGNALLED = 0x08;
+        /// Waits for an earlier UMR. The ordinary fence does that too, and excludes this one.
+        const SMALL_FENCE = 0x20;
         const FENCE = 0x80;
     }
 }

@@ -140,6 +140,19 @@ impl WqeWriter {
         }
     }
 
+    /// Makes a WQE that has been written but not rung for wait for the UMR before it.
+    #[inline]
+    pub(crate) unsafe fn fence_after_umr(self) {
+        // SAFETY: the card has not been told of the WQE, so it is still the poster's (rule 2).
+        unsafe {
+            let flags = self.segment::<u8>(0).add(offset_of!(ControlSegment, flags));
+            let given = ring_read(flags);
+            if given & ControlFlags::FENCE.bits() == 0 {
+                ring_write(flags, given | ControlFlags::SMALL_FENCE.bits());
+            }
+        }
+    }
+
     /// Asks for a CQE, on a WQE that has been written but not rung for.
     #[inline]
     pub(crate) unsafe fn signal(self) {

@@ -55,6 +55,10 @@ structs! {
     RegMrResponse = "ib_uverbs_reg_mr_resp" { mr_handle: u32, lkey: u32, rkey: u32 }
     DeregMr = "ib_uverbs_dereg_mr" { mr_handle: u32 }
 
+    AllocMw = "ib_uverbs_alloc_mw" { response: u64, pd_handle: u32, mw_type: u8, reserved: [u8; 3] }
+    AllocMwResponse = "ib_uverbs_alloc_mw_resp" { mw_handle: u32, rkey: u32 }
+    DeallocMw = "ib_uverbs_dealloc_mw" { mw_handle: u32 }
+
     OpenXrcd = "ib_uverbs_open_xrcd" { response: u64, fd: i32, oflags: i32 }
     OpenXrcdResponse = "ib_uverbs_open_xrcd_resp" { xrcd_handle: u32 }
     CloseXrcd = "ib_uverbs_close_xrcd" { xrcd_handle: u32 }
@@ -93,7 +97,8 @@ structs! {
 constants! {
     command: u32 = "IB_USER_VERBS_CMD_" {
         GET_CONTEXT = 0, QUERY_PORT = 2, ALLOC_PD = 3, DEALLOC_PD = 4, CREATE_AH = 5,
-        DESTROY_AH = 8, REG_MR = 9, DEREG_MR = 13, CREATE_COMP_CHANNEL = 17, CREATE_CQ = 18,
+        DESTROY_AH = 8, REG_MR = 9, DEREG_MR = 13, ALLOC_MW = 14, DEALLOC_MW = 16,
+        CREATE_COMP_CHANNEL = 17, CREATE_CQ = 18,
         DESTROY_CQ = 20, QUERY_QP = 25, MODIFY_QP = 26, DESTROY_QP = 27, ATTACH_MCAST = 30,
         DETACH_MCAST = 31, MODIFY_SRQ = 33, QUERY_SRQ = 34, DESTROY_SRQ = 35, OPEN_XRCD = 37,
         CLOSE_XRCD = 38, CREATE_XSRQ = 39, OPEN_QP = 40, FLAG_EXTENDED = 0x8000_0000,

@@ -138,6 +138,27 @@ impl Body {
         }
     }
 
+    /// Kills the keys of its loans, and says whether it has. A window outlives its QP, and would
+    /// open to the peer of the next QP with that number.
+    pub(super) fn destroy_windows(&self) -> bool {
+        let Some(windows) = self
+            .queues
+            .as_ref()
+            .and_then(|it| it.memory.windows.as_ref())
+        else {
+            return true;
+        };
+        // First, or a bind that is still queued could reach the next window with the same index.
+        let control = &mut *lock(&self.control);
+        let is_still = self.is_stopped()
+            || control.state == QpState::Reset
+            || matches!(
+                control.modify(&QpAttributes::for_state(QpState::Error)),
+                Ok(()) | Err(Error::DeviceRemoved { .. })
+            );
+        is_still && windows.destroy().is_ok()
+    }
+
     /// Destroys it, and hands its memory to its CQs, which free that once they are done with it.
     pub(crate) fn destroy(&self) {
         if let Some(memory) = self.destroy_in_kernel()

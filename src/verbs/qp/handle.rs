@@ -458,6 +458,10 @@ impl Member for Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
+        if !self.body.destroy_windows() {
+            // The QP keeps its number, its SRQ and what it has lent, until the device is closed.
+            return std::mem::forget((Arc::clone(&self.body), self.options.srq.clone()));
+        }
         let (departures, parent) = match (&self.options.srq, &self.target) {
             (Some(srq), _) => srq.departures(),
             (_, Some(target)) if self.takes_shared_receives() => target.domain.departures(),

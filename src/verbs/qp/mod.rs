@@ -26,6 +26,7 @@ pub use shared_sender::SharedSender;
 
 use self::body::Queues;
 use self::options::CREATE;
+use super::loan::Windows;
 use super::queue_memory::{QueueMemory, QueuePlan, Receives};
 use super::registers::RegisterLease;
 use crate::mlx5::cqe::RawQp;
@@ -89,6 +90,7 @@ impl ProtectionDomain {
             receives,
             receive_cq,
             send_ring_apart: transport.send_ring_apart,
+            windows: Windows::for_qp(self, options)?,
         };
         let memory = QueueMemory::new(device, plan)?;
         let register = (device.registers()).lend(options.blueflame && send.depth != 0)?;

@@ -1,5 +1,6 @@
 //! What a queue pair is asked to be, and what it is granted.
 
+use crate::mlx5::window::Bind;
 use crate::mlx5::wqe::{DS_BYTES, ReceiveGeometry, SendGeometry, inline_capacity};
 use crate::types::{Access, Error, QpFlags, QpNumber, QpType, Result, setters};
 use crate::verbs::srq::SrqHandle;
@@ -42,6 +43,9 @@ pub struct QpOptions {
     /// What its completions give as their [`context`](crate::Completion::context): 0.
     /// [`QpHandle::set_context`](crate::QpHandle::set_context) changes it later.
     pub context: u64,
+    /// How many [loans](crate::verbs::loan) an RC QP may have out at once: none. Each is a memory
+    /// window, which takes a firmware command to make. Such a QP cannot be reset.
+    pub loans: u32,
 }
 
 impl Default for QpOptions {
@@ -67,10 +71,12 @@ impl QpOptions {
             srq: None,
             connection: ConnectOptions::default(),
             context: 0,
+            loans: 0,
         }
     }
 
     setters!(
+        loans: u32,
         send_depth: u32,
         receive_depth: u32,
         max_inline: u32,
@@ -154,15 +160,16 @@ impl QpOptions {
             inline_capacity(data_ds),
         )?;
         Error::check_limit(CREATE, "send_segments", self.send_segments, max_segments)?;
-        let geometry = |depth| {
-            SendGeometry::new(
-                depth,
-                header_ds,
-                self.max_inline,
-                self.send_segments,
-                max_ds,
-            )
+        // A slot must hold a bind, and then holds as much inline data.
+        let max_inline = match self.loans {
+            0 => self.max_inline,
+            _ if max_ds < Bind::WQE_DS => {
+                return Err(Error::unsupported("loans", "the card's WQEs are too short"));
+            }
+            _ => (self.max_inline).max(inline_capacity(Bind::WQE_DS - header_ds)),
         };
+        let geometry =
+            |depth| SendGeometry::new(depth, header_ds, max_inline, self.send_segments, max_ds);
         let max_wqebbs = limits.max_send_blocks.min(SendGeometry::MAX_WQEBBS);
         Error::check_limit(
             CREATE,

@@ -61,6 +61,10 @@ impl Sender {
                 "belong to different QPs",
             ));
         }
+        if self.options().loans != 0 {
+            let reason = "has loans, whose keys a reset would bring back to life: make a new one";
+            return Err(Error::invalid(RESET, "the QP", reason));
+        }
         let outstanding = self.outstanding() + receiver.outstanding();
         if outstanding != 0 {
             let reason =

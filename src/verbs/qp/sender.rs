@@ -8,6 +8,7 @@ use crate::mlx5::payload::{Inline, InlineSource, Source, Target};
 use crate::mlx5::request::{Addressing, Operation, Post, Request};
 use crate::mlx5::sq::{SendBatch, SendRing};
 use crate::types::{PartlyPosted, Refused, RemoteSlice};
+use crate::verbs::loan::Lender;
 
 /// The shorthands for the commonest requests, on anything that has `post`.
 macro_rules! shorthands {
@@ -125,6 +126,13 @@ impl Sender {
     /// request does not count.
     pub fn outstanding(&self) -> u32 {
         self.ring.outstanding()
+    }
+
+    #[inline(always)]
+    pub(in crate::verbs) fn lender(&mut self) -> Option<Lender<'_>> {
+        let windows = self.handle.queues()?.memory.windows.as_ref()?;
+        // SAFETY: the ring is that of the handle's QP.
+        Some(unsafe { Lender::new(&mut self.ring, windows) })
     }
 
     /// How many more requests the queue takes now.

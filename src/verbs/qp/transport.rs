@@ -35,6 +35,11 @@ const RC: Transport = Transport {
     send_ring_apart: false,
 };
 
+const RC_WITH_LOANS: Transport = Transport {
+    classes: &[Class::Any, Class::Connected, Class::Reliable, Class::Window],
+    ..RC
+};
+
 const UC: Transport = Transport {
     classes: &[Class::Any, Class::Connected],
     ..RC
@@ -75,6 +80,7 @@ const RAW_PACKET: Transport = Transport {
 impl QpOptions {
     pub(super) fn transport(&self) -> Transport {
         match self.qp_type {
+            QpType::Rc if self.loans != 0 => RC_WITH_LOANS,
             QpType::Rc => RC,
             QpType::Uc => UC,
             QpType::Ud if self.source_qpn.is_some() => IPOIB,

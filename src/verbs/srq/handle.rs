@@ -112,6 +112,7 @@ impl<'a> SrqPlan<'a> {
             receives: Receives::Shared(self.memory.feed(CREATE, device, cq)?),
             receive_cq: cq,
             send_ring_apart: false,
+            windows: None,
         };
         QueueMemory::new(device, plan)
     }

@@ -187,6 +187,7 @@ impl Feed {
                 queue,
                 kind,
                 backlog,
+                invalidated: None,
             },
         )
     }

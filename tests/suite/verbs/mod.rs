@@ -10,6 +10,7 @@ mod events;
 mod flags;
 mod handles;
 mod limits;
+mod loans;
 mod memory;
 mod operations;
 mod pools;

@@ -1,0 +1,154 @@
+//! A storage client's loop: each request lends a buffer, and its answer ends the loan.
+//! peer/loans.c has libmlx5's.
+
+use anyhow::{Context, Result, ensure};
+use mlx5_direct::verbs::loan::{Loan, Reclaimed};
+use mlx5_direct::{Completion, Held, Inline, Op, Request};
+
+use super::Loop;
+use super::Set::Other;
+use super::program::{FREE, Program, ROOM, RUN, Setup, first_word};
+use super::traffic::Turn;
+use crate::card::{Cqe, ending, number, opcode, store};
+use crate::peer::Peer;
+use crate::probe::Probe;
+use crate::stand_in::StandIn;
+
+const QPS: usize = 4;
+const SETUP: Setup = Setup {
+    loans: RUN as u32,
+    ..Setup::receiving(64).qps(QPS as u32).depth(128)
+};
+const UMR: u8 = 0x25;
+const SMALL_FENCE: u8 = 0x20;
+const INVALIDATED_WITH_DATA: u8 = 0x44;
+
+/// Who invalidates the key.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Ender {
+    Peer,
+    Lender,
+}
+
+#[rustfmt::skip]
+pub const ROWS: &[Loop] = &[
+    Loop::new("loan", Other)
+        .ours(|probe| ours(probe, Ender::Peer))
+        .libmlx5(|probe, peer| theirs(probe, peer, Ender::Peer)),
+    Loop::new("loan_ended_locally", Other)
+        .ours(|probe| ours(probe, Ender::Lender))
+        .libmlx5(|probe, peer| theirs(probe, peer, Ender::Lender)),
+];
+
+struct Client {
+    program: Program,
+    /// By the number that a request and its answer carry.
+    loans: [Option<Loan>; QPS * RUN as usize],
+}
+
+#[inline(never)]
+fn on_completion(client: &mut Client, done: Completion) {
+    done.status().expect("a success");
+    let it = &mut client.program;
+    if done.op() == Op::Invalidate {
+        it.sum += first_word(&done.into_buffer().expect("its buffer"));
+        return;
+    }
+    let (qp, number) = (done.id() as usize, first_word(done.data()));
+    let answer = done.into_buffer().expect("its buffer");
+    it.receivers[qp].recv(qp as u64, answer).expect(ROOM);
+    let loan = client.loans[number as usize].expect("a request");
+    if let Reclaimed::Now(Some(Held::Buffer(data))) = it.senders[qp].reclaim(0, loan).expect(ROOM) {
+        it.sum += first_word(&data);
+    }
+}
+
+fn ours(probe: &mut Probe, ender: Ender) -> Result<()> {
+    let (_card, card, mut cq, program) = Program::new(&SETUP)?;
+    let loans = [None; _];
+    let mut client = Client { program, loans };
+    play(probe, card, ender, &mut || {
+        while let Some(done) = cq.poll() {
+            on_completion(&mut client, done);
+        }
+        let it = &mut client.program;
+        for (first, sender) in (0..).step_by(RUN as usize).zip(&mut it.senders) {
+            for number in first..first + RUN {
+                let buffer = it.pool.take().expect(FREE);
+                let loan = sender.lend_for_writing(0, buffer).expect(ROOM);
+                client.loans[number as usize] = Some(loan);
+                let remote = loan.remote();
+                let words = [number, remote.address(), remote.key().get().into()];
+                let command = words.map(u64::to_le_bytes);
+                let request = Request::send(0, Inline(command.as_flattened()));
+                sender.post(request.quiet()).expect(ROOM);
+            }
+        }
+        it.sum
+    })
+}
+
+fn theirs(probe: &mut Probe, peer: &mut Peer, ender: Ender) -> Result<()> {
+    let mut program = peer.program(&SETUP, "loan")?;
+    let card = program.stand_in(SETUP.transport)?;
+    play(probe, card, ender, &mut || program.turn())
+}
+
+/// Checks each bind and its fence, writes a word through the loan, and answers. The program adds
+/// that word to its sum once it has the buffer back.
+fn play(probe: &mut Probe, mut card: StandIn, ender: Ender, turn: Turn) -> Result<()> {
+    let (mut sum, mut unclaimed, mut word) = (0, 0, 0_u64);
+    while probe.next_round(QPS as u64 * RUN) {
+        ensure!(
+            probe.measure(&mut *turn) == sum,
+            "wrong sum of what was lent"
+        );
+        card.check_polled()?;
+        let (mut bound, mut follows_umr) = ([None; QPS], [false; QPS]);
+        let (mut answers, mut invalidations) = (Vec::new(), 0);
+        card.execute(None, |wqe| {
+            let is_fenced = wqe.bytes[11] & SMALL_FENCE != 0;
+            ensure!(is_fenced || !follows_umr[wqe.qp], "no fence");
+            follows_umr[wqe.qp] = wqe.opcode() == UMR;
+            match (wqe.opcode(), wqe.bytes.len()) {
+                (UMR, 128) => invalidations += 1,
+                (UMR, 192) => {
+                    let key = wqe.immediate() & !0xff | u32::from(wqe.bytes[71]);
+                    bound[wqe.qp] = Some((number(&wqe.bytes[136..144]), key));
+                }
+                (opcode::SEND, _) => {
+                    let (address, key) = bound[wqe.qp].take().context("no bind")?;
+                    let command = wqe.payload();
+                    let named = [first_word(&command[8..]), first_word(&command[16..])];
+                    ensure!(named == [address, key.into()], "wrong command");
+                    answers.push((wqe.qp, first_word(&command), address, key));
+                }
+                _ => anyhow::bail!("wrong request"),
+            }
+            Ok(())
+        })?;
+        ensure!(answers.len() == QPS * RUN as usize, "a missing request");
+        let expected = if unclaimed == 0 { 0 } else { answers.len() };
+        ensure!(invalidations == expected, "{invalidations} invalidations");
+        sum += std::mem::take(&mut unclaimed);
+
+        card.shuffle(&mut answers);
+        for (qp, request, address, key) in answers {
+            word += 1;
+            store(address as usize, &word.to_le_bytes());
+            let (total, ending) = match ender {
+                Ender::Peer => (&mut sum, INVALIDATED_WITH_DATA),
+                Ender::Lender => (&mut unclaimed, ending::RECEIVE_WITH_DATA),
+            };
+            *total += word;
+            let (counter, _) = card.take_receive(qp)?;
+            let cqe = Cqe::new(ending, &card.qps[qp].queue, counter, 16);
+            card.write_cqe(
+                0,
+                cqe.with(0, &request.to_le_bytes())
+                    .with(36, &key.to_be_bytes()),
+            )?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,182 @@
+//! Type 2 memory windows: the requests that bind and invalidate one, and how a poller tells a poster
+//! that the peer has invalidated one.
+
+use super::lease::Lease;
+use super::payload::{Inline, Memory};
+use super::request::{Class, Operation, Request};
+use super::shim::{AtomicU32, Ordering};
+use super::wqe::umr::{KeyContext, UmrControl, WindowRights};
+use super::wqe::{ControlSegment, DataSegment, Opcode, WqeWriter, ds_of};
+use crate::types::{Op, QpNumber, RemoteKey};
+
+/// A window's key: the card's index for it, and below that a tag which each bind changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct WindowKey(pub(crate) RemoteKey);
+
+impl WindowKey {
+    /// How many tags there are. Zero is left out, because an invalidation gives the window that tag.
+    pub(crate) const TAGS: u8 = u8::MAX;
+
+    #[inline]
+    fn index(self) -> u32 {
+        self.0.get() >> 8
+    }
+
+    #[inline]
+    fn tag(self) -> u8 {
+        self.0.get() as u8
+    }
+
+    #[inline]
+    pub(crate) fn next(self) -> Self {
+        let key = self.0.get();
+        Self(RemoteKey::new(match self.tag() {
+            Self::TAGS => key - u32::from(Self::TAGS - 1),
+            _ => key + 1,
+        }))
+    }
+}
+
+/// Opens one segment to a QP's peer.
+pub(crate) struct Bind {
+    context: KeyContext,
+    segment: DataSegment,
+}
+
+impl Bind {
+    /// The size of the whole WQE.
+    pub(crate) const WQE_DS: u32 = ds_of::<ControlSegment>() + <Self as Operation>::DS;
+
+    /// Gives the window that has `key` its next one.
+    #[inline(always)]
+    pub(crate) fn request(
+        id: u64,
+        key: WindowKey,
+        qp: QpNumber,
+        segment: DataSegment,
+        rights: WindowRights,
+    ) -> Request<Self, Inline<'static>> {
+        let (start, len) = (segment.address(), segment.len());
+        let context = KeyContext::bound(qp, key.next().tag(), rights, start, len);
+        Request::new(
+            id,
+            Op::Bind,
+            Opcode::Umr,
+            Self { context, segment },
+            Inline(&[]),
+        )
+        .carrying(Opcode::Umr, key.0.get())
+        .quiet()
+    }
+}
+
+impl Operation for Bind {
+    const CLASS: Class = Class::Window;
+    const DS: u32 = ds_of::<UmrControl>() + KeyContext::DS + UmrControl::LIST_DS;
+
+    #[inline(always)]
+    unsafe fn write(&self, wqe: WqeWriter, first: u32) {
+        let context = first + ds_of::<UmrControl>();
+        let list = context + KeyContext::DS;
+        // SAFETY: these are the segments that `DS` counts.
+        unsafe {
+            wqe.put(first, UmrControl::bind());
+            wqe.put(context, self.context);
+            wqe.put_data(list, self.segment);
+            wqe.put(list + 1, [0_u128; UmrControl::LIST_DS as usize - 1]);
+        }
+    }
+}
+
+/// Ends a bind.
+pub(crate) struct Invalidate(());
+
+impl Invalidate {
+    /// Its completion gives `lent` back.
+    #[inline(always)]
+    pub(crate) fn request(id: u64, key: WindowKey, lent: Lease) -> Request<Self, Lent> {
+        Request::new(id, Op::Invalidate, Opcode::Umr, Self(()), Lent(lent))
+            .carrying(Opcode::Umr, key.0.get())
+    }
+}
+
+impl Operation for Invalidate {
+    const CLASS: Class = Class::Window;
+    const DS: u32 = ds_of::<UmrControl>() + KeyContext::DS;
+
+    #[inline(always)]
+    unsafe fn write(&self, wqe: WqeWriter, first: u32) {
+        // SAFETY: these are the segments that `DS` counts.
+        unsafe {
+            wqe.put(first, UmrControl::invalidate());
+            wqe.put(first + ds_of::<UmrControl>(), KeyContext::free());
+        }
+    }
+}
+
+/// Memory that a request holds, and that its WQE does not name.
+pub(crate) struct Lent(pub(crate) Lease);
+
+impl Memory for Lent {
+    #[inline(always)]
+    fn segments(&self) -> &[DataSegment] {
+        &[]
+    }
+
+    #[inline(always)]
+    fn into_lease(self) -> Lease {
+        self.0
+    }
+}
+
+/// For each of a QP's windows, the last key that its peer has invalidated.
+///
+/// The poller of the receives writes it. A completion could not serve as the proof instead, since
+/// safe code may keep one until its key comes round again.
+pub(crate) struct InvalidatedKeys {
+    /// A hash table by the key's index, which a power of two of cells leaves at least half empty.
+    cells: Box<[KeyCell]>,
+}
+
+#[derive(Default)]
+struct KeyCell {
+    index: Option<u32>,
+    invalidated: AtomicU32,
+}
+
+impl InvalidatedKeys {
+    pub(crate) fn new(keys: impl ExactSizeIterator<Item = WindowKey>) -> Self {
+        let cells = (0..(2 * keys.len()).next_power_of_two()).map(|_| KeyCell::default());
+        let mut table = Self {
+            cells: cells.collect(),
+        };
+        for key in keys {
+            table.cells[table.place(key)].index = Some(key.index());
+        }
+        table
+    }
+
+    /// The cell of that key's window, or an empty one.
+    #[inline]
+    pub(crate) fn place(&self, key: WindowKey) -> usize {
+        let (index, mask) = (key.index(), self.cells.len() - 1);
+        let mut place = index as usize & mask;
+        while self.cells[place].index.is_some_and(|it| it != index) {
+            place = (place + 1) & mask;
+        }
+        place
+    }
+
+    /// Called by the poller for a send with invalidate. A stranger's key lands in an empty cell.
+    #[inline]
+    pub(crate) fn record(&self, key: WindowKey) {
+        // The peer's writes, which came before this CQE, come before the lender's reads.
+        (self.cells[self.place(key)].invalidated).store(key.0.get(), Ordering::Release);
+    }
+
+    #[inline]
+    pub(crate) fn is_last(&self, place: usize, key: WindowKey) -> bool {
+        // Pairs with `record`.
+        self.cells[place].invalidated.load(Ordering::Acquire) == key.0.get()
+    }
+}
