@@ -3,9 +3,9 @@
 use crate::mlx5::completion::Completion;
 use crate::mlx5::request::Request;
 use crate::mlx5::rq::ReceivePoster;
-use crate::mlx5::wqe::ethernet::{FrameSource, HeaderMemory};
+use crate::mlx5::wqe::ethernet::{BurstFrame, FrameSource, HeaderMemory};
 use crate::types::refusal::unlikely;
-use crate::types::{Refusal, Refused};
+use crate::types::{PartlyPosted, Refusal, Refused};
 use crate::verbs::cq::CompletionQueue;
 use crate::verbs::memory::{Buffer, BufferList, Frozen, Part, Region, raw};
 use crate::verbs::qp::{Batch, Receiver, Sender, SharedSender};
@@ -35,6 +35,41 @@ macro_rules! send_frame {
 }
 
 send_frame!(Sender: &mut Self, Batch<'_>: &mut Self, SharedSender: &Self);
+
+impl BurstFrame for Buffer {}
+impl BurstFrame for Frozen {}
+impl BurstFrame for Part<Buffer> {}
+impl BurstFrame for Part<Frozen> {}
+
+impl Sender {
+    /// Sends a burst of Ethernet frames with one doorbell and **one completion**, and returns how many.
+    /// It draws no more from `frames` than the queue has room for, and sends nothing if that is none.
+    ///
+    /// The frames share multi-packet WQEs if the card has those and demands no inline header. The poll
+    /// that gives the completion drops their memory, which goes back to its pool. If the completion
+    /// is a failure, any of the frames may have been sent.
+    ///
+    /// A refused frame comes back in the error, and those before it are a burst of their own.
+    #[doc(alias = "MLX5_OPCODE_ENHANCED_MPSW", alias = "empw")]
+    #[inline(always)]
+    pub fn send_frames<F: BurstFrame>(
+        &mut self,
+        id: u64,
+        frames: &mut impl Iterator<Item = F>,
+    ) -> Result<usize, PartlyPosted<F>> {
+        self.ring.post_burst(id, frames, false)
+    }
+
+    /// As [`send_frames`](Self::send_frames), and the card [fills in the checksums](Request::offload_checksums).
+    #[inline(always)]
+    pub fn send_frames_with_checksums<F: BurstFrame>(
+        &mut self,
+        id: u64,
+        frames: &mut impl Iterator<Item = F>,
+    ) -> Result<usize, PartlyPosted<F>> {
+        self.ring.post_burst(id, frames, true)
+    }
+}
 
 impl CompletionQueue {
     /// Shows `each` up to `most` completions, and returns how many. Each frame of `receiver` is lent

@@ -2,20 +2,23 @@
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
+use super::queue::Spreader;
 use crate::os::memberships::{Channel, Memberships};
-use crate::types::{FlowRule, Result};
-use crate::uverbs_ioctl::{Object, Steering, kind};
+use crate::types::{Error, FlowRule, Result};
+use crate::uverbs_ioctl::rss::HashFields;
+use crate::uverbs_ioctl::{FlowCounter, Object, Steering, kind};
 use crate::verbs::qp::QpHandle;
 
 /// A rule that the card applies. Dropping it gives the rule's traffic back to the kernel.
 ///
-/// It keeps its queue pair alive.
+/// It keeps its queue pair, or the memory of its frame queues, alive.
 #[must_use = "dropping a flow removes its rule"]
 pub struct Flow {
     /// First, because the kernel destroys no QP that has a rule.
     object: Object<kind::Flow>,
-    queue_pair: QpHandle,
+    target: Target,
     rule: FlowRule,
 }
 
@@ -34,9 +37,89 @@ impl Flow {
 impl fmt::Debug for Flow {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Flow")
-            .field("qp", &self.queue_pair)
+            .field("target", &self.target)
             .field("rule", &self.rule)
             .finish()
+    }
+}
+
+/// What a rule has taken since it was made, whether or not its queue had room.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FlowCounts {
+    /// How many frames.
+    pub frames: u64,
+    /// Their bytes on the wire, with each one's four of check sequence.
+    pub bytes: u64,
+}
+
+/// A rule whose frames the card counts.
+#[doc(alias = "ibv_counters", alias = "IBV_FLOW_SPEC_ACTION_COUNT")]
+#[derive(Debug)]
+#[must_use = "dropping a flow removes its rule"]
+pub struct CountedFlow {
+    /// First, because the kernel destroys no counter that has a rule.
+    flow: Flow,
+    counter: FlowCounter,
+}
+
+impl CountedFlow {
+    /// The rule that it was made from.
+    pub fn rule(&self) -> &FlowRule {
+        self.flow.rule()
+    }
+
+    /// The counts so far. This asks the card's firmware, so keep it off the hot path.
+    #[doc(alias = "ibv_read_counters")]
+    pub fn counts(&self) -> Result<FlowCounts> {
+        let [frames, bytes] = self.counter.frames_and_bytes()?;
+        Ok(FlowCounts { frames, bytes })
+    }
+}
+
+/// Where a rule leads.
+#[derive(Debug)]
+pub(super) enum Target {
+    QueuePair(QpHandle),
+    Table(Arc<Spreader>, HashFields),
+}
+
+impl Target {
+    pub(super) fn create_flow(self, rule: &FlowRule) -> Result<Flow> {
+        self.install(rule, None)
+    }
+
+    pub(super) fn create_counted_flow(self, rule: &FlowRule) -> Result<CountedFlow> {
+        let device = match &self {
+            Self::QueuePair(queue_pair) => queue_pair.device(),
+            Self::Table(spreader, _) => spreader.device(),
+        };
+        let explain = |error: Error| match error.errno() {
+            Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT) => {
+                Error::unsupported("a flow counter", "the card or the kernel lacks it")
+            }
+            _ => error,
+        };
+        let counter = FlowCounter::new(device.context()).map_err(explain)?;
+        let flow = self.install(rule, Some(&counter)).map_err(explain)?;
+        Ok(CountedFlow { flow, counter })
+    }
+
+    fn install(self, rule: &FlowRule, counter: Option<&FlowCounter>) -> Result<Flow> {
+        let steering = Steering::Take {
+            rule,
+            tag: None,
+            counter,
+        };
+        let object = match &self {
+            Self::QueuePair(queue_pair) => queue_pair.steer(steering),
+            Self::Table(spreader, fields) => spreader.steer(*fields, steering),
+        }?;
+        Ok(Flow {
+            object,
+            target: self,
+            rule: *rule,
+        })
     }
 }
 
@@ -59,15 +142,12 @@ impl QpHandle {
     /// Steers the frames that match `rule` into this raw packet QP, and away from the kernel. Post
     /// receives first: a frame that finds none is lost. Queue pairs with equal rules each get a copy.
     pub fn create_flow(&self, rule: &FlowRule) -> Result<Flow> {
-        Ok(Flow {
-            object: self.steer(Steering::Take {
-                rule,
-                tag: None,
-                counter: None,
-            })?,
-            queue_pair: self.clone(),
-            rule: *rule,
-        })
+        Target::QueuePair(self.clone()).create_flow(rule)
+    }
+
+    /// As [`create_flow`](Self::create_flow), and has the card count the rule's frames.
+    pub fn create_counted_flow(&self, rule: &FlowRule) -> Result<CountedFlow> {
+        Target::QueuePair(self.clone()).create_counted_flow(rule)
     }
 
     /// Steers the UDP datagrams of a multicast group and port into this raw packet QP, and has the
@@ -92,7 +172,7 @@ impl QpHandle {
     }
 
     /// The rule must be dropped before the QP.
-    pub(super) fn steer(&self, steering: Steering<'_>) -> Result<Object<kind::Flow>> {
+    fn steer(&self, steering: Steering<'_>) -> Result<Object<kind::Flow>> {
         let (port, receives) = (
             self.options().connection.port,
             self.options().receive_depth != 0,

@@ -6,26 +6,33 @@
 //! | Build an order ahead of time | [`Sender::arm`](crate::Sender::arm) |
 //! | Send orders over TCP | `tcp::Session`, with the `smoltcp` feature |
 //! | Copy a port's traffic | [`Tap`] |
+//! | Receive at line rate, on one core or several | [`FrameQueue`], [`Rss`] |
+//! | Send at line rate | [`Sender::send_frames`](crate::Sender::send_frames) |
 //! | Take frames of your own choice | [`QpHandle::create_flow`](crate::QpHandle::create_flow) |
 
 mod armed;
 mod bursts;
 mod feed;
 mod flow;
-mod ring;
+mod queue;
 mod tap;
 #[cfg(feature = "smoltcp")]
 pub mod tcp;
 
 pub use crate::mlx5::sq::{Armable, Armed};
+pub use crate::mlx5::wqe::ethernet::BurstFrame;
 pub use feed::{
     Discards, Feed, FeedEvent, FeedOptions, LineId, LineStatistics, Packet, SubscriptionKey,
 };
-pub use flow::{Flow, Subscription};
+pub use flow::{CountedFlow, Flow, FlowCounts, Subscription};
+pub use queue::{Frame, FrameQueue, FrameQueueOptions, KeptFrame, Rss, RssKey};
 pub use tap::{Tap, TapOptions};
 
 use crate::types::{Error, PortNumber, Result};
 use crate::verbs::Device;
+
+/// The most that a frame has beyond its MTU: an Ethernet header and two VLAN tags.
+const LINK_HEADERS: usize = 22;
 
 impl Device {
     /// How many packets the port has dropped because a receive queue was empty.

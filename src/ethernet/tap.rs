@@ -3,11 +3,9 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use super::ring::{FrameRing, LINK_HEADERS};
+use super::{FrameQueue, FrameQueueOptions};
 use crate::types::{Error, PortNumber, Result, setters};
 use crate::uverbs_ioctl::{Object, Steering, kind};
-use crate::verbs::cq::Wake;
-use crate::verbs::waiting::{Sources, Waitable, block};
 use crate::verbs::{Device, Timestamp};
 
 /// How to make a [`Tap`].
@@ -45,30 +43,24 @@ impl TapOptions {
 pub struct Tap {
     /// First, because the kernel destroys no QP that has a rule.
     _rule: Object<kind::Flow>,
-    ring: FrameRing,
+    ring: FrameQueue,
 }
 
 impl Tap {
     /// Starts to copy. It needs an Ethernet port and `CAP_NET_RAW`.
     pub fn new(device: &Device, options: &TapOptions) -> Result<Self> {
-        /// The largest MTU of any ConnectX, for a card whose interface is in another namespace.
-        const LARGEST_MTU: usize = 9978;
-        let max_frame = options.max_frame.unwrap_or_else(|| {
-            let names = device.info().interfaces.iter();
-            let mtus =
-                names.filter_map(|name| Some(device.context().find_interface(name).ok()?.mtu));
-            mtus.max().unwrap_or(LARGEST_MTU) + LINK_HEADERS
-        });
-        let ring = FrameRing::new(device, options.port, options.depth, max_frame)?;
-        let rule =
-            ring.queue_pair()
-                .steer(Steering::Sniff)
-                .map_err(|error| match error.errno() {
-                    Some(libc::EOPNOTSUPP) => {
-                        Error::unsupported("a tap", "the card has no sniffer tables")
-                    }
-                    _ => error,
-                })?;
+        let queue = FrameQueueOptions::default()
+            .port(options.port)
+            .depth(options.depth);
+        let ring = FrameQueue::new(device, &queue.max_frame(options.max_frame).spare_buffers(0))?;
+        let rule = ring
+            .steer(Steering::Sniff)
+            .map_err(|error| match error.errno() {
+                Some(libc::EOPNOTSUPP) => {
+                    Error::unsupported("a tap", "the card has no sniffer tables")
+                }
+                _ => error,
+            })?;
         Ok(Self { _rule: rule, ring })
     }
 
@@ -76,12 +68,12 @@ impl Tap {
     #[inline]
     pub fn poll(&mut self, most: usize, mut each: impl FnMut(&[u8], Timestamp)) -> usize {
         self.ring
-            .poll(most, |done| each(done.data(), done.card_stamp()))
+            .poll(most, |frame| each(frame.bytes(), frame.card_stamp()))
     }
 
     /// How many frames were longer than [`max_frame`](field@TapOptions::max_frame), and so lost.
     pub fn too_long(&self) -> u64 {
-        self.ring.mishaps.too_long
+        self.ring.too_long()
     }
 
     /// How many frames wait for a poll.
@@ -96,35 +88,17 @@ impl Tap {
 
     /// Clears the descriptor, and has the next frame make it readable. Poll again before sleeping.
     pub fn arm(&mut self) -> Result<()> {
-        self.ring.cq.arm(Wake::Any)
+        self.ring.arm()
     }
 
     /// Sleeps until there is a frame. It fails with [`Error::TimedOut`], or if the tap has stopped.
     pub fn wait_timeout(&mut self, timeout: Duration) -> Result<()> {
-        block(self, timeout)
-    }
-}
-
-impl Waitable for Tap {
-    type Output = ();
-
-    const OPERATION: &'static str = "wait for a frame";
-
-    fn attempt(&mut self) -> Result<Option<()>> {
-        if !self.ring.cq.is_ready() {
-            self.ring.mishaps.failure.clone().map_or(Ok(()), Err)?;
-            self.ring.cq.prepare_to_sleep()?;
-        }
-        Ok(self.ring.cq.is_ready().then_some(()))
-    }
-
-    fn sources(&self) -> Sources<'_> {
-        self.ring.cq.sources()
+        self.ring.wait_timeout(timeout)
     }
 }
 
 impl AsFd for Tap {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.ring.cq.as_fd()
+        self.ring.as_fd()
     }
 }

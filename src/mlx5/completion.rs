@@ -39,7 +39,6 @@ struct Details {
     fields: [u8; 16],
     timestamp: U64,
     byte_count: U32,
-    /// Or the key that was invalidated, or a frame's flow tag in the low 24 bits.
     immediate: U32,
 }
 
@@ -108,7 +107,7 @@ impl Completion {
     /// Makes a receive one of a raw packet QP, whose CQEs do not have its number.
     #[inline]
     pub(crate) fn on_raw_qp(mut self, qp: RawQp) -> Self {
-        self.details.immediate = std::mem::replace(&mut self.qp_word, qp.number);
+        self.qp_word = qp.number;
         self.has |= Has::FRAME;
         self.has.set(Has::VERDICTS, qp.checks_checksums);
         self
@@ -241,18 +240,6 @@ impl Completion {
     pub fn frame(&self) -> Option<FrameInfo> {
         (self.has.contains(Has::FRAME))
             .then(|| self.packet().frame(self.has.contains(Has::VERDICTS)))
-    }
-
-    /// For a frame: as [`FrameInfo::is_verified`], from the verdicts alone.
-    #[inline]
-    pub(crate) fn has_good_checksums(&self) -> bool {
-        self.has.contains(Has::VERDICTS) && self.packet().has_good_checksums()
-    }
-
-    /// For a frame: its low 24 bits are the tag of the rule that took it.
-    #[inline]
-    pub(crate) fn flow_tag(&self) -> u32 {
-        self.details.immediate.get()
     }
 
     #[inline]

@@ -131,6 +131,22 @@ impl Lease {
     }
 }
 
+impl Lease {
+    /// Drops it, with no call if it is a buffer that last came back on this thread. It is for loops.
+    #[inline(always)]
+    pub(crate) fn release_inline(self) {
+        if self
+            .header()
+            .is_some_and(|it| it.state() == thread_pointer())
+        {
+            // SAFETY: a header that names this thread begins a node with one holder and this thread's lane.
+            unsafe { Node::push(self.into_raw().cast()) }
+        } else {
+            drop(crate::types::refusal::unlikely(self));
+        }
+    }
+}
+
 impl Drop for Lease {
     #[inline(always)]
     fn drop(&mut self) {

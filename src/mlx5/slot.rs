@@ -52,6 +52,12 @@ impl Slot {
         (self.lease).store(lease.into_raw().as_ptr(), Ordering::Release);
     }
 
+    /// Holds memory for the request in an earlier slot, and filling that one publishes this.
+    #[inline]
+    pub(crate) fn hold(&self, lease: Lease) {
+        (self.lease).store(lease.into_raw().as_ptr(), Ordering::Relaxed);
+    }
+
     /// # Safety
     /// The caller is the one poller that may empty this slot (rule 3).
     #[inline]
@@ -130,6 +136,8 @@ bitflags::bitflags! {
         const LIST_CQE = 1 << 3;
         /// It is a removal whose receive has been given back.
         const RECEIVE_RETURNED = 1 << 4;
+        /// It is a run of frames. Each of its slots holds one's memory, which the poll drops.
+        const BURST = 1 << 7;
     }
 }
 
@@ -168,7 +176,7 @@ impl SendInfo {
         }
     }
 
-    /// The places in its queue that the request takes. Only the first one's slot is filled.
+    /// The places in its queue that the request takes. The first one's slot describes it.
     #[inline]
     pub(crate) fn places(self) -> u64 {
         match self.flags.contains(SendFlags::RUN) {

@@ -231,6 +231,14 @@ pub struct EthernetCapabilities {
     pub strip_vlan: bool,
     /// Whether it has enhanced multi-packet send WQEs.
     pub multi_packet_send: bool,
+    /// Whether it has striding receive queues.
+    pub striding: bool,
+    /// The logarithms of the least and most bytes in a stride, and then of the strides in a buffer.
+    pub(crate) stride_limits: [u8; 4],
+    /// Whether it can compress the CQEs of received frames.
+    pub compression: bool,
+    /// The most queues that it can spread frames over.
+    pub rss_queues: u32,
     /// How much of each frame it must find inside the WQE.
     pub inline_header_bytes: u8,
 }

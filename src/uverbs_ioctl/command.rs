@@ -4,7 +4,6 @@
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, AsRawFd};
 
-use arrayvec::ArrayVec;
 use nix::errno::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -15,7 +14,7 @@ use super::seam::DeviceFile;
 use crate::types::Transport;
 
 const MAX_ATTRIBUTES: usize = 16;
-/// Room for the longest request or response of any `write` command.
+/// Room for the longest response of any `write` command.
 const MAX_WRITE: usize = 512;
 
 /// An address as the kernel takes it.
@@ -217,10 +216,10 @@ impl<'a> Command<'a> {
         Ok(())
     }
 
-    fn encode(&self, responses: u64) -> ArrayVec<u8, MAX_WRITE> {
+    fn encode(&self, responses: u64) -> Vec<u8> {
         let response_len = self.response.len() + self.driver_response.len();
         assert!(response_len <= MAX_WRITE);
-        let mut message = ArrayVec::new();
+        let mut message = Vec::new();
         let mut append = |bytes: &[u8]| message.extend(bytes.iter().copied());
         if self.code & FLAG_EXTENDED != 0 {
             let words = |bytes: &[u8]| {

@@ -10,6 +10,7 @@ use zerocopy::IntoBytes;
 
 use super::abi::ioctl::{create_cq, method, object};
 use super::abi::mlx5;
+use super::abi::rss::driver::CQE_RES_FORMAT_HASH;
 use super::abi::verbs::{self, command};
 use super::command::{Command, Ioctl, address};
 use super::context::Context;
@@ -83,6 +84,8 @@ pub(crate) struct CqRequest<'a> {
     pub(crate) entries: u32,
     /// 64 or 128.
     pub(crate) cqe_size: u32,
+    /// Whether the card may compress CQEs, into mini CQEs with hashes.
+    pub(crate) compression: bool,
     pub(crate) uar_page_id: u32,
     pub(crate) vector: u32,
     pub(crate) channel: Option<&'a Channel>,
@@ -142,6 +145,8 @@ impl Context {
             buf_addr: address(request.ring),
             db_addr: address(request.record),
             cqe_size: request.cqe_size,
+            cqe_comp_en: request.compression.into(),
+            cqe_comp_res_format: u8::from(request.compression) * CQE_RES_FORMAT_HASH as u8,
             flags: short_page_id.map_or(0, |_| mlx5::cq_flag::UAR_PAGE_INDEX)
                 | if self.real_time_stamps() {
                     mlx5::cq_flag::REAL_TIME_TS

@@ -5,6 +5,7 @@ use zerocopy::IntoBytes;
 
 use super::abi::ioctl::{self, attribute, gid_entry, gid_table, gid_type, method, object};
 use super::abi::mlx5;
+use super::abi::rss::driver::CQE_RES_FORMAT_HASH;
 use super::abi::verbs::{self, command, device, extended, raw_packet};
 use super::command::{Command, Ioctl};
 use super::context::Context;
@@ -18,6 +19,9 @@ use crate::types::{
 
 /// `IB_TM_CAP_RNDV_RC` of the kernel's `ib_verbs.h`.
 const RENDEZVOUS_ON_RC: u32 = 1;
+
+/// `IB_USER_VERBS_MAX_LOG_IND_TBL_SIZE`.
+const LOG_LARGEST_TABLE: u32 = 13;
 
 /// How much of a frame a card must find inside the WQE. The longest headers are assumed, options included.
 fn inline_header_bytes(mode: u8) -> u8 {
@@ -45,6 +49,9 @@ pub(super) fn query_capabilities(
         .driver(&[], driver.as_mut_bytes())
         .run(file, transport)?;
     let (base, tags) = (core.base, core.tm_caps);
+    let [stride_limits @ .., striding_qp_types, _] = driver.striding_rq_caps;
+    let ([_, compression_formats], [_, _, largest_table, _]) =
+        (driver.cqe_comp_caps, core.rss_caps);
     let has = |flag| core.device_cap_flags_ex & flag != 0;
     let depth = |depth: u32| depth.try_into().unwrap_or(u8::MAX);
     let firmware = |shift: u32| (base.fw_ver >> shift) as u16;
@@ -95,6 +102,12 @@ pub(super) fn query_capabilities(
             multi_packet_send: driver.mlx5_ib_support_multi_pkt_send_wqes
                 & mlx5::device::SUPPORT_EMPW
                 != 0,
+            striding: striding_qp_types != 0,
+            stride_limits: stride_limits.map(depth),
+            compression: compression_formats & CQE_RES_FORMAT_HASH != 0,
+            rss_queues: largest_table
+                .checked_ilog2()
+                .map_or(0, |log| 1 << log.min(LOG_LARGEST_TABLE)),
             inline_header_bytes: inline_header_bytes(context.eth_min_inline),
         },
     })

@@ -110,15 +110,15 @@ impl FlowCounter {
     }
 
     /// Asks the firmware. The kernel refuses while no rule names the counter.
-    pub(crate) fn frames(&self) -> Result<u64> {
-        let mut frames = 0;
+    pub(crate) fn frames_and_bytes(&self) -> Result<[u64; 2]> {
+        let mut counts = [0; 2];
         self.0.context().ioctl(
             "read a flow counter",
             Ioctl::new(object::COUNTERS, method::COUNTERS_READ)
                 .handle(attribute::READ_COUNTERS_HANDLE, self.0.handle())
-                .output(attribute::READ_COUNTERS_BUFF, &mut frames),
+                .output(attribute::READ_COUNTERS_BUFF, &mut counts),
         )?;
-        Ok(frames)
+        Ok(counts)
     }
 }
 
@@ -296,17 +296,15 @@ impl KernelQp {
             // A counter must be described exactly when the kernel has no description of it. A rule
             // that fails can leave one behind or erase one, so only the kernel knows.
             Err(error) if is_counted && error.errno() == Some(libc::EINVAL) => {
-                let frames = abi::CounterDescription {
-                    description: abi::COUNT_PACKETS,
-                    index: 0,
-                };
+                let counts = [(0, abi::COUNT_PACKETS), (1, abi::COUNT_BYTES)]
+                    .map(|(index, description)| abi::CounterDescription { description, index });
                 let sets = abi::CounterSets {
                     ncounters_data: 1,
                     reserved: 0,
                 };
                 let set = abi::CounterSet {
-                    counters_data: address(&raw const frames),
-                    ncounters: 1,
+                    counters_data: address(&raw const counts),
+                    ncounters: counts.len() as u32,
                     reserved: 0,
                 };
                 create(&[sets.as_bytes(), set.as_bytes()].concat())

@@ -22,6 +22,7 @@ mod object;
 pub(crate) mod port_watch;
 mod qp;
 mod qp_state;
+pub(crate) mod rss;
 mod seam;
 mod srq;
 #[cfg(test)]

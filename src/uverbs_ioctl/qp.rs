@@ -99,7 +99,7 @@ pub(crate) struct KernelQp {
 }
 
 impl KernelQp {
-    fn new(object: Object<kind::Qp>, number: u32, qp_type: QpType) -> Self {
+    pub(super) fn new(object: Object<kind::Qp>, number: u32, qp_type: QpType) -> Self {
         Self {
             object,
             number: QpNumber::new(number),

@@ -77,12 +77,6 @@ impl Completion {
     pub fn timestamp(&self) -> Option<Timestamp> {
         self.ticks().map(Timestamp)
     }
-
-    /// The stamp of a successful receive, which always has one.
-    #[inline(always)]
-    pub(crate) fn card_stamp(&self) -> Timestamp {
-        Timestamp(self.ticks().unwrap_or(0))
-    }
 }
 
 /// The words of `struct mlx5_ib_clock_info`, up to the last that a conversion needs.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::packet::{Datagram, Discard, Packet, Vlan};
 use super::table::{Key, Table};
 use super::{FeedOptions, LineId};
-use crate::ethernet::ring::{FrameRing, LINK_HEADERS};
+use crate::ethernet::{FrameQueue, FrameQueueOptions, LINK_HEADERS};
 use crate::os::memberships::{Channel, Memberships, OPERATION};
 use crate::types::refusal::unlikely;
 use crate::types::{Error, FlowRule, PortMatch, Result};
@@ -86,7 +86,7 @@ pub(super) struct Line {
     counter: Option<FlowCounter>,
     /// It is `None` once a rule has gone without the counter.
     drops: Option<u64>,
-    pub(super) ring: FrameRing,
+    pub(super) ring: FrameQueue,
     table: Table,
     vlan: Vlan,
     keep_bad_checksums: bool,
@@ -108,7 +108,11 @@ impl Line {
         let context = device.context();
         let interface = context.find_interface(interface)?;
         let max_frame = options.max_frame.unwrap_or(interface.mtu + LINK_HEADERS);
-        let ring = FrameRing::new(device, options.port, options.depth, max_frame)?;
+        let queue = FrameQueueOptions::default()
+            .port(options.port)
+            .depth(options.depth)
+            .stride(options.stride);
+        let ring = FrameQueue::new(device, &queue.max_frame(Some(max_frame)).spare_buffers(0))?;
         if !device.capabilities().ethernet.checksum && !options.keep_bad_checksums {
             let why = "the card checks none: set `keep_bad_checksums` to take frames unchecked";
             return Err(Error::unsupported("checking a feed's checksums", why));
@@ -150,7 +154,7 @@ impl Line {
             most,
             #[inline(always)]
             |done| {
-                let (frame, is_verified) = (done.data(), done.has_good_checksums());
+                let (frame, is_verified) = (done.bytes(), done.has_good_checksums());
                 let datagram = match Datagram::parse(frame, vlan) {
                     Ok(datagram) if is_verified || *unlikely(&*keep_bad_checksums) => datagram,
                     Ok(_) => return discards.count(Discard::BadChecksum),
@@ -195,11 +199,7 @@ impl Line {
             }),
             ..FlowRule::udp(to)
         };
-        let steer = |tag, counter| {
-            self.ring
-                .queue_pair()
-                .steer(Steering::Take { rule, tag, counter })
-        };
+        let steer = |tag, counter| self.ring.steer(Steering::Take { rule, tag, counter });
         let steer = |counter| match steer(Some(Key::of(to).flow_tag()), counter) {
             // Another program has an equal rule, with a tag of its own or none.
             Err(error) if error.errno() == Some(libc::EEXIST) => steer(None, counter),
@@ -280,7 +280,10 @@ impl Line {
 
     pub(super) fn statistics(&mut self) -> LineStatistics {
         // The counter is read first, so that a frame that arrives meanwhile is not taken for a drop.
-        let steered = self.counter.as_ref().and_then(|it| it.frames().ok());
+        let steered = self
+            .counter
+            .as_ref()
+            .and_then(|it| Some(it.frames_and_bytes().ok()?[0]));
         let (frames, backlog) = (self.ring.frames(), self.ring.backlog());
         if let (Some(drops), Some(steered)) = (&mut self.drops, steered) {
             *drops = steered
@@ -290,7 +293,7 @@ impl Line {
         LineStatistics {
             frames,
             discards: Discards {
-                too_long: self.ring.mishaps.too_long,
+                too_long: self.ring.too_long(),
                 ..self.discards
             },
             backlog,

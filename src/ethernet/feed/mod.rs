@@ -19,7 +19,6 @@ use crate::os::memberships::Channel;
 use crate::os::watched::Watched;
 use crate::types::{Error, PortNumber, Result, setters};
 use crate::verbs::Device;
-use crate::verbs::cq::Wake;
 use crate::verbs::waiting::{Sources, Timebase, Waitable, block};
 
 /// How a [`Feed`] makes its lines.
@@ -32,6 +31,9 @@ pub struct FeedOptions {
     pub depth: u32,
     /// The longest frame. By default it follows the MTU that the interface has when its line is added.
     pub max_frame: Option<usize>,
+    /// Packs frames into [strides](field@super::FrameQueueOptions::stride) of this many bytes, which
+    /// `depth` then counts. A deep ring takes a fraction of the memory. Off by default.
+    pub stride: Option<u32>,
     /// Whether to deliver datagrams with a bad checksum. Off by default.
     pub keep_bad_checksums: bool,
     /// Whether to deliver a group from every VLAN, and not only the interface's. Off by default.
@@ -47,6 +49,7 @@ impl Default for FeedOptions {
             port: PortNumber::FIRST,
             depth: 2048,
             max_frame: None,
+            stride: None,
             keep_bad_checksums: false,
             any_vlan: false,
             count_fragments: true,
@@ -59,6 +62,7 @@ impl FeedOptions {
         port: PortNumber,
         depth: u32,
         max_frame: Option<usize>,
+        stride: Option<u32>,
         keep_bad_checksums: bool,
         any_vlan: bool,
         count_fragments: bool
@@ -132,7 +136,7 @@ impl Feed {
         let id = LineId(self.lines.len());
         let line = Line::new(id, device, interface, &self.options)?;
         for fd in [
-            line.ring.cq.as_fd(),
+            line.ring.as_fd(),
             line.link.as_fd(),
             device.context().async_fd(),
         ] {
@@ -239,14 +243,14 @@ impl Feed {
                 }
             }
             // The descriptors of what has failed stay readable. Deleting one twice does no harm.
-            let context = line.ring.cq.device().context();
+            let context = line.ring.device().context();
             if context.has_failed() {
                 let _ = self.wakers.get().0.delete(context.async_fd());
             }
             if let Err(error) = health
                 && !std::mem::replace(&mut line.has_failed, true)
             {
-                let _ = self.wakers.get().0.delete(&line.ring.cq);
+                let _ = self.wakers.get().0.delete(&line.ring);
                 self.events.push_back(FeedEvent::Failed(id, error));
             }
         }
@@ -255,9 +259,8 @@ impl Feed {
     /// Clears the descriptor, and has the next frame or event make it readable.
     pub fn arm(&mut self) {
         for line in self.lines.iter_mut().filter(|line| !line.has_failed) {
-            if let Err(error) = line.ring.cq.arm(Wake::Any) {
-                line.ring.mishaps.failure.get_or_insert(error);
-            }
+            // The ring remembers a failure, which then becomes an event.
+            let _ = line.ring.arm();
         }
         self.gather_events();
     }
@@ -275,7 +278,7 @@ impl Feed {
     }
 
     fn has_news(&self) -> bool {
-        !self.events.is_empty() || self.lines.iter().any(|line| line.ring.cq.is_ready())
+        !self.events.is_empty() || self.lines.iter().any(|line| line.ring.is_ready())
     }
 }
 
@@ -293,10 +296,7 @@ impl Waitable for Feed {
         }
         // Nothing could end the wait.
         if self.lines.iter().all(|line| line.has_failed) {
-            let failure = self
-                .lines
-                .iter()
-                .find_map(|line| line.ring.mishaps.failure.clone());
+            let failure = self.lines.iter().find_map(|line| line.ring.known_failure());
             return Err(failure
                 .unwrap_or_else(|| Error::invalid(Self::OPERATION, "the feed", "has no lines")));
         }
@@ -307,7 +307,7 @@ impl Waitable for Feed {
         let timebase = self
             .lines
             .first()
-            .map(|line| line.ring.cq.device().context().timebase());
+            .map(|line| line.ring.device().context().timebase());
         Sources::without_device(timebase.unwrap_or(Timebase::Host)).watching([self.wakers.watch()])
     }
 }

@@ -1,7 +1,11 @@
 //! How CQEs lie in a completion ring. Nothing else knows where the next one is, or whether it is written.
 
+mod sessions;
+
 use std::mem::offset_of;
 use std::ptr::NonNull;
+
+pub(super) use sessions::Session;
 
 use crate::mlx5::cqe::{CQE_BYTES, Cqe, op_own};
 use crate::mlx5::shim::{self, Ordering};

@@ -4,6 +4,7 @@
 //! send and a successful receive, and leaves all others to a call.
 
 mod entries;
+mod frames;
 mod in_place;
 mod receives;
 pub(super) mod sends;
@@ -14,6 +15,7 @@ use std::ptr::NonNull;
 
 use entries::CqeReader;
 pub(crate) use entries::{CqLayout, Mark};
+pub(crate) use frames::{FrameBuffers, FrameReader, Landed, Stop, StrideGeometry};
 pub use in_place::Shown;
 use receives::Unreleased;
 pub(crate) use receives::abandon_receives;

@@ -20,6 +20,7 @@ use crate::types::{Cause, QpNumber};
 pub(crate) struct Oldest<'a> {
     side: &'a SendSide,
     tail: u64,
+    slots: Ring<SendSlot>,
     slot: &'a SendSlot,
     request: Occupied<'a>,
     pub(crate) info: SendInfo,
@@ -38,6 +39,7 @@ impl<'a> Oldest<'a> {
         Some(Self {
             side,
             tail,
+            slots,
             slot,
             request,
             info,
@@ -56,7 +58,11 @@ impl<'a> Oldest<'a> {
 
     #[inline]
     pub(crate) fn take(self) -> Posted {
-        let (request, side) = (self.request.take(), self.side);
+        let (mut request, side) = (self.request.take(), self.side);
+        if self.info.flags.contains(SendFlags::BURST) {
+            // SAFETY: this is the side's poller, and the burst's CQE has ended all of its places.
+            request = unsafe { drop_frames(request, self.slots, self.tail, self.info.places()) };
+        }
         // The sender reuses the slot and the WQEs once it sees this.
         side.tail
             .store(self.tail + self.info.places(), Ordering::Release);
@@ -81,6 +87,23 @@ impl<'a> Oldest<'a> {
             false => (self.complete(cqe.qp_word), false),
         }
     }
+}
+
+/// Gives back the memory of a burst that began with `first`, at place number `start`.
+///
+/// # Safety
+/// The caller may empty the slots of those places (rule 3).
+#[inline(never)]
+unsafe fn drop_frames(first: Posted, slots: Ring<SendSlot>, start: u64, places: u64) -> Posted {
+    let Posted { id, lease } = first;
+    drop(lease);
+    for place in start + 1..start + places {
+        // SAFETY: the slots outlive the open side (rule 5), and this is their poller.
+        if let Some(frame) = unsafe { slots.get(place as usize).request.occupied() } {
+            frame.take().lease.release_inline();
+        }
+    }
+    Posted::without_memory(id)
 }
 
 /// The next completion of a successful CQE, if the oldest request is an ordinary one.
@@ -161,6 +184,7 @@ pub(super) unsafe fn discard<'a>(
     // SAFETY: the caller is the side's poller (rule 5).
     while let Some(oldest) = unsafe { Oldest::of(side, slots) }
         && oldest.request.is_cheap_to_drop()
+        && !oldest.info.flags.contains(SendFlags::BURST)
     {
         let is_last = oldest.is_named_by(cqe);
         drop(oldest.take());

@@ -1,9 +1,11 @@
 //! The layout of a completion queue entry. Decoding cannot fail or panic.
 
 mod frame;
+mod mini;
 
 pub(crate) use frame::RawQp;
 pub use frame::{Checksum, FrameInfo, VlanTag};
+pub(crate) use mini::MiniCqe;
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 

@@ -7,6 +7,7 @@
 #[cfg(not(loom_models))]
 mod armed;
 mod batch;
+mod burst;
 mod queue;
 mod shared;
 

@@ -61,7 +61,7 @@ pub(crate) enum Room {
 #[derive(Clone, Copy)]
 pub(crate) struct SendQueue {
     pub(crate) wqes: Ring<Wqebb>,
-    slots: Ring<SendSlot>,
+    pub(super) slots: Ring<SendSlot>,
     pub(super) qp: QpField,
     /// No other queue of this process has had it, whereas a QP's number comes round again.
     pub(super) identity: u64,

@@ -15,10 +15,12 @@ use crate::mlx5::payload::{
 use crate::mlx5::request::{Class, Operation, Request};
 use crate::mlx5::shim;
 use crate::types::refusal::unlikely;
-use crate::types::{Op, Refusal};
+use crate::types::{EthernetCapabilities, Op, Refusal};
 
 /// Two MAC addresses, a VLAN tag and an EtherType.
 pub(crate) const SHORTEST_FRAME: usize = 18;
+/// A multi-packet WQE has a control segment and an Ethernet segment, and then a DS for each frame.
+pub(crate) const MULTI_PACKET_HEADER_DS: u32 = 2;
 /// The IP checksum, and the UDP or TCP one.
 const BOTH_CHECKSUMS: u8 = 0xc0;
 
@@ -44,6 +46,15 @@ impl EthernetSegment {
         (Self::HEADER_OFFSET + len).div_ceil(DS_BYTES) as u32
     }
 
+    /// The segment that the frames of a multi-packet WQE share.
+    #[inline]
+    pub(crate) fn for_frames(checksums: bool) -> Self {
+        Self {
+            checksums: if checksums { BOTH_CHECKSUMS } else { 0 },
+            ..Self::new_zeroed()
+        }
+    }
+
     /// A segment whose header is `len` bytes, of which these are the first two.
     #[inline]
     pub(crate) fn with_header(len: usize, header_start: [u8; 2]) -> Self {
@@ -61,9 +72,27 @@ pub(crate) struct FrameRules {
     /// How many of a frame's first bytes the card looks for inside the WQE.
     pub(crate) inline_header: u8,
     pub(crate) checksums: bool,
+    /// The most frames in a multi-packet WQE, or zero if there are no such WQEs.
+    pub(crate) per_wqe: u8,
 }
 
 impl FrameRules {
+    pub(crate) fn new(card: EthernetCapabilities, max_wqe_bytes: u32) -> Self {
+        /// The card reports a WQE only once it has sent all of its frames.
+        const MOST_PER_WQE: u32 = 32;
+        let room = (max_wqe_bytes / DS_BYTES as u32).saturating_sub(MULTI_PACKET_HEADER_DS);
+        let packs = card.multi_packet_send && card.inline_header_bytes == 0;
+        Self {
+            inline_header: card.inline_header_bytes,
+            checksums: card.checksum,
+            per_wqe: if packs {
+                room.min(MOST_PER_WQE) as u8
+            } else {
+                0
+            },
+        }
+    }
+
     #[inline]
     fn header_len(self, frame_len: u64) -> usize {
         frame_len.min(self.inline_header.into()) as usize
@@ -96,6 +125,10 @@ pub trait HeaderMemory: Memory {
     /// Whether nothing can be writing it.
     const IS_STILL: bool;
 }
+
+/// What a burst is made of: a [`Buffer`](crate::Buffer), a [`Frozen`](crate::Frozen) one, or a
+/// [`Part`](crate::Part) of either. Each is one segment of a pool, unless it is empty.
+pub trait BurstFrame: Source<Returned = Self> + HeaderMemory {}
 
 impl<M: HeaderMemory> Split for M {
     #[inline]

@@ -21,6 +21,7 @@ pub enum Opcode {
     FetchAdd = 0x12,
     Umr = 0x25,
     TagList = 0x28,
+    MultiPacket = 0x29,
 }
 
 bitflags::bitflags! {

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use super::{Struct, cm, flow, ioctl, mlx5, qp, verbs};
+use super::{Struct, cm, flow, ioctl, mlx5, qp, rss, verbs};
 
 type Declarations = (
     &'static str,
@@ -12,12 +12,13 @@ type Declarations = (
     &'static [(&'static str, u64)],
 );
 
-const MODULES: [Declarations; 6] = [
+const MODULES: [Declarations; 7] = [
     ("cm.rs", cm::STRUCTS, cm::CONSTANTS),
     ("flow.rs", flow::STRUCTS, &[]),
     ("ioctl.rs", ioctl::STRUCTS, ioctl::CONSTANTS),
     ("mlx5.rs", mlx5::STRUCTS, mlx5::CONSTANTS),
     ("qp.rs", qp::STRUCTS, qp::CONSTANTS),
+    ("rss.rs", rss::STRUCTS, rss::CONSTANTS),
     ("verbs.rs", verbs::STRUCTS, verbs::CONSTANTS),
 ];
 

@@ -52,6 +52,7 @@ mod headers;
 pub(super) mod ioctl;
 pub(super) mod mlx5;
 pub(super) mod qp;
+pub(super) mod rss;
 pub(super) mod verbs;
 
 #[cfg(test)]

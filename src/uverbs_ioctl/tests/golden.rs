@@ -135,6 +135,7 @@ fn make_the_requests() {
         .unwrap();
     let cqs = [128, 64].map(|entries| {
         let request = CqRequest {
+            compression: false,
             ring: memory(),
             record: memory(),
             entries,

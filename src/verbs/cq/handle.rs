@@ -37,6 +37,14 @@ pub(crate) trait Member: Send + Sync {
     unsafe fn abandon(&self, cq: PollerKey, cq_is_still: bool, out: &mut VecDeque<Completion>);
 }
 
+/// Whose CQEs a CQ gets.
+pub(super) enum Serves {
+    /// Any queues that its budget has room for.
+    Queues,
+    /// One frame queue, which has sized the ring and reads it by itself. Nobody else gets a handle.
+    FrameQueue { entries: u32, compression: bool },
+}
+
 /// What is left of a queue that the card has let go of, and that CQEs before the mark may name.
 struct Parked {
     mark: Mark,
@@ -83,7 +91,11 @@ impl Drop for Shared {
 pub struct CqHandle(Arc<Shared>);
 
 impl CqHandle {
-    pub(super) fn create(device: &Device, options: &CqOptions) -> Result<(Self, CompletionRing)> {
+    pub(super) fn create(
+        device: &Device,
+        options: &CqOptions,
+        serves: Serves,
+    ) -> Result<(Self, CompletionRing)> {
         const OPERATION: &str = "create a CQ";
         let context = device.context();
         let of_card = device.capabilities().max_cq_entries.saturating_add(1);
@@ -95,6 +107,13 @@ impl CqHandle {
             Budget::capacity_of(largest),
         )?;
         let entries = Budget::entries_for(options.capacity);
+        let (entries, compression) = match serves {
+            Serves::Queues => (entries, false),
+            Serves::FrameQueue {
+                entries,
+                compression,
+            } => (entries, compression),
+        };
         let stride = options.entry_size as usize;
         let memory = RingMemory::new(OPERATION, entries as usize * stride)?;
         // SAFETY: the memory is that big, and lives as long as any handle.
@@ -105,6 +124,7 @@ impl CqHandle {
             record: memory.record(0).as_ptr(),
             entries,
             cqe_size: stride as u32,
+            compression,
             uar_page_id: device.registers().plain().1,
             vector: options.vector,
             channel: Some(&channel),
@@ -255,7 +275,7 @@ impl CqHandle {
     }
 
     /// Copies of the CQEs that wait to be polled. A poll on another thread may hide those that it takes.
-    pub(crate) fn unpolled(&self) -> impl Iterator<Item = Cqe> {
+    pub(in crate::verbs) fn unpolled(&self) -> impl Iterator<Item = Cqe> {
         self.0.layout.unpolled()
     }
 
@@ -286,7 +306,7 @@ impl CqHandle {
     }
 
     /// Fails if a fatal event of the device or this CQ has been read. It makes no system call.
-    pub(in crate::verbs) fn known_failure(&self) -> Result<()> {
+    pub(crate) fn known_failure(&self) -> Result<()> {
         if self.device().context().has_failed() {
             return Err(Error::DeviceRemoved {
                 operation: "use a CQ",

@@ -13,6 +13,7 @@ use std::ops::Deref;
 pub use crate::mlx5::cq::Shown;
 pub(crate) use budget::Reservation;
 pub use handle::CqHandle;
+use handle::Serves;
 pub(crate) use handle::{Member, WeakCq};
 pub use wait::Wake;
 
@@ -92,7 +93,26 @@ impl Device {
     /// As [`create_cq`](Self::create_cq), with options.
     #[doc(alias = "ibv_create_cq_ex", alias = "mlx5dv_create_cq")]
     pub fn create_cq_with(&self, options: &CqOptions) -> Result<CompletionQueue> {
-        let (handle, ring) = CqHandle::create(self, options)?;
+        self.create_cq_for(options, Serves::Queues)
+    }
+
+    /// The CQ of a frame queue. `entries` is a power of two.
+    pub(crate) fn create_frame_cq(
+        &self,
+        entries: u32,
+        compression: bool,
+    ) -> Result<CompletionQueue> {
+        self.create_cq_for(
+            &CqOptions::new(0),
+            Serves::FrameQueue {
+                entries,
+                compression,
+            },
+        )
+    }
+
+    fn create_cq_for(&self, options: &CqOptions, serves: Serves) -> Result<CompletionQueue> {
+        let (handle, ring) = CqHandle::create(self, options, serves)?;
         Ok(CompletionQueue {
             ring: ManuallyDrop::new(ring),
             handle,

@@ -79,9 +79,18 @@ impl CompletionQueue {
     /// Arms the queue, and fails if it is known to have failed. Poll once more before sleeping or
     /// giving up. It makes a system call only to take the event that ended the last sleep.
     pub(crate) fn prepare_to_sleep(&mut self) -> Result<()> {
-        let context = self.device().context();
-        context.check_not_forked(Self::OPERATION)?;
-        let has_had_failure = context.alarm().raised() != Raised::default();
+        let has_had_failure = self.device().context().alarm().raised() != Raised::default();
+        self.arm_for_sleep()?;
+        if has_had_failure {
+            return self.check_health();
+        }
+        self.handle.free_parked();
+        Ok(())
+    }
+
+    /// Arms the queue unless it is armed, and leaves its ring alone.
+    pub(crate) fn arm_for_sleep(&mut self) -> Result<()> {
+        self.device().context().check_not_forked(Self::OPERATION)?;
         if self.handle.channel().fd.may_be_readable()
             && let Err(error) = self.take_event()
             // A removal closes the channel before its event arrives, and the event frees the buffers.
@@ -92,10 +101,6 @@ impl CompletionQueue {
         if self.handle.channel().state() == ChannelState::Unarmed {
             self.request_event(Wake::Any);
         }
-        if has_had_failure {
-            return self.check_health();
-        }
-        self.handle.free_parked();
         Ok(())
     }
 

@@ -169,10 +169,7 @@ impl ProtectionDomain {
         let rules = SendRules {
             classes,
             signal_all: granted.flags.contains(QpFlags::SIGNAL_ALL),
-            frames: FrameRules {
-                inline_header: ethernet.inline_header_bytes,
-                checksums: ethernet.checksum,
-            },
+            frames: FrameRules::new(ethernet, self.context().limits().max_send_wqe_size),
         };
         // SAFETY: the memory outlives the QP, and this is its only send ring.
         unsafe {

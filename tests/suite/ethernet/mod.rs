@@ -4,6 +4,7 @@ mod armed;
 mod bursts;
 mod feeds;
 mod frames;
+mod line_rate;
 mod replay;
 mod sessions;
 mod steering;
