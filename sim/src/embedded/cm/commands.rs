@@ -329,6 +329,8 @@ fn migrate(cm: &mut ConnectionManager, request: &mut Request<'_>) -> Result {
     let mut unread = cm.channel(label.file).extract(|event| event.owner == id);
     cm.channel(request.file)
         .edit(|events| events.append(&mut unread));
+    cm.channel(label.file).ids.remove(&id);
+    cm.channel(request.file).ids.insert(id);
     cm.ids[id].file = request.file;
     request.caller.write(response, events_reported.as_bytes())
 }

@@ -198,14 +198,21 @@ impl ConnectionManager {
         let asking = &self.ids[requester];
         let qpn = asking.exchange.as_ref()?.request.params.qpn & 0xff_ffff;
         let guid = |interface| self.identity(interface).map(|card| card.guid);
-        let is_stale = |id: &Id| {
-            (id.exchange.as_ref())
-                .is_some_and(|it| it.peer_qpn == qpn && it.stage == Stage::Established)
-                && guid(id.remote) == guid(asking.local)
-                && id.local == asking.remote
+        let is_stale = |&id: &u32| {
+            self.stage(id) == Some(Stage::Established)
+                && guid(self.ids[id].remote) == guid(asking.local)
+                && self.ids[id].local == asking.remote
         };
-        let stale = self.ids.iter().find(|(_, id)| is_stale(id));
-        stale.filter(|_| !asking.is_datagram()).map(|(id, _)| id)
+        let to_same_number = self.by_peer_qp.range((qpn, 0)..=(qpn, u32::MAX));
+        let stale = to_same_number.map(|&(_, id)| id).find(is_stale);
+        stale.filter(|_| !asking.is_datagram())
+    }
+
+    fn mark_established(&mut self, id: u32) {
+        let exchange = self.exchange(id);
+        exchange.stage = Stage::Established;
+        let key = (exchange.peer_qpn, id);
+        self.by_peer_qp.insert(key);
     }
 
     /// Makes the passive end's id, and tells the listener of it.
@@ -325,7 +332,7 @@ impl ConnectionManager {
 
     fn confirm(&mut self, id: u32) -> Result {
         require(self.stage(id) == Some(Stage::ReplyReceived), EINVAL)?;
-        self.exchange(id).stage = Stage::Established;
+        self.mark_established(id);
         match self.peer(id) {
             Some(peer) if self.stage(peer) == Some(Stage::ReplySent) => self.establish_early(peer),
             _ => Ok(()),
@@ -336,7 +343,7 @@ impl ConnectionManager {
     pub(super) fn establish_early(&mut self, id: u32) -> Result {
         require(self.stage(id) != Some(Stage::Established), EISCONN)?;
         require(self.stage(id) == Some(Stage::ReplySent), EINVAL)?;
-        self.exchange(id).stage = Stage::Established;
+        self.mark_established(id);
         self.report(id, Event::new(EventKind::Established));
         Ok(())
     }
@@ -482,6 +489,8 @@ impl ConnectionManager {
     pub(super) fn abandon_exchange(&mut self, id: u32) {
         self.retrying.retain(|&waiting| waiting != id);
         let Some(stage) = self.stage(id) else { return };
+        let key = (self.exchange(id).peer_qpn, id);
+        self.by_peer_qp.remove(&key);
         // Neither can be refused in these stages, except a datagram request, which is simply forgotten.
         let _ = match stage {
             Stage::RequestSent => self.reject(id, RejectReason::Timeout, &[]),

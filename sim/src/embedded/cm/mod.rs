@@ -9,7 +9,7 @@ mod connection;
 mod multicast;
 mod query;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -46,6 +46,8 @@ pub(super) struct ConnectionManager {
     /// The ids that hold each port of each port space.
     ports: BTreeMap<(u16, u16), Vec<u32>>,
     last_port: u16,
+    /// Each id that has been established, after the number of its peer's QP.
+    by_peer_qp: BTreeSet<(u32, u32)>,
     memberships: Table<Membership>,
     /// InfiniBand groups, in the order of their multicast LIDs.
     groups: Vec<[u8; 16]>,
@@ -58,6 +60,7 @@ pub(super) struct ConnectionManager {
 #[derive(Debug)]
 struct Channel {
     descriptor: Arc<Descriptor>,
+    ids: BTreeSet<u32>,
     events: VecDeque<Event>,
     readable: bool,
 }
@@ -199,6 +202,7 @@ impl ConnectionManager {
             file,
             Channel {
                 descriptor,
+                ids: BTreeSet::new(),
                 events: VecDeque::new(),
                 readable: false,
             },
@@ -207,7 +211,7 @@ impl ConnectionManager {
 
     pub fn close(&mut self, file: FileId) {
         // Listeners go first, so that no request that is being retried arrives meanwhile.
-        let mut ids = self.ids.select(|id| id.file == file);
+        let mut ids = Vec::from_iter(self.channel(file).ids.iter().copied());
         ids.sort_by_key(|&id| self.ids[id].state != State::Listening);
         for id in ids {
             // A listener takes its unannounced connections with it, and their numbers are free again.
@@ -237,7 +241,7 @@ impl ConnectionManager {
     fn create(&mut self, file: FileId, uid: u64, port_space: u16, qp_type: u8) -> u32 {
         // Sequence numbers only have to differ between ids, and a fixed series keeps runs repeatable.
         self.last_psn = (self.last_psn + 0x9e_3779) & 0xff_ffff;
-        self.ids.insert(Id {
+        let id = self.ids.insert(Id {
             file,
             uid,
             port_space,
@@ -253,7 +257,9 @@ impl ConnectionManager {
             psn: self.last_psn,
             exchange: None,
             events_reported: 0,
-        })
+        });
+        self.channel(file).ids.insert(id);
+        id
     }
 
     /// Lets go of everything that an id holds outside its file.
@@ -274,6 +280,7 @@ impl ConnectionManager {
             ..
         } = self.ids[id];
         let unread = self.channel(file).extract(|event| event.owner == id);
+        self.channel(file).ids.remove(&id);
         self.ids.remove(id);
         for request in unread
             .iter()

@@ -1,6 +1,6 @@
 //! Flow steering: a chain of tables, one for each priority.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::abi::{CreateFlow, FlowHandle};
 use super::flow_spec::Pattern;
@@ -64,6 +64,24 @@ struct Entry {
 struct Level {
     table: FlowTableId,
     entries: Table<Entry>,
+    by_match: BTreeMap<MatchKey, u32>,
+}
+
+impl Level {
+    fn new(table: FlowTableId) -> Self {
+        Self {
+            table,
+            entries: Table::default(),
+            by_match: BTreeMap::new(),
+        }
+    }
+}
+
+/// The bits of a pattern's mask and value.
+type MatchKey = [[u128; 4]; 2];
+
+fn match_key(pattern: &Pattern) -> MatchKey {
+    zerocopy::transmute!([pattern.mask, pattern.value])
 }
 
 #[derive(Debug, Default)]
@@ -82,20 +100,14 @@ impl Steering {
                 LOG_TABLE_SIZE,
                 levels.last().map(|next| next.table),
             )?;
-            levels.push(Level {
-                table,
-                entries: Table::default(),
-            });
+            levels.push(Level::new(table));
         }
         network.set_root_flow_table(card, levels.last().map(|first| first.table))?;
         levels.reverse();
         for (_, kind) in SNIFFER_LEVELS {
             let table = network.create_flow_table(card, kind, 0, 0, None)?;
             network.set_root_flow_table(card, Some(table))?;
-            levels.push(Level {
-                table,
-                entries: Table::default(),
-            });
+            levels.push(Level::new(table));
         }
         self.levels = levels;
         Ok(())
@@ -112,12 +124,14 @@ impl Steering {
         if self.levels.is_empty() {
             self.build(network, card)?;
         }
-        let Level { table, entries } = &mut self.levels[level];
-        let same = entries.iter().find(|(_, entry)| {
-            (entry.pattern.mask, entry.pattern.value) == (pattern.mask, pattern.value)
-        });
-        let index = match same {
-            Some((index, entry)) => {
+        let Level {
+            table,
+            entries,
+            by_match,
+        } = &mut self.levels[level];
+        let index = match by_match.get(&match_key(&pattern)) {
+            Some(&index) => {
+                let entry = &entries[index];
                 // A rule with no tag shares the entry's.
                 let tag_fits =
                     (pattern.tag).is_none_or(|tag| tag == entry.pattern.tag.unwrap_or(0));
@@ -132,9 +146,11 @@ impl Steering {
                     mask: pattern.mask,
                     foreign_criteria: false,
                 };
+                let group = network.create_flow_group(*table, config)?;
+                by_match.insert(match_key(&pattern), index);
                 entries.insert(Entry {
                     pattern,
-                    group: network.create_flow_group(*table, config)?,
+                    group,
                     rules: Vec::new(),
                 })
             }
@@ -157,8 +173,16 @@ impl Steering {
             actions,
         }: RuleId,
     ) -> Result {
-        let Level { table, entries } = &mut self.levels[level];
-        let Entry { rules, group, .. } = &mut entries[index];
+        let Level {
+            table,
+            entries,
+            by_match,
+        } = &mut self.levels[level];
+        let Entry {
+            pattern,
+            rules,
+            group,
+        } = &mut entries[index];
         rules.remove(
             rules
                 .iter()
@@ -170,6 +194,7 @@ impl Steering {
         }
         network.delete_flow_entry(*table, index)?;
         network.destroy_flow_group(*group)?;
+        by_match.remove(&match_key(pattern));
         entries.remove(index);
         Ok(())
     }
