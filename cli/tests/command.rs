@@ -227,6 +227,7 @@ fn bench_refuses_what_it_cannot_run() {
     for (options, cause) in [
         (&["--batch", "200"][..], "--batch"),
         (&["--depth", "0"], "--depth"),
+        (&["--depth", "4e9"], "--depth is 4000000000"),
         (&["--size", "2G"], "1 GiB"),
         (&["--size", "2k", "--inline", "2k"], "max_inline"),
         (&["--cpu", "100000"], "--cpu"),

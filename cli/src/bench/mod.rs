@@ -82,6 +82,7 @@ impl Args {
             } else {
                 (self.depth, self.batch.unwrap_or(self.depth.min(16)))
             };
+            Plan::check_depth(asked_depth)?;
             let depth = Plan::fitting_depth(asked_depth, size);
             let batch = if depth < asked_depth {
                 batch.min(depth)

@@ -60,6 +60,15 @@ impl Plan {
         depth.min((Self::MAX_POOL / size.max(1)).max(1) as u32)
     }
 
+    pub fn check_depth(depth: u32) -> Result<()> {
+        ensure!(
+            (1..=Self::MAX_DEPTH).contains(&depth),
+            "--depth is {depth}, and must be from 1 to {}",
+            Self::MAX_DEPTH
+        );
+        Ok(())
+    }
+
     /// A listener checks too, since the plan comes from its peer.
     pub fn check(&self) -> Result<()> {
         let Self {
@@ -69,11 +78,7 @@ impl Plan {
             (1..=TagOptions::MAX_MESSAGE).contains(&size),
             "--size is {size}, and must be from 1 byte to 1 GiB"
         );
-        ensure!(
-            (1..=Self::MAX_DEPTH).contains(&depth),
-            "--depth is {depth}, and must be from 1 to {}",
-            Self::MAX_DEPTH
-        );
+        Self::check_depth(depth)?;
         ensure!(
             depth == Self::fitting_depth(depth, size),
             "{depth} buffers of {size} bytes exceed the limit of 1 GiB"
