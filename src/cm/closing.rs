@@ -1,8 +1,42 @@
 //! Ends a connection after what was sent has arrived.
 
-use super::{Connection, State};
-use crate::types::{Error, Result};
+use super::{Connection, KEEPALIVE_ID, State};
+use crate::mlx5::completion::Completion;
+use crate::types::{Error, Failure, Op, Result};
 use crate::verbs::waiting::{Sources, Waitable, block};
+
+/// What a connection remembers of the failed completions that it has given out.
+#[derive(Debug, Default)]
+pub(super) struct Failures {
+    /// A request has failed, and so has the QP.
+    pub(super) any: bool,
+    /// The first that may have left the peer without something that was meant for it.
+    undelivered: Option<Failure>,
+}
+
+impl Failures {
+    #[inline(always)]
+    pub(super) fn note(&mut self, completion: &Completion) {
+        if !completion.is_ok()
+            && let Err(failure) = completion.status()
+        {
+            self.add(failure);
+        }
+    }
+
+    #[cold]
+    fn add(&mut self, failure: Failure) {
+        self.any = true;
+        let was_for_peer = match failure.op {
+            Op::Send | Op::CompareSwap | Op::FetchAdd => true,
+            Op::Write => failure.id != KEEPALIVE_ID,
+            _ => false,
+        };
+        if was_for_peer {
+            self.undelivered.get_or_insert(failure);
+        }
+    }
+}
 
 /// Waits until the peer's card has acknowledged every request.
 struct Sends<'a>(&'a mut Connection);
@@ -11,9 +45,10 @@ impl Connection {
     /// Waits until every request that was posted has reached the peer, and then disconnects.
     ///
     /// It takes the completions of the sends, so first wait for any read whose result you need.
-    /// Receives stay for [`wait`](Self::wait). It fails with the first request that fails, or after
-    /// [`Options::timeout`](field@super::Options::timeout) if the peer has posted too few receives,
-    /// and disconnects then too.
+    /// Receives stay for [`wait`](Self::wait). It fails with the first request that fails, even
+    /// a send, write or atomic that a poll, a wait or an earlier close has reported. It also fails after
+    /// [`Options::timeout`](field@super::Options::timeout) if the peer has posted too few receives.
+    /// It disconnects in each case.
     ///
     /// It refuses, and changes nothing, while requests are staged, or under way on a CQ that you gave.
     pub fn close(&mut self) -> Result<()> {
@@ -52,7 +87,11 @@ impl Connection {
 impl Sends<'_> {
     /// Takes the completions that are there, and says whether that was all.
     fn have_arrived(&mut self) -> Result<bool> {
+        if let Some(failure) = self.0.failures.undelivered {
+            return Err(failure.into());
+        }
         while let Some(completion) = self.0.send_cq().and_then(|cq| cq.poll()) {
+            self.0.failures.note(&completion);
             completion.status()?;
         }
         Ok(self.0.sender().is_idle())

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::closing::Failures;
 use super::devices::Ends;
 use super::keepalive::Keepalive;
 use super::link::Side;
@@ -53,8 +54,7 @@ pub struct Connection {
     qp: QueuePair,
     send_cq: OwnCq,
     receive_cq: OwnCq,
-    /// A request has failed, and so has the QP.
-    broken: bool,
+    pub(super) failures: Failures,
     keepalive: Option<Keepalive>,
 }
 
@@ -111,7 +111,7 @@ impl Connection {
             qp,
             send_cq,
             receive_cq,
-            broken: false,
+            failures: Failures::default(),
         })
     }
 
@@ -169,7 +169,7 @@ impl Connection {
             // Sends first: they cannot starve receives, since only the caller makes more of them.
             let cq = (self.send_cq.if_ready()).or_else(|| self.receive_cq.if_ready())?;
             if let Some(completion) = cq.poll() {
-                self.broken |= !completion.is_ok();
+                self.failures.note(&completion);
                 return Some(completion);
             }
         }
@@ -190,7 +190,7 @@ impl Connection {
             left -= cq
                 .ring
                 .poll_in_place(&mut receiver.ring, left, false, |shown| {
-                    self.broken |= !shown.is_ok();
+                    self.failures.note(&shown);
                     each(sender, shown);
                 });
         }
@@ -279,7 +279,7 @@ impl Connection {
     }
 
     fn check_link(&mut self, check: fn(&mut Link) -> Result<()>) -> Result<()> {
-        if self.broken {
+        if self.failures.any {
             // The peer may not know. If it cannot be told, the connection is closed all the same.
             let _ = self.link.disconnect();
         }

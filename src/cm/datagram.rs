@@ -101,9 +101,12 @@ impl Deref for DatagramTarget {
 
 /// Asks an address for the UD queue pair that serves it, and waits for the answer.
 pub fn lookup(address: impl ToSocketAddrs, options: &Options) -> Result<DatagramTarget> {
-    super::first_success(Lookup::OPERATION, address.to_socket_addrs(), |peer| {
-        block(&mut Lookup::start(peer, options)?, options.timeout)
-    })
+    super::first_success(
+        Lookup::OPERATION,
+        address.to_socket_addrs(),
+        options,
+        |peer| block(&mut Lookup::start(peer, options)?, options.timeout),
+    )
 }
 
 /// As [`lookup`], for a tokio runtime with I/O and time enabled.
@@ -112,7 +115,7 @@ pub async fn lookup_async(
     address: impl tokio::net::ToSocketAddrs,
     options: &Options,
 ) -> Result<DatagramTarget> {
-    super::first_success_async(Lookup::OPERATION, address, |peer| async move {
+    super::first_success_async(Lookup::OPERATION, address, options, |peer| async move {
         crate::verbs::waiting::suspend(&mut Lookup::start(peer, options)?, options.timeout).await
     })
     .await

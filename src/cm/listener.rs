@@ -31,7 +31,7 @@ impl Port {
         address: impl ToSocketAddrs,
         options: &Options,
     ) -> Result<Self> {
-        super::first_success("listen", address.to_socket_addrs(), |local| {
+        super::first_success("listen", address.to_socket_addrs(), options, |local| {
             let id = options.create_id(service)?;
             id.bind(local)
                 .map_err(|error| failure::of_binding(error, local))?;

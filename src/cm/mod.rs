@@ -103,7 +103,7 @@ pub fn connect(address: impl ToSocketAddrs) -> Result<Connection> {
 /// As [`connect`], with options.
 pub fn connect_with(address: impl ToSocketAddrs, options: &Options) -> Result<Connection> {
     options::private_data("connect", &options.private_data, MAX_REQUEST_DATA)?;
-    first_success("connect", address.to_socket_addrs(), |peer| {
+    first_success("connect", address.to_socket_addrs(), options, |peer| {
         let deadline = options.deadline();
         let mut connection = Route::resolve(peer, options)?.prepare(options)?;
         connection.link_mut().establish_within(deadline.left())?;
@@ -119,7 +119,7 @@ pub async fn connect_async(
     options: &Options,
 ) -> Result<Connection> {
     options::private_data("connect", &options.private_data, MAX_REQUEST_DATA)?;
-    first_success_async("connect", address, |peer| async move {
+    first_success_async("connect", address, options, |peer| async move {
         let deadline = options.deadline();
         let mut connection = Route::resolve_async(peer, options)
             .await?

@@ -146,8 +146,11 @@ impl Options {
 
     /// When a handshake that starts now has to be over.
     pub(super) fn deadline(&self) -> Deadline {
-        let timebase = self.device().map(|device| device.context().timebase());
-        Deadline::after(timebase.unwrap_or(Timebase::Host), self.timeout)
+        Deadline::after(self.timebase(), self.timeout)
+    }
+
+    pub(super) fn timebase(&self) -> Timebase {
+        (self.device()).map_or(Timebase::Host, |device| device.context().timebase())
     }
 
     pub(super) fn create_id(&self, service: Service) -> Result<CmId> {

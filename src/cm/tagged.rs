@@ -51,7 +51,7 @@ pub fn connect_tagged(
     options: &Options,
 ) -> Result<TagLink> {
     let options = &on_domain_of(endpoint, options);
-    super::first_success("connect", address.to_socket_addrs(), |peer| {
+    super::first_success("connect", address.to_socket_addrs(), options, |peer| {
         let deadline = options.deadline();
         let route = block(&mut Resolver::start(peer, options)?, deadline.left())?;
         let mut link = route.start_tagged(endpoint, options)?;
@@ -77,11 +77,11 @@ pub async fn connect_tagged_async(
         Ok(link)
     };
     let mut attempts =
-        super::attempts::Attempts::new("connect", tokio::net::lookup_host(address).await)?;
+        super::attempts::Attempts::new("connect", tokio::net::lookup_host(address).await, options)?;
     loop {
         match attempt(attempts.peer).await {
             Ok(link) => return Ok(link),
-            Err(error) => tokio::time::sleep(attempts.after(error)?).await,
+            Err(error) => attempts.recover_async(error).await?,
         }
     }
 }

@@ -246,7 +246,9 @@ impl Network {
         )?;
         let (card, from) = (queue.card, queue.state);
         match (from, to) {
-            (_, Reset | Error) => {}
+            // A command takes far longer than the answers that have reached the card already.
+            (_, Error) => while self.take_answer(qp) {},
+            (_, Reset) => {}
             (Reset | Init, Init)
             | (Init, Rtr)
             | (Rtr | Rts | Sqd | SqError, Rts)

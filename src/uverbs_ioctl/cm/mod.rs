@@ -258,7 +258,8 @@ impl CmId {
         self.tell("bind an address", command::BIND_IP, request)
             .map_err(|error| match error {
                 // The id was made a moment ago, so this EACCES is about the port.
-                Error::CredentialsChanged { operation } if (1..1024).contains(&local.port()) => {
+                Error::CredentialsChanged { .. } if (1..1024).contains(&local.port()) => {
+                    let operation = "bind a port below 1024 without CAP_NET_BIND_SERVICE";
                     Error::kernel(operation, Errno::EACCES)
                 }
                 other => other,

@@ -235,7 +235,7 @@ impl Sessions<'_> {
         let at = self.dice.find(&self.ends, |end| end.whole.is_some())?;
         self.trace(format_args!("end {at} closes"));
         let end = &mut self.ends[at];
-        let was_tried = std::mem::replace(&mut end.close_was_tried, true);
+        end.close_was_tried = true;
         let close = end.whole.as_mut()?.close_async();
         let closed = if self.dice.one_in(2) {
             self.tasks.once(close)
@@ -248,8 +248,7 @@ impl Sessions<'_> {
             "cancelled-close"
         });
         self.tolerate(closed?)?;
-        // An earlier close may have reported the failure of one of these.
-        for number in self.ends[at].sends.drain(..).filter(|_| !was_tried) {
+        for number in self.ends[at].sends.drain(..) {
             self.messages.all[number].is_confirmed = true;
         }
         Some(())

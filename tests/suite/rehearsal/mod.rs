@@ -1,6 +1,7 @@
 //! An engine's worst day, on a stepped fabric and in one thread.
 
 mod clock;
+mod closing;
 mod mid_message;
 mod paths;
 
