@@ -16,6 +16,7 @@ use super::shim::{AtomicU64, Ordering};
 pub(crate) enum OwnerKind {
     List,
     Region,
+    DmaBuf,
     Pooled,
 }
 
@@ -54,6 +55,7 @@ impl Header {
         match self.state() {
             Self::MANAGED.. => OwnerKind::Pooled,
             state if state == OwnerKind::Region as u64 => OwnerKind::Region,
+            state if state == OwnerKind::DmaBuf as u64 => OwnerKind::DmaBuf,
             _ => OwnerKind::List,
         }
     }

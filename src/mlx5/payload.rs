@@ -41,11 +41,9 @@ pub trait Memory: Sized {
         true
     }
 
-    /// Whether the CPU can address all of it (rule 7). A device's memory says no.
-    #[inline]
-    fn is_host_memory(&self) -> bool {
-        true
-    }
+    /// Whether the CPU can address all of it (rule 7). A wrong yes would have the driver use a
+    /// device's address as a pointer, so each type says for itself.
+    fn is_host_memory(&self) -> bool;
 
     fn into_lease(self) -> Lease;
 
@@ -237,6 +235,12 @@ impl Memory for RunPiece {
     #[inline]
     fn segments(&self) -> &[DataSegment] {
         std::slice::from_ref(&self.0)
+    }
+
+    /// It may be anybody's.
+    #[inline(always)]
+    fn is_host_memory(&self) -> bool {
+        false
     }
 
     #[inline]

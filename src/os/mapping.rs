@@ -8,7 +8,7 @@ use memmap2::{MmapOptions, MmapRaw};
 
 use crate::types::{Error, Result};
 
-/// A queue's rings, followed by its doorbell record.
+/// A queue's rings, followed by its doorbell record. A CQ has one for each, since its ring can change.
 ///
 /// The kernel pins a record's page and remembers it by address, so a record lives and dies with
 /// its queue. It also starts at zero that way.

@@ -274,6 +274,11 @@ impl Memory for Piece {
     }
 
     #[inline(always)]
+    fn is_host_memory(&self) -> bool {
+        true
+    }
+
+    #[inline(always)]
     fn into_lease(self) -> Lease {
         self.0.lease
     }

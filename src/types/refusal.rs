@@ -99,9 +99,9 @@ pub enum Refusal {
     /// The receiver's frames do not arrive on this completion queue.
     #[error("`poll_frames` needs the receiver of a raw packet QP that receives on this CQ")]
     NoFramesHere,
-    /// The queue may need the CPU to copy a message, and the memory is a device's.
+    /// The queue may need the CPU to copy a message or a frame's header, and the memory is a device's.
     #[error(
-        "the CPU cannot write this memory, and the queue may leave small messages for it to copy: turn `scatter_to_cqe` off"
+        "the CPU cannot touch this memory: to receive into it, turn `scatter_to_cqe` off for the QP or its SRQ; a card that copies frames' headers cannot send frames from it"
     )]
     NotHostMemory,
     /// A run has no pieces, an empty piece, or not one remote slice for each piece.

@@ -1,6 +1,8 @@
 //! Completion queues and their channels.
 #![allow(unsafe_code)]
 
+mod modify;
+
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};

@@ -1,11 +1,14 @@
 //! Protection domains, registered memory, and the pages that the device lets us map.
 #![allow(unsafe_code)]
 
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use memmap2::MmapRaw;
 use zerocopy::IntoBytes;
 
+use super::abi::dma_buf;
+use super::abi::ioctl::object;
 use super::abi::mlx5::{self, alloc_uar, uar, uar_type};
 use super::abi::verbs::{self, command};
 use super::command::{Command, Ioctl, address};
@@ -66,34 +69,10 @@ impl Context {
         pd: Handle<kind::Pd>,
         start: *mut u8,
         len: usize,
-        mut access: Access,
+        access: Access,
     ) -> Result<CreatedMr> {
         const OPERATION: &str = "register memory";
-        if len == 0 {
-            return Err(Error::invalid(OPERATION, "length", "is zero"));
-        }
-        // The kernel knows more flags, which change what a key's addresses mean or unpin its pages.
-        let unknown = access.bits() & !Access::all().bits();
-        if unknown != 0 {
-            let reason = format!("has the unknown bits {unknown:#x}");
-            return Err(Error::invalid(OPERATION, "access", reason));
-        }
-        Error::check_limit(
-            OPERATION,
-            "length",
-            len,
-            self.capabilities().max_region_bytes,
-        )?;
-        if access.contains(Access::REMOTE_ATOMIC) && !self.capabilities().atomics {
-            return Err(Error::unsupported(
-                "Access::REMOTE_ATOMIC",
-                "the card has no atomics",
-            ));
-        }
-        // InfiniBand allows no remote write to memory that the card may not write for us.
-        if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC) {
-            access |= Access::LOCAL_WRITE;
-        }
+        let access = self.checked_access(OPERATION, len, access)?;
         let request = verbs::RegMr {
             response: 0,
             start: address(start),
@@ -119,6 +98,85 @@ impl Context {
             local_key: LocalKey::new(response.lkey),
             remote_key: RemoteKey::new(response.rkey),
         })
+    }
+
+    /// Registers a range of a dma-buf, whose addresses are its offsets. This is an ioctl on either
+    /// transport.
+    pub(crate) fn register_dma_buf(
+        self: &Arc<Self>,
+        pd: Handle<kind::Pd>,
+        fd: BorrowedFd<'_>,
+        offset: u64,
+        len: usize,
+        access: Access,
+    ) -> Result<CreatedMr> {
+        use dma_buf::attribute;
+        const OPERATION: &str = "register a dma-buf";
+        let access = self.checked_access(OPERATION, len, access)?;
+        let (mut local_key, mut remote_key) = (0_u32, 0_u32);
+        let mut call = Ioctl::new(object::MR, dma_buf::method::REG_DMABUF_MR);
+        call.creates(attribute::HANDLE)
+            .handle(attribute::PD_HANDLE, pd)
+            .u64(attribute::OFFSET, offset)
+            .u64(attribute::LENGTH, len as u64)
+            .u64(attribute::IOVA, offset)
+            // The kernel takes this descriptor as a plain number.
+            .u32(attribute::FD, fd.as_raw_fd() as u32)
+            .u32(attribute::ACCESS_FLAGS, access.bits())
+            .output(attribute::RESP_LKEY, &mut local_key)
+            .output(attribute::RESP_RKEY, &mut remote_key);
+        let handle = (self.ioctl(OPERATION, &mut call)).map_err(|error| match error.errno() {
+            Some(libc::EINVAL) => {
+                let reason = format!("is not a dma-buf, or has no {len} bytes at offset {offset}");
+                Error::invalid(OPERATION, "the descriptor", reason)
+            }
+            Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT) => Error::unsupported(
+                "registering a dma-buf",
+                "it needs Linux 5.12, and on-demand paging in both the kernel and the card",
+            ),
+            _ => error,
+        })?;
+        tracing::debug!(handle, offset, len, ?access, "registered a dma-buf");
+        Ok(CreatedMr {
+            object: Object::new(self, handle),
+            local_key: LocalKey::new(local_key),
+            remote_key: RemoteKey::new(remote_key),
+        })
+    }
+
+    /// The access to ask the kernel for, if a region can have that length and access.
+    fn checked_access(
+        &self,
+        operation: &'static str,
+        len: usize,
+        mut access: Access,
+    ) -> Result<Access> {
+        if len == 0 {
+            return Err(Error::invalid(operation, "length", "is zero"));
+        }
+        // The kernel knows more flags, which change what a key's addresses mean or unpin its pages.
+        let unknown = access.bits() & !Access::all().bits();
+        if unknown != 0 {
+            let reason = format!("has the unknown bits {unknown:#x}");
+            return Err(Error::invalid(operation, "access", reason));
+        }
+        Error::check_limit(
+            operation,
+            "length",
+            len,
+            self.capabilities().max_region_bytes,
+        )?;
+        if access.contains(Access::REMOTE_ATOMIC) && !self.capabilities().atomics {
+            return Err(Error::unsupported(
+                "Access::REMOTE_ATOMIC",
+                "the card has no atomics",
+            ));
+        }
+        // InfiniBand allows no remote write to memory that the card may not write for us.
+        if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC) {
+            access |= Access::LOCAL_WRITE;
+        }
+        Ok(access)
     }
 
     /// Allocates and maps a UAR page. This is an ioctl on either transport.

@@ -143,6 +143,11 @@ impl payload::Memory for Buffer {
         std::slice::from_ref(&self.descriptor().segment)
     }
 
+    #[inline(always)]
+    fn is_host_memory(&self) -> bool {
+        true
+    }
+
     fn into_lease(self) -> Lease {
         self.0
     }

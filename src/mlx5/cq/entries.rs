@@ -1,5 +1,6 @@
 //! How CQEs lie in a completion ring. Nothing else knows where the next one is, or whether it is written.
 
+mod resize;
 mod sessions;
 
 use std::mem::offset_of;
@@ -156,12 +157,12 @@ impl CqLayout {
 
     /// Copies of the CQEs that wait to be polled. Any thread may ask, though one that races with the
     /// poller may miss those that it takes.
-    pub(crate) fn unpolled(&self) -> impl Iterator<Item = Cqe> {
+    pub(crate) fn unpolled(self) -> impl Iterator<Item = Cqe> {
         let start = self.published();
         let waiting = self.distance(start, self.mark(None));
         // The bodies must not be read before the owner bits that `mark` saw.
         shim::owner_before_body();
-        (start..start + waiting).map(|index| {
+        (start..start + waiting).map(move |index| {
             let mut bytes = [0u8; CQE_BYTES];
             // SAFETY: the ring is mapped (rule 1). The card may be rewriting a CQE that was just polled.
             unsafe {

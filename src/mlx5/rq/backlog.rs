@@ -88,6 +88,12 @@ impl Memory for KeptReceive {
         &self.segments
     }
 
+    /// It only goes back to its own queue, which took it once and so does not mind if it is not.
+    #[inline(always)]
+    fn is_host_memory(&self) -> bool {
+        true
+    }
+
     fn into_lease(self) -> Lease {
         self.lease
     }

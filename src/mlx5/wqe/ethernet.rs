@@ -113,6 +113,9 @@ pub enum FrameBytes<'a> {
 /// A source whose first bytes can be taken off. This trait is not nameable outside the crate.
 pub trait Split: Payload {
     fn frame_bytes(&self) -> FrameBytes<'_>;
+
+    /// Whether the CPU may read those bytes (rule 7). A list may hold a device's memory.
+    fn is_readable(&self) -> bool;
 }
 
 /// What a frame can be sent from: every [`Source`] in host memory.
@@ -138,6 +141,11 @@ impl<M: HeaderMemory> Split for M {
             false => FrameBytes::Racy(self.segments()),
         }
     }
+
+    #[inline]
+    fn is_readable(&self) -> bool {
+        self.is_host_memory()
+    }
 }
 
 impl Split for Inline<'_> {
@@ -145,12 +153,22 @@ impl Split for Inline<'_> {
     fn frame_bytes(&self) -> FrameBytes<'_> {
         FrameBytes::Slice(self.0)
     }
+
+    #[inline]
+    fn is_readable(&self) -> bool {
+        true
+    }
 }
 
 impl Split for InlineParts<'_> {
     #[inline]
     fn frame_bytes(&self) -> FrameBytes<'_> {
         FrameBytes::Slices(self.0)
+    }
+
+    #[inline]
+    fn is_readable(&self) -> bool {
+        true
     }
 }
 
@@ -285,6 +303,7 @@ impl<S: FrameSource> Payload for Framed<S> {
         }
         Ok(match limits.frames.header_len(len as u64) {
             0 => ds_of::<EthernetSegment>() + whole,
+            _ if !self.source.is_readable() => return Err(unlikely(Refusal::NotHostMemory)),
             header => EthernetSegment::ds(header) + self.source.frame_bytes().ds_past(header, len),
         })
     }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use super::{Struct, cm, flow, ioctl, mlx5, qp, rss, verbs};
+use super::{Struct, cm, cq, dma_buf, flow, ioctl, mlx5, qp, rss, verbs};
 
 type Declarations = (
     &'static str,
@@ -12,8 +12,10 @@ type Declarations = (
     &'static [(&'static str, u64)],
 );
 
-const MODULES: [Declarations; 7] = [
+const MODULES: [Declarations; 9] = [
     ("cm.rs", cm::STRUCTS, cm::CONSTANTS),
+    ("cq.rs", cq::STRUCTS, cq::CONSTANTS),
+    ("dma_buf.rs", &[], dma_buf::CONSTANTS),
     ("flow.rs", flow::STRUCTS, &[]),
     ("ioctl.rs", ioctl::STRUCTS, ioctl::CONSTANTS),
     ("mlx5.rs", mlx5::STRUCTS, mlx5::CONSTANTS),

@@ -46,6 +46,8 @@ macro_rules! constants {
 }
 
 pub(super) mod cm;
+pub(super) mod cq;
+pub(super) mod dma_buf;
 pub(super) mod flow;
 #[cfg(test)]
 mod headers;

@@ -28,7 +28,7 @@ struct Reserved {
 }
 
 pub(super) struct Budget {
-    entries: u32,
+    entries: AtomicU32,
     reserved: Arc<Reserved>,
 }
 
@@ -44,16 +44,47 @@ impl Budget {
     }
 
     pub(super) fn new(entries: u32) -> Self {
-        let reserved = Arc::default();
-        Self { entries, reserved }
+        Self {
+            entries: entries.into(),
+            reserved: Arc::default(),
+        }
     }
 
     pub(super) fn capacity(&self) -> u32 {
-        Self::capacity_of(self.entries)
+        Self::capacity_of(self.entries.load(Ordering::Relaxed))
     }
 
     pub(super) fn unreserved(&self) -> u32 {
-        self.capacity() - self.reserved.depths.load(Ordering::Relaxed)
+        (self.capacity()).saturating_sub(self.reserved.depths.load(Ordering::Relaxed))
+    }
+
+    /// Checks that a ring of `entries` has room for the live queues, beside `left_behind` CQEs.
+    pub(super) fn check_ring(
+        &self,
+        operation: &'static str,
+        entries: u32,
+        left_behind: u32,
+    ) -> Result<()> {
+        let depths = self.reserved.depths.load(Ordering::Relaxed);
+        if depths > Self::capacity_of(entries) {
+            let reason = format!("is below the {depths} that its queues' depths add up to");
+            return Err(Error::invalid(operation, "capacity", reason));
+        }
+        self.check_places(operation, entries, left_behind)
+    }
+
+    fn check_places(&self, operation: &'static str, entries: u32, more: u32) -> Result<()> {
+        if self.reserved.places.load(Ordering::Relaxed) + more + UNUSABLE > entries {
+            let reason =
+                "is taken up by the completions of dropped queues: poll it, then try again";
+            return Err(Error::invalid(operation, "the CQ", reason));
+        }
+        Ok(())
+    }
+
+    /// Callers take turns with those of `reserve`.
+    pub(super) fn set_entries(&self, entries: u32) {
+        self.entries.store(entries, Ordering::Relaxed);
     }
 
     /// Takes room for a queue of that depth, beside `left_behind` CQEs of queues that are gone.
@@ -72,13 +103,8 @@ impl Budget {
             }
         };
         Error::check_limit(operation, field, total, self.capacity())?;
-        if self.reserved.places.load(Ordering::Relaxed) + places(depth) + left_behind + UNUSABLE
-            > self.entries
-        {
-            let reason =
-                "is taken up by the completions of dropped queues: poll it, then try again";
-            return Err(Error::invalid(operation, "the CQ", reason));
-        }
+        let entries = self.entries.load(Ordering::Relaxed);
+        self.check_places(operation, entries, places(depth) + left_behind)?;
         self.reserved.depths.fetch_add(depth, Ordering::Relaxed);
         self.reserved
             .places

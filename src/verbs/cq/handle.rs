@@ -1,10 +1,12 @@
 //! The control path's side of a completion queue: its budget, and the queues that feed it.
 
+mod modify;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use super::CqOptions;
 use super::budget::{Budget, Reservation};
@@ -63,11 +65,28 @@ struct Members {
     departures: Vec<Weak<Departures>>,
 }
 
+impl Members {
+    /// The most CQEs of dropped queues that can be waiting.
+    fn left_behind(&self, layout: &CqLayout) -> u32 {
+        let last_mark = self.parked.back().map(|parked| parked.mark);
+        let unpolled = last_mark.map_or(0, |mark| layout.unpolled_before(mark));
+        self.parked_cqes.min(unpolled.into()) as u32
+    }
+}
+
+/// The ring that the card writes to. A resize replaces it.
+struct CurrentRing {
+    memory: ManuallyDrop<Arc<RingMemory>>,
+    layout: CqLayout,
+}
+
 struct Shared {
     kernel: CreatedCq,
     channel: Channel,
-    memory: ManuallyDrop<RingMemory>,
-    layout: CqLayout,
+    /// Apart from the ring, which it outlives.
+    record: ManuallyDrop<RingMemory>,
+    /// Whoever needs `members` too locks that first.
+    ring: Mutex<CurrentRing>,
     key: PollerKey,
     budget: Budget,
     /// Once its `CompletionQueue` has been dropped, the control path polls, and discards.
@@ -80,8 +99,11 @@ struct Shared {
 impl Drop for Shared {
     fn drop(&mut self) {
         if self.kernel.object.destroy().is_ok() {
-            // SAFETY: the card has let go, and the field is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.memory) }
+            // SAFETY: the card has let go, and the fields are not used again.
+            unsafe {
+                ManuallyDrop::drop(&mut lock(&self.ring).memory);
+                ManuallyDrop::drop(&mut self.record);
+            }
         }
     }
 }
@@ -91,22 +113,27 @@ impl Drop for Shared {
 pub struct CqHandle(Arc<Shared>);
 
 impl CqHandle {
-    pub(super) fn create(
-        device: &Device,
-        options: &CqOptions,
-        serves: Serves,
-    ) -> Result<(Self, CompletionRing)> {
-        const OPERATION: &str = "create a CQ";
-        let context = device.context();
+    /// The size of ring that has at least that capacity.
+    fn entries_for(operation: &'static str, device: &Device, capacity: u32) -> Result<u32> {
         let of_card = device.capabilities().max_cq_entries.saturating_add(1);
         let largest = 1 << of_card.min(CqLayout::MAX_ENTRIES).ilog2();
         Error::check_limit(
-            OPERATION,
+            operation,
             "capacity",
-            options.capacity,
+            capacity,
             Budget::capacity_of(largest),
         )?;
-        let entries = Budget::entries_for(options.capacity);
+        Ok(Budget::entries_for(capacity))
+    }
+
+    fn ring(&self) -> MutexGuard<'_, CurrentRing> {
+        lock(&self.0.ring)
+    }
+
+    pub(super) fn create(device: &Device, options: &CqOptions, serves: Serves) -> Result<(Self, CompletionRing)> {
+        const OPERATION: &str = "create a CQ";
+        let context = device.context();
+        let entries = Self::entries_for(OPERATION, device, options.capacity)?;
         let (entries, compression) = match serves {
             Serves::Queues => (entries, false),
             Serves::FrameQueue {
@@ -116,12 +143,13 @@ impl CqHandle {
         };
         let stride = options.entry_size as usize;
         let memory = RingMemory::new(OPERATION, entries as usize * stride)?;
-        // SAFETY: the memory is that big, and lives as long as any handle.
-        let layout = unsafe { CqLayout::new(memory.at(0), entries, stride, memory.record(0), 0) };
+        let record = RingMemory::new(OPERATION, 0)?;
+        // SAFETY: the memory is that big. The handles keep it for as long as they keep the layout.
+        let layout = unsafe { CqLayout::new(memory.at(0), entries, stride, record.record(0), 0) };
         let channel = context.create_channel()?;
         let request = CqRequest {
             ring: memory.at(0).as_ptr(),
-            record: memory.record(0).as_ptr(),
+            record: record.record(0).as_ptr(),
             entries,
             cqe_size: stride as u32,
             compression,
@@ -136,8 +164,11 @@ impl CqHandle {
         let shared = Shared {
             kernel,
             channel,
-            memory: ManuallyDrop::new(memory),
-            layout,
+            record: ManuallyDrop::new(record),
+            ring: Mutex::new(CurrentRing {
+                memory: ManuallyDrop::new(Arc::new(memory)),
+                layout,
+            }),
             key,
             budget: Budget::new(entries),
             orphaned_poller: Mutex::new(None),
@@ -211,9 +242,7 @@ impl CqHandle {
         }
         self.known_failure()?;
         let members = lock(&self.0.members);
-        let last_mark = members.parked.back().map(|parked| parked.mark);
-        let unpolled = last_mark.map_or(0, |mark| self.0.layout.unpolled_before(mark));
-        let left_behind = members.parked_cqes.min(unpolled.into()) as u32;
+        let left_behind = members.left_behind(&self.ring().layout);
         self.0.budget.reserve(operation, entries, left_behind)
     }
 
@@ -242,12 +271,11 @@ impl CqHandle {
         remains: Arc<dyn Send + Sync>,
     ) {
         let mut members = lock(&self.0.members);
-        let mark = (self.0.layout).mark(members.parked.back().map(|parked| parked.mark));
+        let layout = self.ring().layout;
+        let mark = layout.mark(members.parked.back().map(|parked| parked.mark));
         let cqes = member.map_or(0, |(index, reservation)| {
             members.live.remove(&index);
-            reservation
-                .release()
-                .min(self.0.layout.unpolled_before(mark))
+            reservation.release().min(layout.unpolled_before(mark))
         });
         members.parked_cqes += u64::from(cqes);
         members.parked.push_back(Parked {
@@ -267,7 +295,7 @@ impl CqHandle {
         drop(discarded);
         loop {
             let mut members = lock(&self.0.members);
-            let passed = (members.parked).pop_front_if(|it| self.0.layout.has_passed(it.mark));
+            let passed = (members.parked).pop_front_if(|it| self.ring().layout.has_passed(it.mark));
             let Some(passed) = passed else { return };
             members.parked_cqes -= u64::from(passed.cqes);
             drop(members);
@@ -276,11 +304,14 @@ impl CqHandle {
 
     /// Copies of the CQEs that wait to be polled. A poll on another thread may hide those that it takes.
     pub(in crate::verbs) fn unpolled(&self) -> impl Iterator<Item = Cqe> {
-        self.0.layout.unpolled()
+        let ring = self.ring();
+        // A resize may replace the ring while it is being read.
+        let memory = Arc::clone(&ring.memory);
+        ring.layout.unpolled().inspect(move |_| _ = &memory)
     }
 
     pub(in crate::verbs) fn is_empty(&self) -> bool {
-        self.0.layout.is_empty()
+        self.ring().layout.is_empty()
     }
 
     pub(in crate::verbs) fn has_poller(&self) -> bool {

@@ -250,6 +250,11 @@ impl Memory for Buffer {
     }
 
     #[inline(always)]
+    fn is_host_memory(&self) -> bool {
+        true
+    }
+
+    #[inline(always)]
     fn total_len(&self) -> u64 {
         self.descriptor().window().len().into()
     }
@@ -358,6 +363,11 @@ impl Memory for Frozen {
     #[inline(always)]
     fn segments(&self) -> &[DataSegment] {
         unless_empty(self.descriptor().window())
+    }
+
+    #[inline(always)]
+    fn is_host_memory(&self) -> bool {
+        true
     }
 
     #[inline(always)]

@@ -1,7 +1,7 @@
 //! Getting memory back from a completion.
 
 use super::buffer::Descriptor;
-use super::{Buffer, BufferList, Frozen, Region};
+use super::{Buffer, BufferList, DmaBuf, Frozen, Region};
 use crate::mlx5::completion::Completion;
 use crate::mlx5::lease::{Lease, OwnerKind};
 
@@ -17,6 +17,8 @@ pub enum Held {
     Region(Region),
     /// A list, with its pieces still in it.
     List(BufferList),
+    /// One clone of a dma-buf.
+    DmaBuf(DmaBuf),
 }
 
 impl Held {
@@ -30,6 +32,7 @@ impl Held {
                 }
                 OwnerKind::Pooled => Self::Buffer(Buffer::returned(lease, received)),
                 OwnerKind::Region => Self::Region(Region::from_lease(lease)),
+                OwnerKind::DmaBuf => Self::DmaBuf(DmaBuf::from_lease(lease)),
                 OwnerKind::List => Self::List(BufferList::from_lease(lease)),
             }
         })

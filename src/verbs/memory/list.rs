@@ -16,6 +16,7 @@ struct Contents {
     segments: Vec<DataSegment>,
     leases: Vec<Lease>,
     writable: bool,
+    is_host_memory: bool,
 }
 
 /// Several pieces of memory that one request gathers from or scatters to, in order.
@@ -43,6 +44,7 @@ impl BufferList {
             segments: Vec::with_capacity(capacity),
             leases: Vec::with_capacity(capacity),
             writable: true,
+            is_host_memory: true,
         }))
     }
 
@@ -71,6 +73,7 @@ impl BufferList {
         }
         contents.segments.extend_from_slice(piece.segments());
         contents.writable &= piece.is_writable();
+        contents.is_host_memory &= piece.is_host_memory();
         contents.leases.push(piece.into_lease());
         Ok(())
     }
@@ -92,6 +95,7 @@ impl BufferList {
     pub fn drain(&mut self) -> impl Iterator<Item = Held> + '_ {
         self.0.segments.clear();
         self.0.writable = true;
+        self.0.is_host_memory = true;
         self.0
             .leases
             .drain(..)
@@ -115,6 +119,11 @@ impl Memory for BufferList {
     #[inline]
     fn segments(&self) -> &[DataSegment] {
         &self.0.segments
+    }
+
+    #[inline(always)]
+    fn is_host_memory(&self) -> bool {
+        self.0.is_host_memory
     }
 
     #[inline]

@@ -5,6 +5,7 @@
 mod buffer;
 #[cfg(feature = "bytes")]
 mod bytes;
+mod dma_buf;
 mod held;
 mod list;
 mod part;
@@ -16,6 +17,7 @@ mod registration;
 
 pub use crate::os::placement::{NumaNode, Pages, Placement};
 pub use buffer::{Buffer, Frozen};
+pub use dma_buf::DmaBuf;
 pub use held::Held;
 pub use list::BufferList;
 pub use part::Part;

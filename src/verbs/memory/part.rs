@@ -9,8 +9,8 @@ use crate::mlx5::wqe::{DataSegment, MAX_MESSAGE};
 use crate::types::remote::bounded;
 use crate::types::{OutOfBounds, Refusal, Refused};
 
-/// A range of a [`Buffer`], a [`Frozen`] buffer or a [`Region`]. The request holds all of that
-/// memory, and its completion gives all of it back.
+/// A range of a [`Buffer`], a [`Frozen`] buffer, a [`Region`] or a [`DmaBuf`](super::DmaBuf).
+/// The request holds all of that memory, and its completion gives all of it back.
 #[derive(Clone, Debug)]
 pub struct Part<M> {
     memory: M,
@@ -19,7 +19,7 @@ pub struct Part<M> {
 
 impl<M> Part<M> {
     #[inline(always)]
-    fn new(
+    pub(super) fn new(
         memory: M,
         range: Result<Range<usize>, OutOfBounds>,
         segment: impl FnOnce(&M, Range<usize>) -> DataSegment,
@@ -128,21 +128,25 @@ impl AsRef<[u8]> for Part<Frozen> {
     }
 }
 
+/// A range of `len` bytes that one message can carry.
+#[inline]
+pub(super) fn within_a_message(
+    range: impl RangeBounds<usize>,
+    len: usize,
+) -> Result<Range<usize>, OutOfBounds> {
+    let Range { start, end } = bounded(range, len)?;
+    if end - start > MAX_MESSAGE {
+        let limit = MAX_MESSAGE;
+        return Err(OutOfBounds { start, end, limit });
+    }
+    Ok(start..end)
+}
+
 impl Region {
     /// A range of the region, of at most 1 GiB. Clone the region first to keep a handle.
     #[inline]
     pub fn part(self, range: impl RangeBounds<usize>) -> Result<Part<Self>, Refused<Self>> {
-        let range = bounded(range, self.len()).and_then(|Range { start, end }| {
-            if end - start > MAX_MESSAGE {
-                Err(OutOfBounds {
-                    start,
-                    end,
-                    limit: MAX_MESSAGE,
-                })
-            } else {
-                Ok(start..end)
-            }
-        });
+        let range = within_a_message(range, self.len());
         Part::new(self, range, |region, range| {
             region.segment(range.start, range.len())
         })
@@ -153,6 +157,11 @@ impl Memory for Part<Buffer> {
     #[inline(always)]
     fn segments(&self) -> &[DataSegment] {
         unless_empty(&self.segment)
+    }
+
+    #[inline(always)]
+    fn is_host_memory(&self) -> bool {
+        true
     }
 
     #[inline(always)]
@@ -174,6 +183,11 @@ impl Memory for Part<Frozen> {
     }
 
     #[inline(always)]
+    fn is_host_memory(&self) -> bool {
+        true
+    }
+
+    #[inline(always)]
     fn is_writable(&self) -> bool {
         false
     }
@@ -188,6 +202,11 @@ impl Memory for Part<Region> {
     #[inline(always)]
     fn segments(&self) -> &[DataSegment] {
         unless_empty(&self.segment)
+    }
+
+    #[inline(always)]
+    fn is_host_memory(&self) -> bool {
+        true
     }
 
     #[inline(always)]

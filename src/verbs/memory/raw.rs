@@ -41,6 +41,11 @@ impl Memory for Segment {
     }
 
     #[inline(always)]
+    fn is_host_memory(&self) -> bool {
+        true
+    }
+
+    #[inline(always)]
     fn total_len(&self) -> u64 {
         self.0.len().into()
     }

@@ -34,7 +34,7 @@ pub struct QpOptions {
     /// Whether to take a BlueFlame register if one is left. On by default.
     pub blueflame: bool,
     /// Whether the card may deliver small RC and UC messages inside their CQE, which saves a PCIe
-    /// write. On by default. A QP on a tag-matching SRQ never does this.
+    /// write. On by default. A QP on an SRQ that has it off, or that matches tags, never does this.
     pub scatter_to_cqe: bool,
     /// The shared queue to take receives from.
     pub srq: Option<SrqHandle>,
@@ -187,7 +187,7 @@ impl QpOptions {
     pub(super) fn scatters_to_cqe(&self) -> bool {
         self.scatter_to_cqe
             && self.transport().can_scatter_to_cqe
-            && !self.srq.as_ref().is_some_and(SrqHandle::matches_tags)
+            && self.srq.as_ref().is_none_or(SrqHandle::scatters_to_cqe)
     }
 
     pub(super) fn receive_geometry(&self, device: &Device) -> Result<ReceiveGeometry> {

@@ -93,7 +93,13 @@ impl<'a> SrqPlan<'a> {
         let segments = options.segments.max(1);
         Ok(Self {
             domain,
-            memory: SrqMemory::new(CREATE, options.depth, segments, tags)?,
+            memory: SrqMemory::new(
+                CREATE,
+                options.depth,
+                segments,
+                options.scatter_to_cqe,
+                tags,
+            )?,
             segments,
         })
     }
@@ -200,6 +206,11 @@ impl SrqHandle {
     /// Whether it has a tag list.
     pub fn matches_tags(&self) -> bool {
         self.shared.memory.tags.is_some()
+    }
+
+    /// Whether its queue pairs may deliver small messages inside their CQEs.
+    pub fn scatters_to_cqe(&self) -> bool {
+        self.shared.memory.scatter_to_cqe
     }
 
     /// Asks the card for its limit.

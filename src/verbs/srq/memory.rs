@@ -23,6 +23,8 @@ pub(super) struct SrqMemory {
     pub(super) geometry: ReceiveGeometry,
     pub(super) depth: u32,
     pub(super) tags: Option<TagEntries>,
+    /// Any of its QPs may have the card put small messages in CQEs.
+    pub(super) scatter_to_cqe: bool,
     slots: Box<[Slot]>,
     feeds: SrqFeeds,
     /// The CQ that has each of `feeds`, and its tie while any QP needs that.
@@ -48,6 +50,7 @@ impl SrqMemory {
         operation: &'static str,
         depth: u32,
         segments: u32,
+        scatter_to_cqe: bool,
         tags: Option<TagEntries>,
     ) -> Result<Arc<Self>> {
         let geometry = ReceiveGeometry::shared(depth, segments);
@@ -55,6 +58,7 @@ impl SrqMemory {
             ring: RingMemory::new(operation, geometry.bytes())?,
             geometry,
             depth,
+            scatter_to_cqe: scatter_to_cqe && tags.is_none(),
             tags,
             slots: vacant_slots(geometry.entries),
             feeds: SrqFeeds::new(depth, geometry.max_segments()),
@@ -65,15 +69,13 @@ impl SrqMemory {
     }
 
     pub(super) fn queue(&self) -> ReceiveQueue {
-        // Any QP of a plain queue may have the card put small messages in CQEs.
-        let cpu_may_write = self.tags.is_none();
         // SAFETY: both were made for the geometry, and whatever holds the result keeps them (rule 1).
         unsafe {
             ReceiveQueue::new(
                 self.ring.at(0),
                 Ring::over(&self.slots),
                 self.geometry,
-                cpu_may_write,
+                self.scatter_to_cqe,
             )
         }
     }

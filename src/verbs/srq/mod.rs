@@ -31,15 +31,22 @@ pub struct SrqOptions {
     pub depth: u32,
     /// The most segments in one receive's list: 1.
     pub segments: u32,
+    /// Whether its queue pairs may deliver small messages inside their CQEs. On by default. Turn it
+    /// off to receive into a [`DmaBuf`](crate::verbs::memory::DmaBuf): it overrules their own option.
+    pub scatter_to_cqe: bool,
 }
 
 impl SrqOptions {
     /// A queue of that depth.
     pub const fn new(depth: u32) -> Self {
-        Self { depth, segments: 1 }
+        Self {
+            depth,
+            segments: 1,
+            scatter_to_cqe: true,
+        }
     }
 
-    setters!(segments: u32);
+    setters!(segments: u32, scatter_to_cqe: bool);
 }
 
 /// The one producer of a receive queue that many queue pairs share. It derefs to its [`SrqHandle`].
