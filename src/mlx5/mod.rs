@@ -28,6 +28,7 @@
 pub(crate) mod completion;
 pub(crate) mod cq;
 pub(crate) mod cqe;
+pub(crate) mod dc;
 pub(crate) mod doorbell;
 #[cfg(all(test, not(loom_models)))]
 mod doorbell_tests;

@@ -23,6 +23,7 @@ pub enum Class {
     /// The datagrams of a QP that sends under another's number.
     Ipoib,
     Xrc,
+    Dc,
     /// The Ethernet frames of a raw packet QP.
     Frame,
     /// The binds and invalidations of a QP that has loans, which need longer WQEs.
@@ -313,7 +314,7 @@ impl<O, P> Request<O, P> {
     }
 
     #[inline]
-    fn addressed<A>(self, address: A) -> Request<O, P, A> {
+    pub(crate) fn addressed<A>(self, address: A) -> Request<O, P, A> {
         Request {
             control: self.control,
             operation: self.operation,

@@ -23,13 +23,20 @@ pub enum QpType {
     XrcTarget,
     /// Whole Ethernet frames.
     RawPacket,
+    /// One of the initiators of a [`DcPool`](crate::verbs::dc::DcPool), which makes them itself.
+    DcInitiator,
+    /// A [`DcTarget`](crate::verbs::dc::DcTarget).
+    DcTarget,
 }
 
 impl QpType {
     /// Whether such a QP talks to exactly one other.
     #[must_use]
     pub const fn is_connected(self) -> bool {
-        !matches!(self, Self::Ud | Self::RawPacket)
+        !matches!(
+            self,
+            Self::Ud | Self::RawPacket | Self::DcInitiator | Self::DcTarget
+        )
     }
 }
 
@@ -42,6 +49,8 @@ impl fmt::Display for QpType {
             Self::XrcInitiator => "XRC initiator",
             Self::XrcTarget => "XRC target",
             Self::RawPacket => "raw packet",
+            Self::DcInitiator => "DC initiator",
+            Self::DcTarget => "DC target",
         })
     }
 }

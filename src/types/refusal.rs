@@ -104,6 +104,9 @@ pub enum Refusal {
         "the CPU cannot touch this memory: to receive into it, turn `scatter_to_cqe` off for the QP or its SRQ; a card that copies frames' headers cannot send frames from it"
     )]
     NotHostMemory,
+    /// The peer has been removed, or is another pool's.
+    #[error("the peer has been removed, or belongs to another DC pool")]
+    UnknownPeer,
     /// A run has no pieces, an empty piece, or not one remote slice for each piece.
     #[error("a run needs at least one piece, none of them empty, and one remote slice for each")]
     UnevenRun,

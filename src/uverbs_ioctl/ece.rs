@@ -105,22 +105,34 @@ impl KernelQp {
     ) -> Option<Result<()>> {
         let ece_options = self.ece.requested.swap(0, Ordering::Relaxed);
         (ece_options != 0).then(|| {
-            let request = abi::ExtendedModifyQp {
-                base,
-                ..Default::default()
-            };
-            let driver_request = mlx5::ModifyQp {
-                ece_options,
-                ..Default::default()
-            };
-            let mut core = abi::ExtendedModifyQpResponse::default();
-            let mut driver = mlx5::ModifyQpResponse::default();
-            let command = Command::extended(extended::MODIFY_QP, &request)
-                .response(&mut core)
-                .driver(driver_request.as_bytes(), driver.as_mut_bytes());
-            self.context().run(operation, command)?;
-            (self.ece.granted).store(driver.ece_options, Ordering::Relaxed);
+            let granted = self
+                .modify_extended(operation, base, ece_options)?
+                .ece_options;
+            self.ece.granted.store(granted, Ordering::Relaxed);
             Ok(())
         })
+    }
+
+    pub(super) fn modify_extended(
+        &self,
+        operation: &'static str,
+        base: abi::ModifyQp,
+        ece_options: u32,
+    ) -> Result<mlx5::ModifyQpResponse> {
+        let request = abi::ExtendedModifyQp {
+            base,
+            ..Default::default()
+        };
+        let driver_request = mlx5::ModifyQp {
+            ece_options,
+            ..Default::default()
+        };
+        let mut core = abi::ExtendedModifyQpResponse::default();
+        let mut driver = mlx5::ModifyQpResponse::default();
+        let command = Command::extended(extended::MODIFY_QP, &request)
+            .response(&mut core)
+            .driver(driver_request.as_bytes(), driver.as_mut_bytes());
+        self.context().run(operation, command)?;
+        Ok(driver)
     }
 }

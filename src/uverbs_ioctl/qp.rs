@@ -1,6 +1,8 @@
 //! Creating and opening queue pairs.
 #![allow(unsafe_code)]
 
+mod dc;
+
 use std::sync::atomic::AtomicU8;
 use std::sync::{Arc, Mutex};
 
@@ -31,6 +33,7 @@ impl QpType {
             Self::XrcInitiator => abi::qp_type::XRC_INI,
             Self::XrcTarget => abi::qp_type::XRC_TGT,
             Self::RawPacket => abi::qp_type::RAW_PACKET,
+            Self::DcInitiator | Self::DcTarget => abi::qp_type::DRIVER,
         }
     }
 }
@@ -234,7 +237,7 @@ impl Context {
                 } else {
                     rings.receive_stride.trailing_zeros()
                 },
-                flags: scatter | qp_flag::UAR_PAGE_INDEX,
+                flags: scatter | dc::type_flag(qp_type) | qp_flag::UAR_PAGE_INDEX,
                 uidx: request.user_index,
                 bfreg_index: request.uar_page_id,
                 ece_options: self.ece_query().0,
@@ -251,7 +254,7 @@ impl Context {
                 Some(libc::EOPNOTSUPP) if blocks_loopback => {
                     Error::unsupported("QpFlags::BLOCK_MULTICAST_LOOPBACK", "the card lacks it")
                 }
-                _ => error,
+                _ => dc::blame_card(qp_type, error),
             }
         })
     }

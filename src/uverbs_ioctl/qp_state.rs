@@ -41,17 +41,21 @@ bitflags! {
 
 /// The attributes that a QP must be given on its way into `state` from the one before.
 fn required(qp_type: QpType, state: QpState) -> Mask {
-    use QpType::{RawPacket, Rc, Ud, XrcInitiator, XrcTarget};
+    use QpType::{DcInitiator, RawPacket, Rc, Ud, XrcInitiator, XrcTarget};
     let path = Mask::ADDRESS | Mask::MTU | Mask::REMOTE_QP | Mask::RECEIVE_PSN;
     let retries = Mask::RETRY_COUNT | Mask::RNR_RETRY | Mask::INITIATOR_DEPTH;
     match (state, qp_type) {
         (QpState::Init, RawPacket) => Mask::PORT,
         (QpState::Init, Ud) => Mask::PORT | Mask::PARTITION_INDEX | Mask::QUEUE_KEY,
+        (QpState::Init, DcInitiator) => Mask::PORT | Mask::PARTITION_INDEX,
         (QpState::Init, _) => Mask::PORT | Mask::PARTITION_INDEX | Mask::ACCESS,
         (_, RawPacket) | (QpState::ReadyToReceive, Ud) => Mask::empty(),
         (QpState::ReadyToReceive, Rc | XrcTarget) => path | Mask::RESPONDER_DEPTH | Mask::RNR_TIMER,
+        (QpState::ReadyToReceive, DcInitiator) => Mask::ADDRESS | Mask::MTU,
         (QpState::ReadyToReceive, _) => path,
-        (QpState::ReadyToSend, Rc | XrcInitiator) => Mask::SEND_PSN | Mask::ACK_TIMEOUT | retries,
+        (QpState::ReadyToSend, Rc | XrcInitiator | DcInitiator) => {
+            Mask::SEND_PSN | Mask::ACK_TIMEOUT | retries
+        }
         (QpState::ReadyToSend, XrcTarget) => Mask::SEND_PSN | Mask::ACK_TIMEOUT,
         (QpState::ReadyToSend, _) => Mask::SEND_PSN,
         _ => Mask::empty(),
@@ -116,7 +120,7 @@ fn diagnose(qp_type: QpType, from: QpState, to: QpState, given: Mask) -> Result<
 }
 
 /// The command for `attributes`, with a mask bit for exactly the fields that are set.
-fn encode(attributes: &QpAttributes) -> abi::ModifyQp {
+pub(super) fn encode(attributes: &QpAttributes) -> abi::ModifyQp {
     let mut command = abi::ModifyQp::default();
     macro_rules! fields {
         ($($field:ident, $bit:ident, $target:ident = $encode:expr;)*) => {$(
@@ -248,7 +252,7 @@ impl KernelQp {
         self.object.with_fault(Option::take);
     }
 
-    fn check_ranges(&self, attributes: &QpAttributes) -> Result<()> {
+    pub(super) fn check_ranges(&self, attributes: &QpAttributes) -> Result<()> {
         let context = self.context();
         let card = context.capabilities();
         let rnr_retry = match attributes.rnr_retry {

@@ -90,6 +90,10 @@ impl AddressHandle {
         self.0.vector.destination(qp, key.get())
     }
 
+    pub(super) fn vector(&self) -> AddressVector {
+        self.0.vector
+    }
+
     /// Every member of the multicast group that this path leads to.
     #[inline]
     pub fn multicast_destination(&self, key: QueueKey) -> Destination {

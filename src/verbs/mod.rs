@@ -6,6 +6,7 @@ pub(crate) mod connect;
 mod conversion;
 pub mod cq;
 mod datagram;
+pub mod dc;
 mod departures;
 mod device;
 mod endpoint;

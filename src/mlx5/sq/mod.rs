@@ -68,6 +68,12 @@ impl SendRing {
         (self.queue).outstanding(self.occupied().into(), self.cursor.quiet)
     }
 
+    /// Sets what the completions that have yet to be polled give as their context.
+    #[inline]
+    pub(crate) fn set_context(&self, context: u64) {
+        self.queue.side().side.set_context(context);
+    }
+
     pub(crate) fn register(&self) -> Register {
         self.doorbell.register()
     }

@@ -117,7 +117,7 @@ impl SendQueue {
     }
 
     #[inline]
-    fn side(&self) -> &SendSide {
+    pub(super) fn side(&self) -> &SendSide {
         // SAFETY: the table entry outlives the queue (rule 1).
         unsafe { self.side.as_ref() }
     }

@@ -1,6 +1,6 @@
-//! The 48 bytes with which a datagram names its destination.
+//! The 48 bytes with which a datagram or a DC request names its destination.
 
-use zerocopy::big_endian::{U16, U32};
+use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 use crate::types::QpNumber;
@@ -32,8 +32,8 @@ pub(crate) struct GlobalPath {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromZeros, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct AddressVector {
-    queue_key: U32,
-    reserved_key: U32,
+    /// A DC target's access key, or a queue key in the upper half.
+    key: U64,
     queue_pair: U32,
     rate_and_level: u8,
     source_path_bits: u8,
@@ -90,8 +90,13 @@ impl AddressVector {
     }
 
     #[inline]
-    pub(crate) fn destination(mut self, queue_pair: QpNumber, queue_key: u32) -> Destination {
-        self.queue_key = queue_key.into();
+    pub(crate) fn destination(self, queue_pair: QpNumber, queue_key: u32) -> Destination {
+        self.with_key(queue_pair, u64::from(queue_key) << 32)
+    }
+
+    #[inline]
+    pub(crate) fn with_key(mut self, queue_pair: QpNumber, key: u64) -> Destination {
+        self.key = key.into();
         self.queue_pair = (queue_pair.get() & 0xff_ffff | Self::EXTENDED).into();
         Destination(self)
     }

@@ -51,7 +51,7 @@ structs! {
 constants! {
     library: u64 = "MLX5_LIB_CAP_" { DYN_UAR = 2 }
     qp_flag: u32 = "MLX5_QP_FLAG_" {
-        SCATTER_CQE = 1 << 1, UAR_PAGE_INDEX = 1 << 10,
+        SCATTER_CQE = 1 << 1, TYPE_DCT = 1 << 4, TYPE_DCI = 1 << 5, UAR_PAGE_INDEX = 1 << 10,
     }
     cq_flag: u16 = "MLX5_IB_CREATE_CQ_FLAGS_" { UAR_PAGE_INDEX = 2, REAL_TIME_TS = 4 }
     context: u32 = "MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_" {

@@ -73,7 +73,7 @@ structs! {
 
 constants! {
     qp_type: u8 = "IB_UVERBS_QPT_" {
-        RC = 2, UC = 3, UD = 4, RAW_PACKET = 8, XRC_INI = 9, XRC_TGT = 10,
+        RC = 2, UC = 3, UD = 4, RAW_PACKET = 8, XRC_INI = 9, XRC_TGT = 10, DRIVER = 0xff,
     }
     create: u32 = "IB_UVERBS_QP_CREATE_" {
         BLOCK_MULTICAST_LOOPBACK = 1 << 1, SCATTER_FCS = 1 << 8, CVLAN_STRIPPING = 1 << 9,

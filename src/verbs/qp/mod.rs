@@ -65,6 +65,19 @@ impl ProtectionDomain {
         send_cq: &CqHandle,
         receive_cq: &CqHandle,
     ) -> Result<QueuePair> {
+        if matches!(options.qp_type, QpType::DcInitiator | QpType::DcTarget) {
+            let reason = "is DC: call `create_dc_pool` or `create_dc_target`";
+            return Err(Error::invalid(CREATE, "type", reason));
+        }
+        self.create_qp_of_any_type(options, send_cq, receive_cq)
+    }
+
+    pub(super) fn create_qp_of_any_type(
+        &self,
+        options: &QpOptions,
+        send_cq: &CqHandle,
+        receive_cq: &CqHandle,
+    ) -> Result<QueuePair> {
         let device = self.device();
         let send = options.send_geometry(device)?;
         let receives = match &options.srq {

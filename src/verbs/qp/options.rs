@@ -142,7 +142,7 @@ impl QpOptions {
         }
     }
 
-    pub(super) fn send_geometry(&self, device: &Device) -> Result<SendGeometry> {
+    pub(in crate::verbs) fn send_geometry(&self, device: &Device) -> Result<SendGeometry> {
         let (limits, card) = (device.context().limits(), device.capabilities());
         let header_ds = self.header_ds(card);
         let max_ds = (limits.max_send_wqe_size / DS_BYTES as u32).min(SendGeometry::MAX_DS);

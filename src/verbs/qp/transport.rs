@@ -1,5 +1,6 @@
 //! What is particular to each transport's queues.
 
+use crate::mlx5::dc::DcDestination;
 use crate::mlx5::payload::Inline;
 use crate::mlx5::request::shape::{Connected, Nop, Send, SendIpoib, Write};
 use crate::mlx5::request::{Addressing, Class, Operation, Request};
@@ -69,6 +70,14 @@ const XRC_INITIATOR: Transport = Transport {
     ..RC
 };
 
+/// It takes no no-op, which would need a target. So its pool ends every doorbell with a signal.
+const DC_INITIATOR: Transport = Transport {
+    classes: &[Class::Dc],
+    header_ds: header_of::<Write, &DcDestination>(),
+    fewer_segments: <&DcDestination>::DS,
+    ..XRC_INITIATOR
+};
+
 /// Its `header_ds` is only the control segment, until the card has said how much it wants inline.
 const RAW_PACKET: Transport = Transport {
     classes: &[Class::Any, Class::Frame],
@@ -87,6 +96,7 @@ impl QpOptions {
             QpType::Ud => UD,
             // The kernel refuses to create a target this way.
             QpType::XrcInitiator | QpType::XrcTarget => XRC_INITIATOR,
+            QpType::DcInitiator | QpType::DcTarget => DC_INITIATOR,
             QpType::RawPacket => RAW_PACKET,
         }
     }

@@ -4,6 +4,7 @@ mod bursts;
 mod command_qp;
 mod completions;
 mod datagram;
+mod dc;
 mod departures;
 mod dma_buf;
 mod engines;
