@@ -124,6 +124,11 @@ impl Memory for Lent {
     }
 
     #[inline(always)]
+    fn is_host_memory(&self) -> bool {
+        false
+    }
+
+    #[inline(always)]
     fn into_lease(self) -> Lease {
         self.0
     }

@@ -323,7 +323,7 @@ fn one_cq_serves_a_pool_and_a_target() -> Outcome {
         let itself = pool.add_peer(&target.address(), 0)?;
         pool.send_inline(bad, 0, b"x")?;
         (0..4).try_for_each(|id| pool.send_inline(itself, id, &[id as u8]))?;
-        let mut arrived = Vec::new();
+        let mut arrived = Vec::<u8>::new();
         until(|| {
             pool.poll_in_place(&mut srq, 8, |shown| arrived.extend(shown.data()));
             (arrived == [0_u8, 1, 2, 3] && pool.outstanding() == 0).then_some(())
