@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod bench;
+mod dc;
 mod difference;
 mod frames;
 mod rings;

@@ -4,6 +4,7 @@
 //! and ends the leaks that a refused destroy must cause. `docs/testing.md` has the usage.
 
 mod building;
+mod cluster;
 mod dice;
 mod ending;
 mod ledger;
@@ -72,6 +73,16 @@ fn no_loan_is_reachable_once_it_is_back_under_random_faults() -> Result<()> {
         loans::Loans::run(seed, tally);
     })?;
     check_coverage(&met, loans::COVERAGE)
+}
+
+#[test]
+fn dc_dma_bufs_and_resized_cqs_lose_nothing_under_random_faults() -> Result<()> {
+    let met = in_workers(0..200, 200, |seed, tally| {
+        println!("\nrunning seed {seed}");
+        alarm::set(PATIENCE_SECONDS);
+        cluster::run(seed, tally).unwrap();
+    })?;
+    check_coverage(&met, cluster::COVERAGE)
 }
 
 fn check_coverage(met: &BTreeMap<String, u64>, coverage: &str) -> Result<()> {

@@ -1,5 +1,6 @@
 # DC. UCX's dc_mlx5 and two libmlx5 peers judge the card; rdma-core's DC tests are in `cargo xtask upstream`.
-#: needs c:ucx_check c:dc_peer
+# Then the driver talks to a libmlx5 peer, and to itself.
+#: needs c:ucx_check c:dc_peer test:suite
 #: with --bare-package libucx0,libucx-dev
 #: quick --link {ib,eth}
 #: full --kernel {6.1,latest} --link {ib,eth}
@@ -54,3 +55,6 @@ exec {to_near}>&- {to_far}>&-
 wait "$near_pid"
 wait "$far_pid"
 rm -r "$pipes"
+
+MLX5_TEST_DC_PEER="ip netns exec peer dc_peer mlx5_1 ${gid[*]:1}" prints ' 1 passed' suite verbs::dc_peer::
+prints 'result: ok\. [1-9]' suite verbs::dc:: verbs::resizing::

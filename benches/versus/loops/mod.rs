@@ -5,6 +5,7 @@
 //! libmlx5's side goes in any C file in peer/.
 
 mod cliffs;
+mod dc;
 mod echo;
 mod frames;
 mod loans;
@@ -29,6 +30,7 @@ const FILES: &[&[Loop]] = &[
     tags::ROWS,
     loans::ROWS,
     orders::ROWS,
+    dc::ROWS,
     cliffs::ROWS,
 ];
 

@@ -5,6 +5,17 @@
 struct program P;
 
 static struct ibv_mr *mr;
+static _Bool is_dc;
+
+/* Makes the UD QPs of the next program DC initiators, whose WQEs have the same parts. */
+void program_choose_dc(void) { is_dc = 1; }
+
+static struct ibv_qp *make_initiator(struct ibv_qp_init_attr_ex *attr)
+{
+	attr->qp_type = IBV_QPT_DRIVER;
+	return mlx5dv_create_qp(D.ctx, attr, &(struct mlx5dv_qp_init_attr){
+		.comp_mask = MLX5DV_QP_INIT_ATTR_MASK_DC, .dc_init_attr.dc_type = MLX5DV_DCTYPE_DCI });
+}
 
 static struct ibv_cq_ex *make_cq(uint32_t entries)
 {
@@ -33,7 +44,7 @@ static void make_connection(struct connection *c, const struct setup *setup)
 			IBV_QP_EX_WITH_RDMA_READ | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
 	if (setup->loans)
 		attr.send_ops_flags |= IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV;
-	CHECK(c->qp = ibv_create_qp_ex(D.ctx, &attr));
+	CHECK(c->qp = is_dc ? make_initiator(&attr) : ibv_create_qp_ex(D.ctx, &attr));
 	make_ready(c->qp);
 	c->qpx = ibv_qp_to_qp_ex(c->qp);
 	P.qp_table[c->qp->qp_num % QP_TABLE] = c - P.connection;
@@ -88,5 +99,6 @@ void program_close(void)
 	CHECK(!(P.srq && ibv_destroy_srq(P.srq)) && !(P.ah && ibv_destroy_ah(P.ah)));
 	CHECK(!(P.cq && ibv_destroy_cq(ibv_cq_ex_to_cq(P.cq))) && !ibv_dereg_mr(mr));
 	free(P.memory);
+	is_dc = 0;
 	close_device();
 }

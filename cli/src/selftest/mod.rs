@@ -5,6 +5,7 @@ mod connected;
 mod loans;
 mod network;
 mod rig;
+mod scaling;
 mod shared;
 mod tag_assumptions;
 mod tag_link;
@@ -41,6 +42,8 @@ const CHECKS: &[Check] = &[
     ("timestamps", connected::timestamps),
     ("srq", shared::srq),
     ("xrc-open-qp", shared::xrc),
+    ("dc", scaling::dc),
+    ("cq-resize", scaling::cq_resize),
     ("shared-sender", shared::sender),
     ("tag-list", tags::list),
     ("tag-rendezvous", tags::rendezvous),

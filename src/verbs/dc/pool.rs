@@ -36,6 +36,8 @@ pub(super) struct Peer {
     pub(super) open: u8,
     pub(super) held: Option<u8>,
     pub(super) parked: ParkedList,
+    /// It is among the pool's `cancelled`.
+    pub(super) is_cancelled: bool,
     /// It keeps the kernel from giving the source GID's index to another address.
     path: Option<AddressHandle>,
 }
@@ -71,10 +73,13 @@ pub struct DcPool {
     pub(super) peers: Vec<Peer>,
     /// The peers that have parked requests and hold no initiator.
     pub(super) line: VecDeque<u32>,
+    /// The peers whose parked requests were cancelled. They get no turn until those have been polled,
+    /// or a later request's completion could come first.
+    pub(super) cancelled: Vec<u32>,
     pub(super) parking: Parking,
     /// The requests that never reached the card, and whose failures have yet to be polled.
     pub(super) given_back: u32,
-    /// A request is parked, or an initiator has failed.
+    /// A request is parked, a peer is cancelled, or an initiator has failed.
     pub(super) needs_service: bool,
     /// The polls that may still go by without that service.
     pub(super) polls_to_service: u32,
@@ -145,6 +150,7 @@ impl ProtectionDomain {
             initiators,
             peers: Vec::new(),
             line: VecDeque::with_capacity(options.backlog as usize),
+            cancelled: Vec::new(),
             given_back: 0,
             needs_service: false,
             polls_to_service: 0,
@@ -202,6 +208,7 @@ impl DcPool {
             open: Peer::CLOSED,
             held: None,
             parked: ParkedList::default(),
+            is_cancelled: false,
             path: Some(path),
         };
         let index = self.vacant_peers.pop().unwrap_or(self.peers.len() as u32);
@@ -223,15 +230,21 @@ impl DcPool {
                 reason,
             ));
         };
-        if let Some(held) = state.held.map(usize::from)
-            && !self.initiators[held].is_idle()
-        {
-            (self.initiators[held].qp).modify(&QpAttributes::for_state(QpState::Error))?;
-            self.fail(held);
+        if let Some(held) = state.held.map(usize::from) {
+            if !self.initiators[held].is_idle() {
+                (self.initiators[held].qp).modify(&QpAttributes::for_state(QpState::Error))?;
+                self.fail(held);
+                self.post_parked(held, peer.index);
+                return Ok(());
+            }
+            self.take_back(held);
         }
         if self.peers[peer.index as usize].parked.len() != 0 {
             self.line.retain(|&waiting| waiting != peer.index);
             self.fail_parked(peer.index, Cause::Flushed);
+            if !std::mem::replace(&mut self.peers[peer.index as usize].is_cancelled, true) {
+                self.cancelled.push(peer.index);
+            }
         }
         Ok(())
     }
@@ -244,6 +257,7 @@ impl DcPool {
         }
         let state = &mut self.peers[peer.index as usize];
         (state.serial, state.path) = (None, None);
+        self.cancelled.retain(|&index| index != peer.index);
         self.vacant_peers.push(peer.index);
         Ok(())
     }

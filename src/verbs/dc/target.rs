@@ -76,6 +76,7 @@ impl ProtectionDomain {
             receives: Receives::Shared(srq.feed(CREATE, cq)?),
             receive_cq: cq,
             send_ring_apart: false,
+            windows: None,
         };
         let memory = QueueMemory::new(device, plan)?;
         memory.entry().receive.set_context(options.context);

@@ -34,7 +34,7 @@ impl DcPool {
     #[inline(never)]
     pub(super) fn open(&mut self, peer: u32) {
         let state = &self.peers[peer as usize];
-        if state.held.is_some() || !self.line.is_empty() {
+        if state.held.is_some() || state.is_cancelled || !self.line.is_empty() {
             return;
         }
         let (count, mut index) = (self.initiators.len(), self.next_to_lend);
@@ -92,7 +92,7 @@ impl DcPool {
     pub(super) fn note_parked(&mut self, peer: u32) {
         let state = &mut self.peers[peer as usize];
         state.open = Peer::CLOSED;
-        if state.held.is_none() && state.parked.len() == 1 {
+        if state.held.is_none() && !state.is_cancelled && state.parked.len() == 1 {
             self.line.push_back(peer);
         }
         self.needs_service = true;
@@ -101,6 +101,11 @@ impl DcPool {
     /// Restarts the failed initiators that have drained, and starts a turn on each idle one.
     #[inline(never)]
     pub(super) fn serve(&mut self) {
+        while let Some(peer) = self.cancelled.pop_if(|_| self.given_back == 0) {
+            let state = &mut self.peers[peer as usize];
+            state.is_cancelled = false;
+            self.line.extend((state.parked.len() != 0).then_some(peer));
+        }
         let (mut idle, mut failed, mut beyond_repair) = (0_u64, 0, 0);
         for index in 0..self.initiators.len() {
             if self.initiators[index].is_idle() {
@@ -123,11 +128,11 @@ impl DcPool {
         if beyond_repair == self.initiators.len() {
             self.fail_all_parked();
         }
-        self.needs_service = failed != 0 || self.parking.len() != 0;
+        self.needs_service = failed != 0 || self.parking.len() != 0 || !self.cancelled.is_empty();
         self.polls_to_service = self.initiators.len() as u32;
     }
 
-    fn post_parked(&mut self, index: usize, peer: u32) {
+    pub(super) fn post_parked(&mut self, index: usize, peer: u32) {
         let ring = &mut self.initiators[index].qp.sender().ring;
         let state = &mut self.peers[peer as usize];
         // By rule 3 only a queue that has stopped refuses.
@@ -169,7 +174,11 @@ impl DcPool {
     /// For when no initiator will ever be free.
     pub(super) fn fail_all_parked(&mut self) {
         let holders = self.initiators.iter().filter_map(|it| it.holder);
-        for peer in holders.chain(self.line.drain(..)).collect::<Vec<_>>() {
+        for peer in holders
+            .chain(self.line.drain(..))
+            .chain(self.cancelled.iter().copied())
+            .collect::<Vec<_>>()
+        {
             self.fail_parked(peer, Cause::Stopped);
         }
     }

@@ -424,3 +424,49 @@ fn bad_options_and_requests_are_named() -> Outcome {
         Ok(())
     })
 }
+
+/// With `MLX5_TEST_PEERS=10000` and `--nocapture`, this gives the figures of `docs/dc.md`.
+#[test]
+fn pinned_memory_does_not_grow_with_the_peers_as_it_does_on_rc() -> Outcome {
+    fn resident() -> u64 {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let line = status
+            .lines()
+            .find_map(|line| line.strip_prefix("RssAnon:"));
+        line.unwrap()
+            .trim_end_matches("kB")
+            .trim()
+            .parse::<u64>()
+            .unwrap()
+            << 10
+    }
+    let peers: u32 = std::env::var("MLX5_TEST_PEERS").map_or(Ok(200), |text| text.parse())?;
+    on_fabric(Fabric::null(), Profile::infiniband(), |rig| {
+        let (pd, device) = (&rig.a.pd, &rig.a.device);
+        let srq = pd.create_srq(&SrqOptions::new(1024))?;
+        let used = || [rig.a.card().pinned_bytes(), resident()];
+        let report = |name: &str, before: [u64; 2]| {
+            let [pinned, resident] = [0, 1].map(|at| used()[at].saturating_sub(before[at]) >> 10);
+            println!("{name}, {peers} peers: {pinned} KiB pinned, {resident} KiB resident");
+            pinned
+        };
+        let (before, options) = (used(), DcPoolOptions::default());
+        let mut pool =
+            pd.create_dc_pool(&options, device.create_cq(options.cq_capacity() + 1024)?)?;
+        let target = pd.create_dc_target(&DcTargetOptions::default(), &srq, pool.cq())?;
+        let without_peers = used()[0];
+        (0..peers).try_for_each(|_| pool.add_peer(&target.address(), 0).map(drop))?;
+        assert_eq!(used()[0], without_peers);
+        let dc = report("DC", before);
+
+        let (before, cq) = (used(), device.create_cq(peers * options.depth + 1024)?);
+        let each = QpOptions::default()
+            .send_depth(options.depth)
+            .max_inline(44)
+            .srq(&srq);
+        let qps = (0..peers).map(|_| pd.create_qp(&each, &cq, &cq));
+        let _qps = qps.collect::<Result<Vec<_>, _>>()?;
+        assert!(report("RC", before) > dc);
+        Ok(())
+    })
+}

@@ -5,6 +5,7 @@ mod command_qp;
 mod completions;
 mod datagram;
 mod dc;
+mod dc_peer;
 mod departures;
 mod dma_buf;
 mod engines;

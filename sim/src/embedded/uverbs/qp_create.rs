@@ -88,6 +88,10 @@ impl Qp {
         for (group, _) in self.groups {
             network.detach_multicast(number, group)?;
         }
+        // Linux drains a target that the firmware knows of, and only then destroys it.
+        if (self.kind, self.state) == (QpType::DcTarget, QpState::Rtr) {
+            network.modify_qp(number, QpState::Error, &Default::default())?;
+        }
         if self.ethernet.is_none() {
             network.destroy_qp(number)?;
         }
