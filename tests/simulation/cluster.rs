@@ -22,7 +22,7 @@ use crate::dice::Dice;
 use crate::world::Tally;
 
 pub const COVERAGE: &str = "sent arrived full from-dma-buf into-dma-buf resized refused-resize \
-    cancelled lossy qp-fatal removal cq-error refused-command RemoteAccess RetriesExhausted Flushed Stopped";
+    cancelled lossy qp-fatal removal cq-error refused-command LocalProtection RemoteAccess RetriesExhausted Flushed Stopped";
 
 const PEERS: usize = 7;
 const RECEIVES: u32 = 6;
@@ -74,6 +74,8 @@ struct Peer {
     outstanding: VecDeque<Sent>,
     /// The requests below this were posted before a failure was polled, and so must fail.
     doomed_below: u64,
+    /// The next serial at each cancellation, from which on requests are tried afresh.
+    cancels: Vec<u64>,
     succeeded: Vec<u64>,
     arrived: Vec<u64>,
 }
@@ -171,6 +173,7 @@ impl<'a> Cluster<'a> {
                 next_serial: 0,
                 outstanding: VecDeque::new(),
                 doomed_below: 0,
+                cancels: Vec::new(),
                 succeeded: Vec::new(),
                 arrived: Vec::new(),
             });
@@ -281,8 +284,9 @@ impl<'a> Cluster<'a> {
             }
             Some(cause) => {
                 ensure!(peer.is_struck, "{done:?} failed for another's fault");
-                if cause != Cause::Flushed {
-                    peer.doomed_below = peer.next_serial;
+                if !matches!(cause, Cause::Flushed | Cause::Stopped) {
+                    let cancel = peer.cancels.iter().find(|&&at| at > sent.serial);
+                    peer.doomed_below = *cancel.unwrap_or(&peer.next_serial);
                 }
                 self.tally.count(format_args!("{cause:?}"));
             }
@@ -361,7 +365,9 @@ impl<'a> Cluster<'a> {
     fn strike(&mut self, peer: usize, server: usize) -> Result<()> {
         let (what, fault) = match self.dice.roll(0..24) {
             0..8 => {
-                self.peers[peer].is_struck = true;
+                let state = &mut self.peers[peer];
+                state.is_struck = true;
+                state.cancels.push(state.next_serial);
                 self.tally.count("cancelled");
                 let outcome = self.pool.cancel(self.peers[peer].name);
                 ensure!(outcome.is_ok() || self.is_dead, "{outcome:?}");
@@ -372,7 +378,8 @@ impl<'a> Cluster<'a> {
                 (self.peers.iter_mut()).for_each(|it| it.is_struck |= it.server == server);
                 return Ok(());
             }
-            11..20 => {
+            11 | 12 => ("bad-request", Some(Fault::LocalProtectionError)),
+            13..20 => {
                 // It may strike a restart, which the next poll tries again.
                 self.fabric
                     .fail_command(self.dice.roll(1..5) as u64, libc::ENOMEM);
@@ -394,7 +401,7 @@ impl<'a> Cluster<'a> {
         self.tally.count(what);
         self.peers.iter_mut().for_each(|it| it.is_struck = true);
         if let Some(fault) = fault.filter(|_| !self.is_dead) {
-            self.is_dead = !matches!(fault, Fault::QpFatal(_));
+            self.is_dead = matches!(fault, Fault::CqError(_) | Fault::Removal);
             // Every initiator may have failed already, which leaves none to strike.
             ensure!(self.card.inject(fault).is_ok() || !self.is_dead);
         }

@@ -130,7 +130,11 @@ impl CqHandle {
         lock(&self.0.ring)
     }
 
-    pub(super) fn create(device: &Device, options: &CqOptions, serves: Serves) -> Result<(Self, CompletionRing)> {
+    pub(super) fn create(
+        device: &Device,
+        options: &CqOptions,
+        serves: Serves,
+    ) -> Result<(Self, CompletionRing)> {
         const OPERATION: &str = "create a CQ";
         let context = device.context();
         let entries = Self::entries_for(OPERATION, device, options.capacity)?;

@@ -73,7 +73,7 @@ pub struct DcPool {
     pub(super) peers: Vec<Peer>,
     /// The peers that have parked requests and hold no initiator.
     pub(super) line: VecDeque<u32>,
-    /// The peers whose parked requests were cancelled. They get no turn until those have been polled,
+    /// The peers whose parked requests were given back. They get no turn until those have been polled,
     /// or a later request's completion could come first.
     pub(super) cancelled: Vec<u32>,
     pub(super) parking: Parking,
@@ -242,9 +242,6 @@ impl DcPool {
         if self.peers[peer.index as usize].parked.len() != 0 {
             self.line.retain(|&waiting| waiting != peer.index);
             self.fail_parked(peer.index, Cause::Flushed);
-            if !std::mem::replace(&mut self.peers[peer.index as usize].is_cancelled, true) {
-                self.cancelled.push(peer.index);
-            }
         }
         Ok(())
     }

@@ -68,7 +68,7 @@ impl DcPool {
         if let Some(holder) = self.initiators[index].holder.take() {
             let state = &mut self.peers[holder as usize];
             (state.held, state.open) = (None, Peer::CLOSED);
-            if state.parked.len() != 0 {
+            if state.parked.len() != 0 && !state.is_cancelled {
                 self.line.push_back(holder);
             }
         }
@@ -104,7 +104,8 @@ impl DcPool {
         while let Some(peer) = self.cancelled.pop_if(|_| self.given_back == 0) {
             let state = &mut self.peers[peer as usize];
             state.is_cancelled = false;
-            self.line.extend((state.parked.len() != 0).then_some(peer));
+            let is_waiting = state.held.is_none() && state.parked.len() != 0;
+            self.line.extend(is_waiting.then_some(peer));
         }
         let (mut idle, mut failed, mut beyond_repair) = (0_u64, 0, 0);
         for index in 0..self.initiators.len() {
@@ -193,5 +194,11 @@ impl DcPool {
         );
         self.cq.ring.salvaged().push_back(done.failed(cause));
         self.given_back += 1;
+        let state = &mut self.peers[peer as usize];
+        state.open = Peer::CLOSED;
+        if !std::mem::replace(&mut state.is_cancelled, true) {
+            self.cancelled.push(peer);
+        }
+        self.needs_service = true;
     }
 }
