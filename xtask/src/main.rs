@@ -1,5 +1,6 @@
 //! Developer commands: `cargo xtask --help`.
 
+mod capi;
 mod count_peers;
 mod loom_mutants;
 mod machine_code;
@@ -22,6 +23,8 @@ enum Task {
     Vm(vm::command::Args),
     /// Run the scenarios in xtask/scenarios on real kernels
     VmTest(vm_test::Args),
+    /// Install the C API under a scratch prefix, and build and run C and C++ programs from there
+    CapiTest(capi::Args),
     /// Run rdma-core's own Python tests on the software card
     Upstream(upstream::Args),
     /// Count the instructions that UCX and DPDK run for a message, on the software card
@@ -45,6 +48,7 @@ fn main() -> anyhow::Result<ExitCode> {
     match Task::parse() {
         Task::Vm(args) => vm::command::run(args),
         Task::VmTest(args) => vm_test::run(args),
+        Task::CapiTest(args) => capi::test(args),
         Task::Upstream(args) => upstream::run(args),
         Task::CountPeers(args) => count_peers::run(args),
         Task::LoomMutants(args) => loom_mutants::run(args),

@@ -1,7 +1,7 @@
 //! The oldest Rust that the library supports, with other targets and their tools, from conda-forge.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -15,6 +15,23 @@ pub const UNSUPPORTED: &str = "wasm32-unknown-unknown";
 
 const AARCH64_GCC: &str = "aarch64-conda-linux-gnu-gcc";
 const VERSION: &str = env!("CARGO_PKG_RUST_VERSION");
+
+/// Installs packages from conda-forge in `prefix`, unless they are there.
+pub fn install_once(prefix: &Path, packages: &[String]) -> Result<()> {
+    let (receipt, wanted) = (prefix.join("receipt"), packages.join("\n"));
+    if fs::read_to_string(&receipt).ok().as_ref() != Some(&wanted) {
+        eprintln!("installing {} in {}, once", packages[0], prefix.display());
+        Command::new("micromamba")
+            .args(["create", "--yes", "--quiet", "--override-channels"])
+            .args(["--channel", "conda-forge", "--prefix"])
+            .arg(prefix)
+            .args(packages)
+            .run()
+            .context("this needs micromamba, to install packages from conda-forge")?;
+        fs::write(receipt, wanted)?;
+    }
+    Ok(())
+}
 
 pub struct Toolchain {
     prefix: PathBuf,
@@ -30,18 +47,7 @@ impl Toolchain {
             .map(|name| format!("{name}={VERSION}"))
             .chain(["gcc_impl_linux-aarch64", "qemu-execve-aarch64"].map(String::from))
             .collect();
-        let (receipt, wanted) = (prefix.join("receipt"), packages.join("\n"));
-        if fs::read_to_string(&receipt).ok().as_ref() != Some(&wanted) {
-            eprintln!("installing Rust {VERSION} in {}, once", prefix.display());
-            Command::new("micromamba")
-                .args(["create", "--yes", "--quiet", "--override-channels"])
-                .args(["--channel", "conda-forge", "--prefix"])
-                .arg(&prefix)
-                .args(&packages)
-                .run()
-                .context("this needs micromamba, to install packages from conda-forge")?;
-            fs::write(receipt, wanted)?;
-        }
+        install_once(&prefix, &packages)?;
         Ok(Self { prefix })
     }
 

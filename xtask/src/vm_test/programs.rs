@@ -20,6 +20,8 @@ pub enum Program {
     /// `tests/peers/NAME.c`, linked with the guest's libibverbs, libmlx5 and librdmacm. Lines
     /// of it that start with `//: cc` give the compiler more arguments.
     C { name: String },
+    /// `capi/examples/NAME.c`, linked statically with the C API.
+    Capi { name: String },
 }
 
 impl FromStr for Program {
@@ -32,7 +34,10 @@ impl FromStr for Program {
                 name: name.into(),
             },
             Some(("c", name)) => Self::C { name: name.into() },
-            _ => bail!("`{text}` is not bin:NAME, example:NAME, test:NAME, bench:NAME or c:NAME"),
+            Some(("capi", name)) => Self::Capi { name: name.into() },
+            _ => bail!(
+                "`{text}` is not KIND:NAME, with a kind of bin, example, test, bench, c or capi"
+            ),
         })
     }
 }
@@ -43,6 +48,7 @@ pub fn build(programs: &BTreeMap<&Program, &Packages>, directory: &Path) -> Resu
     for (program, packages) in programs {
         match program {
             Program::Cargo { kind, name } => targets.push((kind.as_str(), name.as_str())),
+            Program::Capi { name } => crate::capi::build_example(name, directory)?,
             Program::C { name } => {
                 let source = workspace().join(format!("tests/peers/{name}.c"));
                 compiler(&source, packages, directory)?.run()?;
