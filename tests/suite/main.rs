@@ -16,6 +16,7 @@ mod hosts;
 mod libibverbs_peer;
 mod rc;
 mod rehearsal;
+mod rings;
 mod shared_sender;
 mod tag_list;
 mod tagged;

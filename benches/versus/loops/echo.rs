@@ -4,7 +4,7 @@ use std::thread;
 
 use anyhow::{Context, Result};
 use mlx5_direct::cm::{self, Connection};
-use mlx5_direct::{Completion, CompletionQueue, Device, Op, Pool, sim};
+use mlx5_direct::{Completion, CompletionQueue, Device, Inline, Op, Pool, Request, Sender, sim};
 
 use super::Loop;
 use super::Set::{Other, Whole};
@@ -25,13 +25,13 @@ const SHARED: Setup = Setup {
     receives: Receives::Shared,
     ..Setup::receiving(64).qps(64).depth(256)
 };
-const LEAN: Setup = Setup::receiving(64).qps(8).depth(128);
+const LEAN: Setup = SHARED.qps(8).depth(128);
 
 pub const fn connections(len: u32) -> Setup {
     Setup {
         len,
         own_cqs: true,
-        ..LEAN
+        ..Setup::receiving(64).qps(8).depth(128)
     }
 }
 
@@ -48,7 +48,7 @@ pub const ROWS: &[Loop] = &[
     over_connections::<16>("echo_16"),
     over_connections::<1024>("echo_1k"),
     versus!("echo_srq", Whole, SHARED, Echoes, serve_shared, post_nothing, "echo_srq"),
-    Loop::new("echo_lean", Other).libmlx5(|probe, peer| theirs(probe, peer, &LEAN, Echoes, "echo_lean")),
+    versus!("echo_lean", Other, LEAN, Echoes, serve_in_place, post_nothing, "echo_lean"),
 ];
 
 /// A server's connections, with their receives posted.
@@ -144,4 +144,22 @@ fn on_shared_completion(program: &mut Program, done: Completion) {
 
 fn serve_shared<const FENCED: bool>(cq: &mut CompletionQueue, program: &mut Program) {
     drain::<FENCED, 1>(cq, program, on_shared_completion);
+}
+
+#[inline(never)]
+fn on_lent(senders: &mut [Sender], sum: &mut u64, done: &Completion) {
+    done.status().expect("a success");
+    let message = done.data();
+    *sum += message.len() as u64 + first_word(message);
+    let reply = Request::send(0, Inline(message));
+    senders[done.context() as usize].inject(reply).expect(ROOM);
+}
+
+fn serve_in_place<const FENCED: bool>(cq: &mut CompletionQueue, it: &mut Program) {
+    cq.poll_in_place(it.srq.as_mut().expect("an SRQ"), usize::MAX, |done| {
+        if FENCED {
+            cpu::load_fence();
+        }
+        on_lent(&mut it.senders, &mut it.sum, &done);
+    });
 }

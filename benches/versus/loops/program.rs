@@ -155,6 +155,7 @@ impl Program {
                 Transport::RawPacket => QpType::RawPacket,
             });
             options = options.send_depth(setup.depth).max_inline(setup.max_inline);
+            options = options.context(index.into());
             if setup.receives == Receives::Own {
                 options = options.receive_depth(setup.depth);
             }

@@ -1,6 +1,6 @@
 //! Programs that post requests and reap their completions. peer/sends.c has libmlx5's.
 
-use mlx5_direct::{
+use mlx5_direct::{BufferList, 
     Buffer, Completion, CompletionQueue, Held, Pool, RemoteSlice, Request, Sender, Source,
 };
 
@@ -10,6 +10,7 @@ use super::program::{FREE, Program, ROOM, RUN, Setup, drain, first_word, stamp, 
 use super::traffic::Traffic::{Copies, Requests, WriteRuns};
 use crate::card::opcode::{FETCH_ADD, READ, SEND, WRITE, WRITE_IMMEDIATE};
 use crate::meter::cpu;
+use crate::probe::Probe;
 use crate::stand_in::Transport::{Ud, Xrc};
 
 const SMALL: Setup = Setup::sending(64);
@@ -33,7 +34,10 @@ pub const ROWS: &[Loop] = &[
     versus!("ud_send", Whole, SMALL.on(Ud), Requests(SEND), reap, send_datagram, "ud_send"),
     versus!("xrc_send", Whole, SMALL.on(Xrc), Requests(SEND), reap, send_xrc, "xrc_send"),
     versus!("fetch_add", Whole, Setup::sending(8), Requests(FETCH_ADD), reap_values, fetch_add, "fetch_add"),
-    Loop::new("write_run_x16", Other).libmlx5(|probe, peer| theirs(probe, peer, &BLOCKS, WriteRuns, "write_run")),
+    Loop::new("write_run_x16", Other)
+        .ours(write_runs::<false>)
+        .fenced(write_runs::<true>)
+        .libmlx5(|probe, peer| theirs(probe, peer, &BLOCKS, WriteRuns, "write_run")),
 ];
 
 /// The completion's drop gives its buffer back.
@@ -212,4 +216,32 @@ fn fetch_add(it: &mut Program) {
         let (result, at) = (it.pool.take().expect(FREE), remote(&it.remote, it.len, id));
         (sender.post(Request::fetch_add(id, result, at, id))).expect(ROOM);
     });
+}
+
+#[inline(never)]
+fn on_run_done(program: &mut Program, done: Completion) {
+    done.status().expect("a success");
+    program.lists.push(done.into_list().expect("its list"));
+    program.sum += RUN;
+}
+
+/// Every run writes the same 16 buffers to the same places, as libmlx5's does.
+fn write_runs<const FENCED: bool>(probe: &mut Probe) -> anyhow::Result<()> {
+    let (_card, card, mut cq, mut it) = Program::new(&BLOCKS)?;
+    let remotes: Vec<_> = (0..RUN).map(|id| remote(&it.remote, it.len, id)).collect();
+    it.lists.clear();
+    // A lagging QP has two runs in flight.
+    for _ in 0..2 * it.senders.len() {
+        let mut list = BufferList::with_capacity(RUN as usize);
+        (0..RUN).try_for_each(|id| list.push(numbered(&mut it.pool, id)))?;
+        it.lists.push(list);
+    }
+    WriteRuns.play(probe, &BLOCKS, card, &mut || {
+        drain::<FENCED, 1>(&mut cq, &mut it, on_run_done);
+        for sender in &mut it.senders {
+            let list = it.lists.pop().expect(FREE);
+            sender.write_run(0, list, &remotes).expect(ROOM);
+        }
+        it.sum
+    })
 }

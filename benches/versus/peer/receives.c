@@ -94,9 +94,9 @@ HANDLER on_lean_completion(struct ibv_cq_ex *cq)
 	uint64_t wr_id = cq->wr_id;
 	if (!wr_id)
 		return;
-	struct connection *c = connection_of(wr_id);
-	reply_inline(c->qpx, buffer_of(wr_id), read_message(cq, 0), ++c->head % 64 ? 0 : IBV_SEND_SIGNALED);
-	post_again(wr_id);
+	struct connection *c = &P.connection[P.qp_table[ibv_wc_read_qp_num(cq) % QP_TABLE]];
+	reply_inline(c->qpx, (char *)wr_id, read_message(cq, 0), ++c->head % 64 ? 0 : IBV_SEND_SIGNALED);
+	post_receive(NULL, (char *)wr_id, wr_id);
 }
 
 /* Reads up to a burst of frames, posts their buffers again in one call, and says how many. */

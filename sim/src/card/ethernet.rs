@@ -15,7 +15,7 @@ use super::steering::Delivery;
 use super::wire::Traffic;
 use super::wqe::{Control, EthernetSegment, Segments, Setback, opcode};
 use super::{
-    CardId, EthernetFeatures, HeaderMatch, InlineHeaders, Link, Network, QpConfig, QpNumber,
+    CardId, EthernetFeatures, HeaderMatch, InlineHeaders, InlineLayer, Link, Network, QpConfig, QpNumber,
     QpState, QueueState, Receive, RqConfig, RqOptions, Rule, SqConfig, Strides, TisNumber,
     Transport, TransportDomain,
 };
@@ -308,7 +308,8 @@ impl Network {
             self.gather(by, segments, &mut packet)?;
             packets.push(packet);
         }
-        let demands_headers = self.cards[by.card].profile.inline_headers == InlineHeaders::Layer2;
+        let profile = &self.cards[by.card].profile;
+        let demands_headers = (profile.inline_headers == InlineHeaders::Layer2).then_some(profile.inline_through);
         for packet in packets {
             for frame in framing.frames(
                 &packet,
@@ -391,15 +392,19 @@ impl Framing<'_> {
         &self,
         packet: &Buffer,
         segmented: bool,
-        demands_headers: bool,
+        demands_headers: Option<Option<InlineLayer>>,
     ) -> std::result::Result<Vec<Vec<u8>>, Setback> {
         if packet.len() > if segmented { MAX_SEGMENTED } else { MAX_FRAME } {
             return Err(Syndrome::LocalLength.into());
         }
         let frame = packet.to_vec();
         let headers = Headers::parse(&frame).ok_or(Syndrome::LocalLength)?;
-        let needed = headers.link_len.min(TYPE_OFFSET + VLAN_TAG + 2);
-        if demands_headers && self.headers.len() < needed {
+        let needed = match (demands_headers, &headers.packet) {
+            (None, _) => 0,
+            (Some(Some(layer)), Some(packet)) => packet.end_of(layer, &frame),
+            _ => headers.link_len.min(TYPE_OFFSET + VLAN_TAG + 2),
+        };
+        if self.headers.len() < needed {
             return Err(Setback::Malformed(
                 Rule::InlineHeader,
                 format!("it inlines {} of {needed} bytes", self.headers.len()),

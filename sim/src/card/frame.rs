@@ -47,6 +47,20 @@ pub(super) struct Packet {
     pub transport: Option<Layer4>,
 }
 
+impl Packet {
+    /// Where that header ends in the frame, options included.
+    pub fn end_of(&self, layer: super::InlineLayer, frame: &[u8]) -> usize {
+        const UDP_HEADER: usize = 8;
+        const TCP_DATA_OFFSET: usize = 12;
+        let start = self.body.start;
+        start + match (layer, self.transport) {
+            (super::InlineLayer::Transport, Some(Layer4::Tcp)) => usize::from(frame[start + TCP_DATA_OFFSET] >> 4) * 4,
+            (super::InlineLayer::Transport, Some(Layer4::Udp)) => UDP_HEADER,
+            _ => 0,
+        }
+    }
+}
+
 pub(super) struct Headers {
     pub fields: HeaderMatch,
     /// The size of the layer 2 header, with its VLAN tags.

@@ -21,6 +21,16 @@ pub enum InlineHeaders {
     Layer2,
 }
 
+/// The last header that a port demands inline, where that is more than layer 2.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum InlineLayer {
+    /// The IP header.
+    Ip,
+    /// The UDP or TCP header.
+    Transport,
+}
+
 /// Sizes and counts that the card refuses to exceed. The defaults resemble a ConnectX-5.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -126,6 +136,7 @@ pub struct Profile {
     pub(crate) log_tag_list_size: Option<u8>,
     pub(crate) rendezvous_offload: bool,
     pub(crate) inline_headers: InlineHeaders,
+    pub(crate) inline_through: Option<InlineLayer>,
     pub(crate) ethernet_features: EthernetFeatures,
     pub(crate) limits: Limits,
     pub(crate) quirks: Quirks,
@@ -152,6 +163,7 @@ impl Profile {
             log_tag_list_size: Some(7),
             rendezvous_offload: true,
             inline_headers: InlineHeaders::NotRequired,
+            inline_through: None,
             ethernet_features: EthernetFeatures::all(),
             limits: Limits::default(),
             quirks: Quirks::empty(),
@@ -271,6 +283,13 @@ impl Profile {
     pub fn inline_headers(mut self, mode: InlineHeaders) -> Self {
         self.inline_headers = mode;
         self
+    }
+
+    /// Has the port demand more headers inline, as a ConnectX-4 Lx can. Only the embedded face says so.
+    #[must_use]
+    pub fn inline_through(mut self, layer: InlineLayer) -> Self {
+        self.inline_through = Some(layer);
+        self.inline_headers(InlineHeaders::Layer2)
     }
 
     /// Changes the card's limits.

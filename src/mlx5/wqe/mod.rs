@@ -27,6 +27,7 @@ pub(crate) const DS_PER_WQEBB: u32 = ds_of::<Wqebb>();
 pub(crate) const MAX_MESSAGE: usize = 1 << 30;
 
 /// The size of a segment, in DS.
+#[inline]
 pub(crate) const fn ds_of<T>() -> u32 {
     size_of::<T>().div_ceil(DS_BYTES) as u32
 }
@@ -41,6 +42,7 @@ pub(crate) const fn inline_ds(len: usize) -> u32 {
 }
 
 /// The most bytes that an inline segment of that many DS holds.
+#[inline]
 pub(crate) const fn inline_capacity(ds: u32) -> u32 {
     ds * DS_BYTES as u32 - size_of::<InlineHeader>() as u32
 }

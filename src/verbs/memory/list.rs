@@ -4,6 +4,7 @@ use std::fmt;
 use std::ptr::NonNull;
 
 use super::Held;
+use super::buffer::Descriptor;
 use crate::mlx5::lease::{Header, HeapHeader, Lease, OwnerKind};
 use crate::mlx5::payload::{Memory, Source, Target};
 use crate::mlx5::wqe::DataSegment;
@@ -17,6 +18,8 @@ struct Contents {
     leases: Vec<Lease>,
     writable: bool,
     is_host_memory: bool,
+    /// Some piece has no segment or several, so the two vectors are out of step.
+    is_uneven: bool,
 }
 
 /// Several pieces of memory that one request gathers from or scatters to, in order.
@@ -45,6 +48,7 @@ impl BufferList {
             leases: Vec::with_capacity(capacity),
             writable: true,
             is_host_memory: true,
+            is_uneven: false,
         }))
     }
 
@@ -72,6 +76,7 @@ impl BufferList {
             });
         }
         contents.segments.extend_from_slice(piece.segments());
+        contents.is_uneven |= piece.segments().len() != 1;
         contents.writable &= piece.is_writable();
         contents.is_host_memory &= piece.is_host_memory();
         contents.leases.push(piece.into_lease());
@@ -90,12 +95,26 @@ impl BufferList {
         self.0.leases.is_empty()
     }
 
+    /// The bytes of piece number `index`, so that a list can be filled and posted again. It is `None`
+    /// unless that piece is a [`Buffer`](super::Buffer) or a part of one, and no piece is empty.
+    #[inline]
+    pub fn get_mut(&mut self, index: usize) -> Option<&mut [u8]> {
+        let Contents { segments, leases, .. } = &*self.0;
+        let (lease, segment) = (leases.get(index)?, segments.get(index)?);
+        // SAFETY: the kind is checked first.
+        let is_lone = lease.kind() == Some(OwnerKind::Pooled) && !unsafe { Descriptor::of(lease) }.is_frozen();
+        let start = std::ptr::with_exposed_provenance_mut(segment.address() as usize);
+        // SAFETY: the segment lies in that buffer, which the list alone holds, and no queue holds the list.
+        (is_lone && !self.0.is_uneven).then(|| unsafe { std::slice::from_raw_parts_mut(start, segment.len() as usize) })
+    }
+
     /// Empties the list, and gives back the memory of its pieces in order. Raw segments have none.
     #[inline]
     pub fn drain(&mut self) -> impl Iterator<Item = Held> + '_ {
         self.0.segments.clear();
         self.0.writable = true;
         self.0.is_host_memory = true;
+        self.0.is_uneven = false;
         self.0
             .leases
             .drain(..)

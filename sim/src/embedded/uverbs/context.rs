@@ -12,7 +12,7 @@ use super::ioctl::Attributes;
 use super::methods::{alloc_events, alloc_uar, get_context};
 use super::object::{Body, Resource};
 use super::write::{Buffers, Call};
-use crate::card::{BLUEFLAME_REGISTER_SIZE, InlineHeaders, TransportDomain, UarPage};
+use crate::card::{BLUEFLAME_REGISTER_SIZE, InlineHeaders, InlineLayer, TransportDomain, UarPage};
 use crate::embedded::bar::Page;
 use crate::embedded::caller::Caller;
 use crate::embedded::descriptor::{Descriptor, Role};
@@ -283,7 +283,8 @@ impl Session<'_> {
             eth_min_inline: match profile.inline_headers {
                 _ if !self.device.identity.ethernet => 0,
                 InlineHeaders::NotRequired => 1,
-                InlineHeaders::Layer2 => 2,
+                InlineHeaders::Layer2 => match profile.inline_through {
+ None => 2, Some(InlineLayer::Ip) => 3, Some(InlineLayer::Transport) => 4, },
             },
             clock_info_versions: 1,
             log_uar_size: page_size().ilog2(),
