@@ -6,7 +6,7 @@ pub mod embedded;
 pub mod pci;
 
 pub use card::{
-    CardId, CqNumber, Defect, EthernetFeatures, Fault, Impairment, InlineHeaders, InlineLayer, Limits, Link,
-    Profile, QpNumber, Quirks, Rule, UnknownProfile, Violation,
+    CardId, CqNumber, Defect, EthernetFeatures, Fault, Impairment, InlineHeaders, InlineLayer,
+    Limits, Link, Profile, QpNumber, Quirks, Rule, UnknownProfile, Violation,
 };
 pub use embedded::{Card, Command, Fabric, LiveObjects, QueueMemory, Ring, Via};

@@ -1,7 +1,8 @@
 //! Programs that post requests and reap their completions. peer/sends.c has libmlx5's.
 
-use mlx5_direct::{BufferList, 
-    Buffer, Completion, CompletionQueue, Held, Pool, RemoteSlice, Request, Sender, Source,
+use mlx5_direct::{
+    Buffer, BufferList, Completion, CompletionQueue, Held, Pool, RemoteSlice, Request, Sender,
+    Source,
 };
 
 use super::Loop;

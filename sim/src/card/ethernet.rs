@@ -15,9 +15,9 @@ use super::steering::Delivery;
 use super::wire::Traffic;
 use super::wqe::{Control, EthernetSegment, Segments, Setback, opcode};
 use super::{
-    CardId, EthernetFeatures, HeaderMatch, InlineHeaders, InlineLayer, Link, Network, QpConfig, QpNumber,
-    QpState, QueueState, Receive, RqConfig, RqOptions, Rule, SqConfig, Strides, TisNumber,
-    Transport, TransportDomain,
+    CardId, EthernetFeatures, HeaderMatch, InlineHeaders, InlineLayer, Link, Network, QpConfig,
+    QpNumber, QpState, QueueState, Receive, RqConfig, RqOptions, Rule, SqConfig, Strides,
+    TisNumber, Transport, TransportDomain,
 };
 
 /// The shortest frame on a wire, without its check sequence.
@@ -309,7 +309,8 @@ impl Network {
             packets.push(packet);
         }
         let profile = &self.cards[by.card].profile;
-        let demands_headers = (profile.inline_headers == InlineHeaders::Layer2).then_some(profile.inline_through);
+        let demands_headers =
+            (profile.inline_headers == InlineHeaders::Layer2).then_some(profile.inline_through);
         for packet in packets {
             for frame in framing.frames(
                 &packet,

@@ -53,11 +53,14 @@ impl Packet {
         const UDP_HEADER: usize = 8;
         const TCP_DATA_OFFSET: usize = 12;
         let start = self.body.start;
-        start + match (layer, self.transport) {
-            (super::InlineLayer::Transport, Some(Layer4::Tcp)) => usize::from(frame[start + TCP_DATA_OFFSET] >> 4) * 4,
-            (super::InlineLayer::Transport, Some(Layer4::Udp)) => UDP_HEADER,
-            _ => 0,
-        }
+        start
+            + match (layer, self.transport) {
+                (super::InlineLayer::Transport, Some(Layer4::Tcp)) => {
+                    usize::from(frame[start + TCP_DATA_OFFSET] >> 4) * 4
+                }
+                (super::InlineLayer::Transport, Some(Layer4::Udp)) => UDP_HEADER,
+                _ => 0,
+            }
     }
 }
 

@@ -99,13 +99,17 @@ impl BufferList {
     /// unless that piece is a [`Buffer`](super::Buffer) or a part of one, and no piece is empty.
     #[inline]
     pub fn get_mut(&mut self, index: usize) -> Option<&mut [u8]> {
-        let Contents { segments, leases, .. } = &*self.0;
+        let Contents {
+            segments, leases, ..
+        } = &*self.0;
         let (lease, segment) = (leases.get(index)?, segments.get(index)?);
         // SAFETY: the kind is checked first.
-        let is_lone = lease.kind() == Some(OwnerKind::Pooled) && !unsafe { Descriptor::of(lease) }.is_frozen();
+        let is_lone = lease.kind() == Some(OwnerKind::Pooled)
+            && !unsafe { Descriptor::of(lease) }.is_frozen();
         let start = std::ptr::with_exposed_provenance_mut(segment.address() as usize);
         // SAFETY: the segment lies in that buffer, which the list alone holds, and no queue holds the list.
-        (is_lone && !self.0.is_uneven).then(|| unsafe { std::slice::from_raw_parts_mut(start, segment.len() as usize) })
+        (is_lone && !self.0.is_uneven)
+            .then(|| unsafe { std::slice::from_raw_parts_mut(start, segment.len() as usize) })
     }
 
     /// Empties the list, and gives back the memory of its pieces in order. Raw segments have none.

@@ -19,11 +19,16 @@ fn mac(station: u8) -> [u8; 6] {
 }
 
 fn rule(station: u8) -> FlowRule {
-    FlowRule { destination_mac: Some(MacAddress::new(mac(station)).into()), ..FlowRule::default() }
+    FlowRule {
+        destination_mac: Some(MacAddress::new(mac(station)).into()),
+        ..FlowRule::default()
+    }
 }
 
 fn frame(station: u8, payload: usize) -> Vec<u8> {
-    let headers = PacketBuilder::ethernet2(mac(0), mac(station)).ipv6([1; 16], [2; 16], 1).tcp(1, 2, 3, 4);
+    let headers = PacketBuilder::ethernet2(mac(0), mac(station))
+        .ipv6([1; 16], [2; 16], 1)
+        .tcp(1, 2, 3, 4);
     let mut frame = Vec::new();
     (headers.write(&mut frame, &pattern(1, payload))).expect("a frame");
     frame
@@ -75,9 +80,16 @@ fn a_failed_receive_queue_says_so_and_restarts_from_its_halves() -> Outcome {
         rig.a.card().fabric().start_command_log();
         let fault = QpFault::Request(Cause::LocalProtection);
         let queue_pair = receiver.number();
-        assert_eq!(receiver.check_health(), Err(Error::QpFailed { queue_pair, fault }));
+        assert_eq!(
+            receiver.check_health(),
+            Err(Error::QpFailed { queue_pair, fault })
+        );
         assert_eq!(receiver.query()?.state, QpState::Error);
-        assert_eq!(rig.a.card().fabric().take_command_log().len(), 0, "Linux would warn");
+        assert_eq!(
+            rig.a.card().fabric().take_command_log().len(),
+            0,
+            "Linux would warn"
+        );
 
         sender.drain()?;
         settle(rig);
@@ -94,27 +106,31 @@ fn a_failed_receive_queue_says_so_and_restarts_from_its_halves() -> Outcome {
 #[test]
 fn a_port_that_demands_ip_or_transport_headers_gets_whole_frames() -> Outcome {
     for layer in [InlineLayer::Ip, InlineLayer::Transport] {
-        on_fabric(Fabric::stepped(1), Profile::roce().inline_through(layer), |rig| {
-            let mut end = rig.a.end(&raw(4).max_inline(200).send_segments(3))?;
-            end.qp.activate()?;
-            rig.a.card().capture_frames(true);
-            for payload in 0..120 {
-                let frame = frame(1, payload);
-                let (front, back) = frame.split_at(payload % 70 + 1);
-                let mut list = BufferList::with_capacity(2);
-                list.push(filled(&mut end.pool, front))?;
-                list.push(filled(&mut end.pool, back))?;
-                let sender = end.qp.sender();
-                sender.send_frame(0, filled(&mut end.pool, &frame))?;
-                sender.send_frame(1, Inline(&frame))?;
-                sender.send_frame(2, InlineParts(&[front, back]))?;
-                sender.send_frame(3, list)?;
-                settle(rig);
-                assert!(all_ready(&mut end.cq).iter().all(|done| done.is_ok()));
-                assert_eq!(rig.a.card().take_frames(), vec![frame; 4]);
-            }
-            Ok(())
-        })?;
+        on_fabric(
+            Fabric::stepped(1),
+            Profile::roce().inline_through(layer),
+            |rig| {
+                let mut end = rig.a.end(&raw(4).max_inline(200).send_segments(3))?;
+                end.qp.activate()?;
+                rig.a.card().capture_frames(true);
+                for payload in 0..120 {
+                    let frame = frame(1, payload);
+                    let (front, back) = frame.split_at(payload % 70 + 1);
+                    let mut list = BufferList::with_capacity(2);
+                    list.push(filled(&mut end.pool, front))?;
+                    list.push(filled(&mut end.pool, back))?;
+                    let sender = end.qp.sender();
+                    sender.send_frame(0, filled(&mut end.pool, &frame))?;
+                    sender.send_frame(1, Inline(&frame))?;
+                    sender.send_frame(2, InlineParts(&[front, back]))?;
+                    sender.send_frame(3, list)?;
+                    settle(rig);
+                    assert!(all_ready(&mut end.cq).iter().all(|done| done.is_ok()));
+                    assert_eq!(rig.a.card().take_frames(), vec![frame; 4]);
+                }
+                Ok(())
+            },
+        )?;
     }
     Ok(())
 }

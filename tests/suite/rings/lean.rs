@@ -1,7 +1,8 @@
 //! Contexts, quiet sends, runs, polls in place, and the signalling rule.
 
 use mlx5_direct::{
-    BufferList, Cause, Completion, Inline, Op, QpOptions, QpType, Refusal, RemoteSlice, Request, SrqOptions,
+    BufferList, Cause, Completion, Inline, Op, QpOptions, QpType, Refusal, RemoteSlice, Request,
+    SrqOptions,
 };
 
 use super::{all_ready, on_stepped_card, settle};
@@ -35,17 +36,26 @@ fn an_echo_in_place_with_quiet_replies_runs_for_many_laps() -> Outcome {
             until(|| {
                 let echoed = server.cq.poll_in_place(receiver, 8, |done| {
                     assert_eq!((done.status(), done.op()), (Ok(()), Op::Receive));
-                    sender.inject(Request::send(0, Inline(done.data()))).expect("room");
+                    sender
+                        .inject(Request::send(0, Inline(done.data())))
+                        .expect("room");
                     assert!(done.into_completion().is_err(), "a lent receive stays");
                 });
                 (echoed == 1).then_some(())
             });
             until(|| {
-                let check = |done: mlx5_direct::verbs::cq::Shown<'_>| assert_eq!(done.data(), message);
+                let check =
+                    |done: mlx5_direct::verbs::cq::Shown<'_>| assert_eq!(done.data(), message);
                 (client.cq.poll_in_place(client.qp.receiver(), 8, check) == 1).then_some(())
             });
         }
-        assert_eq!((client.qp.sender().outstanding(), client.qp.receiver().outstanding()), (0, 8));
+        assert_eq!(
+            (
+                client.qp.sender().outstanding(),
+                client.qp.receiver().outstanding()
+            ),
+            (0, 8)
+        );
         assert_eq!(server.pool.available(), server.pool.count() - 8);
         Ok(())
     })
@@ -57,16 +67,22 @@ fn a_quiet_request_that_fails_is_reported_and_none_holds_up_a_reset() -> Outcome
         let (mut a, _b) = rig.pair()?;
         let region = rig.b.pd.create_region(64, ALL_ACCESS)?;
         let good = region.remote();
-        a.qp.sender().inject(Request::write(1, Inline(b"good"), good))?;
+        a.qp.sender()
+            .inject(Request::write(1, Inline(b"good"), good))?;
         settle(rig);
         let bad = RemoteSlice::new(good.address() + 4096, 64, good.key());
-        a.qp.sender().inject(Request::write(2, Inline(b"bad"), bad))?;
+        a.qp.sender()
+            .inject(Request::write(2, Inline(b"bad"), bad))?;
         settle(rig);
-        let failures: Vec<_> = all_ready(&mut a.cq).iter().map(|it| (it.id(), it.status().unwrap_err().cause)).collect();
+        let failures: Vec<_> = all_ready(&mut a.cq)
+            .iter()
+            .map(|it| (it.id(), it.status().unwrap_err().cause))
+            .collect();
         assert_eq!(failures, [(2, Cause::RemoteAccess)]);
 
         let (mut a, _b) = rig.pair()?;
-        a.qp.sender().inject(Request::write(3, Inline(b"good"), good))?;
+        a.qp.sender()
+            .inject(Request::write(3, Inline(b"good"), good))?;
         a.qp.reset()?;
         assert!(a.cq.poll().is_none());
         assert_eq!(a.qp.sender().room(), 128);
@@ -86,7 +102,9 @@ fn a_run_has_one_completion_and_can_be_posted_again() -> Outcome {
         for round in 0..40 {
             let data = pattern(round, 1600);
             for (index, piece) in data.chunks(100).enumerate() {
-                list.get_mut(index).expect("a buffer").copy_from_slice(piece);
+                list.get_mut(index)
+                    .expect("a buffer")
+                    .copy_from_slice(piece);
             }
             a.qp.sender().write_run(round, list, &remotes)?;
             assert_eq!((a.qp.sender().outstanding(), a.qp.sender().room()), (16, 4));
@@ -98,9 +116,15 @@ fn a_run_has_one_completion_and_can_be_posted_again() -> Outcome {
         region.write_at(0, &pattern(99, 1600))?;
         a.qp.sender().read_run(99, list, &remotes)?;
         let mut list = expect(&mut a.cq, 99).into_list().expect("the list");
-        assert_eq!(list.get_mut(15).expect("a buffer"), &pattern(99, 1600)[1500..]);
+        assert_eq!(
+            list.get_mut(15).expect("a buffer"),
+            &pattern(99, 1600)[1500..]
+        );
         let refused = a.qp.sender().write_run(0, list, &remotes[1..]).unwrap_err();
-        assert_eq!((refused.reason, refused.buffer.len()), (Refusal::UnevenRun, 16));
+        assert_eq!(
+            (refused.reason, refused.buffer.len()),
+            (Refusal::UnevenRun, 16)
+        );
         assert!(a.cq.poll().is_none());
         Ok(())
     })
@@ -119,9 +143,15 @@ fn a_run_reports_its_first_failure_once_and_keeps_its_memory_until_its_last_cqe(
             a.qp.sender().write_run(1, list, &remotes)?;
             a.qp.sender().send_inline(2, b"after")?;
             settle(rig);
-            let outcomes: Vec<_> = all_ready(&mut a.cq).iter().map(|it| (it.id(), it.status().unwrap_err().cause)).collect();
+            let outcomes: Vec<_> = all_ready(&mut a.cq)
+                .iter()
+                .map(|it| (it.id(), it.status().unwrap_err().cause))
+                .collect();
             assert_eq!(outcomes, [(1, Cause::RemoteAccess), (2, Cause::Flushed)]);
-            assert_eq!((a.qp.outstanding(), a.pool.available()), (0, a.pool.count()));
+            assert_eq!(
+                (a.qp.outstanding(), a.pool.available()),
+                (0, a.pool.count())
+            );
             Ok(())
         })?;
     }
@@ -141,7 +171,11 @@ fn a_full_window_keeps_its_signalling_and_can_be_flushed() -> Outcome {
                 while posted < total && a.qp.sender().room() != 0 {
                     posted += 1;
                     let request = Request::write(posted, Inline(&[1; 64]), region.remote());
-                    let request = if posted % period == 0 { request } else { request.unsignalled() };
+                    let request = if posted % period == 0 {
+                        request
+                    } else {
+                        request.unsignalled()
+                    };
                     a.qp.sender().post(request)?;
                     if posted == total {
                         assert_eq!(a.qp.sender().room(), 0);
@@ -166,8 +200,14 @@ fn a_refusal_among_many_says_how_many_went() -> Outcome {
         let messages: [&[u8]; 4] = [b"a", b"b", &[0; 500], b"c"];
         let mut requests = messages.into_iter().map(|it| Request::send(0, Inline(it)));
         let refused = a.qp.sender().post_counted(&mut requests).unwrap_err();
-        assert!(matches!(refused.reason, Refusal::InlineTooLong { len: 500, .. }));
-        assert_eq!((refused.posted, a.qp.outstanding(), requests.len()), (2, 2, 1));
+        assert!(matches!(
+            refused.reason,
+            Refusal::InlineTooLong { len: 500, .. }
+        ));
+        assert_eq!(
+            (refused.posted, a.qp.outstanding(), requests.len()),
+            (2, 2, 1)
+        );
         Ok(())
     })
 }
@@ -197,7 +237,8 @@ fn two_srqs_and_a_private_queue_on_one_cq_each_stay_full() -> Outcome {
         for round in 0..50 {
             let message = pattern(round, round as usize);
             for (_, far) in &mut links {
-                (0..3).try_for_each(|_| far.qp.sender().inject(Request::send(0, Inline(&message))))?;
+                (0..3)
+                    .try_for_each(|_| far.qp.sender().inject(Request::send(0, Inline(&message))))?;
                 assert!(far.cq.poll().is_none());
             }
             settle(rig);

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use mlx5_direct::{Completion, CompletionQueue, Pool, QpOptions, QpState, QueuePair, Srq, SrqOptions};
+use mlx5_direct::{
+    Completion, CompletionQueue, Pool, QpOptions, QpState, QueuePair, Srq, SrqOptions,
+};
 
 use super::{all_ready, on_stepped_card, settle};
 use crate::harness::{End, Outcome, Rig, connect, filled};
@@ -34,9 +36,16 @@ fn a_dead_clients_request_is_never_its_successors() -> Outcome {
         assert_ne!(for_bob.number(), number);
         let done = cq.poll().expect("her request");
         assert_eq!(done.data(), b"delete my volume");
-        assert_eq!((done.queue_pair(), done.context()), (number, Completion::NO_CONTEXT));
+        assert_eq!(
+            (done.queue_pair(), done.context()),
+            (number, Completion::NO_CONTEXT)
+        );
         cq.check_health()?;
-        assert_eq!(client_of(rig, &srq, &cq)?.1.number(), number, "it is free once polled");
+        assert_eq!(
+            client_of(rig, &srq, &cq)?.1.number(),
+            number,
+            "it is free once polled"
+        );
         Ok(())
     })
 }
@@ -90,7 +99,8 @@ fn a_late_last_receive_event_costs_no_sleep_and_no_entry() -> Outcome {
 fn reconnecting_needs_no_poll_until_the_room_is_really_gone() -> Outcome {
     on_stepped_card(|rig| {
         let (options, mut pool) = (QpOptions::default(), rig.a.pd.create_pool(512, 64)?);
-        let mut cq = (rig.a.device).create_cq(options.send_cq_capacity() + options.receive_cq_capacity())?;
+        let mut cq =
+            (rig.a.device).create_cq(options.send_cq_capacity() + options.receive_cq_capacity())?;
         let mut sessions = 0;
         let refusal = loop {
             let mut qp = match rig.a.pd.create_qp(&options, &cq, &cq) {
@@ -102,7 +112,10 @@ fn reconnecting_needs_no_poll_until_the_room_is_really_gone() -> Outcome {
             settle(rig);
             sessions += 1;
         };
-        assert!(sessions > 200 && refusal.to_string().contains("poll it"), "{sessions}: {refusal}");
+        assert!(
+            sessions > 200 && refusal.to_string().contains("poll it"),
+            "{sessions}: {refusal}"
+        );
         assert!(cq.poll().is_none());
         rig.a.pd.create_qp(&options, &cq, &cq)?;
         assert_eq!(pool.available(), 512);

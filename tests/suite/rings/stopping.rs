@@ -1,7 +1,9 @@
 //! Staged requests that must never leave, and the reasons that a QP gives for its failure.
 
 use mlx5_direct::types::QpFault;
-use mlx5_direct::{Cause, Error, Inline, QpHandle, QpOptions, QpType, RemoteSlice, Request, Sender};
+use mlx5_direct::{
+    Cause, Error, Inline, QpHandle, QpOptions, QpType, RemoteSlice, Request, Sender,
+};
 
 use super::{all_ready, on_stepped_card, settle};
 use crate::harness::{ALL_ACCESS, Outcome};
@@ -39,7 +41,10 @@ fn nothing_that_stops_a_queue_or_posts_nothing_sends_what_is_staged() -> Outcome
             sender.drain()?;
             settle(rig);
             assert_eq!(card.take_frames().len(), 0);
-            let outcomes: Vec<_> = all_ready(&mut end.cq).iter().map(|it| (it.id(), it.status().unwrap_err().cause)).collect();
+            let outcomes: Vec<_> = all_ready(&mut end.cq)
+                .iter()
+                .map(|it| (it.id(), it.status().unwrap_err().cause))
+                .collect();
             assert_eq!(outcomes, [(1, Cause::Flushed)]);
             Ok(())
         })?;
@@ -64,7 +69,10 @@ fn each_side_of_a_bad_access_has_its_own_reason() -> Outcome {
         assert_eq!([&a, &b].map(|end| fault_of(&end.qp)), [None; 2]);
         a.qp.sender().write_inline(1, b"stray", outside)?;
         settle(rig);
-        let reasons = [Some(QpFault::Request(Cause::RemoteAccess)), Some(QpFault::PeerAccess)];
+        let reasons = [
+            Some(QpFault::Request(Cause::RemoteAccess)),
+            Some(QpFault::PeerAccess),
+        ];
         assert_eq!([&a, &b].map(|end| fault_of(&end.qp)), reasons);
         drop(all_ready(&mut a.cq));
         assert_eq!([&a, &b].map(|end| fault_of(&end.qp)), reasons);

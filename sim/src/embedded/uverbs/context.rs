@@ -284,7 +284,10 @@ impl Session<'_> {
                 _ if !self.device.identity.ethernet => 0,
                 InlineHeaders::NotRequired => 1,
                 InlineHeaders::Layer2 => match profile.inline_through {
- None => 2, Some(InlineLayer::Ip) => 3, Some(InlineLayer::Transport) => 4, },
+                    None => 2,
+                    Some(InlineLayer::Ip) => 3,
+                    Some(InlineLayer::Transport) => 4,
+                },
             },
             clock_info_versions: 1,
             log_uar_size: page_size().ilog2(),
