@@ -21,6 +21,7 @@ pub mod opcode {
     pub const READ: u8 = 0x10;
     pub const FETCH_ADD: u8 = 0x12;
     pub const TAG_LIST: u8 = 0x28;
+    pub const MULTI_PACKET: u8 = 0x29;
 }
 
 /// The last byte of a CQE, less its owner bit.

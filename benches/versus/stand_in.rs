@@ -33,6 +33,17 @@ impl Wqe {
         self.bytes[3]
     }
 
+    /// Itself, or for a multi-packet WQE the send that each of its frames stands for.
+    fn requests(&self) -> Vec<Self> {
+        let with = |bytes| Self { bytes, ..*self };
+        if self.opcode() != opcode::MULTI_PACKET {
+            return vec![with(self.bytes.clone())];
+        }
+        let (header, frames) = self.bytes.split_at(2 * UNIT);
+        let send = |frame| with([&header[..3], &[opcode::SEND], &header[4..], frame].concat());
+        frames.chunks(UNIT).map(send).collect()
+    }
+
     pub fn is_signalled(&self) -> bool {
         self.bytes[11] & 0x08 != 0
     }
@@ -246,7 +257,8 @@ impl StandIn {
         self.shuffle(&mut order);
         for qp in order.into_iter().filter(|&qp| Some(qp) != lagging) {
             while let Some(wqe) = self.next_wqe(qp)? {
-                check(&wqe).with_context(|| format!("in the WQE {:02x?}", wqe.bytes))?;
+                (wqe.requests().iter().try_for_each(&mut check))
+                    .with_context(|| format!("in the WQE {:02x?}", wqe.bytes))?;
                 self.complete(&wqe)?;
             }
         }

@@ -239,6 +239,21 @@ fn bench_refuses_what_it_cannot_run() {
 }
 
 #[test]
+fn bench_counts_frames_in_every_mode() {
+    let frames = ["bench", "rate", "-d", "sim", "--op", "frames"];
+    for mode in [&[][..], &["--stride", "256", "--compression"]] {
+        let bench = report(&[&frames, mode].concat());
+        let row = &bench["results"][0];
+        assert_eq!((&row["size"], &row["lost"]), (&json!(64), &json!(0)));
+        assert!(
+            row["messages_per_second"].is_number() && row["sent_per_second"].as_f64() > Some(0.0)
+        );
+    }
+    assert!(failure(&[&frames[..], &["--size", "8"]].concat()).contains("from 60"));
+    assert!(failure(&[&frames[..], &["--stride", "100"]].concat()).contains("power of two"));
+}
+
+#[test]
 fn selftest_passes_on_every_card_and_skips_only_what_it_lacks() {
     for (device, has_list) in CARDS {
         let selftest = report(&["selftest", "--device", device, "--timeout", "60"]);
@@ -250,8 +265,10 @@ fn selftest_passes_on_every_card_and_skips_only_what_it_lacks() {
             } else {
                 ("name", "tag-")
             };
-            let excused =
-                check[key].as_str().unwrap().contains(lack) && check["name"] != "tag-endpoint";
+            let excused = check[key].as_str().unwrap().contains(lack)
+                && check["name"] != "tag-endpoint"
+                || (device == "sim:cx4lx" || has_list) && check["name"] == "multi-packet"
+                || has_list && check["name"] == "compression";
             assert!(
                 check["result"] == "pass" || check["result"] == "skip" && excused,
                 "{device}: {check}"

@@ -1,6 +1,7 @@
 # DPDK and Linux's netdev write WQEs and read CQEs with code of their own, so they judge the card's
-# multi-packet sends, striding queues, CQE compression, RSS and flow counters.
-#: needs c:dpdk_check
+# multi-packet sends, striding queues, CQE compression, RSS and flow counters. Then DPDK trades
+# frames with the driver, which uses each of those.
+#: needs c:dpdk_check example:udp_reflector bin:mlx5-direct
 #: with --link eth --cpus 2 --package librte-net-mlx5-25,librte-mempool-ring25,librte-bus-pci25,libbsd-dev --bare-package libdpdk-dev
 #: quick
 #: full --env MORE=1 --timeout 900
@@ -33,6 +34,26 @@ done
 peer ip link set net1 netns 1
 ip link set net1 up
 
+# reflect COMPRESSED OPTION...: DPDK checks each of its bursts as the driver sends it back, in multi-packet
+# WQEs, from the two queues of an RSS table.
+reflect() {
+    echo "+ the driver, with ${*:2}"
+    coproc reflector { udp_reflector mlx5_1 9000 "${@:2}"; }
+    local pid=$reflector_PID input=${reflector[1]} output
+    exec {output}<&"${reflector[0]}"
+    read -r -u "$output"
+    prints '^ok .*CQEs: compressed' dpdk_check "${eal[@]}" -a "$(port mlx5_0)" -- 1 "$(</sys/class/net/net1/address)"
+    exec {input}>&-
+    cat <&"$output" >/tmp/reflected
+    wait "$pid"
+    for pattern in "^queue "{0,1}": [1-9][0-9]* frames, $1 compressed" 'counted [1-9].* missed 0$'; do
+        prints "$pattern" cat /tmp/reflected
+    done
+}
+
+reflect '[1-9][0-9]*' --stride 256 --compression
+prints ' 4 passed' mlx5-direct selftest --device mlx5_0 --timeout 60 --only multi-packet,striding,compression,rss
+
 # judge QUEUES RECEIVER_ARGUMENTS SENDER_ARGUMENTS OUTCOME: DPDK sends from the second card to the first.
 judge() {
     echo "+ $1 queues, $2, $3"
@@ -49,6 +70,10 @@ judge 1 $scalar,$striding $single 'Multi-Packet RQ; CQEs: compressed; hashes: so
 judge 1 $vector,$striding $pointers 'MPRQ Vector SSE; CQEs: compressed; hashes: some; send: Enhanced MPW'
 
 [[ -v MORE ]] || return 0
+reflect 0
+reflect 0 --stride 64
+reflect '[1-9][0-9]*' --compression
+prints 'frames lost' mlx5-direct bench rate --op frames --device mlx5_0 --stride 256 --compression
 judge 4 $scalar,$whole $inline 'Scalar; CQEs: whole; hashes: all; send: Enhanced MPW.* INLINE'
 judge 4 $vector,$whole $single 'Vector SSE; CQEs: whole; hashes: all; send: No MPW'
 judge 1 $vector $pointers 'Vector SSE; CQEs: compressed; hashes: all; send: Enhanced MPW'

@@ -7,6 +7,7 @@ use indicatif::ProgressBar;
 use mlx5_direct::{ConnectOptions, ProtectionDomain};
 
 use super::control::Control;
+use super::frames;
 use super::plan::{Kind, Operation, Plan};
 use super::traffic::{Tagged, Totals, Traffic, Verbs};
 use crate::card::Spinner;
@@ -17,12 +18,15 @@ pub enum Measurement {
     Latency(Recorder),
     /// The time from the first post to the last completion.
     Stream(Duration),
+    /// The same for raw frames, which may be lost.
+    Frames(Duration, frames::Arrivals),
 }
 
 /// One end's card.
 pub struct Station {
     pub pd: ProtectionDomain,
     pub connection: ConnectOptions,
+    pub embedded: Option<mlx5_direct::sim::Card>,
 }
 
 impl Station {
@@ -34,6 +38,7 @@ impl Station {
     ) -> Result<(Measurement, Matches)> {
         let (pd, connection) = (&self.pd, self.connection.clone());
         match plan.op {
+            Operation::Frames => Ok((frames::send(self, plan, control)?, Matches::default())),
             Operation::Tagged => self.run(
                 Tagged::connect(pd, connection, plan, control)?,
                 plan,
@@ -52,6 +57,7 @@ impl Station {
     pub fn answer(&self, plan: Plan, control: &mut Control) -> Result<()> {
         let (pd, connection) = (&self.pd, self.connection.clone());
         match plan.op {
+            Operation::Frames => return frames::receive(self, plan, control),
             Operation::Tagged => self.run(
                 Tagged::connect(pd, connection, plan, control)?,
                 plan,

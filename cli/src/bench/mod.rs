@@ -1,6 +1,7 @@
 //! `bench`: latency, message rate and bandwidth, in loopback or between two hosts.
 
 mod control;
+mod frames;
 mod measure;
 mod plan;
 mod results;
@@ -9,6 +10,8 @@ mod traffic;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
+use mlx5_direct::Device;
+use mlx5_direct::sim::Fabric;
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 
@@ -26,10 +29,10 @@ pub struct Args {
     kind: Option<Kind>,
     #[command(flatten)]
     device: DeviceArg,
-    /// The traffic: `send`, `write`, `read` or `tagged`, or several apart by commas
+    /// The traffic: `send`, `write`, `read`, `tagged` or `frames`, or several apart by commas
     #[arg(long, value_delimiter = ',', default_value = "send", value_parser = Operation::parse)]
     op: Vec<Operation>,
-    /// The bytes of each message: `64`, a list `8,4k`, or a doubling sweep `8..1M` [default: 8, and 64k for bw]
+    /// The bytes of each message: `64`, a list `8,4k`, or a doubling sweep `8..1M` [default: 8, and 64k for bw; frames 64 and 1514]
     #[arg(short, long, alias = "sizes", value_name = "BYTES", value_parser = Sizes::parse)]
     size: Option<Sizes>,
     /// How many messages to measure at each size [default: 100k for lat, 5M for rate, 20k for bw, and 1k on the software card]
@@ -47,6 +50,12 @@ pub struct Args {
     /// Sends and writes of up to this size are copied into the request
     #[arg(long, value_name = "BYTES", default_value = "220", value_parser = quantity::size)]
     inline: usize,
+    /// Receive frames on a striding queue, with strides of this size
+    #[arg(long, value_name = "BYTES", value_parser = quantity::narrow::<u32>)]
+    stride: Option<u32>,
+    /// Let the card compress the CQEs of received frames
+    #[arg(long)]
+    compression: bool,
     /// The CPU to run on. In loopback a second, as in `2,3`, is the far end's
     #[arg(long, value_delimiter = ',', value_parser = quantity::narrow::<usize>)]
     cpu: Vec<usize>,
@@ -66,6 +75,16 @@ impl Args {
             Kind::Lat => (8, 100_000),
             Kind::Rate => (8, 5_000_000),
             Kind::Bw => (64 << 10, 20_000),
+        };
+        let has_frames = self.op.contains(&Operation::Frames);
+        ensure!(
+            has_frames || (self.stride, self.compression) == (None, false),
+            "--stride and --compression are for --op frames"
+        );
+        let size = if has_frames {
+            size.clamp(64, 1514)
+        } else {
+            size
         };
         let count = self.count.unwrap_or(if simulated { 1000 } else { count });
         let warmup = self.warmup.unwrap_or(count / 10);
@@ -99,6 +118,8 @@ impl Args {
                 depth,
                 batch,
                 inline,
+                stride: self.stride,
+                compression: self.compression,
             };
             plan.check()?;
             plans.push(plan);
@@ -117,10 +138,15 @@ pub fn run(args: &Args) -> Result<Report> {
         loopback || args.device.profile()?.is_none(),
         "the embedded card reaches no other process: leave out --listen and --connect, or use `cargo xtask vm`"
     );
-    let device = args.device.open()?;
+    let embedded = (args.device.profile()?).map(|profile| Fabric::new().add_card(profile));
+    let device = match &embedded {
+        Some(card) => Device::open_sim(card)?,
+        None => args.device.open()?,
+    };
     let station = Station {
         pd: device.create_pd()?,
         connection: args.path.connection(),
+        embedded,
     };
     let mut simulated = device.info().is_simulated();
     let (near_cpu, far_cpu) = (args.cpu.first().copied(), args.cpu.get(1).copied());

@@ -29,11 +29,15 @@ pub enum Operation {
     /// Through the tag endpoint
     #[value(alias = "tag")]
     Tagged,
+    /// Raw Ethernet
+    #[value(alias = "frame")]
+    Frames,
 }
 
 impl Operation {
     pub fn parse(text: &str) -> Result<Self, String> {
-        Self::from_str(text.trim(), true).map_err(|_| "write send, write, read or tagged".into())
+        Self::from_str(text.trim(), true)
+            .map_err(|_| "write send, write, read, tagged or frames".into())
     }
 }
 
@@ -48,6 +52,11 @@ pub struct Plan {
     pub batch: u32,
     /// Whether the data is copied into the request.
     pub inline: bool,
+    /// These two are for the queue that receives frames.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stride: Option<u32>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub compression: bool,
 }
 
 impl Plan {
@@ -87,6 +96,16 @@ impl Plan {
             (1..=depth).contains(&batch),
             "--batch is {batch}, and must be from 1 to the depth of {depth}"
         );
+        if self.op == Operation::Frames {
+            ensure!(
+                self.kind != Kind::Lat,
+                "frames are measured by `rate` or `bw`"
+            );
+            ensure!(
+                (60..=9014).contains(&size),
+                "--size is {size}, and a frame has from 60 to 9014 bytes"
+            );
+        }
         ensure!(
             self.warmup.checked_add(self.count).is_some(),
             "--warmup and --count are too large"

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::Add;
+use std::time::Duration;
 
 use serde::Serialize;
 
@@ -41,7 +42,31 @@ enum Figures {
     Stream {
         messages_per_second: f64,
         gigabits_per_second: f64,
+        /// For frames the figures above are the receiver's.
+        #[serde(flatten)]
+        sender: Option<FrameSender>,
     },
+}
+
+#[derive(Serialize)]
+struct FrameSender {
+    sent_per_second: f64,
+    /// With the warm-up.
+    lost: u64,
+}
+
+impl Figures {
+    fn stream(plan: Plan, messages_per_second: f64, sender: Option<FrameSender>) -> Self {
+        Self::Stream {
+            messages_per_second,
+            gigabits_per_second: messages_per_second * plan.size as f64 * 8e-9,
+            sender,
+        }
+    }
+}
+
+fn rate(count: u64, time: Duration) -> f64 {
+    count as f64 / time.as_secs_f64().max(1e-9)
 }
 
 impl Row {
@@ -51,12 +76,13 @@ impl Row {
                 latency_ns: times.percentiles(),
                 histogram: times.buckets(),
             },
-            Measurement::Stream(time) => {
-                let messages_per_second = plan.count as f64 / time.as_secs_f64();
-                Figures::Stream {
-                    messages_per_second,
-                    gigabits_per_second: messages_per_second * plan.size as f64 * 8e-9,
-                }
+            Measurement::Stream(time) => Figures::stream(plan, rate(plan.count, time), None),
+            Measurement::Frames(time, arrivals) => {
+                let sender = FrameSender {
+                    sent_per_second: rate(plan.count, time),
+                    lost: (plan.warmup + plan.count).saturating_sub(arrivals.frames),
+                };
+                Figures::stream(plan, rate(arrivals.timed, arrivals.time), Some(sender))
             }
         };
         Self {
@@ -106,12 +132,23 @@ impl fmt::Display for Report {
                 Figures::Stream {
                     messages_per_second,
                     gigabits_per_second,
+                    sender,
                 } => {
                     writeln!(
                         f,
                         "{:>7}{:>7}{messages_per_second:>13.0}{gigabits_per_second:>11.3}",
                         plan.depth, plan.batch
                     )?;
+                    if let Some(FrameSender {
+                        sent_per_second,
+                        lost,
+                    }) = sender
+                    {
+                        writeln!(
+                            f,
+                            "       as received; {sent_per_second:.0} frames/s were sent, and {lost} frames lost"
+                        )?;
+                    }
                 }
             }
         }

@@ -63,7 +63,7 @@ impl Verbs {
         let access = match plan.op {
             Operation::Write => Access::REMOTE_WRITE,
             Operation::Read => Access::REMOTE_READ,
-            Operation::Send | Operation::Tagged => Access::empty(),
+            Operation::Send | Operation::Tagged | Operation::Frames => Access::empty(),
         };
         // More receives than the peer has sends, so that it does not meet an empty queue.
         let receives = if plan.op == Operation::Send {

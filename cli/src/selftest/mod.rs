@@ -2,6 +2,7 @@
 
 mod assumptions;
 mod connected;
+mod line_rate;
 mod loans;
 mod network;
 mod rig;
@@ -52,6 +53,10 @@ const CHECKS: &[Check] = &[
     ("create-flags", network::create_flags),
     ("cm-auto-cq", network::connection),
     ("raw-flow", network::raw_flow),
+    ("multi-packet", line_rate::multi_packet),
+    ("striding", line_rate::striding),
+    ("compression", line_rate::compression),
+    ("rss", line_rate::rss),
     ("feed", trading::feed),
     ("armed-order", trading::armed_order),
     ("assume-flush", assumptions::flush),

@@ -82,6 +82,32 @@ impl CardCq {
         self.produced = self.produced.wrapping_add(1);
     }
 
+    /// Writes the CQEs of frames with these hashes and byte counts, compressed if there are two to
+    /// eight. It never waits: a frame queue makes room in its CQ before it posts a buffer.
+    pub(crate) fn write_session(&mut self, title: CqeImage, frames: &[(u32, u32)]) {
+        let count = frames.len() as u32;
+        self.consumed = u32::from_be(self.record.word(0).load(Ordering::Acquire));
+        let unpolled = self.produced.wrapping_sub(self.consumed) & INDEX_MASK;
+        assert!(unpolled + count <= self.entries, "the CQ has overrun");
+        if let [(hash, byte_count)] = *frames {
+            return self.write(title.with(12, &hash.to_be_bytes()).byte_count(byte_count));
+        }
+        let (mut minis, place) = ([[[0; 4]; 2]; 8], self.produced.wrapping_add(1));
+        for (mini, &(hash, byte_count)) in minis.iter_mut().zip(frames) {
+            *mini = [hash, byte_count].map(u32::to_be_bytes);
+        }
+        // An unused mini CQE is garbage. This one ends in the next lap's owner bit.
+        minis[7][1][3] = (place / self.entries % 2) as u8 ^ 1;
+        let entry = (place % self.entries) as usize;
+        // SAFETY: the entry is inside the ring.
+        unsafe { shim::ring_write(self.ring.at(entry * 64).cast(), minis) };
+        self.ring
+            .owner(entry)
+            .store(minis[7][1][3], Ordering::Relaxed);
+        self.write(title.with(63, &[title.0[63] | 0x0c]).byte_count(count));
+        self.produced = self.produced.wrapping_add(count - 1);
+    }
+
     /// The sequence number and the consumer index of the latest arm doorbell.
     pub(crate) fn latest_arm(&self) -> Option<(u32, u32)> {
         let word = field(&Uar::get().latest()?[..4]) as u32;

@@ -21,6 +21,7 @@ macro_rules! list {
 }
 
 mod completion;
+mod frames;
 mod pool;
 mod send;
 mod shared_send;
@@ -34,6 +35,7 @@ pub fn models() -> impl Iterator<Item = Model> {
         pool::MODELS,
         send::MODELS,
         completion::MODELS,
+        frames::MODELS,
         srq::MODELS,
         teardown::MODELS,
         tags::MODELS,
