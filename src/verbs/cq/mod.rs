@@ -65,7 +65,7 @@ impl CqOptions {
 ///
 /// Polling is wait-free, whatever other threads do: it uses no locked instruction, and never
 /// allocates or enters the kernel. A poll may pass over CQEs that give no completion, such as a
-/// dropped queue pair's, for at most one lap of the ring. Dropping a completion is one store for a
+/// dropped queue pair's, for at most one lap of the ring. Dropping a completion is a few plain stores for a
 /// plain [`Buffer`](crate::Buffer), and a locked instruction for a frozen one or a region. The last
 /// hold on a region, a list or a dropped pool frees it, which may block.
 ///
