@@ -44,8 +44,10 @@ void close_device(void)
 /* The null device ignores the attributes, but libmlx5 will not post before RTS. */
 void make_ready(struct ibv_qp *qp)
 {
+	/* libmlx5 offers checksums only once it has seen the port. */
+	int mask = IBV_QP_STATE | (qp->qp_type == IBV_QPT_RAW_PACKET ? IBV_QP_PORT : 0);
 	for (int state = IBV_QPS_INIT; state <= IBV_QPS_RTS; state++)
-		CHECK(!ibv_modify_qp(qp, &(struct ibv_qp_attr){ .qp_state = state }, IBV_QP_STATE));
+		CHECK(!ibv_modify_qp(qp, &(struct ibv_qp_attr){ .qp_state = state, .port_num = 1 }, mask));
 }
 
 static struct ibv_qp *make_qp(enum mode mode, const struct shape *shape)
