@@ -170,10 +170,10 @@ impl SendInfo {
     /// The same, for a WQE that starts at `wqebb`. `self` is for WQEBB zero.
     #[inline]
     pub(crate) fn at(self, wqebb: u32) -> Self {
-        Self {
-            wqe_counter: U16::new(wqebb as u16),
-            ..self
-        }
+        use std::mem::transmute;
+        let counter = (wqebb as u16).to_be();
+        // SAFETY: a `SendInfo` is eight bytes with no padding, and the first two may be anything.
+        unsafe { transmute::<u64, Self>(transmute::<Self, u64>(self) | u64::from(counter)) }
     }
 
     /// The places in its queue that the request takes. The first one's slot describes it.

@@ -60,7 +60,7 @@ fn fire(it: &mut Trader) -> u64 {
     it.price += 1;
     it.order.patch(ORDER - 8, &it.price.to_le_bytes());
     it.sender.fire(&it.order).expect(ROOM);
-    it.stamp
+    0
 }
 
 /// From the look at the CQE to the doorbell, and on until the tick's buffer has been posted again.
@@ -168,7 +168,7 @@ fn theirs(probe: &mut Probe, peer: &mut Peer, has_ticks: bool) -> Result<()> {
     )
 }
 
-/// With `flow_tags`, each order answers a tick. `hot` gives the last tick's stamp.
+/// With `flow_tags`, each order answers a tick. `hot` gives that tick's stamp, or else zero.
 fn play<T>(
     probe: &mut Probe,
     mut card: StandIn,

@@ -6,7 +6,7 @@
 use std::fmt;
 use std::ptr::NonNull;
 
-use super::SendRing;
+use super::{Room, SendRing};
 use crate::mlx5::doorbell::Written;
 use crate::mlx5::payload::{Inline, InlineParts, InlineSource, Payload, PayloadLimits};
 use crate::mlx5::request::{Addressing, Class, Operation, Request};
@@ -22,8 +22,16 @@ use crate::types::Refusal;
 use crate::types::refusal::unlikely;
 
 const MAX_WQEBBS: usize = SendGeometry::MAX_DS.div_ceil(DS_PER_WQEBB) as usize;
-/// For [`fire`]: the size is not known until it runs.
-const ANY_SIZE: u32 = 0;
+
+/// What a fire came to. Unlike a `Result`, this is returned in a register.
+#[derive(Clone, Copy)]
+enum Outcome {
+    Posted,
+    Full,
+    NotReady,
+    Stopped,
+    OtherQueue,
+}
 
 /// The data of a request that can be armed: [`Inline`] or [`InlineParts`], plain or as a frame.
 pub trait Armable: Payload<Returned = ()> {
@@ -64,7 +72,7 @@ impl<S: FrameSource + InlineSource> Armable for Framed<S> {
 pub struct Armed {
     /// The [`identity`](super::SendQueue::identity) of its queue.
     queue: u64,
-    fire: unsafe fn(&mut SendRing, &Armed) -> bool,
+    fire: unsafe fn(&mut SendRing, &Armed) -> Outcome,
     id: u64,
     /// For WQEBB zero.
     info: SendInfo,
@@ -169,8 +177,10 @@ impl SendRing {
         macro_rules! sized {
             ($($ds:literal)*) => {
                 match ds {
-                    $($ds if self.doorbell.fits_blueflame($ds) => fire::<$ds>,)*
-                    _ => fire::<ANY_SIZE>,
+                    _ if !self.doorbell.fits_blueflame(ds) || (is_signalled && control.quiet) => fire_any,
+                    $($ds if is_signalled => fire_sized::<$ds, true>,)*
+                    $($ds => fire_sized::<$ds, false>,)*
+                    _ => fire_any,
                 }
             };
         }
@@ -197,95 +207,124 @@ impl SendRing {
     pub(crate) fn fire(&mut self, order: &Armed) -> Result<(), Refusal> {
         // SAFETY: `arm` chose the function for this order.
         match unsafe { (order.fire)(self, order) } {
-            true => Ok(()),
-            false => Err(self.why_not(order)),
+            Outcome::Posted => Ok(()),
+            refused => Err(match unlikely(refused) {
+                Outcome::Posted | Outcome::Full => Refusal::Full,
+                Outcome::NotReady => Refusal::NotReady,
+                Outcome::Stopped => Refusal::Stopped,
+                Outcome::OtherQueue => Refusal::OtherQueue,
+            }),
         }
     }
 
-    #[cold]
-    fn why_not(&self, order: &Armed) -> Refusal {
-        match order.queue == self.queue.identity {
-            true => self
-                .queue
-                .permits(Class::Any)
-                .err()
-                .unwrap_or(Refusal::Full),
-            false => Refusal::OtherQueue,
-        }
+    /// Fills the slot for a copy of `order` at the cursor, and moves past it.
+    ///
+    /// # Safety
+    /// The place at the cursor has been admitted, and the copy has `ds`.
+    #[inline(always)]
+    unsafe fn account_for(
+        &mut self,
+        order: &Armed,
+        ds: u32,
+        signalled: bool,
+        quiet: bool,
+    ) -> Written {
+        let (place, wqebb) = (self.cursor.head, self.cursor.wqebb);
+        let written = Written { wqebb, ds };
+        self.cursor.pass(written, signalled, quiet);
+        // SAFETY: an admitted place's slot is the poster's (rule 2).
+        unsafe {
+            (self.queue).fill(
+                place,
+                order.info.at(wqebb),
+                Posted::without_memory(order.id),
+            )
+        };
+        written
     }
 }
 
-/// Posts a copy of `order`, and says whether its queue took it. With a size, this handles only the
-/// common case, and leaves the others to `ANY_SIZE`.
-///
-/// # Safety
-/// `DS` is `ANY_SIZE`, or is the order's size and fits the BlueFlame register of the order's queue.
+/// Posts a copy of any order, in any state of the queue.
 #[inline(never)]
-unsafe fn fire<const DS: u32>(ring: &mut SendRing, order: &Armed) -> bool {
-    let (head, wqebb) = (ring.cursor.head, ring.cursor.wqebb);
-    let wqe = ring.queue.writer(wqebb);
-    let is_ours = order.queue == ring.queue.identity;
-    if DS != ANY_SIZE
-        && !(is_ours
-            && ring.is_admitted(Class::Any, head)
-            && wqe.is_in_one_piece(DS)
-            && !ring.has_staged())
-    {
-        // SAFETY: that size fits any order.
-        return unsafe { fire::<ANY_SIZE>(unlikely(ring), order) };
+fn fire_any(ring: &mut SendRing, order: &Armed) -> Outcome {
+    if order.queue != ring.queue.identity {
+        return Outcome::OtherQueue;
     }
     // `arm` has checked the class.
-    let Some(room) = is_ours
-        .then(|| ring.reserve(Class::Any, head).ok())
-        .flatten()
-    else {
-        return false;
+    let room = match ring.reserve(Class::Any, ring.cursor.head) {
+        Ok(room) => room,
+        Err(Refusal::Full) => return Outcome::Full,
+        Err(Refusal::NotReady) => return Outcome::NotReady,
+        Err(_) => return Outcome::Stopped,
     };
     let signalled = ring.queue.signals(&ring.cursor, order.is_signalled, room);
-    if DS != ANY_SIZE && signalled != order.is_signalled {
-        // SAFETY: that size fits any order.
-        return unsafe { fire::<ANY_SIZE>(unlikely(ring), order) };
-    }
-    let written = Written {
-        wqebb,
-        ds: if DS == ANY_SIZE { order.ds } else { DS },
-    };
-    let segments = NonNull::from(&order.wqe).cast::<u128>();
-    // SAFETY: the place was admitted on the queue that the order was measured for, so the WQE and its
-    // slot are the poster's (rule 2). The reads lie in the order's own WQE, which is aligned.
+    let (wqe, bytes) = (
+        ring.queue.writer(ring.cursor.wqebb),
+        &order.wqe.0[..order.ds as usize * DS_BYTES],
+    );
+    let control = NonNull::from(&order.wqe).cast();
+    // SAFETY: the place was admitted on the queue that the order was measured for, so the WQE is the
+    // poster's (rule 2). The order's own WQE is aligned, and starts with a control segment.
     unsafe {
-        ring.queue
-            .fill(head, order.info.at(wqebb), Posted::without_memory(order.id));
-        ring.cursor.pass(written, signalled, order.is_quiet);
-        if DS == ANY_SIZE {
-            wqe.put(0, ControlSegment::at(segments.cast().read(), wqebb as u16));
-            (1..written.ds).for_each(|ds| wqe.put(ds, segments.add(ds as usize).read()));
-            if signalled {
-                wqe.signal();
-            }
-            ring.ring(written);
-        } else {
-            let mut copy = BlueFlameCopy([shim::Segment::ZERO; _]);
-            for ds in 0..DS.next_multiple_of(DS_PER_WQEBB) as usize {
-                copy.0[ds] = match ds {
-                    0 => shim::Segment::load(segments)
-                        .or_low(ControlSegment::at([0; 2], wqebb as u16)[0]),
-                    // The card ignores what follows a WQE.
-                    _ if ds >= DS as usize => copy.0[ds - 1],
-                    _ => shim::Segment::load(segments.add(ds)),
-                };
-                if ds < DS as usize {
-                    shim::ring_write(wqe.wqebb(0).cast().add(ds), copy.0[ds]);
-                }
-            }
-            ring.doorbell.ring_with(written, |register| {
-                for at in (0..DS.div_ceil(DS_PER_WQEBB) as usize).map(|it| it * WQEBB_BYTES) {
-                    shim::blueflame_next(register.add(at), NonNull::from(&copy).cast().add(at));
-                }
-            });
+        let written = ring.account_for(order, order.ds, signalled, order.is_quiet);
+        wqe.put_bytes(0, bytes);
+        wqe.put(0, ControlSegment::at(control.read(), written.wqebb as u16));
+        if signalled {
+            wqe.signal();
         }
+        ring.ring(written);
     }
-    true
+    Outcome::Posted
+}
+
+/// As `fire_any`, to which it leaves all but the common case.
+///
+/// # Safety
+/// `DS` is the order's size, and fits the BlueFlame register of the order's queue.
+#[inline(never)]
+unsafe fn fire_sized<const DS: u32, const SIGNALLED: bool>(
+    ring: &mut SendRing,
+    order: &Armed,
+) -> Outcome {
+    if order.queue != ring.queue.identity {
+        return fire_any(unlikely(ring), order);
+    }
+    // This also fails while a fence is owed.
+    if !ring.is_admitted(Class::Any, ring.cursor.head) {
+        return fire_any(unlikely(ring), order);
+    }
+    let wqe = ring.queue.writer(ring.cursor.wqebb);
+    if !wqe.is_in_one_piece(DS)
+        || ring.has_staged()
+        || ring.queue.signals(&ring.cursor, SIGNALLED, Room::Some) != SIGNALLED
+    {
+        return fire_any(unlikely(ring), order);
+    }
+    let segments = NonNull::from(&order.wqe).cast::<u128>();
+    let mut copy = BlueFlameCopy([shim::Segment::ZERO; _]);
+    // SAFETY: the place was admitted on the queue that the order was measured for, so the WQE is the
+    // poster's (rule 2), and it is in one piece. The reads lie in the order's own WQE, which is aligned.
+    unsafe {
+        let written = ring.account_for(order, DS, SIGNALLED, !SIGNALLED && order.is_quiet);
+        let [index, _] = ControlSegment::at([0; 2], written.wqebb as u16);
+        for ds in 0..DS.next_multiple_of(DS_PER_WQEBB) as usize {
+            copy.0[ds] = match ds {
+                0 => shim::Segment::load(segments).or_low(index),
+                // The card ignores what follows a WQE.
+                _ if ds >= DS as usize => copy.0[ds - 1],
+                _ => shim::Segment::load(segments.add(ds)),
+            };
+            if ds < DS as usize {
+                shim::ring_write(wqe.wqebb(0).cast().add(ds), copy.0[ds]);
+            }
+        }
+        ring.doorbell.ring_with(written, |register| {
+            for at in (0..DS.div_ceil(DS_PER_WQEBB) as usize).map(|it| it * WQEBB_BYTES) {
+                shim::blueflame_next(register.add(at), NonNull::from(&copy).cast().add(at));
+            }
+        });
+    }
+    Outcome::Posted
 }
 
 /// The longest WQE that goes by BlueFlame. It stays in vector registers.

@@ -48,7 +48,8 @@ impl WqeWriter {
     /// Whether a WQE of that many DS ends before the ring does.
     #[inline]
     pub(crate) fn is_in_one_piece(self, ds: u32) -> bool {
-        self.index + ((ds.saturating_sub(1) / DS_PER_WQEBB) as usize) < self.ring.len()
+        let last = self.index + (ds.saturating_sub(1) / DS_PER_WQEBB) as usize;
+        last <= self.ring.position(usize::MAX)
     }
 
     #[inline]
