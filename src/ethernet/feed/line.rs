@@ -155,16 +155,25 @@ impl Line {
             #[inline(always)]
             |done| {
                 let (frame, is_verified) = (done.bytes(), done.has_good_checksums());
-                let datagram = match Datagram::parse(frame, vlan) {
-                    Ok(datagram) if is_verified || *unlikely(&*keep_bad_checksums) => datagram,
-                    Ok(_) => return discards.count(Discard::BadChecksum),
+                let found = Datagram::parse(
+                    frame,
+                    vlan,
+                    #[inline(always)]
+                    |datagram| {
+                        if !is_verified && !*unlikely(&*keep_bad_checksums) {
+                            return Err(Discard::BadChecksum);
+                        }
+                        let entry = table.find(done.flow_tag(), datagram.to);
+                        let tag = entry.tag(|| datagram.source());
+                        Ok((
+                            datagram,
+                            tag.ok_or_else(|| unlikely(Discard::Unsubscribed))?,
+                        ))
+                    },
+                );
+                let (datagram, tag) = match found {
+                    Ok(found) => found,
                     Err(cause) => return discards.count(cause),
-                };
-                let Some(tag) = table
-                    .find(done.flow_tag(), datagram.to)
-                    .tag(|| datagram.source())
-                else {
-                    return discards.count(Discard::Unsubscribed);
                 };
                 each(Packet {
                     datagram,

@@ -97,11 +97,21 @@ fn take<T: FromBytes + Immutable + KnownLayout>(bytes: &[u8]) -> Result<(&T, &[u
 
 impl<'a> Datagram<'a> {
     /// The card has already turned away untagged frames, if `vlan` names a tag.
+    ///
+    /// `then` is compiled into each kind of frame, where most of an address's tests fold away.
     #[inline(always)]
-    pub(super) fn parse(frame: &'a [u8], vlan: &Vlan) -> Result<Self, Discard> {
+    pub(super) fn parse<T>(
+        frame: &'a [u8],
+        vlan: &Vlan,
+        then: impl Fn(Self) -> Result<T, Discard>,
+    ) -> Result<T, Discard> {
+        // One test of the length serves all three headers of the commonest frame.
+        if frame.len() < size_of::<(EthernetHeader, Ipv4Header, UdpHeader)>() {
+            return Err(unlikely(Discard::Malformed));
+        }
         let (link, rest) = take::<EthernetHeader>(frame)?;
         if link.ether_type == IPV4 {
-            return Self::parse_ipv4(rest);
+            return then(Self::parse_ipv4(rest)?);
         }
         let (mut ether_type, mut rest) = (link.ether_type, rest);
         if ether_type == CUSTOMER_VLAN {
@@ -113,8 +123,8 @@ impl<'a> Datagram<'a> {
             }
         }
         match ether_type {
-            IPV4 => Self::parse_ipv4(rest),
-            IPV6 => Self::parse_ipv6(rest),
+            IPV4 => then(Self::parse_ipv4(rest)?),
+            IPV6 => then(Self::parse_ipv6(rest)?),
             CUSTOMER_VLAN | SERVICE_VLAN => Err(unlikely(Discard::OtherVlan)),
             _ => Err(unlikely(Discard::Malformed)),
         }
@@ -274,7 +284,7 @@ mod tests {
                 }
             }
             frame.truncate(kept);
-            let ours = Datagram::parse(&frame, &Vlan::Any);
+            let ours = Datagram::parse(&frame, &Vlan::Any, Ok);
             prop_assert!(ours.is_ok() || !is_whole);
             let theirs = SlicedPacket::from_ethernet(&frame).ok().and_then(|it| it.transport);
             if let (Ok(ours), Some(TransportSlice::Udp(theirs))) = (ours, theirs) {

@@ -59,7 +59,11 @@ impl Entry {
         if self.sources.is_empty() {
             return self.any_source;
         }
-        let source = source();
+        unlikely(self).tag_from(source())
+    }
+
+    #[inline(never)]
+    fn tag_from(&self, source: IpAddr) -> Option<u64> {
         let named = self.sources.iter().find(|(it, _)| *it == source);
         named.map(|&(_, tag)| tag).or(self.any_source)
     }

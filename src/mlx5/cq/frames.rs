@@ -132,6 +132,7 @@ impl Strides {
         self.start(wqe.wrapping_add(1));
     }
 
+    #[inline]
     fn publish(&self) {
         (self.record).publish(self.place.wqe.wrapping_add(self.buffers));
     }

@@ -116,7 +116,10 @@ impl Armed {
     #[inline]
     #[track_caller]
     pub fn patch(&mut self, offset: usize, bytes: &[u8]) {
-        self.bytes_mut()[offset..offset + bytes.len()].copy_from_slice(bytes);
+        let place = self.bytes_mut().get_mut(offset..offset + bytes.len());
+        place
+            .expect("a patch lies inside its request")
+            .copy_from_slice(bytes);
     }
 
     /// Sets the id that its completions have from now on.
@@ -277,6 +280,18 @@ fn fire_any(ring: &mut SendRing, order: &Armed) -> Outcome {
     Outcome::Posted
 }
 
+/// Fires `order` once the poller's tail has been read again, which is due once in each depth.
+#[cold]
+#[inline(never)]
+fn look_for_room(ring: &mut SendRing, order: &Armed) -> Outcome {
+    let head = ring.cursor.head;
+    if ring.reserve(Class::Any, head).is_ok() && ring.is_admitted(Class::Any, head) {
+        // SAFETY: `arm` chose the function for this order.
+        return unsafe { (order.fire)(ring, order) };
+    }
+    fire_any(ring, order)
+}
+
 /// As `fire_any`, to which it leaves all but the common case.
 ///
 /// # Safety
@@ -291,7 +306,7 @@ unsafe fn fire_sized<const DS: u32, const SIGNALLED: bool>(
     }
     // This also fails while a fence is owed.
     if !ring.is_admitted(Class::Any, ring.cursor.head) {
-        return fire_any(unlikely(ring), order);
+        return look_for_room(ring, order);
     }
     let wqe = ring.queue.writer(ring.cursor.wqebb);
     if !wqe.is_in_one_piece(DS)
@@ -305,11 +320,12 @@ unsafe fn fire_sized<const DS: u32, const SIGNALLED: bool>(
     // SAFETY: the place was admitted on the queue that the order was measured for, so the WQE is the
     // poster's (rule 2), and it is in one piece. The reads lie in the order's own WQE, which is aligned.
     unsafe {
+        let [index, _] = ControlSegment::at([0; 2], ring.cursor.wqebb as u16);
+        let control = shim::Segment::load(segments).or_low(index);
         let written = ring.account_for(order, DS, SIGNALLED, !SIGNALLED && order.is_quiet);
-        let [index, _] = ControlSegment::at([0; 2], written.wqebb as u16);
         for ds in 0..DS.next_multiple_of(DS_PER_WQEBB) as usize {
             copy.0[ds] = match ds {
-                0 => shim::Segment::load(segments).or_low(index),
+                0 => control,
                 // The card ignores what follows a WQE.
                 _ if ds >= DS as usize => copy.0[ds - 1],
                 _ => shim::Segment::load(segments.add(ds)),
