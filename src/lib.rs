@@ -12,9 +12,11 @@
 //! | Open a card, and connect by hand | [`Device`], [`ProtectionDomain::create_qp`], [`QpHandle::connect`] |
 //! | Post and poll | [`Sender`], [`Request`], [`Receiver`], [`Srq`], [`CompletionQueue`] |
 //! | Register memory | [`Pool`], [`Region`], [`raw`] |
+//! | Receive market data and send orders | [`ethernet`] |
 //! | Take raw Ethernet frames | [`QpHandle::subscribe`], [`FlowRule`], [`Clock`] |
 //!
-//! The `sim` feature adds a software card for tests, and `tokio` awaitable connections and completions.
+//! The `sim` feature adds a software card for tests, `tokio` awaitable connections and completions,
+//! and `smoltcp` TCP sessions.
 
 #[cfg(not(all(
     target_os = "linux",
@@ -89,6 +91,8 @@ mod manual {
     struct Servers;
     #[doc = include_str!("../docs/software-card.md")]
     struct SoftwareCard;
+    #[doc = include_str!("../docs/trading.md")]
+    struct Trading;
     #[doc = include_str!("../docs/verbs.md")]
     struct Verbs;
 }
