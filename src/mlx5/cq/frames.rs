@@ -132,7 +132,6 @@ impl Strides {
         self.start(wqe.wrapping_add(1));
     }
 
-    #[inline]
     fn publish(&self) {
         (self.record).publish(self.place.wqe.wrapping_add(self.buffers));
     }

@@ -261,16 +261,16 @@ fn fire_any(ring: &mut SendRing, order: &Armed) -> Outcome {
         Err(_) => return Outcome::Stopped,
     };
     let signalled = ring.queue.signals(&ring.cursor, order.is_signalled, room);
-    let (wqe, bytes) = (
-        ring.queue.writer(ring.cursor.wqebb),
-        &order.wqe.0[..order.ds as usize * DS_BYTES],
-    );
+    let wqe = ring.queue.writer(ring.cursor.wqebb);
+    let (wqebbs, _) = order.wqe.0.as_chunks::<WQEBB_BYTES>();
     let control = NonNull::from(&order.wqe).cast();
     // SAFETY: the place was admitted on the queue that the order was measured for, so the WQE is the
     // poster's (rule 2). The order's own WQE is aligned, and starts with a control segment.
     unsafe {
         let written = ring.account_for(order, order.ds, signalled, order.is_quiet);
-        wqe.put_bytes(0, bytes);
+        for (number, wqebb) in (0..order.ds.div_ceil(DS_PER_WQEBB)).zip(wqebbs) {
+            shim::ring_write(wqe.wqebb(number).cast(), *wqebb);
+        }
         wqe.put(0, ControlSegment::at(control.read(), written.wqebb as u16));
         if signalled {
             wqe.signal();
@@ -320,12 +320,11 @@ unsafe fn fire_sized<const DS: u32, const SIGNALLED: bool>(
     // SAFETY: the place was admitted on the queue that the order was measured for, so the WQE is the
     // poster's (rule 2), and it is in one piece. The reads lie in the order's own WQE, which is aligned.
     unsafe {
-        let [index, _] = ControlSegment::at([0; 2], ring.cursor.wqebb as u16);
-        let control = shim::Segment::load(segments).or_low(index);
         let written = ring.account_for(order, DS, SIGNALLED, !SIGNALLED && order.is_quiet);
+        let [index, _] = ControlSegment::at([0; 2], written.wqebb as u16);
         for ds in 0..DS.next_multiple_of(DS_PER_WQEBB) as usize {
             copy.0[ds] = match ds {
-                0 => control,
+                0 => shim::Segment::load(segments).or_low(index),
                 // The card ignores what follows a WQE.
                 _ if ds >= DS as usize => copy.0[ds - 1],
                 _ => shim::Segment::load(segments.add(ds)),
