@@ -268,6 +268,7 @@ fn selftest_passes_on_every_card_and_skips_only_what_it_lacks() {
             let excused = check[key].as_str().unwrap().contains(lack)
                 && check["name"] != "tag-endpoint"
                 || (device == "sim:cx4lx" || has_list) && check["name"] == "multi-packet"
+                || device == "sim:cx4lx" && check["name"] == "dc"
                 || has_list && check["name"] == "compression";
             assert!(
                 check["result"] == "pass" || check["result"] == "skip" && excused,

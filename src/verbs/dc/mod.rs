@@ -17,3 +17,8 @@ pub use address::{DcAddress, DcKey};
 pub use options::{DcPoolOptions, DcTargetOptions};
 pub use pool::{DcPeer, DcPool};
 pub use target::DcTarget;
+
+/// Runs the manual's example.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/dc.md")]
+struct Manual;
