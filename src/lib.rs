@@ -85,6 +85,8 @@ mod manual {
     struct Ethernet;
     #[doc = include_str!("../docs/loans.md")]
     struct Loans;
+    #[doc = include_str!("../docs/line-rate.md")]
+    struct LineRate;
     #[doc = include_str!("../docs/memory.md")]
     struct Memory;
     #[doc = include_str!("../docs/servers.md")]

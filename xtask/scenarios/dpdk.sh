@@ -19,7 +19,8 @@ counted() {
 # multi-packet WQEs. It checks each datagram against the checksum in its mini-CQE.
 peer ethtool --set-priv-flags net1 rx_cqe_compress on
 peer ping -c 1 -W 30 "$ipv4" >/dev/null
-exec {echo}< <(exec ip netns exec peer python3 -IS tests/peers/udp_echo.py 9000 9001)
+# The netdev has a send queue for each CPU, so an echo that moved between them could overtake itself.
+exec {echo}< <(exec ip netns exec peer taskset -c 0 python3 -IS tests/peers/udp_echo.py 9000 9001)
 echo_server=$!
 read -r -u "$echo"
 prints '^ok ' dpdk_check "${eal[@]}" -a "$(port mlx5_0)" -- 1 "$(peer cat /sys/class/net/net1/address)"
