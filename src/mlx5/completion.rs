@@ -1,9 +1,10 @@
 //! A finished request, by value.
 
 use std::fmt;
+use std::mem::MaybeUninit;
 
 use zerocopy::big_endian::{U32, U64};
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
+use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 use super::cqe::{Cqe, CqeOpcode, ErrorCodes, FrameInfo, PacketFields, RawQp, TagFields};
 use super::lease::Lease;
@@ -30,13 +31,44 @@ bitflags::bitflags! {
     }
 }
 
+/// Sixteen bytes of a CQE. As two numbers they stay in registers, where an array goes by the stack.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Words(u64, u64);
+
+impl Words {
+    #[inline]
+    fn of(bytes: [u8; 16]) -> Self {
+        let [first, second]: [[u8; 8]; 2] = transmute!(bytes);
+        Self(u64::from_ne_bytes(first), u64::from_ne_bytes(second))
+    }
+}
+
+/// An enum whose spare values an `Option` around it cannot use. `Option<Completion>` then goes by the
+/// lease, which the poll has just tested for null. That saves 30 instructions a poll.
+#[derive(Clone, Copy)]
+struct Opaque<T: Copy>(MaybeUninit<T>);
+
+impl<T: Copy> Opaque<T> {
+    #[inline]
+    fn new(value: T) -> Self {
+        Self(MaybeUninit::new(value))
+    }
+
+    #[inline]
+    fn get(self) -> T {
+        // SAFETY: `new` is the only constructor.
+        unsafe { self.0.assume_init() }
+    }
+}
+
 /// What is kept of the CQE, in the card's byte order, since few callers read all of it.
 /// After a time-out these bytes hold the connection's two GIDs instead.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C, align(8))]
 struct Details {
     /// [`PacketFields`], or in tag matching [`TagFields`].
-    fields: [u8; 16],
+    fields: Words,
     timestamp: U64,
     byte_count: U32,
     immediate: U32,
@@ -55,9 +87,9 @@ pub struct Completion {
     details: Details,
     /// The QP's number. After a failure its top byte is the vendor syndrome.
     qp_word: U32,
-    op: Op,
+    op: Opaque<Op>,
     has: Has,
-    pub(crate) cause: Option<Cause>,
+    cause: Opaque<Option<Cause>>,
 }
 
 const _: () = assert!(size_of::<Option<Completion>>() <= 64);
@@ -71,11 +103,16 @@ impl Completion {
             id,
             lease,
             context,
-            details: Details::new_zeroed(),
+            details: Details {
+                fields: Words(0, 0),
+                timestamp: U64::ZERO,
+                byte_count: U32::ZERO,
+                immediate: U32::ZERO,
+            },
             qp_word,
-            op,
+            op: Opaque::new(op),
             has: Has::empty(),
-            cause: None,
+            cause: Opaque::new(None),
         }
     }
 
@@ -90,18 +127,24 @@ impl Completion {
     /// A successful receive, whose CQE [has a packet](CqeOpcode::has_packet).
     #[inline]
     pub(crate) fn received(request: Posted, cqe: &Cqe, context: u64) -> Self {
-        let (op, has) = match cqe.opcode() {
-            CqeOpcode::WRITE_IMMEDIATE => (Op::WriteReceived, Has::IMMEDIATE),
-            CqeOpcode::SEND_IMMEDIATE => (Op::Receive, Has::MESSAGE | Has::IMMEDIATE),
-            CqeOpcode::SEND_INVALIDATE => (Op::Receive, Has::MESSAGE | Has::INVALIDATED_KEY),
-            _ => (Op::Receive, Has::MESSAGE),
+        /// By the low bits of the opcode.
+        static KINDS: [(Op, Has); 8] = {
+            let message = Has::MESSAGE.union(Has::TIMESTAMP);
+            let mut kinds = [(Op::Receive, message); 8];
+            kinds[CqeOpcode::WRITE_IMMEDIATE.0 as usize] =
+                (Op::WriteReceived, Has::IMMEDIATE.union(Has::TIMESTAMP));
+            kinds[CqeOpcode::SEND_IMMEDIATE.0 as usize].1 = message.union(Has::IMMEDIATE);
+            kinds[CqeOpcode::SEND_INVALIDATE.0 as usize].1 = message.union(Has::INVALIDATED_KEY);
+            kinds
         };
+        let (op, has) = KINDS[usize::from(cqe.opcode().0) % KINDS.len()];
         let mut done = Self::new(request, op, cqe.qp_word, context);
         done.has = has;
-        done.details.fields = transmute!(cqe.packet);
+        done.details.fields = Words::of(transmute!(cqe.packet));
         done.details.byte_count = cqe.byte_count;
         done.details.immediate = cqe.immediate;
-        done.stamped(cqe)
+        done.details.timestamp = cqe.timestamp;
+        done
     }
 
     /// Makes a receive one of a raw packet QP, whose CQEs do not have its number.
@@ -115,16 +158,19 @@ impl Completion {
 
     #[inline]
     pub(crate) fn with_op(mut self, op: Op) -> Self {
-        self.op = op;
+        self.op = Opaque::new(op);
         self
     }
 
     /// Adds what a tag-matching CQE says: a match's header, or a list operation's count.
     #[inline]
     pub(crate) fn with_tag_fields(mut self, fields: TagFields) -> Self {
-        let is_match = matches!(self.op, Op::TagMatched | Op::TagReceive | Op::TagRendezvous);
+        let is_match = matches!(
+            self.op.get(),
+            Op::TagMatched | Op::TagReceive | Op::TagRendezvous
+        );
         self.has.set(Has::TAG_HEADER, is_match);
-        self.details.fields = transmute!(fields);
+        self.details.fields = Words::of(transmute!(fields));
         self
     }
 
@@ -138,7 +184,7 @@ impl Completion {
     pub(crate) fn failed(mut self, cause: Cause) -> Self {
         self.qp_word = self.queue_pair().get().into();
         self.has &= Has::TAG_HEADER | Has::NOTICE;
-        self.cause = Some(cause);
+        self.cause = Opaque::new(Some(cause));
         self
     }
 
@@ -151,7 +197,7 @@ impl Completion {
 
     /// Adds the local and the remote GID to a time-out.
     pub(crate) fn on_path(mut self, gids: [[u8; 16]; 2]) -> Self {
-        if self.cause == Some(Cause::RetriesExhausted) {
+        if self.cause() == Some(Cause::RetriesExhausted) {
             self.details = transmute!(gids);
         }
         self
@@ -199,25 +245,30 @@ impl Completion {
     #[doc(alias = "ibv_wc_read_opcode")]
     #[inline]
     pub fn op(&self) -> Op {
-        self.op
+        self.op.get()
+    }
+
+    #[inline]
+    pub(crate) fn cause(&self) -> Option<Cause> {
+        self.cause.get()
     }
 
     /// Whether the request succeeded.
     #[inline]
     pub fn is_ok(&self) -> bool {
-        self.cause.is_none()
+        self.cause().is_none()
     }
 
     /// Success, or what failed and why.
     #[doc(alias = "ibv_wc_status", alias = "ibv_wc_status_str")]
     #[inline]
     pub fn status(&self) -> Result<(), Failure> {
-        let Some(cause) = self.cause else {
+        let Some(cause) = self.cause() else {
             return Ok(());
         };
         Err(Failure {
             id: self.id,
-            op: self.op,
+            op: self.op.get(),
             queue_pair: self.queue_pair(),
             cause,
             vendor_syndrome: (self.qp_word.get() >> 24) as u8,
@@ -269,7 +320,7 @@ impl Completion {
     #[doc(alias = "ibv_wc_read_byte_len")]
     #[inline]
     pub fn byte_len(&self) -> usize {
-        match self.cause {
+        match self.cause() {
             None => self.details.byte_count.get() as usize,
             Some(_) => 0,
         }
@@ -279,7 +330,7 @@ impl Completion {
     /// told it.
     #[inline]
     pub fn needed_len(&self) -> Option<usize> {
-        let overflowed = self.cause == Some(Cause::LocalLength) && self.tag().is_some();
+        let overflowed = self.cause() == Some(Cause::LocalLength) && self.tag().is_some();
         Some(self.details.byte_count.get() as usize).filter(|&len| overflowed && len != 0)
     }
 
@@ -320,8 +371,8 @@ impl Completion {
     /// The unexpected messages that the card had seen when it did this list operation.
     #[inline]
     pub fn unexpected_count(&self) -> Option<UnexpectedCount> {
-        let is_listed = matches!(self.op, Op::TagAdd | Op::TagRemove | Op::TagSync);
-        (is_listed && matches!(self.cause, None | Some(Cause::AlreadyMatched)))
+        let is_listed = matches!(self.op.get(), Op::TagAdd | Op::TagRemove | Op::TagSync);
+        (is_listed && matches!(self.cause(), None | Some(Cause::AlreadyMatched)))
             .then(|| UnexpectedCount::new(self.tag_fields().unexpected_count()))
     }
 }
@@ -330,8 +381,8 @@ impl fmt::Debug for Completion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Completion")
             .field("id", &self.id)
-            .field("op", &self.op)
-            .field("cause", &self.cause)
+            .field("op", &self.op.get())
+            .field("cause", &self.cause())
             .field("queue_pair", &self.queue_pair())
             .field("context", &self.context)
             .field("byte_len", &self.byte_len())

@@ -77,6 +77,13 @@ pub trait Payload: Sized {
 
     fn byte_len(&self) -> u64;
 
+    /// Whether its WQE has an unusual shape. Such a post is not inlined, so that in the usual one
+    /// the WQE's size is a constant.
+    #[inline]
+    fn is_unusual(&self, _limits: PayloadLimits) -> bool {
+        self.byte_len() == 0
+    }
+
     /// The DS that `write` will fill, if the payload is within the limits.
     fn measure(&self, limits: PayloadLimits) -> Result<u32, Refusal>;
 
@@ -98,11 +105,16 @@ impl<M: Memory> Payload for M {
     type Returned = M;
 
     #[inline]
+    fn is_unusual(&self, _: PayloadLimits) -> bool {
+        self.segments().is_empty()
+    }
+
+    #[inline]
     fn byte_len(&self) -> u64 {
         self.total_len()
     }
 
-    #[inline]
+    #[inline(always)]
     fn measure(&self, limits: PayloadLimits) -> Result<u32, Refusal> {
         let (count, limit) = (self.segments().len(), limits.max_segments);
         // Every ring takes one segment, which lets the test vanish for plain buffers.
@@ -121,7 +133,7 @@ impl<M: Memory> Payload for M {
     unsafe fn write(&self, _: PayloadLimits, wqe: WqeWriter, first: u32) {
         // SAFETY: `measure` counted a DS for each segment.
         for_each_segment(self.segments(), |index, it| unsafe {
-            wqe.put_data(first + index, it)
+            wqe.put(first + index, it)
         });
     }
 
@@ -177,7 +189,7 @@ impl Payload for Inline<'_> {
         self.0.len() as u64
     }
 
-    #[inline]
+    #[inline(always)]
     fn measure(&self, limits: PayloadLimits) -> Result<u32, Refusal> {
         measure_inline(self.byte_len(), limits)
     }
@@ -208,7 +220,7 @@ impl Payload for InlineParts<'_> {
         (self.0.iter()).fold(0, |sum, part| sum.saturating_add(part.len() as u64))
     }
 
-    #[inline]
+    #[inline(always)]
     fn measure(&self, limits: PayloadLimits) -> Result<u32, Refusal> {
         measure_inline(self.byte_len(), limits)
     }
@@ -229,12 +241,12 @@ impl Payload for InlineParts<'_> {
 }
 
 /// One segment of memory that another request's lease holds: a piece of a run.
-pub(crate) struct RunPiece(pub(crate) DataSegment);
+pub(crate) struct RunPiece<'a>(pub(crate) &'a DataSegment);
 
-impl Memory for RunPiece {
+impl Memory for RunPiece<'_> {
     #[inline]
     fn segments(&self) -> &[DataSegment] {
-        std::slice::from_ref(&self.0)
+        std::slice::from_ref(self.0)
     }
 
     /// It may be anybody's.
@@ -249,5 +261,5 @@ impl Memory for RunPiece {
     }
 }
 
-impl Source for RunPiece {}
-impl Target for RunPiece {}
+impl Source for RunPiece<'_> {}
+impl Target for RunPiece<'_> {}

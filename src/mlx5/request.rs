@@ -546,6 +546,13 @@ impl<O: Operation, P: Payload, A: Addressing> Request<O, P, A> {
         }
     }
 
+    /// The same request, moved field by field for a call that is not inlined. Given the original, that
+    /// call would keep it in memory on the inlined path too, at 10 instructions a post.
+    #[inline(always)]
+    pub(crate) fn moved(self) -> Self {
+        Self { ..self }
+    }
+
     #[inline]
     pub(crate) fn refuse(self, reason: Refusal) -> Refused<P::Returned> {
         Refused {

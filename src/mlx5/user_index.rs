@@ -229,6 +229,19 @@ impl SendSide {
         unsafe { self.side.open(poller, mode, slots) }
     }
 
+    /// Called by the poller, once it has emptied the slots below `tail`, of which `quiet` more were quiet.
+    #[inline(always)]
+    pub(crate) fn free_places(&self, tail: u64, quiet: u64) {
+        // The sender reuses the slots and the WQEs once it sees this.
+        self.tail.store(tail, Ordering::Release);
+        if quiet != 0 {
+            (self.quiet).store(
+                self.quiet.load(Ordering::Relaxed) + quiet,
+                Ordering::Relaxed,
+            );
+        }
+    }
+
     pub(crate) fn set_path(&self, gids: [[u8; 16]; 2]) {
         let words: [u64; 4] = zerocopy::transmute!(gids);
         for (word, value) in self.path.iter().zip(words) {

@@ -82,7 +82,7 @@ impl Operation for Bind {
         unsafe {
             wqe.put(first, UmrControl::bind());
             wqe.put(context, self.context);
-            wqe.put_data(list, self.segment);
+            wqe.put(list, self.segment);
             wqe.put(list + 1, [0_u128; UmrControl::LIST_DS as usize - 1]);
         }
     }

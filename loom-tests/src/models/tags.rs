@@ -62,7 +62,7 @@ fn poll_until_sync(poller: &mut CompletionRing) -> Vec<(u64, Op, Option<Cause>)>
     let mut seen = Vec::new();
     loop {
         let done = until(|| poller.poll());
-        match (done.id(), done.op(), done.cause) {
+        match (done.id(), done.op(), done.cause()) {
             (SYNC, Op::TagSync, None) => return seen,
             (_, Op::TagMatched, None) => assert_eq!(done.tag(), Some(TAG)),
             outcome => {

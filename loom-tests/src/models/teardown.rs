@@ -119,7 +119,7 @@ fn stopping_races_a_poll() {
     // SAFETY: this is the poller, and the card has let go.
     unsafe { abandon_sends(side, slots.ring(), QP, cq.poller.salvaged()) };
     let outcomes: Vec<_> = std::iter::from_fn(|| cq.poller.poll())
-        .map(|done| (done.id(), done.cause))
+        .map(|done| (done.id(), done.cause()))
         .collect();
     assert_eq!(outcomes, [(0, None), (1, Some(Cause::Stopped))]);
     stopper.join();
@@ -136,7 +136,7 @@ fn salvage_races_a_post() {
         // SAFETY: this is the poller, and there is no card.
         unsafe { abandon_sends(side, slots.ring(), QP, cq.poller.salvaged()) };
         let done = cq.poller.poll()?;
-        assert_eq!((done.id(), done.cause), (7, Some(Cause::Stopped)));
+        assert_eq!((done.id(), done.cause()), (7, Some(Cause::Stopped)));
         assert_eq!(Buffer::of(done).byte(), 1);
         Some(())
     };

@@ -8,7 +8,7 @@ use std::ptr::NonNull;
 
 pub(super) use sessions::Session;
 
-use crate::mlx5::cqe::{CQE_BYTES, Cqe, op_own};
+use crate::mlx5::cqe::{CQE_BYTES, Cqe, CqeKind, op_own};
 use crate::mlx5::shim::{self, Ordering};
 use crate::types::CqNumber;
 use crate::types::refusal::unlikely;
@@ -217,12 +217,24 @@ impl CqeReader {
     /// The result is not used once an index past it has been published (rule 4).
     #[inline]
     pub(super) unsafe fn peek<'a>(&self) -> Option<&'a Cqe> {
+        // SAFETY: the result is used no longer than `peek_kind`'s may be.
+        unsafe { self.peek_kind() }.map(|(cqe, _)| cqe)
+    }
+
+    /// As `peek`, with the last byte that told it so.
+    ///
+    /// # Safety
+    /// As for `peek`.
+    #[inline]
+    pub(super) unsafe fn peek_kind<'a>(&self) -> Option<(&'a Cqe, CqeKind)> {
         let next = self.next;
-        self.has_cqe().then(|| {
+        // SAFETY: the ring is mapped (rule 1).
+        let last_byte = unsafe { load_op_own(next) } ^ self.owner_bit;
+        (last_byte & op_own::OWNER == 0).then(|| {
             // The body and the message must not be read before the bit that says they are there.
             shim::owner_before_body();
             // SAFETY: the poller owns this CQE until it publishes (rule 4).
-            unsafe { shim::ring_borrow(next) }
+            (unsafe { shim::ring_borrow(next) }, CqeKind(last_byte))
         })
     }
 

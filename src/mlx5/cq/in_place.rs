@@ -1,7 +1,7 @@
 //! Polling receives where they landed, and posting them again.
 
 use std::fmt;
-use std::mem::ManuallyDrop;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::Deref;
 
 use super::receives::Unreleased;
@@ -10,6 +10,7 @@ use crate::mlx5::completion::Completion;
 use crate::mlx5::rq::{self, ReceivePoster};
 use crate::mlx5::shim::POLL_BATCH;
 use crate::mlx5::user_index::{ReceiveKind, ReceiveView};
+use crate::types::Cause;
 
 /// A completion that [`poll_in_place`](crate::CompletionQueue::poll_in_place) shows. It derefs to
 /// the [`Completion`].
@@ -44,18 +45,14 @@ impl fmt::Debug for Shown<'_> {
     }
 }
 
-/// A completion, whose memory is its own unless it is lent from a slot or a backlog.
-struct MaybeLent {
-    completion: ManuallyDrop<Completion>,
-    is_lent: bool,
-}
+/// Drops a completion once it has been shown, unless its memory is lent from a slot or a backlog.
+struct Showing<'a>(Shown<'a>);
 
-impl Drop for MaybeLent {
+impl Drop for Showing<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if !self.is_lent {
-            // SAFETY: no slot has the memory, and the field is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.completion) }
+        if !self.0.is_lent {
+            drop(self.0.completion.moved());
         }
     }
 }
@@ -79,13 +76,13 @@ fn keep(view: &ReceiveView, entry: u32) -> bool {
 #[inline(always)]
 fn post_again(
     mut receive: Unreleased<'_>,
-    completion: &Completion,
+    cause: Option<Cause>,
     poster: &mut impl ReceivePoster,
     keeps_all: bool,
 ) -> bool {
     let (view, entry) = (receive.view, receive.entry);
     // A queue that has failed would flush the receive again, for ever.
-    let is_alive = completion.cause.is_none_or(|cause| view.outlives(cause));
+    let is_alive = cause.is_none_or(|cause| view.outlives(cause));
     if is_alive && view.queue.slots == poster.queue().slots {
         // SAFETY: the slot is of the poster's own queue, and the card has finished with it.
         match unsafe { poster.rewrite(entry, receive.request) } {
@@ -126,7 +123,9 @@ impl CompletionRing {
             let Unpublished(ring) = &mut Unpublished(&mut *self);
             let until = left.saturating_sub(POLL_BATCH as usize);
             while left != until {
-                let Some(mut next) = ring.next(
+                // Each case writes here at once, and so has its registers free for posting again.
+                let mut place = MaybeUninit::uninit();
+                let Some(is_lent) = ring.next(
                     #[inline(always)]
                     |cqes,
                      Polled {
@@ -134,22 +133,25 @@ impl CompletionRing {
                          receive,
                      },
                      _| {
+                        let cause = place.write(ManuallyDrop::into_inner(completion)).cause();
                         cqes.prefetch();
-                        let is_lent = match receive {
-                            Some(receive) => post_again(receive, &completion, *poster, keeps_all),
+                        match receive {
+                            Some(receive) => post_again(receive, cause, *poster, keeps_all),
                             None => false,
-                        };
-                        MaybeLent {
-                            completion,
-                            is_lent,
                         }
                     },
                 ) else {
                     return most - left;
                 };
+                // SAFETY: the closure has written it.
+                let completion = unsafe { place.assume_init_mut() };
+                let Showing(shown) = &mut Showing(Shown {
+                    completion,
+                    is_lent,
+                });
                 each(Shown {
-                    completion: &mut next.completion,
-                    is_lent: next.is_lent,
+                    completion: shown.completion,
+                    is_lent,
                 });
                 left -= 1;
             }

@@ -19,53 +19,68 @@ pub(crate) use frames::{FrameBuffers, FrameReader, Landed, Stop, StrideGeometry}
 pub use in_place::Shown;
 use receives::Unreleased;
 pub(crate) use receives::abandon_receives;
+use sends::Oldest;
 pub(crate) use sends::abandon_sends;
 
 use super::completion::Completion;
-use super::cqe::{Cqe, CqeOpcode};
+use super::cqe::Cqe;
 use super::shim::POLL_BATCH;
 use super::tm;
 use super::user_index::{Mode, PollerKey, QueueFinder};
 use crate::types::CqNumber;
-use crate::types::refusal::unlikely;
 
 /// What one look at a CQE gave.
 pub(crate) struct Step<'a> {
-    /// While `receive` is `Some`, its memory is a copy of what that slot holds.
-    completion: Option<ManuallyDrop<Completion>>,
-    receive: Option<Unreleased<'a>>,
+    polled: Option<Polled<'a>>,
     /// A CQE that ends several requests stays in the ring until the last.
     consumed: bool,
 }
 
-impl Step<'_> {
-    #[inline]
+impl<'a> Step<'a> {
+    #[inline(always)]
     pub(super) fn new(completion: Option<Completion>, consumed: bool) -> Self {
-        Self {
-            completion: completion.map(ManuallyDrop::new),
-            receive: None,
-            consumed,
-        }
+        let polled = completion.map(Polled::owned);
+        Self { polled, consumed }
     }
 
     /// The CQE ends with this completion.
-    #[inline]
+    #[inline(always)]
     pub(super) fn last(completion: Completion) -> Self {
         Self::new(Some(completion), true)
     }
 
-    pub(super) fn malformed(cqe: &Cqe) -> Self {
-        Self::last(Completion::malformed(cqe))
+    #[inline(always)]
+    fn received(receive: Polled<'a>) -> Self {
+        Self {
+            polled: Some(receive),
+            consumed: true,
+        }
     }
 }
 
-/// A completion that has been decoded. If it is a receive's, that receive is still in its slot.
+/// A completion that has been decoded.
 struct Polled<'a> {
+    /// While `receive` is `Some`, its memory is a copy of what that slot holds.
     completion: ManuallyDrop<Completion>,
     receive: Option<Unreleased<'a>>,
 }
 
 impl Polled<'_> {
+    #[inline(always)]
+    fn owned(completion: Completion) -> Self {
+        Self {
+            completion: ManuallyDrop::new(completion),
+            receive: None,
+        }
+    }
+
+    #[inline(always)]
+    fn map(self, change: impl FnOnce(Completion) -> Completion) -> Self {
+        // No change drops or replaces the memory, or can panic.
+        let completion = ManuallyDrop::new(change(ManuallyDrop::into_inner(self.completion)));
+        Self { completion, ..self }
+    }
+
     /// Takes the request's memory out of its queue.
     #[inline(always)]
     fn take(self) -> Completion {
@@ -111,139 +126,94 @@ impl CompletionRing {
         self.cqes.has_cqe() || !self.salvaged.is_empty()
     }
 
-    /// Decodes a CQE if it is a plain success.
+    /// Finds the next completion, and returns what `finish` makes of it. That is told whether there
+    /// is a new index to publish. It is a closure so that it is compiled into each case, where most
+    /// of its tests fold away.
     #[inline(always)]
-    fn decode_common<'a, T>(
-        &mut self,
-        cqe: &'a Cqe,
-        mut then: impl FnMut(&mut Self, Step<'a>) -> T,
-    ) -> Option<T> {
-        // SAFETY: the table outlives the ring, and this is the poller with that key (rule 5).
+    fn next<T>(&mut self, mut finish: impl FnMut(&CqeReader, Polled<'_>, bool) -> T) -> Option<T> {
+        // SAFETY: only `finish` publishes, once the CQE has been decoded (rule 4). The table outlives
+        // the ring, and this is the poller with that key (rule 5).
         unsafe {
-            let queues = self.queues.find(cqe.user_index());
-            if !cqe.opcode().has_plain_packet() {
-                if cqe.opcode() == CqeOpcode::REQUEST && !cqe.holds_data() {
-                    let slots = queues.send.side.view(self.key, Mode::Plain)?;
-                    let (completion, consumed) = sends::decode_success(&queues.send, *slots, cqe)?;
-                    return Some(then(self, Step::new(Some(completion), consumed)));
+            if let Some((cqe, kind)) = self.cqes.peek_kind() {
+                let queues = self.queues.find(cqe.user_index());
+                if kind.is_plain_receive() {
+                    if let Some(view) = queues.receive.view(self.key, Mode::Plain)
+                        && let Some(polled) =
+                            receives::decode(&self.cqes, &queues.receive, view, cqe)
+                    {
+                        self.cqes.advance();
+                        return Some(finish(&self.cqes, polled, true));
+                    }
+                } else if kind.is_plain_request()
+                    && let Some(&slots) = queues.send.side.view(self.key, Mode::Plain)
+                    && let Some(oldest) = Oldest::of(&queues.send, slots)
+                    && oldest.info.flags.is_empty()
+                {
+                    let (completion, consumed) = oldest.succeed(cqe);
+                    if consumed {
+                        self.cqes.advance();
+                    }
+                    return Some(finish(&self.cqes, Polled::owned(completion), consumed));
                 }
-                if unlikely(cqe.opcode()) != CqeOpcode::SEND_INVALIDATE {
-                    return None;
-                }
-                receives::record_invalidation(queues.receive.view(self.key, Mode::Plain), cqe);
+            } else if self.salvaged.is_empty() {
+                return None;
             }
-            let view = queues.receive.view(self.key, Mode::Plain)?;
-            let step = receives::decode(&self.cqes, &queues.receive, view, cqe)?;
-            Some(then(self, step))
         }
+        let polled = self.next_slowly()?;
+        Some(finish(&self.cqes, polled, true))
     }
 
-    /// Decodes any other CQE.
-    #[inline]
-    fn decode_uncommon<'a>(&self, cqe: &'a Cqe) -> Step<'a> {
+    /// Takes any CQE, and passes over those that give no completion. One lap covers what was there
+    /// at the call, however fast other threads add more.
+    #[cold]
+    #[inline(never)]
+    fn next_slowly<'a>(&mut self) -> Option<Polled<'a>> {
+        for _ in 0..self.cqes.entries() {
+            // SAFETY: nothing is published until the CQE has been decoded (rule 4).
+            let Some(cqe) = (unsafe { self.cqes.peek() }) else {
+                return self.salvaged.pop_front().map(Polled::owned);
+            };
+            let Step { polled, consumed } = match self.decode(cqe) {
+                Some(step) => step,
+                None => Step::last(Completion::malformed(cqe)),
+            };
+            if consumed {
+                self.cqes.advance();
+            }
+            if polled.is_some() {
+                return polled;
+            }
+            // A batch counts only completions against the CQ's reserve.
+            self.cqes.publish();
+        }
+        None
+    }
+
+    /// It is `None` if the CQE fits no request.
+    #[inline(always)]
+    fn decode<'a>(&self, cqe: &'a Cqe) -> Option<Step<'a>> {
         // SAFETY: the table outlives the ring, and this is the poller with that key (rule 5).
-        let step = unsafe {
+        unsafe {
             let queues = self.queues.find(cqe.user_index());
             let (send, receive) = (&queues.send, &queues.receive);
             let slots = |mode| send.side.view(self.key, mode).copied();
             let view = |mode| receive.view(self.key, mode);
             if cqe.opcode().is_send_side() {
-                (slots(Mode::Plain).map(|slots| sends::decode_other(send, slots, cqe)))
-                    .or_else(|| slots(Mode::Tagged).map(|it| tm::failed_operation(send, it, cqe)))
-                    .or_else(|| slots(Mode::Retired).map(|it| sends::discard(send, it, cqe)))
-                    .flatten()
+                if let Some(slots) = slots(Mode::Plain) {
+                    sends::decode(send, slots, cqe)
+                } else if let Some(slots) = slots(Mode::Tagged) {
+                    tm::failed_operation(send, slots, cqe)
+                } else {
+                    sends::discard(send, slots(Mode::Retired)?, cqe)
+                }
             } else if let Some(view) = view(Mode::Tagged) {
                 receives::decode_tagged(&self.cqes, (send, slots(Mode::Tagged)), receive, view, cqe)
             } else if let Some(view) = view(Mode::Plain) {
-                receives::decode_failure(receive, view, cqe)
+                receives::decode_any(&self.cqes, receive, view, cqe).map(Step::received)
             } else {
-                view(Mode::Retired).map(|view| receives::discard(view, cqe))
-            }
-        };
-        step.unwrap_or_else(|| Step::malformed(cqe))
-    }
-
-    /// Moves past the CQE if the step consumed it, and gives `finish` the step's completion, with
-    /// whether there is now an index to publish.
-    #[inline(always)]
-    fn conclude<T>(
-        &mut self,
-        step: Step<'_>,
-        finish: &mut impl FnMut(&CqeReader, Polled<'_>, bool) -> T,
-    ) -> Option<T> {
-        let Step {
-            completion,
-            receive,
-            consumed,
-        } = step;
-        if consumed {
-            self.cqes.advance();
-        }
-        let completion = completion?;
-        Some(finish(
-            &self.cqes,
-            Polled {
-                completion,
-                receive,
-            },
-            consumed,
-        ))
-    }
-
-    /// Finds the next completion, and returns what `finish` makes of it. That is a closure so that
-    /// it is compiled into each case, where most of its tests fold away.
-    #[inline(always)]
-    fn next<T>(&mut self, mut finish: impl FnMut(&CqeReader, Polled<'_>, bool) -> T) -> Option<T> {
-        // SAFETY: only `finish` publishes, once the CQE has been decoded.
-        match unsafe { self.cqes.peek() } {
-            None if self.salvaged.is_empty() => return None,
-            None => {}
-            Some(cqe) => {
-                let common = self.decode_common(
-                    cqe,
-                    #[inline(always)]
-                    |ring, step| ring.conclude(step, &mut finish),
-                );
-                if let Some(finished) = common {
-                    return finished;
-                }
+                Some(receives::discard(view(Mode::Retired)?, cqe))
             }
         }
-        // If the call returned it, the inlined cases would have to put their results in memory too.
-        let mut finished = None;
-        self.next_slowly(finish, &mut finished);
-        finished.take()
-    }
-
-    /// Passes over CQEs that give no completion. One lap covers what was there at the call, however
-    /// fast other threads add more.
-    #[cold]
-    #[inline(never)]
-    fn next_slowly<T>(
-        &mut self,
-        mut finish: impl FnMut(&CqeReader, Polled<'_>, bool) -> T,
-        finished: &mut Option<T>,
-    ) {
-        for _ in 0..self.cqes.entries() {
-            // SAFETY: nothing is published until the CQE has been decoded.
-            let Some(cqe) = (unsafe { self.cqes.peek() }) else {
-                let step = Step::new(self.salvaged.pop_front(), false);
-                *finished = self.conclude(step, &mut finish);
-                return;
-            };
-            let step = self.decode(cqe);
-            if let Some(result) = self.conclude(step, &mut finish) {
-                // It is `None`, and dropping that would cost a test.
-                return std::mem::forget(finished.replace(result));
-            }
-            // A batch counts only completions against the CQ's reserve.
-            self.cqes.publish();
-        }
-    }
-
-    #[inline(never)]
-    fn decode<'a>(&mut self, cqe: &'a Cqe) -> Step<'a> {
-        (self.decode_common(cqe, |_, step| step)).unwrap_or_else(|| self.decode_uncommon(cqe))
     }
 
     /// Takes one completion, and tells the card at once.

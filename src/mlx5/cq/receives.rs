@@ -5,10 +5,10 @@
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 
-use super::Step;
 use super::entries::CqeReader;
+use super::{Polled, Step};
 use crate::mlx5::completion::Completion;
-use crate::mlx5::cqe::{Cqe, TagCode};
+use crate::mlx5::cqe::{Cqe, CqeOpcode, TagCode};
 use crate::mlx5::ring::Ring;
 use crate::mlx5::rq::{ReceiveQueue, ReturnRing};
 use crate::mlx5::shim;
@@ -40,11 +40,11 @@ impl Unreleased<'_> {
 
 /// Finds the receive that a CQE names, and has `describe` make its completion.
 #[inline(always)]
-unsafe fn step<'a>(
+unsafe fn find<'a>(
     view: &'a ReceiveView,
     cqe: &Cqe,
     describe: impl FnOnce(&Occupied<'_>) -> Completion,
-) -> Option<Step<'a>> {
+) -> Option<Polled<'a>> {
     let entry = cqe.entry();
     // SAFETY: the card names each entry in one CQE, so no other poller empties this slot (rule 3).
     let request = unsafe { view.queue.slot(entry).occupied() }?;
@@ -57,15 +57,14 @@ unsafe fn step<'a>(
             (done, Some(unsafe { returns.as_ref() }))
         }
     };
-    Some(Step {
-        completion: Some(ManuallyDrop::new(done)),
+    Some(Polled {
+        completion: ManuallyDrop::new(done),
         receive: Some(Unreleased {
             view,
             entry,
             request,
             returns,
         }),
-        consumed: true,
     })
 }
 
@@ -76,14 +75,14 @@ pub(super) unsafe fn decode<'a>(
     side: &Side<ReceiveView>,
     view: &'a ReceiveView,
     cqe: &Cqe,
-) -> Option<Step<'a>> {
+) -> Option<Polled<'a>> {
     // SAFETY: the caller is the view's poller. The completion's copy of the request is dropped only
     // once the slot has given up its own.
     unsafe {
         if cqe.holds_data() && !scatter(cqes, &view.queue, cqe) {
             return None;
         }
-        step(view, cqe, |request| {
+        find(view, cqe, |request| {
             Completion::received(request.copy(), cqe, side.context())
         })
     }
@@ -92,44 +91,64 @@ pub(super) unsafe fn decode<'a>(
 /// Tells the QP's poster of the key that a send with invalidate has ended.
 #[cold]
 #[inline(never)]
-pub(super) unsafe fn record_invalidation(view: Option<&ReceiveView>, cqe: &Cqe) {
-    if let Some(keys) = view.and_then(|view| view.invalidated) {
+unsafe fn record_invalidation(view: &ReceiveView, cqe: &Cqe) {
+    if let Some(keys) = view.invalidated {
         // SAFETY: the table lives as long as the view (rule 5).
         unsafe { keys.as_ref() }.record(WindowKey(RemoteKey::new(cqe.immediate.get())));
     }
 }
 
-/// A receive that the card failed, or whose message `scatter` could not deliver.
-pub(super) unsafe fn decode_failure<'a>(
+/// Any receive, good or failed.
+#[inline(always)]
+pub(super) unsafe fn decode_any<'a>(
+    cqes: &CqeReader,
     side: &Side<ReceiveView>,
     view: &'a ReceiveView,
     cqe: &Cqe,
-) -> Option<Step<'a>> {
+) -> Option<Polled<'a>> {
+    // SAFETY: the caller is the view's poller.
+    unsafe {
+        if cqe.opcode() == CqeOpcode::SEND_INVALIDATE {
+            record_invalidation(view, cqe);
+        }
+        if cqe.opcode().has_packet()
+            && let Some(received) = decode(cqes, side, view, cqe)
+        {
+            return Some(received);
+        }
+        decode_failure(side, view, cqe)
+    }
+}
+
+/// A receive that the card failed, or whose message `scatter` could not deliver.
+#[cold]
+unsafe fn decode_failure<'a>(
+    side: &Side<ReceiveView>,
+    view: &'a ReceiveView,
+    cqe: &Cqe,
+) -> Option<Polled<'a>> {
     let error = cqe.error();
     if error.is_none() && !cqe.opcode().has_packet() {
         return None;
     }
     // SAFETY: the caller is the view's poller. The completion's copy of the request is dropped only
     // once the slot has given up its own.
-    let mut step = unsafe {
-        step(view, cqe, |it| {
+    let receive = unsafe {
+        find(view, cqe, |it| {
             Completion::new(it.copy(), Op::Receive, cqe.qp_word, side.context())
         })
     }?;
-    let done = ManuallyDrop::into_inner(step.completion?);
-    let done = match error {
-        Some(codes) => done.failed_on_card(codes),
-        // SAFETY: the slot is still full (rule 3).
-        None if unsafe { overflows(&view.queue, cqe) } => done.failed(Cause::LocalLength),
-        None => done.failed(Cause::Malformed),
-    };
     if let Some(codes) =
         error.filter(|it| it.cause() != Cause::Flushed && !view.survives(it.cause()))
     {
         side.note_failure(codes.syndrome);
     }
-    step.completion = Some(ManuallyDrop::new(done));
-    Some(step)
+    Some(receive.map(|done| match error {
+        Some(codes) => done.failed_on_card(codes),
+        // SAFETY: the slot is still full (rule 3).
+        None if unsafe { overflows(&view.queue, cqe) } => done.failed(Cause::LocalLength),
+        None => done.failed(Cause::Malformed),
+    }))
 }
 
 /// # Safety
@@ -174,7 +193,7 @@ unsafe fn scatter(cqes: &CqeReader, queue: &ReceiveQueue, cqe: &Cqe) -> bool {
 
 /// Any CQE on the receive side of a tag-matching SRQ. `commands` is its command queue, with that
 /// side's view if the CQE's user index is the SRQ's own.
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn decode_tagged<'a>(
     cqes: &CqeReader,
     (commands, command_slots): (&SendSide, Option<Ring<SendSlot>>),
@@ -198,21 +217,11 @@ pub(super) unsafe fn decode_tagged<'a>(
             _ if cqe.error().is_some() || !cqe.is_tag_matching() => Op::Receive,
             _ => return None,
         };
-        let received = cqe
-            .opcode()
-            .has_packet()
-            .then(|| decode(cqes, side, view, cqe));
-        let mut step = received
-            .flatten()
-            .or_else(|| decode_failure(side, view, cqe))?;
-        let done = ManuallyDrop::into_inner(step.completion?);
-        let op = if done.op() == Op::Receive {
-            op
-        } else {
-            done.op()
-        };
-        step.completion = Some(ManuallyDrop::new(done.with_op(op)));
-        Some(step)
+        let receive = decode_any(cqes, side, view, cqe)?;
+        Some(Step::received(receive.map(|done| match done.op() {
+            Op::Receive => done.with_op(op),
+            _ => done,
+        })))
     }
 }
 

@@ -27,7 +27,7 @@ pub(crate) struct Oldest<'a> {
 }
 
 impl<'a> Oldest<'a> {
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn of(side: &'a SendSide, slots: Ring<SendSlot>) -> Option<Self> {
         let tail = side.tail.load(Ordering::Relaxed);
         // SAFETY: the slots outlive the open side (rule 5), and only its poller empties them (rule 3).
@@ -56,24 +56,20 @@ impl<'a> Oldest<'a> {
         self.slot.set_info(info);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(self) -> Posted {
         let (mut request, side) = (self.request.take(), self.side);
         if self.info.flags.contains(SendFlags::BURST) {
             // SAFETY: this is the side's poller, and the burst's CQE has ended all of its places.
             request = unsafe { drop_frames(request, self.slots, self.tail, self.info.places()) };
         }
-        // The sender reuses the slot and the WQEs once it sees this.
-        side.tail
-            .store(self.tail + self.info.places(), Ordering::Release);
-        if self.info.flags.contains(SendFlags::QUIET) {
-            (side.quiet).store(side.quiet.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
-        }
+        let is_quiet = self.info.flags.contains(SendFlags::QUIET);
+        side.free_places(self.tail + self.info.places(), is_quiet.into());
         request
     }
 
     /// Takes the request as a success.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn complete(self, qp_word: U32) -> Completion {
         let (op, context) = (self.info.op, self.side.side.context());
         Completion::new(self.take(), op, qp_word, context)
@@ -81,11 +77,9 @@ impl<'a> Oldest<'a> {
 
     /// Takes the request as a success that `cqe` ends, and says whether that consumes the CQE.
     #[inline(always)]
-    fn succeed(self, cqe: &Cqe) -> (Completion, bool) {
-        match self.is_named_by(cqe) {
-            true => (self.complete(cqe.qp_word).stamped(cqe), true),
-            false => (self.complete(cqe.qp_word), false),
-        }
+    pub(super) fn succeed(self, cqe: &Cqe) -> (Completion, bool) {
+        let (is_named, done) = (self.is_named_by(cqe), self.complete(cqe.qp_word));
+        (if is_named { done.stamped(cqe) } else { done }, is_named)
     }
 }
 
@@ -106,20 +100,9 @@ unsafe fn drop_frames(first: Posted, slots: Ring<SendSlot>, start: u64, places: 
     Posted::without_memory(id)
 }
 
-/// The next completion of a successful CQE, if the oldest request is an ordinary one.
+/// The next step of any CQE of a live queue.
 #[inline(always)]
-pub(super) unsafe fn decode_success(
-    side: &SendSide,
-    slots: Ring<SendSlot>,
-    cqe: &Cqe,
-) -> Option<(Completion, bool)> {
-    // SAFETY: the caller is the side's poller (rule 5).
-    let oldest = unsafe { Oldest::of(side, slots) }?;
-    oldest.info.flags.is_empty().then(|| oldest.succeed(cqe))
-}
-
-/// The next step of an error CQE, or of a success whose oldest request is quiet or a run.
-pub(super) unsafe fn decode_other<'a>(
+pub(super) unsafe fn decode<'a>(
     side: &SendSide,
     slots: Ring<SendSlot>,
     cqe: &Cqe,
@@ -133,19 +116,36 @@ pub(super) unsafe fn decode_other<'a>(
     if cqe.holds_data() {
         return None;
     }
-    loop {
-        let oldest = oldest()?;
-        if !oldest.info.flags.contains(SendFlags::QUIET) {
-            let (completion, consumed) = oldest.succeed(cqe);
-            return Some(Step::new(Some(completion), consumed));
-        }
-        let consumed = oldest.is_named_by(cqe);
-        // A quiet request has no memory.
-        std::mem::forget(oldest.take());
-        if consumed {
+    let mut first = oldest()?;
+    if first.info.flags.contains(SendFlags::QUIET) {
+        // SAFETY: the caller is the side's poller (rule 5).
+        if unsafe { pass_quiet(side, slots, cqe) } {
             return Some(Step::new(None, true));
         }
+        first = oldest()?;
     }
+    let (completion, consumed) = first.succeed(cqe);
+    Some(Step::new(Some(completion), consumed))
+}
+
+/// Frees the places of the oldest requests for as long as they are quiet, and says whether it came
+/// to the one that `cqe` names. They have no memory, and one place each.
+#[inline(never)]
+unsafe fn pass_quiet(side: &SendSide, slots: Ring<SendSlot>, cqe: &Cqe) -> bool {
+    let (first, named) = (side.tail.load(Ordering::Relaxed), cqe.wqe_counter);
+    let (mut tail, mut is_named) = (first, false);
+    // SAFETY: the slots outlive the open side (rule 5), and only its poller empties them (rule 3).
+    while !is_named
+        && let slot = unsafe { slots.get(tail as usize) }
+        && let Some(request) = unsafe { slot.request.occupied() }
+        && let info = slot.info()
+        && info.flags.contains(SendFlags::QUIET)
+    {
+        request.vacate();
+        (tail, is_named) = (tail + 1, info.wqe_counter == named);
+    }
+    side.free_places(tail, tail - first);
+    is_named
 }
 
 #[cold]

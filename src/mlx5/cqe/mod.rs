@@ -18,6 +18,7 @@ pub(crate) const CQE_BYTES: usize = size_of::<Cqe>();
 /// The bits of a CQE's last byte, below the opcode.
 pub(crate) mod op_own {
     pub(crate) const OWNER: u8 = 0x01;
+    pub(crate) const SOLICITED: u8 = 0x02;
     pub(crate) const DATA_IN_FIRST_32: u8 = 0x04;
     pub(crate) const DATA_IN_PRECEDING_64: u8 = 0x08;
     pub(crate) const FORMAT: u8 = DATA_IN_FIRST_32 | DATA_IN_PRECEDING_64;
@@ -43,15 +44,6 @@ impl CqeOpcode {
         matches!(self, Self::REQUEST | Self::REQUEST_ERROR)
     }
 
-    /// Whether it is a successful receive that invalidates no key.
-    #[inline]
-    pub(crate) fn has_plain_packet(self) -> bool {
-        matches!(
-            self,
-            Self::WRITE_IMMEDIATE | Self::SEND | Self::SEND_IMMEDIATE
-        )
-    }
-
     /// Whether it is a successful receive of any kind.
     #[inline]
     pub(crate) fn has_packet(self) -> bool {
@@ -59,6 +51,24 @@ impl CqeOpcode {
             self,
             Self::WRITE_IMMEDIATE | Self::SEND | Self::SEND_IMMEDIATE | Self::SEND_INVALIDATE
         )
+    }
+}
+
+/// A CQE's last byte, with the owner bit cleared. It tells the two common cases in one test each.
+#[derive(Clone, Copy)]
+pub(crate) struct CqeKind(pub(crate) u8);
+
+impl CqeKind {
+    /// A successful receive that invalidates no key.
+    #[inline]
+    pub(crate) fn is_plain_receive(self) -> bool {
+        (CqeOpcode::WRITE_IMMEDIATE.0 << 4..CqeOpcode::SEND_INVALIDATE.0 << 4).contains(&self.0)
+    }
+
+    /// A successful request, with no response in the CQE.
+    #[inline]
+    pub(crate) fn is_plain_request(self) -> bool {
+        self.0 & !op_own::SOLICITED == CqeOpcode::REQUEST.0 << 4
     }
 }
 

@@ -22,7 +22,12 @@ impl SendBatch<'_> {
         &mut self,
         request: Request<O, P, A>,
     ) -> Result<(), Refused<P::Returned>> {
-        self.last = self.ring.place(&mut self.cursor, request, false)?;
+        if self.ring.is_usual(&self.cursor, &request, false) {
+            self.last = self.ring.place(&mut self.cursor, request, false)?;
+        } else {
+            let cursor = Cursor { ..self.cursor };
+            (self.cursor, self.last) = self.ring.place_unusual(cursor, request.moved())?;
+        }
         Ok(())
     }
 
@@ -74,6 +79,17 @@ impl SendRing {
             last: Written::default(),
             ring: self,
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn place_unusual<O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        mut cursor: Cursor,
+        request: Request<O, P, A>,
+    ) -> Result<(Cursor, Written), Refused<P::Returned>> {
+        let written = self.place(&mut cursor, request, false)?;
+        Ok((cursor, written))
     }
 
     /// An empty batch rings for nothing, not even for what is staged.

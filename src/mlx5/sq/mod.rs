@@ -104,6 +104,22 @@ impl SendRing {
         self.queue.admit((head + 1).saturating_sub(tail))
     }
 
+    /// Whether a request is admitted at once, has the usual shape, and is due no forced signal. Only
+    /// such a post is inlined. Both kinds run the same code, but in this one most of it folds away,
+    /// which saves about 20 instructions.
+    #[inline(always)]
+    fn is_usual<O: Operation, P: Payload, A: Addressing>(
+        &self,
+        cursor: &Cursor,
+        request: &Request<O, P, A>,
+        signal_by_default: bool,
+    ) -> bool {
+        let asked = request.control.signalled.unwrap_or(signal_by_default);
+        self.is_admitted(Request::<O, P, A>::CLASS, cursor.head)
+            && !request.payload.is_unusual(self.queue.limits)
+            && self.queue.signals(cursor, asked, Room::Some) == asked
+    }
+
     /// Checks a request, reserves its place, and writes it at `cursor`.
     #[inline(always)]
     fn place<O: Operation, P: Payload, A: Addressing>(
@@ -146,9 +162,31 @@ impl SendRing {
         &mut self,
         request: Request<O, P, A>,
     ) -> Result<(), Refused<P::Returned>> {
+        match self.is_usual(&self.cursor, &request, true) {
+            true => self.write_and_ring(request),
+            false => self.post_unusual(request.moved()),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn post_unusual<O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        request: Request<O, P, A>,
+    ) -> Result<(), Refused<P::Returned>> {
+        self.write_and_ring(request)
+    }
+
+    #[inline(always)]
+    fn write_and_ring<O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        request: Request<O, P, A>,
+    ) -> Result<(), Refused<P::Returned>> {
+        // Read before the stores, so that the WQE's address is worked out once.
+        let wqes = self.queue.wqes;
         let last = self.write(request)?;
-        // SAFETY: that WQE has just been written.
-        unsafe { self.ring(last) };
+        // SAFETY: that WQE has just been written, and so has every one before it (rule 6).
+        unsafe { self.doorbell.ring(wqes, last) };
         Ok(())
     }
 
@@ -215,7 +253,7 @@ impl SendRing {
         &mut self,
         id: u64,
         memory: M,
-        request: impl Fn(usize, RunPiece) -> Request<O, RunPiece, A>,
+        request: impl Fn(usize, RunPiece<'_>) -> Request<O, RunPiece<'_>, A>,
     ) -> Result<(), Refused<M>> {
         let mut cursor = self.cursor;
         let (last, info) = match self.write_run(&mut cursor, &memory, request) {
@@ -243,11 +281,11 @@ impl SendRing {
         &mut self,
         cursor: &mut Cursor,
         memory: &impl Memory,
-        request: impl Fn(usize, RunPiece) -> Request<O, RunPiece, A>,
+        request: impl Fn(usize, RunPiece<'_>) -> Request<O, RunPiece<'_>, A>,
     ) -> Result<(Written, SendInfo), Refusal> {
         let (segments, limit) = (memory.segments(), self.queue.depth as u32);
-        let (count, class) = (segments.len(), Request::<O, RunPiece, A>::CLASS);
-        let Some(&first) = segments.first() else {
+        let (count, class) = (segments.len(), Request::<O, RunPiece<'_>, A>::CLASS);
+        let Some(first) = segments.first() else {
             return Err(unlikely(Refusal::UnevenRun));
         };
         self.reserve(class, cursor.head + count as u64 - 1)
@@ -258,7 +296,7 @@ impl SendRing {
                 other => other,
             })?;
         let (queue, mut last) = (self.queue, Written::default());
-        for (index, &segment) in segments.iter().enumerate() {
+        for (index, segment) in segments.iter().enumerate() {
             let request = request(index, RunPiece(segment));
             let ds = request.measure(queue.limits)?;
             // SAFETY: the run's last place was admitted for this class, and so were those before it.

@@ -91,7 +91,7 @@ impl TagEntries {
     }
 
     /// Any step of a match, good or failed.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn matched<'a>(&self, code: TagCode, cqe: &Cqe) -> Option<Step<'a>> {
         let entry = self.get(cqe.tag_entry());
         // SAFETY: only the list's poller empties a slot (rule 3), or touches an announcement.

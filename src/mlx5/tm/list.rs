@@ -150,7 +150,7 @@ impl TagListRing {
         unsafe {
             self.post(operation, gets_cqe, |wqe| {
                 wqe.put(TAG_DS, compared);
-                wqe.put_data(DATA_DS, segment);
+                wqe.put(DATA_DS, segment);
                 DATA_DS + ds_of::<DataSegment>()
             });
         }

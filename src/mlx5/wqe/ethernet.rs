@@ -218,7 +218,7 @@ impl FrameBytes<'_> {
                     // A segment of no bytes would mean 2 GiB.
                     if let rest @ 1.. = segment.len() - share as u32 {
                         // SAFETY: `ds_past` counted each segment that has bytes left.
-                        unsafe { wqe.put_data(data_ds, segment.part(share as u64, rest)) };
+                        unsafe { wqe.put(data_ds, segment.part(share as u64, rest)) };
                         data_ds += 1;
                     }
                 }
@@ -288,6 +288,11 @@ impl<S: FrameSource> Payload for Framed<S> {
     #[inline]
     fn byte_len(&self) -> u64 {
         self.source.byte_len()
+    }
+
+    #[inline]
+    fn is_unusual(&self, limits: PayloadLimits) -> bool {
+        limits.frames.inline_header != 0 || self.source.is_unusual(limits)
     }
 
     #[inline(always)]

@@ -101,7 +101,7 @@ impl ControlSegment {
 }
 
 /// A run of registered local memory.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, IntoBytes, Immutable)]
 #[repr(C, align(16))]
 pub struct DataSegment {
     len: U32,

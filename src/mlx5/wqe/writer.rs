@@ -5,9 +5,7 @@ use std::ptr::NonNull;
 
 use zerocopy::{Immutable, IntoBytes};
 
-use super::{
-    ControlFlags, ControlSegment, DS_BYTES, DS_PER_WQEBB, DataSegment, InlineHeader, WQEBB_BYTES,
-};
+use super::{ControlFlags, ControlSegment, DS_BYTES, DS_PER_WQEBB, InlineHeader, WQEBB_BYTES};
 use crate::mlx5::ring::Ring;
 use crate::mlx5::shim::{ring_read, ring_write, ring_write_bytes};
 
@@ -64,16 +62,16 @@ impl WqeWriter {
     pub(crate) unsafe fn put<T: IntoBytes + Immutable>(self, ds: u32, segment: T) {
         const { assert!(size_of::<T>().is_multiple_of(DS_BYTES)) };
         for (ds, bytes) in (ds..).zip(segment.as_bytes().as_chunks::<DS_BYTES>().0) {
-            let words: [u64; 2] = zerocopy::transmute!(*bytes);
-            // SAFETY: this DS is the poster's (rule 2).
-            unsafe { ring_write(self.segment(ds), words) }
+            for (index, word) in bytes.as_chunks::<WORD>().0.iter().enumerate() {
+                // SAFETY: this DS is the poster's (rule 2).
+                unsafe {
+                    ring_write(
+                        self.segment::<u64>(ds).add(index),
+                        u64::from_ne_bytes(*word),
+                    )
+                }
+            }
         }
-    }
-
-    #[inline]
-    pub(crate) unsafe fn put_data(self, ds: u32, segment: DataSegment) {
-        // SAFETY: this DS is the poster's (rule 2).
-        unsafe { ring_write(self.segment(ds), segment) }
     }
 
     /// Stores bytes from `offset` bytes into the WQE on.
