@@ -48,6 +48,17 @@ impl OwnCq {
 /// Its descriptor is the link's. Dropping it disconnects at once, and returns its buffers to
 /// their pools.
 #[derive(Debug)]
+#[doc(alias(
+    "rdma_cm_id",
+    "rdma_disconnect",
+    "rdma_ack_cm_event",
+    "rdma_get_local_addr",
+    "rdma_get_peer_addr",
+    "rdma_get_src_port",
+    "rdma_get_dst_port",
+    "rdma_get_send_comp",
+    "rdma_get_recv_comp"
+))]
 pub struct Connection {
     // In the order of their drops: the peer is told, the card stops, and the CQs are emptied.
     link: Link,
@@ -224,6 +235,7 @@ impl Connection {
     }
 
     /// See [`Link::establish`].
+    #[doc(alias("rdma_establish", "rdma_init_qp_attr"))]
     pub fn establish(&mut self) -> Result<()> {
         self.link.establish()
     }

@@ -113,6 +113,7 @@ impl AsFd for Port {
 /// Its descriptor is readable while [`try_request`](Self::try_request) has something to read.
 /// Dropping it rejects the waiting requests, and leaves its connections as they are.
 #[derive(Debug)]
+#[doc(alias("rdma_bind_addr", "rdma_listen"))]
 pub struct Listener {
     port: Port,
     options: Options,
@@ -253,6 +254,7 @@ impl AsFd for Listener {
 
 /// A peer that asks for a connection. Dropping it rejects the peer, and so does an error.
 #[derive(Debug)]
+#[doc(alias("rdma_get_request", "rdma_reject"))]
 pub struct Request {
     pub(super) id: Arc<CmId>,
     ends: Ends,

@@ -101,6 +101,7 @@ pub fn connect(address: impl ToSocketAddrs) -> Result<Connection> {
 }
 
 /// As [`connect`], with options.
+#[doc(alias = "rdma_create_ep")]
 pub fn connect_with(address: impl ToSocketAddrs, options: &Options) -> Result<Connection> {
     options::private_data("connect", &options.private_data, MAX_REQUEST_DATA)?;
     first_success("connect", address.to_socket_addrs(), options, |peer| {

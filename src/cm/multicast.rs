@@ -16,6 +16,11 @@ use crate::verbs::waiting::{Sources, Waitable, block};
 /// The kernel joins with the subnet manager on InfiniBand, and by IGMP or MLD on RoCE. Call
 /// [`poll`](Self::poll) whenever the descriptor is readable.
 #[derive(Debug)]
+#[doc(alias(
+    "rdma_join_multicast",
+    "rdma_join_multicast_ex",
+    "rdma_leave_multicast"
+))]
 pub struct Membership {
     id: CmId,
     ends: Ends,

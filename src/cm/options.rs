@@ -20,6 +20,7 @@ pub const MAX_REJECT_DATA: usize = 148;
 /// How to connect or listen. Nothing changes it, so one value serves any number of connections.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
+#[doc(alias("rdma_set_option", "rdma_create_srq", "rdma_create_srq_ex"))]
 pub struct Options {
     /// The domain of the QP, and so the device. By default it is the SRQ's, or else a new one on
     /// the device of the CQs, or on the device that the route leaves by.

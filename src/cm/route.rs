@@ -117,6 +117,12 @@ impl AsFd for Resolver {
 
 /// The way to a peer, which has not been asked anything yet.
 #[derive(Debug)]
+#[doc(alias(
+    "rdma_resolve_addr",
+    "rdma_resolve_route",
+    "rdma_create_qp",
+    "rdma_create_qp_ex"
+))]
 pub struct Route {
     pub(super) id: Arc<CmId>,
     pub(super) ends: Ends,

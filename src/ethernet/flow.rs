@@ -141,6 +141,7 @@ impl Subscription {
 impl QpHandle {
     /// Steers the frames that match `rule` into this raw packet QP, and away from the kernel. Post
     /// receives first: a frame that finds none is lost. Queue pairs with equal rules each get a copy.
+    #[doc(alias = "ibv_create_flow")]
     pub fn create_flow(&self, rule: &FlowRule) -> Result<Flow> {
         Target::QueuePair(self.clone()).create_flow(rule)
     }

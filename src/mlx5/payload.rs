@@ -159,10 +159,12 @@ pub trait Target: Memory {}
 
 /// Bytes that are copied into the request during the post, and need no registration.
 #[derive(Clone, Copy, Debug)]
+#[doc(alias("IBV_SEND_INLINE", "ibv_wr_set_inline_data"))]
 pub struct Inline<'a>(pub &'a [u8]);
 
 /// Several runs of bytes that are copied into the request, one after another, during the post.
 #[derive(Clone, Copy, Debug)]
+#[doc(alias = "ibv_wr_set_inline_data_list")]
 pub struct InlineParts<'a>(pub &'a [&'a [u8]]);
 
 /// [`Inline`] or [`InlineParts`]: a source that is copied, and so has no memory to give back.

@@ -288,6 +288,7 @@ impl Control {
 #[doc(alias = "ibv_send_wr")]
 #[derive(Debug)]
 #[must_use = "a request does nothing until it is posted"]
+#[doc(alias("ibv_wr_send", "ibv_wr_rdma_write", "ibv_wr_rdma_read"))]
 pub struct Request<O, P, A = Connected> {
     pub(crate) control: Control,
     operation: O,

@@ -275,3 +275,21 @@ impl<T> fmt::Debug for TagRefused<T> {
         write!(f, "TagRefused({:?})", self.reason)
     }
 }
+
+macro_rules! converts_to_error {
+    ($($fault:ty),*) => {$(
+        impl From<$fault> for crate::Error {
+            fn from(fault: $fault) -> Self {
+                Self::Tagged { reason: fault.to_string() }
+            }
+        }
+    )*};
+}
+converts_to_error!(BadTagHeader, PeerFault, TagError, TagRefusal);
+
+/// The buffer goes back to its pool.
+impl<T> From<TagRefused<T>> for crate::Error {
+    fn from(refused: TagRefused<T>) -> Self {
+        refused.reason.into()
+    }
+}

@@ -204,6 +204,12 @@ pub enum Error {
         /// What ended the connection.
         reason: String,
     },
+    /// A tagged operation was refused or failed. Match on its own error to tell which.
+    #[error("{reason}")]
+    Tagged {
+        /// The text of that error.
+        reason: String,
+    },
     /// A blocking call ran out of time.
     #[error("cannot {operation}: timed out")]
     TimedOut {

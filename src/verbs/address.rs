@@ -33,6 +33,7 @@ pub struct AddressHandle(Arc<Shared>);
 
 impl ProtectionDomain {
     /// Creates an address handle. On RoCE the kernel looks up the next hop, which can block.
+    #[doc(alias = "ibv_create_ah")]
     pub fn create_address_handle(&self, attributes: &AddressAttributes) -> Result<AddressHandle> {
         let kernel = self.context().create_ah(self.handle(), attributes)?;
         let link = match kernel.roce {
@@ -169,6 +170,7 @@ impl QpHandle {
 
     /// The sender of a datagram that this queue pair received, by the way that it came: from the
     /// address that it was sent to, with its RoCE version, service level and traffic class.
+    #[doc(alias("ibv_create_ah_from_wc", "ibv_init_ah_from_wc"))]
     pub fn reply_recipient(&self, datagram: &Datagram<'_>) -> Result<Recipient> {
         /// In an IP header these report congestion on the way here.
         const CONGESTION_BITS: u8 = 3;

@@ -21,11 +21,13 @@ struct Shared {
 ///
 /// Its descriptor is readable while [`next_event`](Self::next_event) has something to give.
 #[derive(Clone)]
+#[doc(alias("ibv_context", "ibv_open_device"))]
 pub struct Device(Arc<Shared>);
 
 impl Device {
     /// The mlx5 devices whose nodes this process may open. It fails, and says what is missing, if
     /// there is none.
+    #[doc(alias("ibv_get_device_list", "ibv_get_device_name", "ibv_get_device_guid"))]
     pub fn list() -> Result<Vec<DeviceInfo>> {
         uverbs_ioctl::list_devices()
     }
@@ -84,21 +86,25 @@ impl Device {
     }
 
     /// Its limits and features.
+    #[doc(alias("ibv_query_device", "ibv_query_device_ex"))]
     pub fn capabilities(&self) -> &Capabilities {
         self.context().capabilities()
     }
 
     /// Queries a port.
+    #[doc(alias = "ibv_query_port")]
     pub fn port(&self, port: PortNumber) -> Result<PortInfo> {
         self.context().query_port(port)
     }
 
     /// Queries the entries of a port's GID table that are in use.
+    #[doc(alias("ibv_query_gid", "ibv_query_gid_ex", "ibv_query_gid_table"))]
     pub fn gids(&self, port: PortNumber) -> Result<Vec<GidEntry>> {
         self.context().query_gid_table(port)
     }
 
     /// The next asynchronous event, without waiting.
+    #[doc(alias("ibv_get_async_event", "ibv_ack_async_event"))]
     pub fn next_event(&self) -> Result<Option<AsyncEvent>> {
         self.context().next_async_event()
     }
@@ -112,6 +118,7 @@ impl Device {
     }
 
     /// Creates a protection domain.
+    #[doc(alias = "ibv_alloc_pd")]
     pub fn create_pd(&self) -> Result<ProtectionDomain> {
         Ok(ProtectionDomain(Arc::new((
             self.context().alloc_pd()?,
@@ -153,6 +160,7 @@ impl fmt::Debug for Device {
 /// The scope of memory keys: a queue pair can use, and its peer can reach, only the memory of its
 /// own domain. Clones are handles to the same one.
 #[derive(Clone, Debug)]
+#[doc(alias("rdma_reg_msgs", "rdma_reg_read", "rdma_reg_write"))]
 pub struct ProtectionDomain(Arc<(Object<kind::Pd>, Device)>);
 
 impl ProtectionDomain {

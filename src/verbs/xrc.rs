@@ -106,6 +106,7 @@ impl XrcDomain {
 
     /// Creates the receiving end of an XRC connection, in INIT. It lives until the last handle to it
     /// goes, in any process.
+    #[doc(alias = "IBV_QPT_XRC_RECV")]
     pub fn create_target(&self, connection: &ConnectOptions) -> Result<QpHandle> {
         self.departures.glance();
         let kernel = self.device().context().create_xrc_target(self.handle())?;

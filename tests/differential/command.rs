@@ -248,7 +248,7 @@ impl Node {
             Self::Kernel(file) => drop(Errno::result(unsafe {
                 libc::ioctl(file.as_raw_fd(), request as _, header)
             })?),
-            // SAFETY: as above.
+            // SAFETY: each attribute points at a live buffer, and no input points at a Rust value.
             Self::Embedded(file) => unsafe { file.ioctl(request, header) }?,
         }
         for (part, attribute) in parts

@@ -56,7 +56,7 @@ pub(crate) struct Atomic<W> {
 
 // SAFETY: loom runs all of a model's threads on one of the system's.
 unsafe impl<W> Sync for Atomic<W> {}
-// SAFETY: as above.
+// SAFETY: a model's threads share one of the system's, so nothing moves between those.
 unsafe impl<W> Send for Atomic<W> {}
 
 impl<W: Word> Atomic<W> {

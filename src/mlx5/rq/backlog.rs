@@ -2,14 +2,12 @@
 
 use std::collections::VecDeque;
 
-use arrayvec::ArrayVec;
-
 use super::{ReceivePoster, ReceiveQueue, Unpublished};
 use crate::mlx5::lease::Lease;
 use crate::mlx5::payload::{Memory, Target};
 use crate::mlx5::shim::Shared;
 use crate::mlx5::slot::Posted;
-use crate::mlx5::wqe::{DataSegment, SendGeometry};
+use crate::mlx5::wqe::DataSegment;
 
 /// A poll in place can post only to the queue that it was given. It keeps other queues' receives
 /// here, each in its own queue's backlog, until that queue's turn comes.
@@ -39,6 +37,7 @@ impl Backlog {
     }
 
     /// It is full only if its queue is being refilled by hand, and so needs no more.
+    #[inline]
     pub(crate) unsafe fn has_room(&self) -> bool {
         // SAFETY: the caller is the backlog's poller.
         let kept = unsafe { self.0.borrow() };
@@ -47,11 +46,14 @@ impl Backlog {
 
     /// # Safety
     /// There is room, and `request` is that of `entry`, whose slot is still full.
+    #[inline]
     pub(crate) unsafe fn keep(&self, queue: &ReceiveQueue, entry: u32, request: Posted) {
         // SAFETY: the caller is the backlog's poller, and the WQE is as it was posted (rule 3).
         let (kept, segments) = unsafe { (self.0.borrow_mut(), queue.segments(entry)) };
         let before = kept.segments.len();
-        kept.segments.extend(segments);
+        for segment in segments {
+            kept.segments.push_back(segment);
+        }
         (kept.receives).push_back((request, kept.segments.len() - before));
     }
 
@@ -62,7 +64,7 @@ impl Backlog {
     }
 
     /// Posts up to `most` of the receives to `ring`, which is their queue's poster.
-    #[cold]
+    #[inline(never)]
     pub(crate) unsafe fn post_to(&self, ring: &mut impl ReceivePoster, most: usize) {
         let Unpublished(ring) = &mut Unpublished(ring);
         for _ in 0..most {
@@ -71,21 +73,30 @@ impl Backlog {
             let Some((Posted { id, lease }, count)) = kept.receives.pop_front() else {
                 break;
             };
-            let segments = kept.segments.drain(..count).collect();
+            if kept.segments.as_slices().0.len() < count {
+                kept.segments.make_contiguous();
+            }
+            let segments = &kept.segments.as_slices().0[..count];
             // A queue that refuses has been refilled by hand or has stopped, so the memory goes home.
-            drop(ring.write(id, KeptReceive { lease, segments }));
+            let refused = ring.write(id, KeptReceive { lease, segments }).err();
+            let lease = refused.map(|refused| refused.buffer.lease);
+            for _ in 0..count {
+                kept.segments.pop_front();
+            }
+            drop(lease);
         }
     }
 }
 
-struct KeptReceive {
+struct KeptReceive<'a> {
     lease: Lease,
-    segments: ArrayVec<DataSegment, { SendGeometry::MAX_DS as usize }>,
+    segments: &'a [DataSegment],
 }
 
-impl Memory for KeptReceive {
+impl Memory for KeptReceive<'_> {
+    #[inline]
     fn segments(&self) -> &[DataSegment] {
-        &self.segments
+        self.segments
     }
 
     /// It only goes back to its own queue, which took it once and so does not mind if it is not.
@@ -94,9 +105,10 @@ impl Memory for KeptReceive {
         true
     }
 
+    #[inline]
     fn into_lease(self) -> Lease {
         self.lease
     }
 }
 
-impl Target for KeptReceive {}
+impl Target for KeptReceive<'_> {}

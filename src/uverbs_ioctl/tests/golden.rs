@@ -145,7 +145,7 @@ fn make_the_requests() {
             channel: None,
             user_handle: UserHandle::unique(),
         };
-        // SAFETY: as above. The bytes make every entry invalid, as the card expects.
+        // SAFETY: the memory outlives the context. The bytes make every entry invalid, as the card expects.
         unsafe {
             request.ring.write_bytes(0xF0, 1 << 16);
             context.create_cq(&request).unwrap()
@@ -168,7 +168,7 @@ fn make_the_requests() {
     ];
     let srqs = kinds.map(|kind| {
         let (pd, ring, record) = (pd.handle(), memory(), memory());
-        // SAFETY: as above.
+        // SAFETY: the memory outlives the context, and holds no Rust value.
         unsafe {
             context.create_srq(&SrqRequest {
                 pd,
@@ -236,7 +236,7 @@ fn make_the_requests() {
             flags: QpFlags::empty(),
             source_qpn: None,
         };
-        // SAFETY: as above.
+        // SAFETY: the memory outlives the context, and holds no Rust value.
         unsafe { context.create_qp(&request) }.unwrap()
     });
     context.create_xrc_target(domain.handle()).unwrap();

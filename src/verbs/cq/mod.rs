@@ -92,6 +92,7 @@ impl Device {
 
     /// As [`create_cq`](Self::create_cq), with options.
     #[doc(alias = "ibv_create_cq_ex", alias = "mlx5dv_create_cq")]
+    #[doc(alias = "ibv_create_comp_channel")]
     pub fn create_cq_with(&self, options: &CqOptions) -> Result<CompletionQueue> {
         self.create_cq_for(options, Serves::Queues)
     }
@@ -137,6 +138,7 @@ impl CompletionQueue {
     /// Gives `each` up to `most` completions, and at most [`MAX_BATCH`](Self::MAX_BATCH), then
     /// tells the card once. It returns how many there were.
     #[inline(always)]
+    #[doc(alias("ibv_next_poll", "ibv_end_poll"))]
     pub fn poll_each(&mut self, most: usize, each: impl FnMut(Completion)) -> usize {
         self.ring.poll_each(most, each)
     }

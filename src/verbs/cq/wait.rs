@@ -27,6 +27,7 @@ impl CompletionQueue {
     /// For an event loop: arm, **then** poll until empty, then sleep on the descriptor. In that
     /// order no wake-up is missed. One may be spurious.
     #[doc(alias = "ibv_req_notify_cq", alias = "ibv_get_cq_event")]
+    #[doc(alias = "ibv_ack_cq_events")]
     pub fn arm(&mut self, wake: Wake) -> Result<()> {
         self.device().context().check_owner("arm a CQ")?;
         while self.take_event()? {}

@@ -99,6 +99,7 @@ impl Descriptor {
 ///
 /// It derefs to its first [`len`](slice::len) bytes, which are what a send, write or read moves.
 /// A receive may fill its whole [`capacity`](Self::capacity), and leaves its length at what arrived.
+#[doc(alias("ibv_sge", "ibv_wr_set_sge"))]
 pub struct Buffer(pub(super) Lease);
 
 impl Buffer {

@@ -27,6 +27,7 @@ struct Contents {
 /// Only [`with_capacity`](Self::with_capacity) allocates, and only dropping the list frees, so
 /// keep lists and reuse them. A [`Buffer`](crate::Buffer) in a list counts for its length, in
 /// receives too.
+#[doc(alias = "ibv_wr_set_sge_list")]
 pub struct BufferList(Box<Contents>);
 
 unsafe fn release(header: NonNull<Header>) {

@@ -151,6 +151,7 @@ impl QpHandle {
     }
 
     /// The number by which peers address it.
+    #[inline]
     pub fn number(&self) -> QpNumber {
         self.0.number
     }

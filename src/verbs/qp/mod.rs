@@ -241,6 +241,7 @@ impl QueuePair {
 impl Deref for QueuePair {
     type Target = QpHandle;
 
+    #[inline]
     fn deref(&self) -> &QpHandle {
         &self.sender.handle
     }

@@ -62,6 +62,7 @@ impl ReceiveSource for Receiver {
 impl Deref for Receiver {
     type Target = QpHandle;
 
+    #[inline]
     fn deref(&self) -> &QpHandle {
         &self.handle
     }

@@ -144,6 +144,7 @@ impl Sender {
 impl Deref for Sender {
     type Target = QpHandle;
 
+    #[inline]
     fn deref(&self) -> &QpHandle {
         &self.handle
     }

@@ -111,6 +111,7 @@ impl SharedSender {
 impl Deref for SharedSender {
     type Target = QpHandle;
 
+    #[inline]
     fn deref(&self) -> &QpHandle {
         &self.0.handle
     }
