@@ -134,13 +134,17 @@ pub(super) unsafe fn decode<'a>(
 unsafe fn pass_quiet(side: &SendSide, slots: Ring<SendSlot>, cqe: &Cqe) -> bool {
     let (first, named) = (side.tail.load(Ordering::Relaxed), cqe.wqe_counter);
     let (mut tail, mut is_named) = (first, false);
-    // SAFETY: the slots outlive the open side (rule 5), and only its poller empties them (rule 3).
-    while !is_named
-        && let slot = unsafe { slots.get(tail as usize) }
-        && let Some(request) = unsafe { slot.request.occupied() }
-        && let info = slot.info()
-        && info.flags.contains(SendFlags::QUIET)
-    {
+    while !is_named {
+        // SAFETY: the slots outlive the open side (rule 5).
+        let slot = unsafe { slots.get(tail as usize) };
+        // SAFETY: only the side's poller empties them (rule 3).
+        let Some(request) = (unsafe { slot.request.occupied() }) else {
+            break;
+        };
+        let info = slot.info();
+        if !info.flags.contains(SendFlags::QUIET) {
+            break;
+        }
         request.vacate();
         (tail, is_named) = (tail + 1, info.wqe_counter == named);
     }
