@@ -1670,6 +1670,16 @@ enum mlx5d_status mlx5d_recv(struct mlx5d_receiver *receiver,
                              const struct mlx5d_memory *memory);
 
 /**
+ * Offers the whole of a buffer for the next message, for less than `mlx5d_recv` costs.
+ *
+ * Memory: after a success the queue has the buffer.
+ * Threads: one at a time for `receiver`.
+ */
+enum mlx5d_status mlx5d_recv_buffer(struct mlx5d_receiver *receiver,
+                                    uint64_t id,
+                                    struct mlx5d_buffer *buffer);
+
+/**
  * Posts buffers of `pool`, all with that id, until the queue is full or the pool is empty.
  * `posted` may be NULL.
  *

@@ -60,10 +60,13 @@ pub unsafe extern "C" fn mlx5d_cq_poll(
         // SAFETY: the array is as long as its count and size say (rule 1).
         let mut completions = unsafe { Array::new(completions, capacity, size, "`completions`") }?;
         let mut index = 0;
-        *count = cq.0.poll_each(capacity, |done| {
+        while index < capacity
+            && let Some(done) = cq.0.poll()
+        {
             completions.write(index, mlx5d_completion::owned(done));
             index += 1;
-        });
+        }
+        *count = index;
         Ok(())
     })
 }
@@ -88,17 +91,16 @@ pub unsafe extern "C" fn mlx5d_cq_reap(
         (*count, *sent) = (0, 0);
         // SAFETY: the array is as long as its count and size say (rule 1).
         let mut completions = unsafe { Array::new(completions, capacity, size, "`completions`") }?;
-        let mut index = 0;
-        let taken = cq.0.poll_each(
-            capacity,
-            #[inline(always)]
-            |done| {
-                if !(done.is_ok() && matches!(done.op(), Op::Send | Op::Write)) {
-                    completions.write(index, mlx5d_completion::owned(done));
-                    index += 1;
-                }
-            },
-        );
+        let (mut index, mut taken) = (0, 0);
+        while taken < capacity
+            && let Some(done) = cq.0.poll()
+        {
+            taken += 1;
+            if !(done.is_ok() && matches!(done.op(), Op::Send | Op::Write)) {
+                completions.write(index, mlx5d_completion::owned(done));
+                index += 1;
+            }
+        }
         (*count, *sent) = (index, taken - index);
         Ok(())
     })

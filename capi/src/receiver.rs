@@ -1,11 +1,13 @@
 //! Receive queues, shared or a queue pair's own.
 
-use mlx5_direct::{Receiver, Refused, Srq, SrqOptions, Target};
+use std::ptr::NonNull;
+
+use mlx5_direct::{Buffer, Receiver, Refused, Srq, SrqOptions, Target};
 
 use crate::arguments::{close, handle};
 use crate::device::mlx5d_pd;
-use crate::memory::mlx5d_pool;
-use crate::request::{mlx5d_memory, with_memory};
+use crate::memory::{Pointer, mlx5d_buffer, mlx5d_pool};
+use crate::request::{leave, mlx5d_memory, with_memory};
 use crate::status::{guard, mlx5d_status};
 
 /// A queue pair's own receive queue, or a shared one (an SRQ).
@@ -59,6 +61,25 @@ pub extern "C" fn mlx5d_recv(
     guard(|| {
         given!(receiver, memory);
         with_memory!(memory, |target| receiver.0.recv(id, target).map_err(|it| (it.reason.into(), it.buffer)), List(list) => list)
+    })
+}
+
+/// Offers the whole of a buffer for the next message, for less than `mlx5d_recv` costs.
+///
+/// Memory: after a success the queue has the buffer.
+/// Threads: one at a time for `receiver`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mlx5d_recv_buffer(
+    receiver: Option<&mut mlx5d_receiver>,
+    id: u64,
+    buffer: *mut mlx5d_buffer,
+) -> mlx5d_status {
+    guard(|| {
+        let buffer = NonNull::new(buffer);
+        given!(receiver, buffer);
+        // SAFETY: the buffer is the caller's to give (rule 2), and a refusal leaves it there.
+        let buffer = unsafe { Buffer::from_handle(buffer) };
+        receiver.0.recv(id, buffer).map_err(leave)
     })
 }
 

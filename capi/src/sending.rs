@@ -177,15 +177,21 @@ pub unsafe extern "C" fn mlx5d_send_frames(
             return Err(unknown("flags", flags));
         }
         let mut batch = qp.0.batch();
-        let outcome = spans.iter().enumerate().try_for_each(|(index, span)| {
+        let (mut id, mut outcome) = (first_id, Ok(()));
+        for span in spans {
             // SAFETY: the buffer is the caller's to give (rule 2), and a refusal leaves it there.
-            let buffer = unsafe { span.to_buffer() }?;
-            let mut frame = Request::frame(first_id.wrapping_add(index as u64), buffer);
-            if flags != 0 {
-                frame = frame.offload_checksums();
+            outcome = match unsafe { span.to_buffer() } {
+                Ok(buffer) if flags == 0 => batch.post(Request::frame(id, buffer)).map_err(leave),
+                Ok(buffer) => batch
+                    .post(Request::frame(id, buffer).offload_checksums())
+                    .map_err(leave),
+                Err(status) => Err(status),
+            };
+            if outcome.is_err() {
+                break;
             }
-            batch.post(frame).map_err(leave)
-        });
+            id = id.wrapping_add(1);
+        }
         *posted = batch.len();
         batch.ring();
         outcome

@@ -434,6 +434,13 @@ static void bad_arguments_are_errors_and_lose_nothing(void)
 	CHECK(available(&a) == BUFFERS - 1);
 	OK(mlx5d_buffer_close(span.buffer));
 	CHECK(available(&a) == BUFFERS);
+	FAILS(INVALID, "`buffer` is NULL", mlx5d_recv_buffer(a.receiver, 0, NULL));
+	for (int at = 0; at < DEPTH; at++)
+		OK(mlx5d_recv_buffer(a.receiver, 0, take(&a).buffer));
+	span = take(&a);
+	CHECK(mlx5d_recv_buffer(a.receiver, 0, span.buffer) == MLX5D_FULL);
+	OK(mlx5d_buffer_close(span.buffer));
+	CHECK(available(&a) == BUFFERS - DEPTH);
 	OK(mlx5d_qp_close(NULL));
 	end();
 }

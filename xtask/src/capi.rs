@@ -41,6 +41,8 @@ impl Installed {
             .args(["cinstall", "--debug", "--locked", "--libdir=lib"])
             .args(["--package=mlx5-direct-capi", "--prefix"])
             .arg(prefix.path())
+            // cargo-c has a Cargo of its own, whose builds would keep replacing the workspace's.
+            .args(["--target-dir", "target/capi"])
             .run()?;
         Ok(Self(prefix))
     }

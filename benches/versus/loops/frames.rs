@@ -17,8 +17,8 @@ use crate::probe::Probe;
 use crate::stand_in::Transport::RawPacket;
 use crate::workload::BURST;
 
-const SENDING: Setup = Setup::sending(64).on(RawPacket).qps(2).depth(128);
-const RECEIVING: Setup = Setup::receiving(64).on(RawPacket).qps(1).depth(256);
+pub const SENDING: Setup = Setup::sending(64).on(RawPacket).qps(2).depth(128);
+pub const RECEIVING: Setup = Setup::receiving(64).on(RawPacket).qps(1).depth(256);
 
 #[rustfmt::skip]
 pub const ROWS: &[Loop] = &[

@@ -4,6 +4,7 @@
 //! that makes its queues, and gives the [`Probe`] the parts to measure; cliffs.rs has short ones.
 //! libmlx5's side goes in any C file in peer/.
 
+mod c_api;
 mod cliffs;
 mod dc;
 mod echo;
@@ -31,6 +32,7 @@ const FILES: &[&[Loop]] = &[
     loans::ROWS,
     orders::ROWS,
     dc::ROWS,
+    c_api::ROWS,
     cliffs::ROWS,
 ];
 

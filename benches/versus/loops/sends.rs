@@ -15,7 +15,7 @@ use crate::probe::Probe;
 use crate::stand_in::Transport::{Ud, Xrc};
 
 const SMALL: Setup = Setup::sending(64);
-const BLOCKS: Setup = Setup::sending(4096);
+pub const BLOCKS: Setup = Setup::sending(4096);
 const LISTS: Setup = Setup {
     send_segments: 2,
     ..SMALL
