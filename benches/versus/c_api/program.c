@@ -141,7 +141,7 @@ HANDLER on_run_done(const mlx5d_completion *done)
 	P.sum += RUN;
 }
 
-uint64_t turn_echo_lean(void)
+uint64_t turn_echo_own(void)
 {
 	mlx5d_completion done[BURST];
 	size_t count;

@@ -14,10 +14,12 @@ use super::Loop;
 use super::Set::Other;
 use super::program::{Receives, Setup, theirs};
 use super::traffic::Traffic::{self, Echoes, Messages, Requests, WriteRuns};
-use super::{echo, frames, sends};
+use super::{frames, sends};
 use crate::card::{Queue, opcode};
 use crate::probe::Probe;
 use crate::stand_in::{StandIn, Transport};
+
+const ECHOING: Setup = Setup::receiving(64).qps(8).depth(128);
 
 /// Both sides name their turn alike.
 macro_rules! row {
@@ -30,7 +32,7 @@ macro_rules! row {
 
 #[rustfmt::skip]
 pub const ROWS: &[Loop] = &[
-    row!("c_echo", echo::LEAN, Echoes, "echo_lean"),
+    row!("c_echo", ECHOING, Echoes, "echo_own"),
     row!("c_write_run_x16", sends::BLOCKS, WriteRuns, "write_run"),
     row!("c_frames", frames::RECEIVING, Messages, "frames_recv"),
     row!("c_frames_send", frames::SENDING, Requests(opcode::SEND), "frames_send"),

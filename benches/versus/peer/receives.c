@@ -99,6 +99,18 @@ HANDLER on_lean_completion(struct ibv_cq_ex *cq)
 	post_receive(NULL, (char *)wr_id, wr_id);
 }
 
+/* The same, where each QP has its own receive queue. */
+HANDLER on_own_lean_completion(struct ibv_cq_ex *cq)
+{
+	CHECK(cq->status == IBV_WC_SUCCESS);
+	uint64_t wr_id = cq->wr_id;
+	if (!wr_id)
+		return;
+	struct connection *c = connection_of(wr_id);
+	reply_inline(c->qpx, buffer_of(wr_id), read_message(cq, 0), ++c->head % 64 ? 0 : IBV_SEND_SIGNALED);
+	post_again(wr_id);
+}
+
 /* Reads up to a burst of frames, posts their buffers again in one call, and says how many. */
 INLINE int receive_burst(struct ibv_cq_ex *cq)
 {
@@ -127,6 +139,7 @@ SERVE(ud_recv, on_datagram)
 SERVE(recv_imm, on_write)
 SERVE(echo_srq, on_shared_completion)
 SERVE(echo_lean, on_lean_completion)
+SERVE(echo_own, on_own_lean_completion)
 
 TURN(echo, EACH_CONNECTION(c) {
 	struct ibv_cq_ex *sends = c->send_cq, *receives = c->receive_cq;
