@@ -139,7 +139,6 @@ impl Events {
         };
         let event = decode(raw, state);
         tracing::debug!(?event, "asynchronous event");
-        self.port_watches.tell(event);
         self.fatal
             .fetch_or(raw.event_type == DEVICE_FATAL, Ordering::AcqRel);
         if let Some(object) = state.objects.get_mut(&UserHandle(raw.element)) {
@@ -157,6 +156,8 @@ impl Events {
         if matches!(raw.event_type, DEVICE_FATAL | CQ_ERROR) {
             self.alarm.raise();
         }
+        // Last, so that whoever it wakes finds a failure recorded.
+        self.port_watches.tell(event);
         Ok(Some(raw))
     }
 

@@ -14,11 +14,14 @@ use crate::types::{AsyncEvent, Error, PortNumber, PortState, Result};
 const MAX_UNREAD: usize = 1024;
 
 /// Hears of a change whenever any thread reads the device's events. It is readable until taken.
+///
+/// A failure of the device or of any CQ makes it readable too, since reading that event leaves the
+/// device's own descriptor empty.
 #[derive(Debug)]
 pub(crate) struct PortWatch {
     port: PortNumber,
-    /// The port's states, oldest first. One may repeat.
-    unread: Mutex<VecDeque<bool>>,
+    /// The port's states, oldest first. One may repeat. It is `Some` while `ready` is readable.
+    unread: Mutex<Option<VecDeque<bool>>>,
     ready: EventFd,
 }
 
@@ -28,24 +31,27 @@ pub(super) struct PortWatches(Mutex<Vec<Weak<PortWatch>>>);
 impl PortWatches {
     pub(super) fn tell(&self, event: Option<AsyncEvent>) {
         let (port, is_up) = match event {
-            Some(AsyncEvent::PortActive(port)) => (port, true),
-            Some(AsyncEvent::PortDown(port)) => (port, false),
+            Some(AsyncEvent::PortActive(port)) => (Some(port), Some(true)),
+            Some(AsyncEvent::PortDown(port)) => (Some(port), Some(false)),
+            Some(AsyncEvent::DeviceFatal | AsyncEvent::CqError(_)) => (None, None),
             _ => return,
         };
         let watches = lock(&self.0);
         let live = watches.iter().filter_map(Weak::upgrade);
-        live.filter(|it| it.port == port)
+        live.filter(|it| port.is_none_or(|port| it.port == port))
             .for_each(|it| it.note(is_up));
     }
 }
 
 impl PortWatch {
-    fn note(&self, is_up: bool) {
-        let mut unread = lock(&self.unread);
-        if unread.len() == MAX_UNREAD {
+    /// Makes it readable, and keeps the port's new state if there is one.
+    fn note(&self, is_up: Option<bool>) {
+        let mut guard = lock(&self.unread);
+        let unread = guard.get_or_insert_default();
+        unread.extend(is_up);
+        if unread.len() > MAX_UNREAD {
             unread.pop_front();
         }
-        unread.push_back(is_up);
         // The counter has 64 bits, so this cannot fail.
         let _ = self.ready.write(1);
     }
@@ -53,11 +59,11 @@ impl PortWatch {
     /// Whether the link was up after each change since the last call.
     pub(crate) fn take(&self) -> VecDeque<bool> {
         let mut unread = lock(&self.unread);
-        if !unread.is_empty() {
+        if unread.is_some() {
             // The counter is not zero, so this cannot fail.
             let _ = self.ready.read();
         }
-        std::mem::take(&mut unread)
+        unread.take().unwrap_or_default()
     }
 }
 
@@ -84,7 +90,7 @@ impl Context {
         watches.retain(|it| it.strong_count() != 0);
         watches.push(Arc::downgrade(&watch));
         if self.query_port(port)?.state != PortState::Active {
-            watch.note(false);
+            watch.note(Some(false));
         }
         Ok(watch)
     }

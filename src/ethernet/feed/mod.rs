@@ -30,6 +30,7 @@ pub struct FeedOptions {
     /// How many frames can wait for a poll on each line: 2,048.
     pub depth: u32,
     /// The longest frame. By default it follows the MTU that the interface has when its line is added.
+    /// With a `stride`, a line takes any frame that the port does.
     pub max_frame: Option<usize>,
     /// Packs frames into [strides](field@super::FrameQueueOptions::stride) of this many bytes, which
     /// `depth` then counts. A deep ring takes a fraction of the memory. Off by default.
@@ -232,7 +233,9 @@ impl Feed {
 
     fn gather_events(&mut self) {
         for (index, line) in self.lines.iter_mut().enumerate() {
-            let (id, health) = (LineId(index), line.ring.check_health());
+            let id = LineId(index);
+            // This reads the device's events, and the ring remembers a failure.
+            let _ = line.ring.check_health();
             for is_up in line.link.take() {
                 if std::mem::replace(&mut line.is_up, is_up) != is_up {
                     self.events.push_back(if is_up {
@@ -242,6 +245,8 @@ impl Feed {
                     });
                 }
             }
+            // After `take`, which may have used up the wake-up of a failure that another thread read.
+            let health = line.ring.recall_health();
             // The descriptors of what has failed stay readable. Deleting one twice does no harm.
             let context = line.ring.device().context();
             if context.has_failed() {

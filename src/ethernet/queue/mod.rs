@@ -278,10 +278,13 @@ impl FrameQueue {
     /// Fails if the queue, its CQ or its card has, and then it will receive nothing more. The frames
     /// that came before can still be polled. It enters the kernel.
     pub fn check_health(&mut self) -> Result<()> {
-        let outcome = self
-            .device()
-            .check_health()
-            .and_then(|()| self.cq.known_failure());
+        let outcome = self.device().check_health();
+        self.note(outcome).and_then(|()| self.recall_health())
+    }
+
+    /// As `check_health`, from the events that anyone has read so far.
+    pub(super) fn recall_health(&mut self) -> Result<()> {
+        let outcome = self.cq.known_failure();
         self.note(outcome)
     }
 

@@ -1,11 +1,13 @@
 //! Feeds and taps.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use mlx5_direct::ethernet::{Feed, FeedEvent, FeedOptions, LineId, Tap, TapOptions};
 use mlx5_direct::sim::Fault;
 use mlx5_direct::{AsyncEvent, Device, Error, FlowRule, PortNumber};
+use nix::poll::{PollFd, PollFlags, poll};
 
 use super::{Packet, active, arrives, listener, on_embedded_ethernet, on_ethernet, raw, send};
 use crate::harness::{Host, Outcome, PATIENCE, pattern};
@@ -268,6 +270,66 @@ fn a_flap_and_a_removal_are_events_whoever_reads_the_devices() -> Outcome {
         assert_eq!(late.next_event(), Some(FeedEvent::LinkDown(line)));
         Ok(())
     })
+}
+
+#[test]
+fn a_failure_that_another_reader_takes_still_wakes_a_feed() -> Outcome {
+    on_embedded_ethernet(|rig| {
+        let is_readable =
+            |feed: &Feed| poll(&mut [PollFd::new(feed.as_fd(), PollFlags::POLLIN)], 0u8) == Ok(1);
+        let (mut feed, line) = feed_on(&rig.a, FeedOptions::default())?;
+        feed.arm();
+        assert!(!is_readable(&feed));
+        rig.a.card().inject(Fault::CqError(None))?;
+        rig.a.card().fabric().run_until_idle();
+        while rig.a.device.next_event()?.is_some() {}
+        assert!(is_readable(&feed));
+        assert!(matches!(feed.next_event(), Some(FeedEvent::Failed(it, _)) if it == line));
+        assert!(!is_readable(&feed));
+        Ok(())
+    })
+}
+
+/// Does `cause` once the feed's task is asleep.
+async fn woken_by(feed: &mut Feed, cause: impl FnOnce() -> Outcome) -> Outcome {
+    let (woken, caused) = tokio::join!(
+        biased;
+        tokio::time::timeout(PATIENCE, feed.wait_async()),
+        async { cause() }
+    );
+    caused?;
+    Ok(woken??)
+}
+
+#[test]
+fn an_awaited_feed_wakes_for_frames_links_and_a_failed_ring() -> Outcome {
+    for stride in [None, Some(256)] {
+        on_embedded_ethernet(|rig| {
+            let (mut feed, line) = feed_on(&rig.a, FeedOptions::default().stride(stride))?;
+            let (packet, card) = (tick(), rig.a.card());
+            feed.subscribe(line, packet.to, 1)?;
+            let mut runtime = tokio::runtime::Builder::new_current_thread();
+            runtime.enable_all().build()?.block_on(async {
+                for seed in 0..3 {
+                    let arrive = || {
+                        inject(&rig.a, &packet.frame(seed, 8));
+                        Ok(())
+                    };
+                    woken_by(&mut feed, arrive).await?;
+                    assert_eq!(feed.poll(32, |it| assert_eq!(it.payload(), pattern(seed, 8))), 1);
+                }
+                woken_by(&mut feed, || Ok(card.inject(Fault::LinkDown)?)).await?;
+                assert_eq!(feed.next_event(), Some(FeedEvent::LinkDown(line)));
+
+                woken_by(&mut feed, || Ok(card.inject(Fault::QpFatal(None))?)).await?;
+                assert_eq!(feed.poll(32, |_| panic!("a datagram")), 0);
+                assert!(matches!(feed.next_event(), Some(FeedEvent::Failed(it, _)) if it == line));
+                assert!(matches!(feed.wait_async().await, Err(Error::Failed(_))));
+                Ok(())
+            })
+        })?;
+    }
+    Ok(())
 }
 
 #[test]
