@@ -316,7 +316,10 @@ fn an_awaited_feed_wakes_for_frames_links_and_a_failed_ring() -> Outcome {
                         Ok(())
                     };
                     woken_by(&mut feed, arrive).await?;
-                    assert_eq!(feed.poll(32, |it| assert_eq!(it.payload(), pattern(seed, 8))), 1);
+                    assert_eq!(
+                        feed.poll(32, |it| assert_eq!(it.payload(), pattern(seed, 8))),
+                        1
+                    );
                 }
                 woken_by(&mut feed, || Ok(card.inject(Fault::LinkDown)?)).await?;
                 assert_eq!(feed.next_event(), Some(FeedEvent::LinkDown(line)));
