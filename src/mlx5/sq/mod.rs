@@ -283,18 +283,13 @@ impl SendRing {
         memory: &impl Memory,
         request: impl Fn(usize, RunPiece<'_>) -> Request<O, RunPiece<'_>, A>,
     ) -> Result<(Written, SendInfo), Refusal> {
-        let (segments, limit) = (memory.segments(), self.queue.depth as u32);
+        let segments = memory.segments();
         let (count, class) = (segments.len(), Request::<O, RunPiece<'_>, A>::CLASS);
         let Some(first) = segments.first() else {
             return Err(unlikely(Refusal::UnevenRun));
         };
         self.reserve(class, cursor.head + count as u64 - 1)
-            .map_err(|reason| match reason {
-                Refusal::Full if count > limit as usize => {
-                    Refusal::TooManySegments { count, limit }
-                }
-                other => other,
-            })?;
+            .map_err(|reason| self.refuse_run(reason, count))?;
         let (queue, mut last) = (self.queue, Written::default());
         for (index, segment) in segments.iter().enumerate() {
             let request = request(index, RunPiece(segment));
@@ -311,6 +306,25 @@ impl SendRing {
             ..SendInfo::new(last.wqebb, op, SendFlags::RUN)
         };
         Ok((last, info))
+    }
+
+    /// Why a run of `count` was not admitted. If that is `Full`, polls will make room for it.
+    #[cold]
+    #[inline(never)]
+    fn refuse_run(&mut self, reason: Refusal, count: usize) -> Refusal {
+        let limit = self.queue.depth as u32;
+        if reason != Refusal::Full {
+            return reason;
+        } else if count > limit as usize {
+            return Refusal::TooManySegments { count, limit };
+        }
+        // Up to half the depth may be unsignalled requests that no CQE will free, and a run can need
+        // more than the other half. A refusal must not send what is staged, though.
+        let unsignalled = self.cursor.head - self.cursor.signalled;
+        if unsignalled + count as u64 > self.queue.depth && !self.has_staged() {
+            self.flush();
+        }
+        reason
     }
 
     /// Rings for what is staged, and follows an unsignalled request with a signalled no-op.

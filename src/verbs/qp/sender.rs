@@ -135,7 +135,8 @@ impl Sender {
         Some(unsafe { Lender::new(&mut self.ring, windows) })
     }
 
-    /// How many more requests the queue takes now.
+    /// How many more requests the queue takes now. Polls give back the room of trailing unsignalled
+    /// or quiet requests only after a [`flush`](Self::flush).
     pub fn room(&self) -> u32 {
         (self.handle.options().send_depth).saturating_sub(self.ring.occupied())
     }

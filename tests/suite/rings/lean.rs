@@ -131,6 +131,30 @@ fn a_run_has_one_completion_and_can_be_posted_again() -> Outcome {
 }
 
 #[test]
+fn polls_make_room_for_a_long_run_behind_quiet_requests() -> Outcome {
+    on_stepped_card(|rig| {
+        let (mut a, _b) = rig.pair_with(&QpOptions::default().access(ALL_ACCESS).send_depth(16))?;
+        let region = rig.b.pd.create_region(64, ALL_ACCESS)?;
+        let remotes = [region.remote(); 12];
+        let mut list = BufferList::with_capacity(12);
+        (0..12).try_for_each(|_| list.push(filled(&mut a.pool, b"piece")))?;
+        // Too few for a forced signal, and too many to leave room for the run.
+        for _ in 0..6 {
+            (a.qp.sender()).inject(Request::write(0, Inline(b"quiet"), remotes[0]))?;
+        }
+        let refused = a.qp.sender().write_run(1, list, &remotes).unwrap_err();
+        assert_eq!(refused.reason, Refusal::Full);
+        settle(rig);
+        assert!(a.cq.poll().is_none());
+        assert_eq!(a.qp.sender().room(), 16);
+        a.qp.sender().write_run(1, refused.buffer, &remotes)?;
+        settle(rig);
+        assert_eq!(expect(&mut a.cq, 1).into_list().expect("a list").len(), 12);
+        Ok(())
+    })
+}
+
+#[test]
 fn a_run_reports_its_first_failure_once_and_keeps_its_memory_until_its_last_cqe() -> Outcome {
     for failing in 0..4 {
         on_stepped_card(|rig| {
