@@ -76,7 +76,8 @@ impl TagEndpoint {
     /// and gives no event. Injected messages and sends keep their order.
     ///
     /// If the peer has no credit or its send queue no room, the copy waits in the endpoint, and
-    /// counts against [`TagOptions::sends`](field@super::TagOptions::sends) until a poll has posted it. If
+    /// counts against [`TagOptions::sends`](field@super::TagOptions::sends) until a poll has posted it. That
+    /// poll may give no event, so after [`TagRefusal::Full`], poll and try again: do not wait. If
     /// the connection breaks, [`Event::PeerFailed`](super::Event::PeerFailed) tells.
     #[inline]
     #[doc(alias = "fi_tinject", alias = "send_inline")]
