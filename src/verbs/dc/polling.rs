@@ -63,6 +63,9 @@ impl DcPool {
         most: usize,
         mut each: impl FnMut(Shown<'_>),
     ) -> usize {
+        if self.needs_service {
+            self.serve_now_and_then();
+        }
         // A bit for each initiator. `each` cannot post to the pool, so its failures can wait till the end.
         let (initiators, mut failed) = (&self.initiators, 0_u64);
         let shown = self.cq.poll_in_place(queue, most, |shown| {

@@ -7,6 +7,8 @@
 //! 3. **A peer has at most `depth` requests, parked or not.** So its parked ones always fit its ring.
 //! 4. **A peer parks only fewer requests than the backlog has free entries.** So busy peers leave room
 //!    for quiet ones.
+//! 5. **A service that may give the backlog back comes before a poll looks at the CQ.** No event
+//!    announces those completions, so a caller that slept after an empty poll would never get them.
 
 use super::DcPool;
 use super::pool::{Initiator, Peer};
@@ -126,11 +128,12 @@ impl DcPool {
             self.lend(index, peer);
             self.post_parked(index, peer);
         }
+        self.polls_to_service = self.initiators.len() as u32;
         if beyond_repair == self.initiators.len() {
             self.fail_all_parked();
+            self.polls_to_service = 0; // Rule 5.
         }
         self.needs_service = failed != 0 || self.parking.len() != 0 || !self.cancelled.is_empty();
-        self.polls_to_service = self.initiators.len() as u32;
     }
 
     pub(super) fn post_parked(&mut self, index: usize, peer: u32) {
@@ -158,7 +161,7 @@ impl DcPool {
     pub(super) fn fail(&mut self, index: usize) {
         let initiator = &mut self.initiators[index];
         let had_failed = std::mem::replace(&mut initiator.has_failed, true);
-        self.needs_service = true;
+        (self.needs_service, self.polls_to_service) = (true, 0); // Rule 5.
         if let Some(holder) = initiator.holder.filter(|_| !had_failed) {
             self.peers[holder as usize].open = Peer::CLOSED;
             self.post_parked(index, holder);

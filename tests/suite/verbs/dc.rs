@@ -353,6 +353,43 @@ fn every_buffer_comes_back_when_the_card_is_removed() -> Outcome {
     })
 }
 
+/// No event announces these completions, so a loop that sleeps after an empty poll would hang.
+#[test]
+fn no_poll_is_empty_while_it_gives_the_backlog_back() -> Outcome {
+    for in_place in [false, true] {
+        stepped(|rig| {
+            let server = Server::new(&rig.b)?;
+            let mut pool = pool_of(&rig.a, &sized(1, 4))?;
+            let mut srq = rig.a.pd.create_srq(&SrqOptions::new(1))?;
+            let mut wrong = server.target.address();
+            wrong.key = DcKey::new(!wrong.key.get());
+            let (bad, good) = (pool.add_peer(&wrong, 0)?, server.add_to(&mut pool, 1));
+            pool.send_inline(bad, 0, b"refused")?;
+            pool.send_inline(good, 1, b"parked")?;
+            // With the card gone, the kernel refuses to restart the only initiator.
+            rig.a.card().fabric().run_until_idle();
+            rig.a.card().inject(mlx5_direct::sim::Fault::Removal)?;
+            let mut until_empty = |pool: &mut DcPool| {
+                let mut causes = Vec::new();
+                let mut note = |done: &Completion| causes.push(done.status().unwrap_err().cause);
+                match in_place {
+                    true => while pool.poll_in_place(&mut srq, 8, |done| note(&done)) != 0 {},
+                    false => std::iter::from_fn(|| pool.poll()).for_each(|done| note(&done)),
+                }
+                causes
+            };
+            let causes = until_empty(&mut pool);
+            assert_eq!(causes, [Cause::RemoteAccess, Cause::Stopped]);
+            for id in 2..5 {
+                pool.send_inline(good, id, b"later")?;
+                assert_eq!(until_empty(&mut pool), [Cause::Stopped]);
+            }
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
 #[test]
 fn a_target_that_is_dropped_in_mid_message_loses_no_receive() -> Outcome {
     (0..12).try_for_each(|steps| {
