@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use super::buffer::Descriptor;
 use super::registration::{Mapper, Registration};
 use super::{Frozen, Part, PoolOptions};
+use crate::mlx5::payload::Memory;
 use crate::mlx5::wqe::DataSegment;
 use crate::os::lock;
 use crate::types::{Access, LocalKey, Refusal, Refused, RemoteKey, Result};
@@ -106,10 +107,15 @@ impl PoolKey {
     /// Readies a part of one of the pool's buffers for the queues of this key's domain, and only
     /// those. Its completion gives back the ordinary buffer.
     #[inline]
-    pub fn apply<M>(&self, mut part: Part<M>) -> Result<Part<M>, Refused<Part<M>>> {
+    pub fn apply<M>(&self, mut part: Part<M>) -> Result<Part<M>, Refused<Part<M>>>
+    where
+        Part<M>: Memory,
+    {
         let (address, len) = (part.segment.address(), part.segment.len());
+        // A dma-buf's addresses are its own offsets, and may equal those of buffers that others hold.
+        let is_inside = part.is_host_memory() && self.memory.offset_of(address as usize).is_some();
         // An empty part names no memory, and may start at the pool's very end.
-        if len != 0 && self.memory.offset_of(address as usize).is_none() {
+        if len != 0 && !is_inside {
             return Err(Refused {
                 reason: Refusal::OtherPool,
                 buffer: part,

@@ -200,3 +200,18 @@ fn a_bad_descriptor_or_range_is_named() -> Outcome {
         Ok(())
     })
 }
+
+/// Its addresses are offsets, which may equal a pool's. That key would then open others' buffers.
+#[test]
+fn a_pools_key_is_never_applied_to_it() -> Outcome {
+    use mlx5_direct::sim::{Fabric, Profile};
+    on_fabric(Fabric::new(), Profile::roce(), |rig| {
+        let pool = rig.a.pd.create_pool(1, 4096)?;
+        let (file, offset) = (new_file()?, pool.extent().addr().get() as u64);
+        file.set_len(offset + 4096)?;
+        let memory = (rig.a.pd).register_dma_buf(&file, offset, 4096, Access::empty())?;
+        let applied = pool.key().apply(memory.part(..)?);
+        assert_eq!(applied.unwrap_err().reason, Refusal::OtherPool);
+        Ok(())
+    })
+}
