@@ -25,6 +25,13 @@ macro_rules! cleared {
     )+};
 }
 
+/// As `cleared`, for a handle that the caller need not ask for. It comes before anything that can fail.
+pub(crate) fn cleared_if_given<T>(place: Option<&mut *mut T>) -> Option<&mut *mut T> {
+    let place = place?;
+    *place = ptr::null_mut();
+    Some(place)
+}
+
 /// As a time-out, waits without end. So does any negative number.
 pub const MLX5D_FOREVER: i64 = -1;
 

@@ -7,7 +7,9 @@ use std::os::fd::{AsFd, AsRawFd};
 use mlx5_direct::ethernet::{Feed, FeedEvent, FeedOptions, LineId, SubscriptionKey};
 use mlx5_direct::{Flow, FlowRule};
 
-use crate::arguments::{close, fill_in, handle, set, sized, socket_address, text, timeout};
+use crate::arguments::{
+    cleared_if_given, close, fill_in, handle, set, sized, socket_address, text, timeout,
+};
 use crate::device::{
     MLX5D_EVENT_FAILED, MLX5D_EVENT_LINK_DOWN, MLX5D_EVENT_LINK_UP, MLX5D_EVENT_NONE,
     MLX5D_EVENT_OTHER, mlx5d_device, port_number,
@@ -145,11 +147,8 @@ pub unsafe extern "C" fn mlx5d_feed_subscribe(
     subscription: Option<&mut *mut mlx5d_subscription>,
 ) -> mlx5d_status {
     guard(|| {
+        let subscription = cleared_if_given(subscription);
         given!(feed);
-        let subscription = subscription.map(|place| {
-            *place = std::ptr::null_mut();
-            place
-        });
         // SAFETY: the string ends in a NUL (rule 1).
         let group = socket_address(unsafe { text(group, "group") }?)?;
         let line = feed.line(line)?;

@@ -6,7 +6,7 @@ use mlx5_direct::{
     AckTimeout, ConnectOptions, Endpoint, GidChoice, GidIndex, Mtu, QpOptions, QpType, Sender,
 };
 
-use crate::arguments::{close, handle, narrow, set, sized, slice, slice_mut};
+use crate::arguments::{cleared_if_given, close, handle, narrow, set, sized, slice, slice_mut};
 use crate::cq::mlx5d_cq;
 use crate::device::{mlx5d_pd, port_number};
 use crate::memory::{access_of, copy_out};
@@ -118,12 +118,9 @@ pub unsafe extern "C" fn mlx5d_qp_create(
     receiver: Option<&mut *mut mlx5d_receiver>,
 ) -> mlx5d_status {
     guard(|| {
+        let receiver = cleared_if_given(receiver);
         cleared!(qp);
         given!(pd, send_cq, receive_cq);
-        let receiver = receiver.map(|place| {
-            *place = std::ptr::null_mut();
-            place
-        });
         // SAFETY: the struct is as long as its `size` says (rule 1).
         let given = unsafe { sized(options) }?;
         if given.reserved != 0 {

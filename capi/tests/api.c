@@ -430,6 +430,11 @@ static void bad_arguments_are_errors_and_lose_nothing(void)
 	FAILS(INVALID, "32 bytes", mlx5d_qp_endpoint(a.qp, bytes, 31));
 	FAILS(INVALID, "`fault`", mlx5d_card_inject(a.card, 0, 0));
 	FAILS(INVALID, "sizeof", mlx5d_qp_create(a.pd, &(mlx5d_qp_options){ 0 }, a.cq, a.cq, &qp, NULL));
+	mlx5d_receiver *receiver = a.receiver;
+	FAILS(INVALID, "`pd` is NULL", mlx5d_qp_create(NULL, NULL, a.cq, a.cq, &qp, &receiver));
+	mlx5d_subscription *subscription = (mlx5d_subscription *)bytes;
+	FAILS(INVALID, "`feed` is NULL", mlx5d_feed_subscribe(NULL, 0, "239.1.1.1:5000", NULL, 0, &subscription));
+	CHECK(!qp && !receiver && !subscription);
 	FAILS(EMPTY, "pool", mlx5d_pool_take(a.pool, spans, BUFFERS));
 	CHECK(available(&a) == BUFFERS - 1);
 	OK(mlx5d_buffer_close(span.buffer));
