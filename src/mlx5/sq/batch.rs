@@ -6,6 +6,7 @@ use super::{Cursor, SendRing};
 use crate::mlx5::doorbell::Written;
 use crate::mlx5::payload::Payload;
 use crate::mlx5::request::{Addressing, Operation, Post, Request};
+use crate::types::refusal::unlikely;
 use crate::types::{PartlyPosted, Refusal, Refused};
 
 /// The ring's own cursor moves only at the doorbell, so forgetting a batch leaks its buffers and
@@ -26,7 +27,8 @@ impl SendBatch<'_> {
             self.last = self.ring.place(&mut self.cursor, request, false)?;
         } else {
             let cursor = Cursor { ..self.cursor };
-            (self.cursor, self.last) = self.ring.place_unusual(cursor, request.moved())?;
+            (self.cursor, self.last) =
+                self.ring.place_unusual(unlikely(cursor), request.moved())?;
         }
         Ok(())
     }
@@ -81,7 +83,6 @@ impl SendRing {
         }
     }
 
-    #[cold]
     #[inline(never)]
     fn place_unusual<O: Operation, P: Payload, A: Addressing>(
         &mut self,

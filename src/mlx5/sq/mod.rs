@@ -164,11 +164,10 @@ impl SendRing {
     ) -> Result<(), Refused<P::Returned>> {
         match self.is_usual(&self.cursor, &request, true) {
             true => self.write_and_ring(request),
-            false => self.post_unusual(request.moved()),
+            false => unlikely(self).post_unusual(request.moved()),
         }
     }
 
-    #[cold]
     #[inline(never)]
     fn post_unusual<O: Operation, P: Payload, A: Addressing>(
         &mut self,

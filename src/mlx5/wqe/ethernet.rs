@@ -292,7 +292,7 @@ impl<S: FrameSource> Payload for Framed<S> {
 
     #[inline]
     fn is_unusual(&self, limits: PayloadLimits) -> bool {
-        limits.frames.inline_header != 0 || self.source.is_unusual(limits)
+        usize::from(limits.frames.inline_header) > SHORTEST_FRAME || self.source.is_unusual(limits)
     }
 
     #[inline(always)]
@@ -325,7 +325,12 @@ impl<S: FrameSource> Payload for Framed<S> {
                 wqe.put(first, segment);
             } else {
                 wqe.put(first, segment);
-                (self.source.frame_bytes()).write_split(wqe, first, header, len as usize);
+                let bytes = self.source.frame_bytes();
+                match header {
+                    // What nearly all such ports demand. As a constant, it makes the copy two stores.
+                    SHORTEST_FRAME => bytes.write_split(wqe, first, SHORTEST_FRAME, len as usize),
+                    _ => bytes.write_split(wqe, first, header, len as usize),
+                }
             }
         }
     }
