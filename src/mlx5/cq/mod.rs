@@ -171,7 +171,7 @@ impl CompletionRing {
         for _ in 0..self.cqes.entries() {
             // SAFETY: nothing is published until the CQE has been decoded (rule 4).
             let Some(cqe) = (unsafe { self.cqes.peek() }) else {
-                return self.salvaged.pop_front().map(Polled::owned);
+                return self.next_salvaged();
             };
             let Step { polled, consumed } = match self.decode(cqe) {
                 Some(step) => step,
@@ -187,6 +187,13 @@ impl CompletionRing {
             self.cqes.publish();
         }
         None
+    }
+
+    /// Out of line, so that `cargo xtask machine-code` can hold every load in `next_slowly` to the
+    /// owner bit's barrier.
+    #[inline(never)]
+    fn next_salvaged<'a>(&mut self) -> Option<Polled<'a>> {
+        self.salvaged.pop_front().map(Polled::owned)
     }
 
     /// It is `None` if the CQE fits no request.

@@ -5,6 +5,7 @@
 
 use std::mem::forget;
 
+use mlx5_direct::ethernet::Armed;
 use mlx5_direct::{
     Buffer, CompletionQueue, Inline, Receiver, RemoteSlice, Request, Sender, SharedSender, Srq,
     TagList, Wake,
@@ -31,6 +32,17 @@ pub fn probe_batch(sender: &mut Sender, bytes: &[u8; 8]) {
 #[unsafe(no_mangle)]
 pub fn probe_burst(sender: &mut Sender, bytes: &[u8; 8], count: u64) {
     forget(sender.post_many(&mut (0..count).map(|id| Request::send(id, Inline(bytes)))));
+}
+
+/// Brings in the function that fires an order of each size.
+#[unsafe(no_mangle)]
+pub fn probe_order(sender: &Sender, bytes: &[u8]) -> Option<Armed> {
+    sender.arm(Request::send(1, Inline(bytes))).ok()
+}
+
+#[unsafe(no_mangle)]
+pub fn probe_fire(sender: &mut Sender, order: &Armed) {
+    let _ = sender.fire(order);
 }
 
 #[unsafe(no_mangle)]

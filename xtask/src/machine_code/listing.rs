@@ -40,7 +40,8 @@ pub enum Effect<'a> {
     Barrier(Barrier),
     /// An atomic read-modify-write, or a fence that the driver has no use for.
     Locked,
-    Call,
+    /// With its operand, which names the callee of a direct call.
+    Call(&'a str),
     Branch(u64),
     Jump(u64),
     /// A return, or a jump through a register.
@@ -109,7 +110,7 @@ fn x86_64<'a>(mnemonic: &str, operands: &'a str) -> Effect<'a> {
         ("sfence", _) => return Effect::Barrier(Barrier::Doorbell),
         ("lock" | "mfence" | "lfence", _) => return Effect::Locked,
         ("xchg", _) if operands.contains('[') => return Effect::Locked,
-        ("call", _) => return Effect::Call,
+        ("call", _) => return Effect::Call(operands),
         ("ud2" | "int3", _) => return Effect::Trap,
         ("ret" | "jmp", None) => return Effect::Leave,
         ("jmp", Some(to)) => return Effect::Jump(to),
@@ -150,7 +151,7 @@ fn aarch64<'a>(mnemonic: &str, operands: &'a str) -> Effect<'a> {
         _ if LOCKED.is_match(mnemonic) => return Effect::Locked,
         // The compiler leaves the choice of atomic instructions to these functions.
         ("bl", _) if operands.contains("<__aarch64_") => return Effect::Locked,
-        ("bl" | "blr", _) => return Effect::Call,
+        ("bl" | "blr", _) => return Effect::Call(operands),
         ("brk" | "udf", _) => return Effect::Trap,
         ("ret" | "br", _) => return Effect::Leave,
         ("b", Some(to)) => return Effect::Jump(to),

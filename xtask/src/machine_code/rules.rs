@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::hash::Hash;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 
 use super::listing::{Access, Architecture, Barrier, Effect, Function};
 
@@ -125,7 +125,7 @@ pub fn doorbells(
                 Before(Record::Untouched)
             }
             (_, FENCE) => Err("the doorbell is missing, or ends inside a block")?,
-            (_, Effect::Call | Effect::Leave) => Err("the doorbell has not been flushed")?,
+            (_, Effect::Call(_) | Effect::Leave) => Err("the doorbell has not been flushed")?,
             _ => state,
         })
     })?;
@@ -165,15 +165,25 @@ pub fn ends_with_record(
     Ok(())
 }
 
-/// Checks that no part of a WQE has sunk below its doorbell: only the register's half is stored there.
-pub fn ends_with_doorbell(function: &Function) -> Result<()> {
-    let step = |(fences, stores): (u8, u8), effect| match effect {
+/// Checks that no part of a WQE has sunk below its doorbell. Exactly `stores` follow the flush: the
+/// register's half, and the result if that is returned in memory.
+pub fn ends_with_doorbell(function: &Function, stores: u8) -> Result<()> {
+    let step = |(fences, made): (u8, u8), effect| match effect {
         Effect::Barrier(Barrier::Doorbell) => Ok((fences % 2 + 1, 0)),
-        Effect::Store(_) if fences == 2 && stores == 1 => Err("a second store follows the flush"),
-        Effect::Store(_) if fences == 2 => Ok((fences, 1)),
-        _ => Ok((fences, stores)),
+        Effect::Store(_) if fences == 2 && made == stores => Err("another store follows the flush"),
+        Effect::Store(_) if fences == 2 => Ok((fences, made + 1)),
+        Effect::Leave if fences == 2 && made < stores => Err("too few stores follow the flush"),
+        _ => Ok((fences, made)),
     };
     walk(function, (0, 0), step).map(drop)
+}
+
+/// The function that takes the CQEs which a poll does not inline.
+pub const SLOW_POLL: &str = "::next_slowly";
+
+/// On aarch64, only a CQE's last byte is acquired on its own.
+fn acquires_a_byte(effect: Effect) -> bool {
+    matches!(effect, Effect::Load(load) if load.bytes == 1 && load.is_ordered)
 }
 
 /// Checks that a poll begins with a CQE's last byte, and loads nothing wider until that has been
@@ -184,26 +194,36 @@ pub fn owner_before_body(function: &Function, architecture: Architecture) -> Res
         Start,
         OwnerLoaded,
         Fenced,
+        /// The CQE is the slow poll's, which is held to this rule itself.
+        HandedOver,
     }
 
     // The poller's own fields come through the first argument, which is saved across calls.
+    let poller = match architecture {
+        // The address of the result comes before it.
+        Architecture::X86_64 if function.name.ends_with(SLOW_POLL) => "rsi",
+        Architecture::X86_64 => "rdi",
+        Architecture::Aarch64 => "x0",
+    };
     let copies = function.instructions.iter().filter_map(|it| {
-        let to = it.text.strip_prefix("mov")?.strip_suffix(", x0")?;
-        Some(to.trim())
+        let (to, from) = it.text.strip_prefix("mov")?.split_once(',')?;
+        (from.trim() == poller).then_some(to.trim())
     });
-    let own: Vec<_> = copies.chain(["rdi", "x0"]).collect();
+    let own: Vec<_> = copies.chain([poller]).collect();
     let mut reads_body = false;
     walk(function, State::Start, |state, effect| {
         Ok(match (state, effect, architecture) {
-            (State::Start, Effect::Load(load), _) if load.bytes == 1 && load.is_ordered => {
+            (State::Start, _, _) | (_, _, Architecture::Aarch64) if acquires_a_byte(effect) => {
                 State::OwnerLoaded
             }
             (State::OwnerLoaded, Effect::Barrier(Barrier::Loads), Architecture::Aarch64)
             | (State::OwnerLoaded, Effect::Branch(_), Architecture::X86_64) => State::Fenced,
+            (_, Effect::Call(callee), _) if callee.contains(SLOW_POLL) => State::HandedOver,
             (State::Fenced, Effect::Load(_), _) => {
                 reads_body = true;
                 state
             }
+            (State::HandedOver, _, _) => state,
             (_, Effect::Load(load), _) if load.bytes > 1 && !own.contains(&load.base) => {
                 Err("a load comes before the owner bit's barrier")?
             }
@@ -214,10 +234,32 @@ pub fn owner_before_body(function: &Function, architecture: Architecture) -> Res
     Ok(())
 }
 
+/// Checks that the slow poll goes on to another CQE only once it has published a record, and that it
+/// does go on. This is for aarch64, since an owner byte's load is like any other on x86-64.
+pub fn publishes_between_cqes(function: &Function) -> Result<()> {
+    let mut goes_on = false;
+    walk(function, None, |record: Option<Record>, effect| {
+        if !acquires_a_byte(effect) {
+            let barrier = Some(Barrier::Loads);
+            return Ok(record.map(|it| it.after(effect, Architecture::Aarch64, barrier)));
+        }
+        match record {
+            None => {}
+            Some(Record::Published) => goes_on = true,
+            Some(_) => Err("the last store was not a record behind its barrier")?,
+        }
+        Ok(Some(Record::Untouched))
+    })?;
+    ensure!(goes_on, "{} never passes over a CQE", function.name);
+    Ok(())
+}
+
+/// Looks at every instruction, since no walk follows a jump table.
 pub fn has_no_locked_instruction(function: &Function) -> Result<()> {
-    walk(function, (), |(), effect| match effect {
-        Effect::Locked => Err("a locked instruction, or a needless fence"),
-        _ => Ok(()),
-    })
-    .map(drop)
+    let mut instructions = function.instructions.iter();
+    if let Some(locked) = instructions.find(|it| it.effect == Effect::Locked) {
+        let (name, address, text) = (function.name, locked.address, locked.text);
+        bail!("{name}, at {address:x} `{text}`: a locked instruction, or a needless fence");
+    }
+    Ok(())
 }
