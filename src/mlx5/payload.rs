@@ -15,7 +15,7 @@ pub struct PayloadLimits {
 }
 
 /// Registered memory, as data segments. This trait is not nameable outside the crate.
-pub trait Memory: Sized {
+pub trait Memory {
     /// The segments that a send, write or read uses. None is empty.
     fn segments(&self) -> &[DataSegment];
 
@@ -49,7 +49,10 @@ pub trait Memory: Sized {
 
     /// As `into_lease`, for a receive.
     #[inline]
-    fn into_landing_lease(self) -> Lease {
+    fn into_landing_lease(self) -> Lease
+    where
+        Self: Sized,
+    {
         self.into_lease()
     }
 }

@@ -48,7 +48,6 @@ rules! {
     WqeSize => "a WQE's size covers its segments and fits the queue",
     Opcode => "a WQE's opcode suits its queue",
     Segment => "a WQE's segments are well formed",
-    BindFence => "the request after a memory window's bind carries the small fence",
     SendBeforeReady => "a queue is ready to send before its doorbell rings",
     DoorbellBeforeRecord => "the doorbell record is written before the doorbell",
     DoorbellTarget => "a doorbell names a queue of its own UAR page",
@@ -66,4 +65,5 @@ rules! {
     TagCount => "software reports no more unexpected messages than it was given",
     TagBuffers => "a tag-matching queue is given at least 33 untagged buffers",
     InlineHeader => "an Ethernet WQE inlines the headers that the card demands",
+    BindFence => "the request after a memory window's bind carries the small fence",
 }

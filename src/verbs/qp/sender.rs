@@ -2,9 +2,10 @@
 
 use std::fmt;
 use std::ops::Deref;
+use std::panic::RefUnwindSafe;
 
 use super::QpHandle;
-use crate::mlx5::payload::{Inline, InlineSource, Source, Target};
+use crate::mlx5::payload::{Inline, InlineSource, Payload, Source, Target};
 use crate::mlx5::request::{Addressing, Operation, Post, Request};
 use crate::mlx5::sq::{SendBatch, SendRing};
 use crate::types::{PartlyPosted, Refused, RemoteSlice};
@@ -67,7 +68,10 @@ impl Sender {
     /// Posts one request and rings the doorbell. It is signalled unless it says otherwise.
     #[doc(alias = "ibv_post_send")]
     #[inline(always)]
-    pub fn post<R: Post>(&mut self, request: R) -> Result<(), Refused<R::Returned>> {
+    pub fn post<O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        request: impl Post<Operation = O, Payload = P, Addressing = A>,
+    ) -> Result<(), Refused<P::Returned>> {
         self.ring.post(request.into_request())
     }
 
@@ -86,10 +90,12 @@ impl Sender {
     ///
     /// A refused request's memory comes back in the error, and those before it have been sent.
     #[inline(always)]
-    pub fn post_many<R: Post>(
+    pub fn post_many<O: Operation, P: Payload, A: Addressing>(
         &mut self,
-        requests: &mut impl Iterator<Item = R>,
-    ) -> Result<usize, Refused<R::Returned>> {
+        requests: &mut impl Iterator<
+            Item = impl Post<Operation = O, Payload = P, Addressing = A, Returned = P::Returned>,
+        >,
+    ) -> Result<usize, Refused<P::Returned>> {
         Ok(self.post_counted(requests)?)
     }
 
@@ -106,7 +112,10 @@ impl Sender {
     /// The queue is in order, so a later post or [`flush`](Self::flush) sends what is staged too.
     /// Nothing else does.
     #[inline]
-    pub fn stage<R: Post>(&mut self, request: R) -> Result<(), Refused<R::Returned>> {
+    pub fn stage<O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        request: impl Post<Operation = O, Payload = P, Addressing = A>,
+    ) -> Result<(), Refused<P::Returned>> {
         self.ring.stage(request.into_request())
     }
 
@@ -175,10 +184,16 @@ impl fmt::Debug for Sender {
 /// Forgetting a batch sends nothing, and may leak its memory and that of the requests which take its places.
 pub struct Batch<'a>(SendBatch<'a>);
 
+// A shared reference only counts the requests, so a panic can leave nothing half changed.
+impl RefUnwindSafe for Batch<'_> {}
+
 impl Batch<'_> {
     /// Adds a request. A refusal leaves the earlier ones in the batch.
     #[inline(always)]
-    pub fn post<R: Post>(&mut self, request: R) -> Result<(), Refused<R::Returned>> {
+    pub fn post<O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        request: impl Post<Operation = O, Payload = P, Addressing = A>,
+    ) -> Result<(), Refused<P::Returned>> {
         self.0.post(request.into_request())
     }
 

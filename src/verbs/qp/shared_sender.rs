@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::sender::shorthands;
 use super::{QpHandle, Sender};
-use crate::mlx5::payload::{Inline, InlineSource, Source, Target};
+use crate::mlx5::payload::{Inline, InlineSource, Payload, Source, Target};
 use crate::mlx5::request::{Addressing, Operation, Post, Request};
 use crate::mlx5::sq::SharedSendRing;
 use crate::types::{Refused, RemoteSlice};
@@ -78,7 +78,10 @@ impl SharedSender {
     /// Posts one request, and rings the doorbell or leaves that to a thread that is about to. It is
     /// signalled unless it says otherwise.
     #[inline(always)]
-    pub fn post<R: Post>(&self, request: R) -> Result<(), Refused<R::Returned>> {
+    pub fn post<O: Operation, P: Payload, A: Addressing>(
+        &self,
+        request: impl Post<Operation = O, Payload = P, Addressing = A>,
+    ) -> Result<(), Refused<P::Returned>> {
         self.0.ring.post(request.into_request())
     }
 
