@@ -7,8 +7,8 @@ use std::mem::forget;
 
 use mlx5_direct::ethernet::Armed;
 use mlx5_direct::{
-    Buffer, CompletionQueue, Inline, Receiver, RemoteSlice, Request, Sender, SharedSender, Srq,
-    TagList, Wake,
+    Buffer, BufferList, CompletionQueue, Inline, Receiver, RemoteSlice, Request, Sender,
+    SharedSender, Srq, TagList, Wake,
 };
 
 #[unsafe(no_mangle)]
@@ -32,6 +32,16 @@ pub fn probe_batch(sender: &mut Sender, bytes: &[u8; 8]) {
 #[unsafe(no_mangle)]
 pub fn probe_burst(sender: &mut Sender, bytes: &[u8; 8], count: u64) {
     forget(sender.post_many(&mut (0..count).map(|id| Request::send(id, Inline(bytes)))));
+}
+
+#[unsafe(no_mangle)]
+pub fn probe_run(sender: &mut Sender, list: BufferList, remotes: &[RemoteSlice]) {
+    forget(sender.write_run(1, list, remotes));
+}
+
+#[unsafe(no_mangle)]
+pub fn probe_frames(sender: &mut Sender, frames: &mut std::vec::IntoIter<Buffer>) {
+    forget(sender.send_frames(1, frames));
 }
 
 /// Brings in the function that fires an order of each size.
