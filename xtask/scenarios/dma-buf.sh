@@ -7,4 +7,4 @@ prints 'came back' dma_buf_probe mlx5_0 "${gid[@]:1}"
 
 # The driver's tests skip themselves where there is no udmabuf, and here must not.
 [[ -c /dev/udmabuf ]] || fail 'this kernel has no udmabuf'
-prints ' 5 passed' suite verbs::dma_buf::
+prints ' 6 passed' suite verbs::dma_buf::

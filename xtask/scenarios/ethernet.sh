@@ -13,6 +13,8 @@ is_member() {
 # start INTERFACE GROUP SOCKET: starts our engine, and waits until the kernel has joined for it.
 start() {
     ! is_member "$1" "$2" || fail "$1 is in $2 already"
+    # Emptied here, since `await` could otherwise read the last engine's output.
+    : >/tmp/engine
     tick_to_trade live "$1" --device mlx5_0 --group "$3" --count 4 >/tmp/engine 2>&1 &
     engine=$!
     await '^listening' /tmp/engine "$engine"
