@@ -137,8 +137,11 @@ impl XrcDomain {
             None => XrcRole::Shared,
             Some(targets) => {
                 let creator = lock(targets).get(&number).and_then(WeakQp::upgrade);
-                let dropped =
-                    || Error::invalid("open an XRC target", "the target", "has been dropped");
+                // The kernel keeps a dropped target until its last-WQE event has come.
+                let dropped = || {
+                    let reason = format!("{number} is not an XRC target QP of this domain");
+                    Error::invalid("open a QP", "number", reason)
+                };
                 XrcRole::Opened {
                     _creator: creator.ok_or_else(dropped)?,
                 }

@@ -72,12 +72,13 @@ fn the_memlock_error_gives_the_limit_the_amount_and_the_remedy() -> Outcome {
     as_root(|name| {
         let device = Device::open(name)?;
         let (pd, cq) = (device.create_pd()?, device.create_cq(1 << 15)?);
-        let deep = QpOptions::default().send_depth(8192).receive_depth(0);
+        // With their spare places, this ring and the CQ below each come to 1 MiB.
+        let deep = QpOptions::default().send_depth(8191).receive_depth(0);
         setuid(NOBODY)?;
         for limit in [LIMIT, 0] {
             setrlimit(Resource::RLIMIT_MEMLOCK, limit, limit)?;
             check(pd.create_pool(256, 4096).err(), limit, MIB)?;
-            check(device.create_cq(16_000).err(), limit, MIB)?;
+            check(device.create_cq(14_000).err(), limit, MIB)?;
             check(pd.create_qp(&deep, &cq, &cq).err(), limit, MIB)?;
             let srq = pd.create_srq(&SrqOptions::new(16_000));
             check(srq.err(), limit, MIB / 2)?;

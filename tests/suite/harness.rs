@@ -50,7 +50,12 @@ pub fn device_options() -> DeviceOptions {
         "write" => Transport::Write,
         other => panic!("MLX5_TEST_TRANSPORT is {other:?}, not ioctl or write"),
     };
-    DeviceOptions::default().transport(transport)
+    // A second card's interface may be in another network namespace, as it is in the VM.
+    let has_two_cards =
+        env::var("MLX5_TEST_PEER_DEVICE").is_ok_and(|it| Some(it) != named_device());
+    DeviceOptions::default()
+        .transport(transport)
+        .any_namespace(has_two_cards)
 }
 
 /// The card that the suite was pointed at, if it is not the embedded one.
@@ -74,8 +79,7 @@ pub fn on_any_card(test: impl Fn(&Rig) -> Outcome) -> Outcome {
         return on_embedded_card(test);
     };
     let peer = env::var("MLX5_TEST_PEER_DEVICE").unwrap_or_else(|_| name.clone());
-    // The second card's interface may be in another network namespace, as it is in the VM.
-    let options = device_options().any_namespace(peer != name);
+    let options = device_options();
     let open = |name: &str| Host::new(Device::open_with(name, &options)?, None);
     test(&Rig {
         a: open(&name)?,

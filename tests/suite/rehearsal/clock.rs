@@ -9,7 +9,7 @@ use mlx5_direct::tagged::{ANY, Event, TagOptions};
 use mlx5_direct::{Cause, Error};
 
 use super::{cause, connection, listen, stepped};
-use crate::harness::{Outcome, PATIENCE, expect, filled, pattern};
+use crate::harness::{Outcome, PATIENCE, expect, filled, named_device, pattern, skip};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const DELAY: Duration = Duration::from_millis(3);
@@ -126,6 +126,9 @@ fn a_tag_endpoint_waits_in_one_thread() -> Outcome {
 
 #[test]
 fn the_tasks_of_one_runtime_share_the_clock() -> Outcome {
+    if named_device().is_some() {
+        return skip("it needs a stepped fabric");
+    }
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;

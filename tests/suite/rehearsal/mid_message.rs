@@ -11,7 +11,7 @@ use mlx5_direct::{
 };
 
 use super::{cause, stepped};
-use crate::harness::{End, Host, Outcome, Rig, connect, filled, pattern};
+use crate::harness::{End, Host, Outcome, Rig, connect, filled, named_device, pattern, skip};
 
 /// Four packets.
 const LEN: usize = 4000;
@@ -227,6 +227,9 @@ fn a_tag_match_that_is_cut_off_gives_its_receive_back() -> Outcome {
 /// not, with the card's list and without.
 #[test]
 fn a_tag_endpoints_receive_gets_a_whole_message_or_none() -> Outcome {
+    if named_device().is_some() {
+        return skip("it needs a stepped fabric");
+    }
     let (mut whole, mut cut) = (0, 0);
     for case in 0..16 * 12 {
         let [rendezvous, expected, offloaded, removes] =

@@ -10,7 +10,7 @@ use mlx5_direct::{
 };
 
 use super::{cause, connection, listen, stepped};
-use crate::harness::{Outcome, filled, pattern};
+use crate::harness::{Outcome, filled, named_device, pattern, skip};
 
 const MINUTE: Duration = Duration::from_secs(60);
 
@@ -75,6 +75,9 @@ fn datagrams(seed: u64, impairment: Impairment) -> anyhow::Result<Vec<u8>> {
 
 #[test]
 fn datagrams_are_lost_doubled_and_reordered_as_the_seed_says() -> Outcome {
+    if named_device().is_some() {
+        return skip("it needs a stepped fabric");
+    }
     let (sound, all) = (Impairment::none(), Vec::from_iter(0..50));
     assert_eq!(datagrams(1, sound.delay(MINUTE))?, all);
 
