@@ -51,6 +51,8 @@ pub struct Loans<'a> {
     peer: Host,
     /// Every loan so far, by its number.
     all: Vec<Lent>,
+    /// The number of the present QP's first.
+    first: usize,
     /// Those of the present QP that have not been reclaimed.
     out: Vec<(usize, Loan)>,
     /// Those whose invalidation has yet to complete.
@@ -100,6 +102,7 @@ impl<'a> Loans<'a> {
             peer: Host::new(&fabric),
             fabric: fabric.clone(),
             all: Vec::new(),
+            first: 0,
             out: Vec::new(),
             ending: Vec::new(),
             attempts: BTreeMap::new(),
@@ -119,6 +122,7 @@ impl<'a> Loans<'a> {
     }
 
     fn connect(&mut self) -> Option<()> {
+        self.first = self.all.len();
         let options = QpOptions::default().send_depth(DEPTH).receive_depth(DEPTH);
         let lending = (options.clone().loans(self.dice.roll(1..5) as u32))
             .access(Access::REMOTE_READ | Access::REMOTE_WRITE);
@@ -170,6 +174,10 @@ impl<'a> Loans<'a> {
     }
 
     fn lend(&mut self) -> Option<()> {
+        // This loan might be given the very key of an earlier QP that the peer is trying.
+        if self.attempts.values().any(|it| it.loan < self.first) {
+            return None;
+        }
         let (number, is_writable) = (self.all.len(), !self.dice.one_in(3));
         let at = self.dice.find(&self.spare, |_| true)?;
         let (mut buffer, sender) = (

@@ -199,7 +199,10 @@ impl<'a> World<'a> {
                 ..
             } => true,
             Error::OverLimit { field, .. } => field.contains("CQ capacity"),
-            _ if error.to_string().contains("nobody can poll") => {
+            _ if ["nobody can poll", "`CompletionQueue` was dropped"]
+                .iter()
+                .any(|words| error.to_string().contains(words)) =>
+            {
                 self.cqs.iter().any(|cq| cq.poller.is_none())
             }
             _ => (0..self.cqs.len()).any(|cq| self.is_dead(cq)),

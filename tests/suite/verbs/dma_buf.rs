@@ -63,8 +63,8 @@ impl Exported {
 }
 
 fn with_an_exporter(test: impl Fn(&Rig) -> Outcome) -> Outcome {
-    if named_device().is_some() && !std::fs::exists(UDMABUF)? {
-        return skip("this kernel has no udmabuf");
+    if named_device().is_some() && File::options().write(true).open(UDMABUF).is_err() {
+        return skip("this kernel has no udmabuf, or this user may not open it");
     }
     on_any_card(test)
 }
