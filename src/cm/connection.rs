@@ -271,9 +271,18 @@ impl Connection {
     /// next polls then give back every outstanding request. It makes system calls.
     pub fn check_health(&mut self) -> Result<()> {
         let link = self.check_link(Link::check_health);
-        let cqs = self.own_cqs().map(CompletionQueue::check_health);
-        // Every CQ must be checked, since that is what gives its buffers back.
-        cqs.reduce(Result::and).unwrap_or(Ok(())).and(link)
+        let cqs = self.check_cqs(CompletionQueue::check_health);
+        cqs.unwrap_or(Ok(())).and(link)
+    }
+
+    /// Checks every CQ of its own, since that is what gives a stopped QP's requests back.
+    fn check_cqs(&mut self, check: fn(&mut CompletionQueue) -> Result<()>) -> Option<Result<()>> {
+        let verdict = self.own_cqs().map(check).reduce(Result::and)?;
+        if verdict.is_err() {
+            // The failed CQ has only now stopped the QP, perhaps after the other was checked.
+            self.own_cqs().for_each(|cq| drop(cq.check_health()));
+        }
+        Some(verdict)
     }
 
     /// See [`Link::disconnect`].
@@ -352,9 +361,7 @@ impl Waitable for Connection {
                 }
                 return Ok(None);
             }
-            // Every CQ must be prepared, since that is what gives a failed one's buffers back.
-            let cqs = self.own_cqs().map(CompletionQueue::prepare_to_sleep);
-            let Some(cqs) = cqs.reduce(Result::and) else {
+            let Some(cqs) = self.check_cqs(CompletionQueue::prepare_to_sleep) else {
                 let reason = "has no CQ of its own: wait on yours";
                 return Err(Error::invalid(Self::OPERATION, "the connection", reason));
             };
