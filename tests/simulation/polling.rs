@@ -1,6 +1,6 @@
 //! Taking completions and buffers back.
 
-use mlx5_direct::{Completion, Error, Op, QpType};
+use mlx5_direct::{Cause, Completion, Error, Op, QpType};
 
 use crate::ledger::{QueueId, Request};
 use crate::memory::{self, BufferId};
@@ -72,7 +72,11 @@ impl World<'_> {
         self.ledger.queue(queue).ordered = false;
         let polled = poller.poll_frames(&mut receiver, self.dice.roll(1..9), |done| {
             let request = self.judge(cqs[1], done);
-            if let Some(lent) = request.filter(|it| it.queue == queue && done.is_ok()) {
+            // A frame that was too long fails only itself, so its buffer is posted again too.
+            let is_lent = done
+                .status()
+                .map_or_else(|it| it.cause == Cause::LocalLength, |()| true);
+            if let Some(lent) = request.filter(|it| it.queue == queue && is_lent) {
                 self.tally.count("lent-frame");
                 (self.ledger).posted(done.id(), queue, lent.purpose, lent.buffers);
             }

@@ -199,6 +199,10 @@ impl<'a> World<'a> {
                 ..
             } => true,
             Error::OverLimit { field, .. } => field.contains("CQ capacity"),
+            _ if error.to_string().contains("completions of dropped queues") => self
+                .qps
+                .iter()
+                .any(|qp| qp.sender.is_none() || qp.receiver.is_none()),
             _ if ["nobody can poll", "`CompletionQueue` was dropped"]
                 .iter()
                 .any(|words| error.to_string().contains(words)) =>
