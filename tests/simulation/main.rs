@@ -49,7 +49,8 @@ fn nothing_is_lost_under_random_faults() -> Result<()> {
 
 #[test]
 fn connections_tags_and_futures_lose_nothing_under_random_faults() -> Result<()> {
-    let met = in_workers(0..200, 200, |seed, tally| {
+    // In seed 369 a connection's receive CQ fails with unsignalled sends outstanding.
+    let met = in_workers(0..400, 200, |seed, tally| {
         println!("\nrunning seed {seed}");
         alarm::set(PATIENCE_SECONDS);
         // Tokio's first runtime opens descriptors that it keeps.
