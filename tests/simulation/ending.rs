@@ -80,7 +80,7 @@ impl World<'_> {
         true
     }
 
-    fn note_dropped_queues(&mut self) {
+    pub fn note_unwatched_queues(&mut self) {
         // A poller takes with it the completions that a health check had salvaged.
         for qp in &self.qps {
             for (queue, cq) in [qp.sends, qp.receives].into_iter().zip(qp.cqs) {
@@ -96,6 +96,10 @@ impl World<'_> {
                 self.ledger.queue(queue).dropped = dropped || !self.are_polled(&srq.cqs);
             }
         }
+    }
+
+    fn note_dropped_queues(&mut self) {
+        self.note_unwatched_queues();
         if self.commands_may_fail {
             let log = self.fabric.take_command_log();
             self.fabric.start_command_log();

@@ -66,6 +66,9 @@ impl World<'_> {
         let (cqs, queue) = (self.qps[qp].cqs, self.qps[qp].receives);
         // Nothing tells the caller whether a failing QP's receive was posted again.
         (!cqs.iter().any(|&cq| self.is_dead(cq))).then_some(())?;
+        // Nor whether another receiver's frame was kept for its turn, or went back to its pool.
+        let on_this_cq = |it: &&Qp| it.qp_type == QpType::RawPacket && it.cqs[1] == cqs[1];
+        (self.qps.iter().filter(on_this_cq).count() == 1).then_some(())?;
         let mut poller = self.cqs[cqs[1]].poller.take()?;
         let mut receiver = self.qps[qp].receiver.take()?;
         self.trace(format_args!("poll the frames of QP {qp}"));
@@ -114,6 +117,8 @@ impl World<'_> {
 
     /// Collects and poisons the buffers that have come back, none of which a live queue may have.
     pub fn sweep(&mut self) {
+        // A QP may have been made on a CQ whose poller was already gone.
+        self.note_unwatched_queues();
         for host in &mut self.hosts {
             while let Some(buffer) = host.pool.as_mut().and_then(|pool| pool.take()) {
                 if self.ledger.came_back(BufferId::of(&buffer)) {
