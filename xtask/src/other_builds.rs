@@ -86,7 +86,10 @@ pub fn sanitize(args: SanitizeArgs) -> Result<ExitCode> {
     let mut cargo = toolchain.cargo();
     cargo.args(SUITE).args(["--target", X86_64]);
     match args.sanitizer {
-        Sanitizer::Address => cargo.env("RUSTFLAGS", "-Zsanitizer=address"),
+        // Some tests ask for more memory than there is, and expect an error.
+        Sanitizer::Address => cargo
+            .env("RUSTFLAGS", "-Zsanitizer=address")
+            .env("ASAN_OPTIONS", "allocator_may_return_null=1"),
         // It has to see the standard library's own synchronisation.
         Sanitizer::Thread => cargo
             .env("RUSTFLAGS", "-Zsanitizer=thread")
