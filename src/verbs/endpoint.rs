@@ -7,11 +7,17 @@ use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::types::{Error, Gid, Lid, Mtu, Psn, QpNumber, Result};
+use crate::verbs::wire::{Format, Header, MAX_24_BITS};
 
 const OPERATION: &str = "read an endpoint";
-const MAGIC: [u8; 3] = *b"m5e";
-const VERSION: u8 = 1;
-const MAX_24_BITS: u32 = 0xFF_FFFF;
+const FORMAT: Format = Format {
+    header: Header {
+        magic: *b"m5e",
+        version: 1,
+    },
+    operation: OPERATION,
+    mismatch: "are not an endpoint's",
+};
 
 /// One end of a connection. Each side sends its own to the other, by any means.
 ///
@@ -44,8 +50,7 @@ pub struct Endpoint {
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Wire {
-    magic: [u8; 3],
-    version: u8,
+    header: Header,
     qp: U32,
     psn: U32,
     lid: U16,
@@ -62,8 +67,7 @@ impl Endpoint {
     #[must_use]
     pub fn to_bytes(&self) -> [u8; Self::SIZE] {
         zerocopy::transmute!(Wire {
-            magic: MAGIC,
-            version: VERSION,
+            header: FORMAT.header,
             qp: self.qp.get().into(),
             psn: self.psn.get().into(),
             lid: self.lid.get().into(),
@@ -78,18 +82,7 @@ impl Endpoint {
     /// # Errors
     /// If the length, the version or a field is wrong.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let invalid = |field, reason: String| Error::invalid(OPERATION, field, reason);
-        let wire = Wire::read_from_bytes(bytes)
-            .map_err(|_| invalid("length", format!("is {}, not {}", bytes.len(), Self::SIZE)))?;
-        if wire.magic != MAGIC {
-            return Err(invalid("the bytes", "are not an endpoint's".into()));
-        }
-        if wire.version != VERSION {
-            return Err(invalid(
-                "version",
-                format!("is {}, not {VERSION}", wire.version),
-            ));
-        }
+        let wire: Wire = FORMAT.read(bytes)?;
         Error::check_limit(OPERATION, "qp", wire.qp.get(), MAX_24_BITS)?;
         Error::check_limit(OPERATION, "psn", wire.psn.get(), MAX_24_BITS)?;
         Ok(Self {
@@ -97,8 +90,7 @@ impl Endpoint {
             psn: Psn::new(wire.psn.get()),
             lid: Lid::new(wire.lid.get()),
             gid: Gid::new(wire.gid),
-            mtu: Mtu::from_code(wire.mtu)
-                .ok_or_else(|| invalid("mtu", format!("has the unknown code {}", wire.mtu)))?,
+            mtu: FORMAT.mtu(wire.mtu)?,
             read_depth: wire.read_depth,
         })
     }

@@ -7,10 +7,17 @@ use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::types::{Error, Gid, Lid, Mtu, QpNumber, Result};
+use crate::verbs::wire::{Format, Header, MAX_24_BITS};
 
 const OPERATION: &str = "read a DC address";
-const MAGIC: [u8; 3] = *b"m5d";
-const VERSION: u8 = 1;
+const FORMAT: Format = Format {
+    header: Header {
+        magic: *b"m5d",
+        version: 1,
+    },
+    operation: OPERATION,
+    mismatch: "are not a DC address",
+};
 
 /// The secret that a target asks of every request. It travels in the clear, and `Debug` hides it.
 #[doc(alias = "dct_access_key")]
@@ -58,8 +65,7 @@ pub struct DcAddress {
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Wire {
-    magic: [u8; 3],
-    version: u8,
+    header: Header,
     target: U32,
     key: U64,
     lid: U16,
@@ -75,8 +81,7 @@ impl DcAddress {
     #[must_use]
     pub fn to_bytes(&self) -> [u8; Self::SIZE] {
         zerocopy::transmute!(Wire {
-            magic: MAGIC,
-            version: VERSION,
+            header: FORMAT.header,
             target: self.target.get().into(),
             key: self.key.0.into(),
             lid: self.lid.get().into(),
@@ -90,26 +95,14 @@ impl DcAddress {
     /// # Errors
     /// If the length, the version or a field is wrong.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let invalid = |field, reason: String| Error::invalid(OPERATION, field, reason);
-        let wire = Wire::read_from_bytes(bytes)
-            .map_err(|_| invalid("length", format!("is {}, not {}", bytes.len(), Self::SIZE)))?;
-        if wire.magic != MAGIC {
-            return Err(invalid("the bytes", "are not a DC address".into()));
-        }
-        if wire.version != VERSION {
-            return Err(invalid(
-                "version",
-                format!("is {}, not {VERSION}", wire.version),
-            ));
-        }
-        Error::check_limit(OPERATION, "target", wire.target.get(), 0xFF_FFFF)?;
+        let wire: Wire = FORMAT.read(bytes)?;
+        Error::check_limit(OPERATION, "target", wire.target.get(), MAX_24_BITS)?;
         Ok(Self {
             target: QpNumber::new(wire.target.get()),
             key: DcKey(wire.key.get()),
             lid: Lid::new(wire.lid.get()),
             gid: Gid::new(wire.gid),
-            mtu: Mtu::from_code(wire.mtu)
-                .ok_or_else(|| invalid("mtu", format!("has the unknown code {}", wire.mtu)))?,
+            mtu: FORMAT.mtu(wire.mtu)?,
         })
     }
 }
