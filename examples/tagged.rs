@@ -14,9 +14,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Parser;
+use mlx5_direct::Device;
 use mlx5_direct::sim::{Fabric, Profile};
 use mlx5_direct::tagged::{EXACT, PeerId, TagCompletion, TagEndpoint, TagOptions};
-use mlx5_direct::{Device, PoolOptions};
 
 const WORKERS: u8 = 3;
 const BLOCK_SIZE: usize = 256 << 10;
@@ -39,9 +39,7 @@ fn finish(endpoint: &mut TagEndpoint) -> Result<TagCompletion> {
 }
 
 fn work(mut endpoint: TagEndpoint, server: PeerId, number: u8) -> Result<()> {
-    // The server reads a long message out of this pool, and its key opens all of the pool.
-    let readable = PoolOptions::new(2, BLOCK_SIZE).remote_read(true);
-    let mut pool = endpoint.protection_domain().create_pool_with(&readable)?;
+    let mut pool = endpoint.protection_domain().create_pool(2, BLOCK_SIZE)?;
 
     let mut block = pool.take().context("no buffer")?;
     block.fill(number);

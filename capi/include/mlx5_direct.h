@@ -255,6 +255,11 @@
 #define MLX5D_TAG_OTHER 5
 
 /**
+ * A send or an injection that was refused for lack of room can be tried again.
+ */
+#define MLX5D_TAG_ROOM_TO_SEND 6
+
+/**
  * The length of one side of a peering, as `mlx5d_tags_add_peer` writes it.
  */
 #define MLX5D_PEER_ADDRESS_BYTES 76
@@ -612,7 +617,7 @@ typedef struct mlx5d_pool_options {
   mlx5d_on_release release;
   void *user;
   /**
-   * Not zero if peers may read the whole pool, as long tagged messages need.
+   * Not zero if peers may read the whole pool.
    */
   uint64_t remote_read;
 } mlx5d_pool_options;

@@ -193,7 +193,7 @@ pub struct mlx5d_pool_options {
     pub memory_len: usize,
     pub release: mlx5d_on_release,
     pub user: *mut c_void,
-    /// Not zero if peers may read the whole pool, as long tagged messages need.
+    /// Not zero if peers may read the whole pool.
     pub remote_read: u64,
 }
 

@@ -66,6 +66,8 @@ pub const MLX5D_TAG_PEER_FAILED: u32 = 3;
 /// The peer can send no more until some of its waiting messages are received.
 pub const MLX5D_TAG_PEER_HELD_BACK: u32 = 4;
 pub const MLX5D_TAG_OTHER: u32 = 5;
+/// A send or an injection that was refused for lack of room can be tried again.
+pub const MLX5D_TAG_ROOM_TO_SEND: u32 = 6;
 
 /// A finished send or receive, or news of a peer.
 #[repr(C)]
@@ -146,6 +148,7 @@ impl mlx5d_tag_event {
             Event::PeerHeldBack(peer) => {
                 return Self::of_peer(MLX5D_TAG_PEER_HELD_BACK, peer, TagError::PeerHeldBack(peer));
             }
+            Event::RoomToSend => return Self::new(MLX5D_TAG_ROOM_TO_SEND, Ok(())),
             other => return Self::new(MLX5D_TAG_OTHER, other.into_result().map(drop)),
         };
         let mut event = Self::new(kind, done.status());

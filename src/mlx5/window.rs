@@ -1,11 +1,11 @@
-//! Type 2 memory windows: the requests that bind and invalidate one, and how a poller tells a poster
-//! that the peer has invalidated one.
+//! Memory windows: the requests that bind and invalidate one, and how a poller tells a poster that the
+//! peer has invalidated one.
 
 use super::lease::Lease;
 use super::payload::{Inline, Memory};
 use super::request::{Class, Operation, Request};
 use super::shim::{AtomicU32, Ordering};
-use super::wqe::umr::{KeyContext, UmrControl, WindowRights};
+use super::wqe::umr::{KeyContext, Scope, UmrControl, WindowRights};
 use super::wqe::{ControlSegment, DataSegment, Opcode, WqeWriter, ds_of};
 use crate::types::{Op, QpNumber, RemoteKey};
 
@@ -37,8 +37,9 @@ impl WindowKey {
     }
 }
 
-/// Opens one segment to a QP's peer.
+/// Opens one segment.
 pub(crate) struct Bind {
+    scope: Scope,
     context: KeyContext,
     segment: DataSegment,
 }
@@ -47,7 +48,7 @@ impl Bind {
     /// The size of the whole WQE.
     pub(crate) const WQE_DS: u32 = ds_of::<ControlSegment>() + <Self as Operation>::DS;
 
-    /// Gives the window that has `key` its next one.
+    /// Gives the type 2 window that has `key` its next one, and opens it to the peer of `qp`.
     #[inline(always)]
     pub(crate) fn request(
         id: u64,
@@ -57,16 +58,36 @@ impl Bind {
         rights: WindowRights,
     ) -> Request<Self, Inline<'static>> {
         let (start, len) = (segment.address(), segment.len());
-        let context = KeyContext::bound(qp, key.next().tag(), rights, start, len);
-        Request::new(
-            id,
-            Op::Bind,
-            Opcode::Umr,
-            Self { context, segment },
-            Inline(&[]),
-        )
-        .carrying(Opcode::Umr, key.0.get())
-        .quiet()
+        let bind = Self {
+            scope: Scope::QueuePair,
+            context: KeyContext::bound(qp, key.next().tag(), rights, start, len),
+            segment,
+        };
+        bind.of(id, key).quiet()
+    }
+
+    /// Gives the type 1 window that has `key` its next one, under which the segment can be read at
+    /// the address `start`.
+    #[inline(always)]
+    pub(crate) fn type_1(
+        id: u64,
+        key: WindowKey,
+        start: u64,
+        segment: DataSegment,
+    ) -> Request<Self, Inline<'static>> {
+        let (tag, len) = (key.next().tag(), segment.len());
+        let bind = Self {
+            scope: Scope::Domain,
+            context: KeyContext::bound(KeyContext::NO_QP, tag, WindowRights::READ, start, len),
+            segment,
+        };
+        bind.of(id, key)
+    }
+
+    #[inline(always)]
+    fn of(self, id: u64, key: WindowKey) -> Request<Self, Inline<'static>> {
+        Request::new(id, Op::Bind, Opcode::Umr, self, Inline(&[]))
+            .carrying(Opcode::Umr, key.0.get())
     }
 }
 
@@ -80,7 +101,7 @@ impl Operation for Bind {
         let list = context + KeyContext::DS;
         // SAFETY: these are the segments that `DS` counts.
         unsafe {
-            wqe.put(first, UmrControl::bind());
+            wqe.put(first, UmrControl::bind(self.scope));
             wqe.put(context, self.context);
             wqe.put(list, self.segment);
             wqe.put(list + 1, [0_u128; UmrControl::LIST_DS as usize - 1]);
@@ -89,13 +110,30 @@ impl Operation for Bind {
 }
 
 /// Ends a bind.
-pub(crate) struct Invalidate(());
+pub(crate) struct Invalidate {
+    scope: Scope,
+    /// What the free window is left with.
+    tag: u8,
+}
 
 impl Invalidate {
-    /// Its completion gives `lent` back.
+    /// For a type 2 window. Its completion gives `lent` back.
     #[inline(always)]
     pub(crate) fn request(id: u64, key: WindowKey, lent: Lease) -> Request<Self, Lent> {
-        Request::new(id, Op::Invalidate, Opcode::Umr, Self(()), Lent(lent))
+        let (scope, tag) = (Scope::QueuePair, 0);
+        Self { scope, tag }.of(id, key, lent)
+    }
+
+    /// For a type 1 window this is a bind of no bytes, so it too gives the window its next key.
+    #[inline(always)]
+    pub(crate) fn type_1(id: u64, key: WindowKey) -> Request<Self, Lent> {
+        let (scope, tag) = (Scope::Domain, key.next().tag());
+        Self { scope, tag }.of(id, key, Lease::nothing())
+    }
+
+    #[inline(always)]
+    fn of(self, id: u64, key: WindowKey, lent: Lease) -> Request<Self, Lent> {
+        Request::new(id, Op::Invalidate, Opcode::Umr, self, Lent(lent))
             .carrying(Opcode::Umr, key.0.get())
     }
 }
@@ -108,8 +146,8 @@ impl Operation for Invalidate {
     unsafe fn write(&self, wqe: WqeWriter, first: u32) {
         // SAFETY: these are the segments that `DS` counts.
         unsafe {
-            wqe.put(first, UmrControl::invalidate());
-            wqe.put(first + ds_of::<UmrControl>(), KeyContext::free());
+            wqe.put(first, UmrControl::invalidate(self.scope));
+            wqe.put(first + ds_of::<UmrControl>(), KeyContext::free(self.tag));
         }
     }
 }

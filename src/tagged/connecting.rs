@@ -32,6 +32,7 @@ impl TagEndpoint {
         let (domain, options) = (&engine.domain, &engine.options);
         let peers = engine.peers.len() + 1;
         Error::check_limit(CREATE, "the number of peers", peers, options.peers)?;
+        engine.windows.make_in_advance()?;
         let id = engine.peers.insert(|id| {
             let shared = QpOptions::default()
                 .srq(&self.inbox.srq)
@@ -39,14 +40,17 @@ impl TagEndpoint {
                 .connection(options.connection.clone())
                 .access(options.connection.access | Access::REMOTE_READ);
             let receiving = domain.create_qp(&shared.clone().send_depth(0), cq, cq)?;
-            let sending = shared
-                .send_depth(options.send_depth)
-                .max_inline(MAX_INLINE as u32);
+            let sending = QpOptions {
+                send_depth: options.queue_depth(),
+                max_inline: MAX_INLINE as u32,
+                binds_windows: true,
+                ..shared
+            };
             let (sending, _) = domain.create_qp(&sending, cq, cq)?.split();
             Ok(Peer {
                 id,
                 state: State::Created,
-                outbox: Outbox::new(sending, options.send_depth),
+                outbox: Outbox::new(sending, options.queue_depth()),
                 receiving: receiving.handle(),
                 eager_limit: options.eager_limit,
                 allowance: Allowance::default(),

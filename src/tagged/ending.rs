@@ -3,7 +3,8 @@
 //!
 //! 1. Its queue pairs are stopped.
 //! 2. The CQ is emptied of what they had received, FINs included. The peer is then *quiet*.
-//! 3. Once the card has given its requests back too, what still waits for the peer fails.
+//! 3. Once the card has given its requests back too, the windows that were open to the peer are
+//!    destroyed, and what still waits for it fails.
 //! 4. Its end is reported, after the receives that its messages took.
 
 use super::endpoint::TagEndpoint;
@@ -80,13 +81,15 @@ impl Engine {
         let Some(error) = self.peers[slot].error() else {
             return;
         };
-        while let Some(receive) = (self.operations.work).pop(&mut self.peers[slot].replies) {
-            self.peers[slot].undelivered = true;
-            match self.operations.slab[receive].stage {
-                Stage::Fetching(_) => self.fail_receive(receive, error.clone()),
+        while let Some(operation) = (self.operations.work).pop(&mut self.peers[slot].replies) {
+            match self.operations.slab[operation].stage {
+                Stage::Fetching(_) => self.fail_receive(operation, error.clone()),
                 // Only its FIN is missing.
-                _ => self.end_receive(receive),
+                Stage::Acknowledging(_) => self.end_receive(operation),
+                // A send, which ends with the peer's other offers.
+                _ => continue,
             }
+            self.peers[slot].undelivered = true;
         }
         let peer = &mut self.peers[slot];
         // A silent request that has failed says so before this completes.
@@ -100,11 +103,14 @@ impl Engine {
         if !peer.is_quiet() || peer.outbox.awaits_completion() {
             return;
         }
-        peer.undelivered |= peer.awaits_answer();
-        while let Some(send) = peer.offered.first() {
-            (self.operations).end_offer(&mut peer.offered, send, Some(error.clone()));
+        peer.undelivered |= !peer.queued.is_empty();
+        if !self.revoke_offers(slot, &error) {
+            return;
         }
         while let Some(send) = (self.operations.slab).pop(&mut self.peers[slot].queued) {
+            if let Stage::Binding = self.operations.slab[send].stage {
+                self.windows.release(send);
+            }
             self.operations.fail_send(send, error.clone());
         }
         if !self.peers[slot].expected.is_empty() {
@@ -164,10 +170,12 @@ impl Drop for TagEndpoint {
     fn drop(&mut self) {
         let Self { engine, cq, .. } = self;
         for slot in engine.peers.slots() {
-            let may_run = |peer: &Peer| !peer.is_quiet() && !stop_queue_pairs(peer);
-            // After a failure of the card they take no command, and the health check stops them.
-            if engine.peers.at(slot).is_some_and(may_run) && !is_card_failure(&cq.check_health()) {
-                (engine.operations).abandon_offers(&mut engine.peers[slot].offered);
+            if let Some(peer) = engine.peers.at(slot) {
+                // After a failure of the card they take no command, and the health check stops them.
+                let has_stopped = peer.is_quiet()
+                    || stop_queue_pairs(peer)
+                    || is_card_failure(&cq.check_health());
+                engine.drop_offers(slot, has_stopped);
             }
         }
     }

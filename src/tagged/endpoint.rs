@@ -45,8 +45,9 @@ pub struct TagStatistics {
 /// were taken.
 ///
 /// The endpoint works only inside its calls, so keep polling or waiting. Sending, receiving,
-/// cancelling, probing and polling never allocate, lock or enter the kernel, except that the poll
-/// which finds a peer failed stops that peer's queue pairs.
+/// cancelling, probing and polling never allocate, lock or enter the kernel, with two exceptions.
+/// The poll that finds a peer failed stops that peer's queue pairs, and a long send that finds all
+/// [`windows`](field@TagOptions::windows) in use makes another.
 ///
 /// Dropping it stops its queue pairs at once and discards what is pending, and the buffers go back
 /// to their pools. [`close`](Self::close) first lets what was sent arrive.
@@ -79,7 +80,7 @@ fn create_queues(
     /// The kernel's own refusal, and what it makes of the firmware's.
     const REFUSALS: [i32; 3] = [libc::EOPNOTSUPP, libc::EINVAL, libc::EIO];
     let (device, depth) = (domain.device(), Inbox::depth(domain, options));
-    let sends = options.peers * options.send_depth;
+    let sends = options.peers * options.queue_depth();
     if let Some(card) = (device.capabilities().tag_matching).filter(|_| options.list_size != 0) {
         let mut tagged = TagSrqOptions::new(options.list_size.min(card.max_tags))
             .untagged_depth(depth)
@@ -242,7 +243,10 @@ fn is_message(completion: &Completion) -> bool {
 
 #[inline(always)]
 fn is_request(completion: &Completion) -> bool {
-    matches!(completion.op(), Op::Send | Op::Read | Op::Nop)
+    matches!(
+        completion.op(),
+        Op::Send | Op::Read | Op::Nop | Op::Bind | Op::Invalidate
+    )
 }
 
 /// Deals with any completion that has its memory with it.

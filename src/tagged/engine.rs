@@ -7,12 +7,13 @@ use super::credits::Budget;
 use super::event::{Event, Failed, PeerFault, TagError};
 use super::lists::{Links, List, Slot, Table, reserved};
 use super::offload::Offload;
-use super::operation::{Operations, Stage};
+use super::operation::{Operations, RoomNotice, Stage};
 use super::options::TagOptions;
 use super::peer::{PeerId, Peers};
 use super::posted::Receives;
 use super::sending::InjectedCopy;
 use super::waiting::Waiting;
+use super::windows::Windows;
 use crate::mlx5::completion::Completion;
 use crate::types::{Cause, Error, Failure, Op, Result};
 use crate::verbs::ProtectionDomain;
@@ -26,6 +27,7 @@ pub(super) struct Engine {
     pub(super) operations: Operations,
     pub(super) receives: Receives,
     pub(super) waiting: Waiting,
+    pub(super) windows: Windows,
     pub(super) budget: Budget,
     /// The bytes of queued injections, by operation.
     pub(super) copies: Table<InjectedCopy>,
@@ -56,8 +58,8 @@ impl Engine {
     ) -> Result<Self> {
         static CREATED: AtomicU64 = AtomicU64::new(0);
         let peers = options.peers as usize;
-        // Each peer may have two notices to be polled.
-        let slots = (options.receives + options.sends) as usize + 2 * peers;
+        // Each peer may have two notices to be polled, and the endpoint one.
+        let slots = (options.receives + options.sends) as usize + 2 * peers + 1;
         let list_size = offload.as_ref().map_or(0, |offload| offload.capacity);
         Ok(Self {
             peers: Peers::new(peers)?,
@@ -65,6 +67,7 @@ impl Engine {
             operations: Operations::new(slots, CREATED.fetch_add(1, Ordering::Relaxed) << 44)?,
             receives: Receives::new(slots, options.receives as usize, list_size as usize)?,
             waiting: Waiting::new(options.waiting_blocks() as usize)?,
+            windows: Windows::new(domain, options, slots)?,
             budget: Budget::new(options),
             copies: Table::new(slots)?,
             starved: List::default(),
@@ -95,6 +98,10 @@ impl Engine {
             Stage::Sending => {
                 operations.sends -= 1;
                 Event::Sent(operation.take_completion())
+            }
+            Stage::RoomToSend => {
+                operations.room_notice = RoomNotice::Unwanted;
+                Event::RoomToSend
             }
             // A call that made the event would keep every event in memory.
             _ => match take_notice(&mut self.peers, &operation.stage) {

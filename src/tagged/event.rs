@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::memory::Window;
+use super::memory::Span;
 use super::peer::PeerId;
 use crate::mlx5::tm::BadTagHeader;
 use crate::types::refusal::unlikely;
@@ -28,6 +28,9 @@ pub enum Event {
     /// It comes again only after half of what waited has been received.
     /// [`TagStatistics::held_back`](super::TagStatistics::held_back) has the present state.
     PeerHeldBack(PeerId),
+    /// A send or an injection was refused as [`TagRefusal::Full`], and an injected message has left
+    /// the endpoint since, which gives no event of its own. Try again.
+    RoomToSend,
 }
 
 impl Event {
@@ -38,6 +41,7 @@ impl Event {
             Self::Sent(done) | Self::Received(done) => done.status().map(|()| done),
             Self::PeerFailed(_, fault) => Err(TagError::PeerFailed(fault)),
             Self::PeerHeldBack(peer) => Err(TagError::PeerHeldBack(peer)),
+            Self::RoomToSend => Err(TagError::RoomToSend),
         }
     }
 }
@@ -60,12 +64,12 @@ pub(super) type Failed = Arc<TagError>;
 /// The result of one send or receive, with its memory. Dropping it returns a buffer to its pool.
 #[must_use = "a completion may report a failure"]
 pub struct TagCompletion {
-    pub(super) window: Window,
+    pub(super) span: Span,
     pub(super) id: u64,
     /// With `tag` and `len`, the envelope.
     pub(super) peer: Option<PeerId>,
     pub(super) tag: u64,
-    /// Any failure but a truncation, which shows as a `len` beyond the window's.
+    /// Any failure but a truncation, which shows as a `len` beyond the span's.
     pub(super) error: Option<Failed>,
     pub(super) len: u32,
     pub(super) is_receive: bool,
@@ -81,7 +85,7 @@ impl TagCompletion {
     /// Success, or what went wrong.
     #[inline]
     pub fn status(&self) -> Result<(), TagError> {
-        let (needed, capacity) = (self.len as usize, self.window.len() as usize);
+        let (needed, capacity) = (self.len as usize, self.span.len() as usize);
         match &self.error {
             Some(error) => Err(**unlikely(error)),
             None if needed > capacity => Err(unlikely(TagError::Truncated { needed, capacity })),
@@ -103,7 +107,7 @@ impl TagCompletion {
     #[inline]
     pub fn data(&self) -> &[u8] {
         match self.error {
-            None => self.window.bytes(self.len).unwrap_or_default(),
+            None => self.span.bytes(self.len).unwrap_or_default(),
             Some(_) => &[],
         }
     }
@@ -113,7 +117,7 @@ impl TagCompletion {
     #[inline]
     pub fn into_memory(self) -> Option<Held> {
         let filled = if self.status().is_ok() { self.len } else { 0 };
-        (self.window).into_held((self.is_receive && self.peer.is_some()).then_some(filled))
+        (self.span).into_held((self.is_receive && self.peer.is_some()).then_some(filled))
     }
 
     /// The operation's [`Buffer`], if it held one. After a receive it ends where the message does.
@@ -132,7 +136,7 @@ impl fmt::Debug for TagCompletion {
             .field("id", &self.id)
             .field("status", &self.status())
             .field("envelope", &self.envelope())
-            .field("memory", &self.window)
+            .field("memory", &self.span)
             .finish()
     }
 }
@@ -166,6 +170,11 @@ pub enum TagError {
          `borrowable_memory`"
     )]
     PeerHeldBack(PeerId),
+    /// No operation has failed: this is what [`Event::into_result`] makes of [`Event::RoomToSend`].
+    #[error(
+        "the event ends no operation: it says that a send which was refused can be tried again"
+    )]
+    RoomToSend,
 }
 
 /// What ended the connection to a peer.
@@ -214,8 +223,10 @@ pub enum PeerFault {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum TagRefusal {
-    /// The endpoint holds as many of this kind as it was made for.
-    #[error("the endpoint holds its limit of {limit} such operations: poll, then post again")]
+    /// The endpoint holds as many of this kind as it was made for. An event tells when one has ended.
+    #[error(
+        "the endpoint holds its limit of {limit} such operations: poll or wait, then post again"
+    )]
     Full {
         /// [`TagOptions::sends`](field@super::TagOptions::sends) or
         /// [`receives`](field@super::TagOptions::receives).
@@ -230,10 +241,11 @@ pub enum TagRefusal {
     /// The connection to the peer has ended.
     #[error("the peer has failed: the `PeerFailed` event has the reason")]
     PeerFailed,
-    /// The message needs a rendezvous, but the peer may not read its memory.
+    /// The message needs a rendezvous, but every memory window is in use, and the kernel would not
+    /// make another. Its reason is logged.
     #[error(
-        "{len} bytes exceed the eager limit of {limit}, so the peer must read them: send from a pool \
-         with `remote_read`, or a region with `Access::REMOTE_READ`"
+        "{len} bytes exceed the eager limit of {limit}, and the kernel would not make a memory window \
+         for the peer to read them through: send again once an earlier long send has ended"
     )]
     NotReadable {
         /// The message's length.

@@ -58,7 +58,7 @@ impl Engine {
             let (id, len) = (peer.id, completion.byte_len());
             receive.stage = Stage::Received;
             receive.set_envelope(Envelope { peer: id, tag, len });
-            receive.completion.window.reclaim(completion);
+            receive.completion.span.reclaim(completion);
             self.receives.withdraw(&mut operations.slab, slot);
             operations.report(slot);
             (offload.listed, self.card_matches) = (offload.listed - 1, self.card_matches + 1);
@@ -92,7 +92,7 @@ impl Engine {
             offload.forget_removal(operations, slot);
         } else {
             offload.unlist(operations, slot);
-            operations.slab[slot].completion.window.reclaim(completion);
+            operations.slab[slot].completion.span.reclaim(completion);
         }
         if let Some(tag) = new_tag
             && let Err(error) = self.on_card_match(slot, tag, sender)
@@ -162,7 +162,7 @@ impl Engine {
     /// The card has put a rendezvous request of `len` bytes in the receive's memory.
     fn on_request(&mut self, slot: Slot, Envelope { peer, .. }: Envelope, len: usize) {
         let mut bytes = [0; TagHeader::BYTES + RendezvousHeader::BYTES];
-        (self.operations.slab[slot].completion.window).read(&mut bytes);
+        (self.operations.slab[slot].completion.span).read(&mut bytes);
         let parsed = TagHeader::parse(bytes.get(..len).unwrap_or(&bytes))
             .and_then(|(header, rest)| Rendezvous::parse(header, rest));
         match parsed {

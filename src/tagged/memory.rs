@@ -10,7 +10,7 @@ use crate::mlx5::lease::{Lease, OwnerKind};
 use crate::mlx5::payload::{Memory, Payload, PayloadLimits, Source, Target, unless_empty};
 use crate::mlx5::shim;
 use crate::mlx5::wqe::{DataSegment, WqeWriter, inline_capacity, inline_ds};
-use crate::types::{Access, LocalKey, Refusal, RemoteKey};
+use crate::types::{LocalKey, Refusal};
 use crate::verbs::ProtectionDomain;
 use crate::verbs::memory::{Buffer, Frozen, Held, Part, Region};
 
@@ -30,9 +30,6 @@ pub trait Lent: Memory {
     fn target(&self) -> DataSegment {
         self.source()
     }
-
-    /// The key with which a peer can read it, if there is one.
-    fn read_key(&self) -> Option<RemoteKey>;
 
     fn domain(&self) -> &ProtectionDomain;
 }
@@ -64,10 +61,6 @@ impl Lent for Buffer {
         self.landing()[0]
     }
 
-    fn read_key(&self) -> Option<RemoteKey> {
-        Some(self.remote()?.key())
-    }
-
     #[inline]
     fn domain(&self) -> &ProtectionDomain {
         Self::domain(self)
@@ -80,10 +73,6 @@ impl Lent for Frozen {
         only_segment(self)
     }
 
-    fn read_key(&self) -> Option<RemoteKey> {
-        Some(self.remote()?.key())
-    }
-
     #[inline]
     fn domain(&self) -> &ProtectionDomain {
         Self::domain(self)
@@ -91,17 +80,12 @@ impl Lent for Frozen {
 }
 
 macro_rules! lent_part {
-    ($kind:ident, $part:ident => $source:expr, $read_key:expr) => {
+    ($kind:ident, $part:ident => $source:expr) => {
         impl Lent for Part<$kind> {
             #[inline]
             fn source(&self) -> DataSegment {
                 let $part = self;
                 $source
-            }
-
-            fn read_key(&self) -> Option<RemoteKey> {
-                let $part = self;
-                $read_key
             }
 
             #[inline]
@@ -114,12 +98,9 @@ macro_rules! lent_part {
     };
 }
 
-lent_part!(Buffer, part => within(part, part.get_ref().target()), part.get_ref().read_key());
-lent_part!(Frozen, part => within(part, part.get_ref().source()), part.get_ref().read_key());
-lent_part!(Region, part => only_segment(part), {
-    let region = part.get_ref();
-    (region.access().contains(Access::REMOTE_READ)).then(|| region.remote().key())
-});
+lent_part!(Buffer, part => within(part, part.get_ref().target()));
+lent_part!(Frozen, part => within(part, part.get_ref().source()));
+lent_part!(Region, part => only_segment(part));
 
 impl TagSource for Buffer {}
 impl TagSource for Frozen {}
@@ -131,13 +112,13 @@ impl TagTarget for Part<Region> {}
 ///
 /// 1. While the lease holds anything, it holds the memory that the segment lies in.
 /// 2. It holds nothing while the card may write there: a post takes it, and its completion gives it back.
-/// 3. Only a receive's window is written. That is of a [`TagTarget`], so never of a frozen buffer.
-pub(super) struct Window {
+/// 3. Only a receive's span is written. That is of a [`TagTarget`], so never of a frozen buffer.
+pub(super) struct Span {
     lease: Lease,
     segment: DataSegment,
 }
 
-impl Default for Window {
+impl Default for Span {
     #[inline]
     fn default() -> Self {
         Self {
@@ -147,7 +128,7 @@ impl Default for Window {
     }
 }
 
-impl Window {
+impl Span {
     #[inline(always)]
     pub(super) fn of_source(source: impl TagSource) -> Self {
         Self {
@@ -170,15 +151,15 @@ impl Window {
     }
 
     #[inline(always)]
-    pub(super) fn address(&self) -> u64 {
-        self.segment.address()
+    pub(super) fn segment(&self) -> DataSegment {
+        self.segment
     }
 
     /// Where `len` bytes from `at` on begin, after checking that they are inside.
     #[inline(always)]
     fn start_of(&self, at: u32, len: usize) -> *mut u8 {
-        assert!(at as usize + len <= self.len() as usize, "past a window");
-        ptr::with_exposed_provenance_mut(self.address() as usize + at as usize)
+        assert!(at as usize + len <= self.len() as usize, "past a span");
+        ptr::with_exposed_provenance_mut(self.segment.address() as usize + at as usize)
     }
 
     /// The first `len` bytes, where they can be had as a slice.
@@ -189,7 +170,7 @@ impl Window {
         is_sliceable.then(|| unsafe { slice::from_raw_parts(self.start_of(0, 0), len as usize) })
     }
 
-    /// Copies `bytes` into a receive's window, from `at` on.
+    /// Copies `bytes` into a receive's span, from `at` on.
     #[inline(always)]
     pub(super) fn write(&mut self, at: u32, bytes: &[u8]) {
         let to = self.start_of(at, bytes.len());
@@ -211,14 +192,14 @@ impl Window {
         shim::ring_before_record();
     }
 
-    /// Copies out what the card has put at the start of a receive's window.
+    /// Copies out what the card has put at the start of a receive's span.
     pub(super) fn read(&self, into: &mut [u8]) {
         assert!(self.lease.kind().is_some(), "a receive has its memory");
         // SAFETY: the bytes are held (rule 1), and `into` is another's.
         unsafe { shim::racy_copy(into.as_mut_ptr(), self.start_of(0, into.len()), into.len()) };
     }
 
-    /// Moves the memory to a new window.
+    /// Moves the memory to a new span.
     #[inline(always)]
     pub(super) fn take(&mut self) -> Self {
         Self {
@@ -227,7 +208,7 @@ impl Window {
         }
     }
 
-    /// Takes the memory out, to post the window's first `len` bytes.
+    /// Takes the memory out, to post the span's first `len` bytes.
     #[inline(always)]
     pub(super) fn lend(&mut self, len: u32) -> Piece {
         let mut piece = self.take();
@@ -257,15 +238,15 @@ impl Window {
     }
 }
 
-impl fmt::Debug for Window {
+impl fmt::Debug for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?} of {} bytes", self.lease.kind(), self.len())
     }
 }
 
-/// Some of a window, for one request. The default has no bytes.
+/// Some of a span, for one request. The default has no bytes.
 #[derive(Default)]
-pub(super) struct Piece(Window);
+pub(super) struct Piece(Span);
 
 impl Memory for Piece {
     #[inline(always)]

@@ -30,6 +30,7 @@ mod rendezvous;
 mod sending;
 mod store;
 mod waiting;
+mod windows;
 
 pub use address::{PeerAddress, PeerTerms};
 pub use endpoint::{TagEndpoint, TagStatistics};

@@ -117,15 +117,15 @@ impl Offload {
             && let Some(slot) = receives.next_for_card(&mut operations.slab)
         {
             let receive = &mut operations.slab[slot];
-            let (pattern, window) = (receive.posted.pattern, &mut receive.completion.window);
+            let (pattern, span) = (receive.posted.pattern, &mut receive.completion.span);
             let options = ListOptions {
                 signalled: self.until_notice == 0,
                 handled: Some(self.count()),
             };
-            let target = window.lend(window.len());
+            let target = span.lend(span.len());
             match (self.list).add_with(slot.id(), pattern.tag, pattern.mask, target, options) {
                 Ok(entry) => receive.entry = Some(entry),
-                Err(refused) => return window.restore(refused.buffer),
+                Err(refused) => return span.restore(refused.buffer),
             }
             receives.mark_listed(&mut operations.slab, slot);
             self.listed += 1;

@@ -4,13 +4,13 @@ use std::mem;
 
 use super::event::{Envelope, Failed, TagCompletion};
 use super::lists::{Link, Links, List, Slab, Slot, linked};
-use super::memory::Window;
+use super::memory::Span;
 use super::peer::PeerId;
 use super::posted::Posted;
 use super::rendezvous::Rendezvous;
 use crate::mlx5::tm::TagHandle;
+use crate::types::Result;
 use crate::types::refusal::unlikely;
-use crate::types::{RemoteKey, Result};
 
 #[derive(Clone, Copy, Default)]
 #[repr(u8)]
@@ -20,8 +20,10 @@ pub(super) enum Stage {
     Received,
     /// An eager send that is queued or in the send queue, or any send that is over.
     Sending,
-    /// A long send that is queued, with the key that its peer will be told.
-    Offering(RemoteKey),
+    /// A long send that is queued. Its window is closed.
+    Binding,
+    /// A long send whose window is open, and whose request waits for room in the send queue.
+    Offering(Rendezvous),
     /// A receive that waits for a message, on the card's list or not.
     Pending,
     /// A listed receive whose removal races with the card's matching.
@@ -36,12 +38,16 @@ pub(super) enum Stage {
     Acknowledging(Rendezvous),
     /// A send whose peer may read it until the FIN.
     Offered,
+    /// A send that has had its FIN. Its unbind waits for room in the send queue, or is in that queue.
+    Unbinding,
     /// The copy of an injected message, which is queued.
     Injecting,
     /// No operation, but the news that a peer is held back.
     HeldBack(PeerId),
     /// No operation, but the news of a peer's end.
     PeerEnded(PeerId),
+    /// No operation, but the news that a refused send would be taken.
+    RoomToSend,
 }
 
 pub(super) struct Operation {
@@ -71,7 +77,7 @@ impl Default for Operation {
             entry: None,
             to_remove: false,
             completion: TagCompletion {
-                window: Window::default(),
+                span: Span::default(),
                 id: 0,
                 peer: None,
                 tag: 0,
@@ -98,10 +104,10 @@ impl Operation {
 
     /// Gives a receive a message. If that fits, this is where it goes.
     #[inline(always)]
-    pub(super) fn accept(&mut self, envelope: Envelope) -> Option<&mut Window> {
+    pub(super) fn accept(&mut self, envelope: Envelope) -> Option<&mut Span> {
         self.set_envelope(envelope);
-        let window = &mut self.completion.window;
-        (envelope.len <= window.len() as usize).then_some(window)
+        let span = &mut self.completion.span;
+        (envelope.len <= span.len() as usize).then_some(span)
     }
 
     /// Gives a receive that has its memory an eager message.
@@ -122,20 +128,31 @@ impl Operation {
     pub(super) fn take_completion(&mut self) -> TagCompletion {
         let completion = &mut self.completion;
         TagCompletion {
-            window: completion.window.take(),
+            span: completion.span.take(),
             error: completion.error.take(),
             ..*completion
         }
     }
 }
 
+/// How far [`Stage::RoomToSend`] has got.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum RoomNotice {
+    Unwanted,
+    Wanted,
+    Queued,
+}
+
 pub(super) struct Operations {
     pub(super) slab: Slab<Operation>,
-    /// For what a receive waits for besides: a removal, a read or a FIN to be posted, or the one
-    /// peer that it names.
+    /// For what an operation waits for besides: a removal or a reply to be posted, or the one peer
+    /// that a receive names.
     pub(super) work: Links,
     pub(super) done: List,
     pub(super) sends: u32,
+    /// Those of the sends that are queued injections, and so end with no event.
+    pub(super) injections: u32,
+    pub(super) room_notice: RoomNotice,
     pub(super) receives: u32,
     next_serial: u64,
 }
@@ -147,20 +164,22 @@ impl Operations {
             work: Links::new(slots)?,
             done: List::default(),
             sends: 0,
+            injections: 0,
+            room_notice: RoomNotice::Unwanted,
             receives: 0,
             next_serial: first_serial,
         })
     }
 
     #[inline(always)]
-    fn begin(&mut self, id: u64, stage: Stage, window: Window) -> (Slot, &mut Operation) {
+    fn begin(&mut self, id: u64, stage: Stage, span: Span) -> (Slot, &mut Operation) {
         let serial = self.next_serial;
         self.next_serial = serial.wrapping_add(1);
         let (slot, operation) = self.slab.allocate();
         (operation.serial, operation.completion.id) = (serial, id);
         operation.stage = stage;
         // A free slot holds no memory, so there is nothing to drop.
-        mem::forget(mem::replace(&mut operation.completion.window, window));
+        mem::forget(mem::replace(&mut operation.completion.span, span));
         (slot, operation)
     }
 
@@ -170,19 +189,19 @@ impl Operations {
         id: u64,
         stage: Stage,
         envelope: Envelope,
-        window: Window,
+        span: Span,
     ) -> (Slot, &mut Operation) {
         self.sends += 1;
-        let (slot, send) = self.begin(id, stage, window);
+        let (slot, send) = self.begin(id, stage, span);
         send.set_envelope(envelope);
         send.completion.is_receive = false;
         (slot, send)
     }
 
     #[inline(always)]
-    pub(super) fn begin_receive(&mut self, id: u64, window: Window) -> (Slot, &mut Operation) {
+    pub(super) fn begin_receive(&mut self, id: u64, span: Span) -> (Slot, &mut Operation) {
         self.receives += 1;
-        let (slot, receive) = self.begin(id, Stage::Pending, window);
+        let (slot, receive) = self.begin(id, Stage::Pending, span);
         let completion = &mut receive.completion;
         (completion.peer, completion.len, completion.is_receive) = (None, 0, true);
         (slot, receive)
@@ -201,7 +220,7 @@ impl Operations {
 
     /// Queues an event that ends no operation.
     pub(super) fn announce(&mut self, news: Stage) -> Slot {
-        let (slot, _) = self.begin(0, news, Window::default());
+        let (slot, _) = self.begin(0, news, Span::default());
         self.report(slot);
         slot
     }
@@ -224,10 +243,21 @@ impl Operations {
         self.slab.chain(appended);
     }
 
+    /// A send has been refused for lack of room, and the caller may now sleep until there is an event.
+    pub(super) fn expect_sleeper(&mut self) {
+        if self.injections != 0 && self.room_notice == RoomNotice::Unwanted {
+            self.room_notice = RoomNotice::Wanted;
+        }
+    }
+
     /// Frees the slot of an injected message that is no longer queued.
     pub(super) fn end_injection(&mut self, slot: Slot) {
-        self.sends -= 1;
+        (self.sends, self.injections) = (self.sends - 1, self.injections - 1);
         self.slab.free(slot);
+        if self.room_notice == RoomNotice::Wanted {
+            self.room_notice = RoomNotice::Queued;
+            self.announce(Stage::RoomToSend);
+        }
     }
 
     /// Ends a send or an injected message that is in no list.

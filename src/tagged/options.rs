@@ -52,7 +52,7 @@ pub struct TagOptions {
     /// memory in which that many of the longest eager messages, or more of shorter ones, can wait for
     /// a receive.
     pub credits: u32,
-    /// How many requests each peer's send queue holds: 64.
+    /// How many requests each peer's send queue holds: 64. A value above 8,192 counts as that.
     pub send_depth: u32,
     /// The size to ask of the card's list: 127. The card may give fewer, and zero asks for
     /// [`TagMode::Software`].
@@ -68,6 +68,9 @@ pub struct TagOptions {
     /// The bytes for waiting messages that peers may borrow beyond their shares: 2.5 MiB, which holds
     /// 10,240 messages of up to 32 bytes. A peer with no room left keeps its later sends at its own end.
     pub borrowable_memory: usize,
+    /// How many memory windows to make with the first peer: 32. Each long send has one until it
+    /// ends. A send that finds none free has the kernel make another, which the endpoint keeps.
+    pub windows: u32,
 }
 
 impl Default for TagOptions {
@@ -84,6 +87,7 @@ impl Default for TagOptions {
             keepalive: Some(Duration::from_secs(1)),
             connection: ConnectOptions::default(),
             borrowable_memory: 10_240 * BLOCK,
+            windows: 32,
         }
     }
 }
@@ -103,7 +107,8 @@ impl TagOptions {
         offload_threshold: u32,
         keepalive: Option<Duration>,
         connection: ConnectOptions,
-        borrowable_memory: usize
+        borrowable_memory: usize,
+        windows: u32
     );
 
     /// The most buffers that the endpoint has for the arrival of messages that the card does not
@@ -122,6 +127,11 @@ impl TagOptions {
     /// as it is needed.
     pub fn waiting_memory(&self) -> usize {
         (self.waiting_blocks() as usize).saturating_mul(BLOCK)
+    }
+
+    /// Each place of a send queue has room for a bind, so a ring holds no more than this.
+    pub(super) fn queue_depth(&self) -> u32 {
+        self.send_depth.min(8192)
     }
 
     pub(super) fn waiting_blocks(&self) -> u64 {

@@ -7,8 +7,10 @@ use std::ops::Deref;
 
 use super::lists::Slot;
 use super::memory::Piece;
-use crate::mlx5::payload::{InlineParts, Source, Target};
-use crate::mlx5::request::Request;
+use crate::mlx5::payload::{InlineParts, Payload, Source, Target};
+use crate::mlx5::request::{Operation, Request};
+use crate::mlx5::window::{Bind, Invalidate, WindowKey};
+use crate::mlx5::wqe::DataSegment;
 use crate::types::{Refusal, Refused, RemoteKey, RemoteSlice};
 use crate::verbs::qp::{QpHandle, Sender};
 
@@ -18,9 +20,9 @@ pub(super) const MAX_INLINE: usize = 92;
 /// What a request is for. It travels as the request's id.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Purpose {
-    /// The send or the read of an operation, which goes on when this completes.
+    /// The send, the read or the unbind of an operation, which goes on when this completes.
     Operation(Slot),
-    /// A message that no operation waits for: an injected one, a rendezvous request or a FIN.
+    /// A message that no operation waits for: an injected one, a rendezvous request with its bind, or a FIN.
     Message,
     /// Credits or a test, whose loss costs the caller nothing.
     Upkeep,
@@ -122,6 +124,41 @@ impl Outbox {
         remote: RemoteSlice,
     ) -> Result<(), Refused<T>> {
         self.sender.read(purpose.id(), target, remote)?;
+        self.count_awaited();
+        Ok(())
+    }
+
+    /// Opens a window on `source`. The bind leaves with the next request, which waits for it.
+    #[inline(always)]
+    pub(super) fn bind(
+        &mut self,
+        key: WindowKey,
+        address: u64,
+        source: DataSegment,
+    ) -> Result<(), Refusal> {
+        let bind = |id| Bind::type_1(id, key, address, source);
+        if self.silent == self.max_silent {
+            return self.post_awaited_umr(bind(Purpose::Message.id()));
+        }
+        let request = bind(Purpose::Message.id() | Purpose::SILENT).quiet();
+        (self.sender.ring.stage_umr(request)).map_err(|refused| refused.reason)?;
+        self.silent += 1;
+        Ok(())
+    }
+
+    /// Closes the window of `send`. The key is dead once this has completed.
+    #[inline(always)]
+    pub(super) fn unbind(&mut self, send: Slot, key: WindowKey) -> Result<(), Refusal> {
+        self.post_awaited_umr(Invalidate::type_1(Purpose::Operation(send).id(), key))
+    }
+
+    #[inline(always)]
+    fn post_awaited_umr(
+        &mut self,
+        request: Request<impl Operation, impl Payload>,
+    ) -> Result<(), Refusal> {
+        (self.sender.ring.stage_umr(request)).map_err(|refused| refused.reason)?;
+        self.sender.ring();
         self.count_awaited();
         Ok(())
     }

@@ -119,14 +119,15 @@ pub(super) struct Peer {
     pub(super) end_notice: Option<Slot>,
     /// Sends that wait for a credit, or for room.
     pub(super) queued: List,
-    /// Sends that wait for their FIN.
+    /// Sends whose windows are open, or may be.
     pub(super) offered: List,
     /// The pending receives that take only its messages.
     pub(super) expected: List,
     /// The receives that its messages have taken, from the first that is not over. They complete in
     /// this order.
     pub(super) matched: List,
-    /// Those of them whose read or FIN waits for room.
+    /// The operations whose reply waits for room: a read or a FIN, or the request or the unbind of a
+    /// send whose window is open.
     pub(super) replies: List,
 }
 
@@ -140,10 +141,11 @@ impl Peer {
         matches!(self.state, State::Connected)
     }
 
-    /// Whether a new message may go straight to the send queue.
+    /// Whether a new message may go straight to the send queue. A peer that is not connected yet has
+    /// no credit, and nothing waits for one that has a credit and has been served.
     #[inline(always)]
     pub(super) fn takes_message(&self) -> bool {
-        self.is_connected() && self.queued.is_empty() && !self.allowance.is_spent()
+        !self.unserved && !self.allowance.is_spent()
     }
 
     /// Spends a credit on a copy of a short message.
@@ -180,7 +182,7 @@ impl Peer {
         }
     }
 
-    /// Whether some send waits for its FIN or its credits.
+    /// Whether some send waits for its credits, its FIN or its unbind.
     pub(super) fn awaits_answer(&self) -> bool {
         !(self.queued.is_empty() && self.offered.is_empty())
     }

@@ -8,7 +8,7 @@ use super::event::{Envelope, Failed, PeerFault, TagRefusal, TagRefused};
 use super::flow::CREDIT_TAG;
 use super::keyed::Pattern;
 use super::lists::Slot;
-use super::memory::{TagTarget, Window};
+use super::memory::{Span, TagTarget};
 use super::operation::Stage;
 use super::peer::{Contact, PeerId};
 use super::posted::{MAX_UNINDEXED, Place};
@@ -75,11 +75,11 @@ impl TagEndpoint {
         } else if *target.domain() != engine.domain {
             TagRefusal::WrongDomain
         } else if let Some(message) = engine.waiting.find(pattern) {
-            return Ok(self.take_waiting(id, Window::of_target(target), message));
+            return Ok(self.take_waiting(id, Span::of_target(target), message));
         } else if let Some(reason) = engine.closed_to(pattern) {
             reason
         } else {
-            return Ok(engine.leave_pending(id, Window::of_target(target), pattern));
+            return Ok(engine.leave_pending(id, Span::of_target(target), pattern));
         };
         Err(TagRefused {
             reason,
@@ -88,12 +88,12 @@ impl TagEndpoint {
     }
 
     #[inline(always)]
-    fn take_waiting(&mut self, id: u64, window: Window, message: Slot) -> ReceiveHandle {
+    fn take_waiting(&mut self, id: u64, span: Span, message: Slot) -> ReceiveHandle {
         let engine = &mut self.engine;
         engine.software_matches += 1;
         engine.waiting.withdraw(message);
         let is_eager = engine.waiting.store.rendezvous(message).is_none();
-        let (slot, receive) = engine.operations.begin_receive(id, window);
+        let (slot, receive) = engine.operations.begin_receive(id, span);
         let serial = receive.serial;
         if is_eager {
             let (peer, blocks) = engine.waiting.store.release(message, Some(receive));
@@ -163,30 +163,24 @@ impl Engine {
 
     /// Has a new receive wait for its message.
     #[inline(always)]
-    fn leave_pending(&mut self, id: u64, window: Window, pattern: Pattern) -> ReceiveHandle {
+    fn leave_pending(&mut self, id: u64, span: Span, pattern: Pattern) -> ReceiveHandle {
         // Each call is compiled for its own place.
         if self.offload.is_none() {
-            return self.leave_in(Place::NoList, id, window, pattern);
+            return self.leave_in(Place::NoList, id, span, pattern);
         }
         // The card cannot match on the sender.
-        if pattern.peer.is_some() || window.len() < self.options.smallest_offloaded() {
-            return self.leave_in(Place::Software, id, window, pattern);
+        if pattern.peer.is_some() || span.len() < self.options.smallest_offloaded() {
+            return self.leave_in(Place::Software, id, span, pattern);
         }
-        let handle = self.leave_in(Place::Candidate, id, window, pattern);
+        let handle = self.leave_in(Place::Candidate, id, span, pattern);
         self.tend_list();
         handle
     }
 
     #[inline(always)]
-    fn leave_in(
-        &mut self,
-        place: Place,
-        id: u64,
-        window: Window,
-        pattern: Pattern,
-    ) -> ReceiveHandle {
+    fn leave_in(&mut self, place: Place, id: u64, span: Span, pattern: Pattern) -> ReceiveHandle {
         let operations = &mut self.operations;
-        let (slot, receive) = operations.begin_receive(id, window);
+        let (slot, receive) = operations.begin_receive(id, span);
         let serial = receive.serial;
         let appended = self.receives.post((slot, receive), pattern, place);
         operations.slab.chain(appended);

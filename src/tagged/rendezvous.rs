@@ -1,16 +1,18 @@
 //! Long messages: the sender offers its memory, and the receiver reads it and answers with a FIN.
 //!
-//! A source is open to its peer from [`Operations::offer`] to [`Operations::end_offer`]. Nothing else
-//! tells a peer of memory, or gives offered memory back.
+//! A long send binds a window to its source, tells the peer the key, and after the FIN unbinds the
+//! window. The source is in its peer's `offered` list from the bind on, and leaves it only once the
+//! window has been unbound or destroyed.
+
+use std::mem;
 
 use super::engine::Engine;
 use super::event::{Envelope, Failed, PeerFault};
-use super::lists::{List, Slot};
-use super::operation::{Operations, Stage};
+use super::lists::Slot;
+use super::operation::Stage;
 use super::outbox::{Outbox, Purpose};
-use super::peer::Peer;
 use crate::mlx5::tm::{BadTagHeader, RendezvousHeader, TagHeader, TagOpcode};
-use crate::types::{Refusal, RemoteKey};
+use crate::types::Refusal;
 
 /// A rendezvous's context word has its slot in the low bits, and some of its serial above them.
 const SLOT_BITS: u32 = 23;
@@ -49,48 +51,55 @@ impl Rendezvous {
     }
 }
 
-impl Operations {
-    /// Tells a peer where to read a send, which is in no list.
+impl Engine {
+    /// Spends a credit on a long send that is in no list, and opens its window. Its request is the
+    /// peer's next reply, and so goes before any later message.
     #[inline(never)]
-    pub(super) fn offer(
-        &mut self,
-        peer: &mut Peer,
-        slot: Slot,
-        key: RemoteKey,
-    ) -> Result<(), Refusal> {
-        let send = &mut self.slab[slot];
-        let window = &send.completion.window;
-        let (address, len) = (window.address(), window.len());
-        let request = Rendezvous {
+    pub(super) fn offer(&mut self, peer: Slot, slot: Slot) -> Result<(), Refusal> {
+        let (peer, operations) = (&mut self.peers[peer], &mut self.operations);
+        let send = &mut operations.slab[slot];
+        let source = send.completion.span.segment();
+        send.stage = Stage::Offering(Rendezvous {
             context: context_of(slot, send.serial),
-            source: RendezvousHeader { address, key, len },
-        };
-        request.send(&mut peer.outbox, TagOpcode::Rendezvous, send.completion.tag)?;
+            source: self.windows.bind(slot, source, &mut peer.outbox)?,
+        });
         peer.allowance.spend();
-        send.stage = Stage::Offered;
-        self.slab.push(&mut peer.offered, slot);
+        operations.slab.push(&mut peer.offered, slot);
+        operations.work.push(&mut peer.replies, slot);
         Ok(())
     }
 
-    /// Ends a send whose peer has read it, or can read nothing any more.
-    pub(super) fn end_offer(&mut self, offered: &mut List, slot: Slot, error: Option<Failed>) {
-        self.slab.remove(offered, slot);
-        let send = &mut self.slab[slot];
-        (send.stage, send.completion.error) = (Stage::Sending, error);
-        self.report(slot);
+    /// Ends the offers to a peer whose queue pairs have stopped, and says whether it could. Their
+    /// windows would still open on other queue pairs, so they are destroyed first.
+    pub(super) fn revoke_offers(&mut self, peer: Slot, error: &Failed) -> bool {
+        let (peer, operations) = (&mut self.peers[peer], &mut self.operations);
+        while let Some(slot) = peer.offered.first()
+            && self.windows.destroy(slot)
+        {
+            operations.slab.pop(&mut peer.offered);
+            let send = &mut operations.slab[slot];
+            if let Stage::Unbinding = mem::replace(&mut send.stage, Stage::Sending) {
+                operations.report(slot);
+            } else {
+                peer.undelivered = true;
+                operations.fail_send(slot, error.clone());
+            }
+        }
+        peer.offered.is_empty()
     }
 
-    /// Leaks the sources that a peer which could not be stopped may still read.
-    pub(super) fn abandon_offers(&mut self, offered: &mut List) {
-        while let Some(slot) = self.slab.pop(offered) {
-            std::mem::forget(self.slab[slot].completion.window.take());
+    /// For an endpoint that is being dropped. It leaks each source whose window cannot be closed.
+    pub(super) fn drop_offers(&mut self, peer: Slot, has_stopped: bool) {
+        while let Some(slot) = self.operations.slab.pop(&mut self.peers[peer].offered) {
+            if !(has_stopped && self.windows.destroy(slot)) {
+                self.windows.leak(slot);
+                mem::forget(self.operations.slab[slot].completion.span.take());
+            }
         }
     }
-}
 
-impl Engine {
-    pub(super) fn on_fin(&mut self, peer: Slot, context: u32) -> Result<(), PeerFault> {
-        let (peer, operations) = (&mut self.peers[peer], &mut self.operations);
+    pub(super) fn on_fin(&mut self, at: Slot, context: u32) -> Result<(), PeerFault> {
+        let (peer, operations) = (&mut self.peers[at], &mut self.operations);
         let slot = Slot::from_id((context % (1 << SLOT_BITS)).into()).filter(|&slot| {
             operations.slab.get(slot).is_some_and(|send| {
                 matches!(send.stage, Stage::Offered)
@@ -98,7 +107,10 @@ impl Engine {
                     && context_of(slot, send.serial) == context
             })
         });
-        operations.end_offer(&mut peer.offered, slot.ok_or(PeerFault::StrayFin)?, None);
+        let slot = slot.ok_or(PeerFault::StrayFin)?;
+        operations.slab[slot].stage = Stage::Unbinding;
+        operations.work.push(&mut peer.replies, slot);
+        self.serve(at);
         Ok(())
     }
 
@@ -123,15 +135,24 @@ impl Engine {
 
     /// Posts the first of a peer's replies.
     pub(super) fn post_reply(&mut self, peer: Slot, slot: Slot) -> Result<(), Refusal> {
-        let (peer, receive) = (&mut self.peers[peer], &mut self.operations.slab[slot]);
-        let Envelope { tag, len, .. } = receive.envelope();
-        match receive.stage {
+        let (peer, operation) = (&mut self.peers[peer], &mut self.operations.slab[slot]);
+        let Envelope { tag, len, .. } = operation.envelope();
+        match operation.stage {
+            Stage::Offering(rendezvous) => {
+                rendezvous.send(&mut peer.outbox, TagOpcode::Rendezvous, tag)?;
+                operation.stage = Stage::Offered;
+                self.operations.work.pop(&mut peer.replies);
+            }
+            Stage::Unbinding => {
+                self.windows.unbind(slot, &mut peer.outbox)?;
+                self.operations.work.pop(&mut peer.replies);
+            }
             Stage::Fetching(Rendezvous { source, .. }) => {
-                let window = &mut receive.completion.window;
+                let span = &mut operation.completion.span;
                 let purpose = Purpose::Operation(slot);
-                let read = (peer.outbox).read(purpose, window.lend(len as u32), source.remote());
+                let read = (peer.outbox).read(purpose, span.lend(len as u32), source.remote());
                 read.map_err(|refused| {
-                    window.restore(refused.buffer);
+                    span.restore(refused.buffer);
                     refused.reason
                 })?;
                 self.operations.work.pop(&mut peer.replies);

@@ -4,7 +4,7 @@ use super::endpoint::TagEndpoint;
 use super::engine::Engine;
 use super::event::{Envelope, PeerFault, TagCompletion, TagRefusal, TagRefused};
 use super::lists::Slot;
-use super::memory::{Headed, TagSource, Window};
+use super::memory::{Headed, Span, TagSource};
 use super::operation::Stage;
 use super::outbox::{MAX_INLINE, Purpose};
 use super::peer::{Contact, Peer, PeerId, State};
@@ -29,9 +29,8 @@ impl TagEndpoint {
     /// Sends `source` to `peer`. It completes as [`Event::Sent`](super::Event::Sent).
     ///
     /// A message of up to the [eager limit](Self::eager_limit) completes once the peer's card has
-    /// it. A longer one completes once a receive has taken it and the peer has read it, so its
-    /// memory must allow remote reads. **The key that the peer then learns opens the source's whole
-    /// pool or region to it, for as long as that is registered.**
+    /// it. A longer one completes once a receive has taken it and the peer has read it. The
+    /// peer can read those bytes and no others, and only until then.
     #[inline]
     #[doc(alias = "ucp_tag_send_nbx", alias = "fi_tsend", alias = "MPI_Isend")]
     pub fn send<S: TagSource>(
@@ -53,14 +52,14 @@ impl TagEndpoint {
                 break 'refused TagRefusal::WrongDomain;
             } else if len <= limit as usize {
                 Stage::Sending
-            } else if let Some(key) = source.read_key() {
-                Stage::Offering(key)
+            } else if engine.windows.provide() {
+                Stage::Binding
             } else {
                 break 'refused TagRefusal::NotReadable { len, limit };
             };
-            let (envelope, window) = (Envelope { peer, tag, len }, Window::of_source(source));
+            let (envelope, span) = (Envelope { peer, tag, len }, Span::of_source(source));
             let goes_now = len <= limit as usize && to.takes_message();
-            let (slot, send) = engine.operations.begin_send(id, stage, envelope, window);
+            let (slot, send) = engine.operations.begin_send(id, stage, envelope, span);
             if !(goes_now && to.post_eager(slot, &mut send.completion).is_ok()) {
                 engine.queue(peer.slot(), slot);
             }
@@ -76,8 +75,8 @@ impl TagEndpoint {
     /// and gives no event. Injected messages and sends keep their order.
     ///
     /// If the peer has no credit or its send queue no room, the copy waits in the endpoint, and
-    /// counts against [`TagOptions::sends`](field@super::TagOptions::sends) until a poll has posted it. That
-    /// poll may give no event, so after [`TagRefusal::Full`], poll and try again: do not wait. If
+    /// counts against [`TagOptions::sends`](field@super::TagOptions::sends) until a poll has posted it.
+    /// After [`TagRefusal::Full`], [`Event::RoomToSend`](super::Event::RoomToSend) tells of that. If
     /// the connection breaks, [`Event::PeerFailed`](super::Event::PeerFailed) tells.
     #[inline]
     #[doc(alias = "fi_tinject", alias = "send_inline")]
@@ -101,14 +100,14 @@ impl Peer {
             TagHeader::eager(send.tag, 0).to_bytes(),
             Purpose::Operation(slot),
         );
-        let (window, len) = (&mut send.window, send.len);
+        let (span, len) = (&mut send.span, send.len);
         if len as usize <= TagEndpoint::MAX_INJECT
-            && let Some(bytes) = window.bytes(len)
+            && let Some(bytes) = span.bytes(len)
         {
             let copied = self.outbox.send(purpose, InlineParts(&[&header, bytes]));
             copied.map_err(|refused| refused.reason)?;
-        } else if let Err(refused) = self.outbox.send(purpose, Headed(header, window.lend(len))) {
-            window.restore(refused.buffer);
+        } else if let Err(refused) = self.outbox.send(purpose, Headed(header, span.lend(len))) {
+            span.restore(refused.buffer);
             return Err(refused.reason);
         }
         self.allowance.spend();
@@ -118,15 +117,18 @@ impl Peer {
 
 impl Engine {
     #[cold]
-    fn refuse_send(&self, id: PeerId) -> TagRefusal {
+    fn refuse_send(&mut self, id: PeerId) -> TagRefusal {
         match self.peers.get(id).map(|peer| &peer.state) {
             None => TagRefusal::UnknownPeer,
             Some(_) if self.failure.is_some() => TagRefusal::Stopped,
             Some(State::Created) => TagRefusal::NotConnected,
             Some(State::Ended(_)) => TagRefusal::PeerFailed,
-            Some(State::Connected) => TagRefusal::Full {
-                limit: self.options.sends,
-            },
+            Some(State::Connected) => {
+                self.operations.expect_sleeper();
+                TagRefusal::Full {
+                    limit: self.options.sends,
+                }
+            }
         }
     }
 
@@ -145,8 +147,9 @@ impl Engine {
         } else if !has_room {
             return Err(self.refuse_send(peer));
         }
-        let (envelope, nothing) = (Envelope { peer, tag, len }, Window::default());
+        let (envelope, nothing) = (Envelope { peer, tag, len }, Span::default());
         let (slot, _) = (self.operations).begin_send(0, Stage::Injecting, envelope, nothing);
+        self.operations.injections += 1;
         self.copies.entry(slot).0[..len].copy_from_slice(bytes);
         self.queue(peer.slot(), slot);
         Ok(())
@@ -154,6 +157,9 @@ impl Engine {
 
     #[inline(never)]
     fn queue(&mut self, peer: Slot, slot: Slot) {
+        if let Stage::Binding = self.operations.slab[slot].stage {
+            self.windows.assign(slot);
+        }
         (self.operations.slab).push(&mut self.peers[peer].queued, slot);
         self.serve(peer);
     }
@@ -169,10 +175,10 @@ impl Engine {
                 let bytes = &self.copies[slot].0[..len];
                 (peer.inject(tag, bytes)).map(|()| operations.end_injection(slot))
             }
-            Stage::Offering(key) => operations.offer(peer, slot, key),
+            Stage::Binding => self.offer(at, slot),
             _ => peer.post_eager(slot, &mut send.completion),
         };
-        posted.inspect_err(|_| operations.slab.push_front(&mut peer.queued, slot))
+        posted.inspect_err(|_| (self.operations.slab).push_front(&mut self.peers[at].queued, slot))
     }
 
     /// Posts what waits for a peer's send queue. Only messages need credits, and they go last, so
@@ -188,8 +194,8 @@ impl Engine {
             }
             let posted = if let Some(count) = peer.account.due(&self.budget) {
                 self.post_credits(slot, count)
-            } else if let Some(receive) = peer.replies.first() {
-                self.post_reply(slot, receive)
+            } else if let Some(operation) = peer.replies.first() {
+                self.post_reply(slot, operation)
             } else if let Some(send) = peer.queued.first().filter(|_| !peer.allowance.is_spent()) {
                 self.post_queued(slot, send)
             } else if peer.account.is_spent() {
@@ -213,25 +219,34 @@ impl Engine {
             return;
         };
         let purpose = peer.outbox.complete(completion.id());
-        if peer.contact == Contact::Never && completion.op() != Op::Nop {
+        if peer.contact == Contact::Never && matches!(completion.op(), Op::Send | Op::Read) {
             peer.contact = Contact::Recent;
         }
+        let at = peer.id.slot();
         if let Purpose::Operation(slot) = purpose {
             let operations = &mut self.operations;
             let operation = &mut operations.slab[slot];
-            operation.completion.window.reclaim(completion);
-            if let Stage::Fetching(rendezvous) = &operation.stage {
-                operation.stage = Stage::Acknowledging(*rendezvous);
-                operations.work.push(&mut peer.replies, slot);
-                peer.unserved = true;
-            } else {
-                let appended = operations.done.append(slot, operation);
-                operations.slab.chain(appended);
+            operation.completion.span.reclaim(completion);
+            match &operation.stage {
+                Stage::Fetching(rendezvous) => {
+                    operation.stage = Stage::Acknowledging(*rendezvous);
+                    operations.work.push(&mut peer.replies, slot);
+                    peer.unserved = true;
+                }
+                Stage::Unbinding => {
+                    self.windows.release(slot);
+                    operation.stage = Stage::Sending;
+                    operations.slab.remove(&mut peer.offered, slot);
+                    operations.report(slot);
+                }
+                _ => {
+                    let appended = operations.done.append(slot, operation);
+                    operations.slab.chain(appended);
+                }
             }
         }
         if peer.unserved {
-            let slot = peer.id.slot();
-            self.serve(slot);
+            self.serve(at);
         }
     }
 
@@ -243,10 +258,12 @@ impl Engine {
         let (peer, purpose) = (peer.id.slot(), peer.outbox.complete(completion.id()));
         let fault = (completion.status()).map_or_else(PeerFault::Card, |()| PeerFault::Stopped);
         let error = self.fail_peer(peer, fault);
-        self.peers[peer].undelivered |= purpose != Purpose::Upkeep;
-        if let Purpose::Operation(slot) = purpose {
+        // A send whose unbind has failed has arrived, and ends with the peer's other offers.
+        let is_loss = purpose != Purpose::Upkeep && completion.op() != Op::Invalidate;
+        self.peers[peer].undelivered |= is_loss;
+        if let (Purpose::Operation(slot), true) = (purpose, is_loss) {
             let operation = &mut self.operations.slab[slot];
-            operation.completion.window.reclaim(completion);
+            operation.completion.span.reclaim(completion);
             match operation.stage {
                 Stage::Fetching(_) => self.fail_receive(slot, error),
                 _ => self.operations.fail_send(slot, error),

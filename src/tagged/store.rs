@@ -2,7 +2,7 @@
 
 use super::event::Envelope;
 use super::lists::{Link, Slab, Slot, linked};
-use super::memory::Window;
+use super::memory::Span;
 use super::operation::Operation;
 use super::peer::PeerId;
 use super::rendezvous::Rendezvous;
@@ -179,7 +179,7 @@ fn unchain(
     blocks: &mut Slab<Block>,
     mut next: Option<Slot>,
     len: usize,
-    mut target: Option<&mut Window>,
+    mut target: Option<&mut Span>,
 ) {
     let mut offset = 0;
     while let Some(slot) = next {

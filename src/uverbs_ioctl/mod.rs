@@ -40,3 +40,4 @@ pub(crate) use memory::{CreatedMr, Uar, UarKind};
 pub(crate) use object::{Handle, Object, kind};
 pub(crate) use qp::{KernelQp, QpCapacity, QpRequest, QpRings, ScatterToCqe};
 pub(crate) use srq::{SrqKind, SrqRequest, XrcdSource};
+pub(crate) use window::WindowType;

@@ -8,18 +8,25 @@ use super::context::Context;
 use super::object::{Handle, Object, kind};
 use crate::types::{RemoteKey, Result};
 
-/// `IB_MW_TYPE_2`, which a bind ties to one QP, and which that QP's peer can invalidate.
-const TYPE_2: u8 = 2;
+/// The kernel's `ib_mw_type`.
+#[derive(Clone, Copy)]
+pub(crate) enum WindowType {
+    /// It opens on every QP of its domain, and no peer can invalidate it.
+    One = 1,
+    /// A bind ties it to one QP, whose peer can invalidate it.
+    Two = 2,
+}
 
 impl Context {
-    /// A type 2 window that is bound to nothing, and its first key.
+    /// A window that is bound to nothing, and its first key.
     pub(crate) fn alloc_window(
         self: &Arc<Self>,
         pd: Handle<kind::Pd>,
+        kind: WindowType,
     ) -> Result<(Object<kind::Mw>, RemoteKey)> {
         let request = verbs::AllocMw {
             pd_handle: pd.raw(),
-            mw_type: TYPE_2,
+            mw_type: kind as u8,
             ..Default::default()
         };
         let mut response = verbs::AllocMwResponse::default();

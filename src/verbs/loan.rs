@@ -18,7 +18,7 @@ use crate::mlx5::wqe::umr::WindowRights;
 use crate::os::lock;
 use crate::types::refusal::unlikely;
 use crate::types::{Access, Error, QpNumber, QpType, Refusal, Refused, RemoteSlice, Result};
-use crate::uverbs_ioctl::{Object, kind};
+use crate::uverbs_ioctl::{Object, WindowType, kind};
 use crate::verbs::ProtectionDomain;
 use crate::verbs::memory::Held;
 use crate::verbs::qp::{QpOptions, Sender};
@@ -108,7 +108,11 @@ impl Windows {
     }
 
     fn new(domain: &ProtectionDomain, count: u32) -> Result<Self> {
-        let made = (0..count).map(|_| domain.context().alloc_window(domain.handle()));
+        let made = (0..count).map(|_| {
+            domain
+                .context()
+                .alloc_window(domain.handle(), WindowType::Two)
+        });
         let (objects, keys): (Vec<_>, Vec<_>) = made.collect::<Result<_>>()?;
         let keys = keys.into_iter().map(WindowKey);
         let invalidated = InvalidatedKeys::new(keys.clone());

@@ -1,8 +1,8 @@
 //! The tag endpoint's data path neither allocates nor sends the kernel a command.
 
+use mlx5_direct::Device;
 use mlx5_direct::sim::{Fabric, Profile};
 use mlx5_direct::tagged::{EXACT, TagError, TagOptions};
-use mlx5_direct::{Device, PoolOptions};
 
 use crate::CALLS;
 
@@ -27,7 +27,7 @@ fn sending_receiving_cancelling_and_probing_allocate_nothing() -> anyhow::Result
         let (peer, back) = (sender.create_peer()?, receiver.create_peer()?);
         sender.connect(peer, &receiver.address(back)?)?;
         receiver.connect(back, &sender.address(peer)?)?;
-        let mut pool = pd.create_pool_with(&PoolOptions::new(128, 4096).remote_read(true))?;
+        let mut pool = pd.create_pool(128, 4096)?;
         let mut take = |len| {
             pool.take()
                 .and_then(|it| it.part(..len).ok())

@@ -6,7 +6,7 @@
 use anyhow::{Context, Result, ensure};
 use mlx5_direct::sim::{Fabric, Profile};
 use mlx5_direct::tagged::{ANY, EXACT, Event, PeerId, TagEndpoint, TagOptions};
-use mlx5_direct::{Device, Pool, PoolOptions};
+use mlx5_direct::{Device, Pool};
 
 use super::Loop;
 use super::Set::{Cliff, Other};
@@ -68,11 +68,10 @@ impl End {
     fn new(fabric: &Fabric, matcher: Matcher, options: &TagOptions, len: usize) -> Result<Self> {
         let card = fabric.add_card(Profile::infiniband().tag_matching(matcher == Card));
         let domain = Device::open_sim(&card)?.create_pd()?;
-        let pool = PoolOptions::new(RUN as usize, len.max(CAPACITY)).remote_read(true);
         Ok(Self {
             endpoint: domain.create_tag_endpoint(options)?,
             peers: Vec::new(),
-            pool: domain.create_pool_with(&pool)?,
+            pool: domain.create_pool(RUN as usize, len.max(CAPACITY))?,
             sum: 0,
         })
     }
@@ -156,6 +155,11 @@ fn exchange(probe: &mut Probe, matcher: Matcher, flow: Flow, len: usize) -> Resu
         for _ in 0..if len > CAPACITY { 2 } else { 1 } {
             fabric.run_until_idle();
             probe.measure(|| to.poll());
+            fabric.run_until_idle();
+            probe.measure(|| from.poll());
+        }
+        if len > CAPACITY && matcher == Software {
+            // The send ends with its unbind, which after the card's FIN the second lap has seen.
             fabric.run_until_idle();
             probe.measure(|| from.poll());
         }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use mlx5_direct::tagged::{EXACT, Event, TagMode, TagOptions};
-use mlx5_direct::{Access, Cause, Op, PoolOptions, TagHeader, TagOpcode};
+use mlx5_direct::{Access, Cause, Op, TagHeader, TagOpcode};
 
 use super::rig::{Rig, cause, filled, require, take};
 use super::tag_link::{CONTEXT, TagLink, steps};
@@ -103,9 +103,7 @@ pub fn endpoint(rig: &Rig) -> Result<String> {
     let (to_far, to_near) = (near.create_peer()?, far.create_peer()?);
     near.connect(to_far, &far.address(to_near)?)?;
     far.connect(to_near, &near.address(to_far)?)?;
-    let mut pool = rig
-        .pd
-        .create_pool_with(&PoolOptions::new(16, Rig::BUFFER).remote_read(true))?;
+    let mut pool = rig.pd.create_pool(16, Rig::BUFFER)?;
     for receive_first in [true, false] {
         for len in SIZES {
             // A message may pass its receive on the way to the card's list, and then tests only software.

@@ -1,4 +1,4 @@
-//! The UMR WQEs that bind and invalidate a type 2 memory window.
+//! The UMR WQEs that bind and invalidate a memory window.
 
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromZeros, Immutable, IntoBytes};
@@ -12,6 +12,15 @@ bitflags::bitflags! {
         const READ = 0x10;
         const WRITE = 0x20;
     }
+}
+
+/// Where a bound window opens.
+#[derive(Clone, Copy)]
+pub(crate) enum Scope {
+    /// On every QP of its protection domain: a type 1 window.
+    Domain,
+    /// On the QP that bound it: a type 2 window.
+    QueuePair,
 }
 
 /// It follows the control segment, and says which fields of the key change.
@@ -48,20 +57,26 @@ impl UmrControl {
         Self {
             flags: Self::LIST_IS_INLINE | Self::HAS_LIST_OFFSET | condition,
             list_ds: (list_ds as u16).into(),
-            mask: (Self::FREE | Self::TAG | Self::QP | mask).into(),
+            mask: (Self::FREE | Self::TAG | mask).into(),
             ..Self::new_zeroed()
         }
     }
 
     #[inline]
-    pub(crate) fn bind() -> Self {
+    pub(crate) fn bind(scope: Scope) -> Self {
         let mask = Self::START | Self::LEN | Self::RIGHTS;
-        Self::new(Self::ONLY_IF_FREE, Self::LIST_DS, mask)
+        match scope {
+            Scope::Domain => Self::new(0, Self::LIST_DS, mask),
+            Scope::QueuePair => Self::new(Self::ONLY_IF_FREE, Self::LIST_DS, mask | Self::QP),
+        }
     }
 
     #[inline]
-    pub(crate) fn invalidate() -> Self {
-        Self::new(Self::ONLY_IF_OF_THIS_QP, 0, 0)
+    pub(crate) fn invalidate(scope: Scope) -> Self {
+        match scope {
+            Scope::Domain => Self::new(0, 0, 0),
+            Scope::QueuePair => Self::new(Self::ONLY_IF_OF_THIS_QP, 0, Self::QP),
+        }
     }
 }
 
@@ -83,6 +98,8 @@ impl KeyContext {
     /// Of both halves.
     pub(crate) const DS: u32 = 4;
 
+    pub(crate) const NO_QP: QpNumber = QpNumber::new(0xff_ffff);
+
     #[inline]
     pub(crate) fn bound(qp: QpNumber, tag: u8, rights: WindowRights, start: u64, len: u32) -> Self {
         Self {
@@ -94,13 +111,32 @@ impl KeyContext {
         }
     }
 
-    /// Free, of no QP, and with the tag zero.
+    /// Free, and of no QP.
     #[inline]
-    pub(crate) fn free() -> Self {
+    pub(crate) fn free(tag: u8) -> Self {
         Self {
             status: 0x40,
-            qp_and_tag: 0xffff_ff00.into(),
+            qp_and_tag: (Self::NO_QP.get() << 8 | u32::from(tag)).into(),
             ..Self::new_zeroed()
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The figures are those of libmlx5's `set_umr_control_seg`.
+    #[test]
+    fn a_type_1_window_is_bound_and_unbound_with_no_condition_and_no_qp() {
+        let fields = |umr: UmrControl| (umr.flags, umr.list_ds.get(), umr.mask.get());
+        assert_eq!(
+            fields(UmrControl::bind(Scope::Domain)),
+            (0x90, 4, 0x203c_2041)
+        );
+        assert_eq!(
+            fields(UmrControl::invalidate(Scope::Domain)),
+            (0x90, 0, 0x2000_2000)
+        );
     }
 }

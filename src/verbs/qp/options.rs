@@ -46,6 +46,8 @@ pub struct QpOptions {
     /// How many [loans](crate::verbs::loan) an RC QP may have out at once: none. Each is a memory
     /// window, which takes a firmware command to make. Such a QP cannot be reset.
     pub loans: u32,
+    /// It binds windows that are not its own, as a tag endpoint's QPs do.
+    pub(crate) binds_windows: bool,
 }
 
 impl Default for QpOptions {
@@ -72,6 +74,7 @@ impl QpOptions {
             connection: ConnectOptions::default(),
             context: 0,
             loans: 0,
+            binds_windows: false,
         }
     }
 
@@ -134,6 +137,10 @@ impl QpOptions {
         }
     }
 
+    pub(super) fn takes_binds(&self) -> bool {
+        self.loans != 0 || self.binds_windows
+    }
+
     fn own_receives(&self) -> u32 {
         if self.srq.is_some() || !self.transport().has_receive_queue {
             0
@@ -161,8 +168,8 @@ impl QpOptions {
         )?;
         Error::check_limit(CREATE, "send_segments", self.send_segments, max_segments)?;
         // A slot must hold a bind, and then holds as much inline data.
-        let max_inline = match self.loans {
-            0 => self.max_inline,
+        let max_inline = match self.takes_binds() {
+            false => self.max_inline,
             _ if max_ds < Bind::WQE_DS => {
                 return Err(Error::unsupported("loans", "the card's WQEs are too short"));
             }

@@ -36,7 +36,7 @@ const RC: Transport = Transport {
     send_ring_apart: false,
 };
 
-const RC_WITH_LOANS: Transport = Transport {
+const RC_WITH_BINDS: Transport = Transport {
     classes: &[Class::Any, Class::Connected, Class::Reliable, Class::Window],
     ..RC
 };
@@ -89,7 +89,7 @@ const RAW_PACKET: Transport = Transport {
 impl QpOptions {
     pub(super) fn transport(&self) -> Transport {
         match self.qp_type {
-            QpType::Rc if self.loans != 0 => RC_WITH_LOANS,
+            QpType::Rc if self.takes_binds() => RC_WITH_BINDS,
             QpType::Rc => RC,
             QpType::Uc => UC,
             QpType::Ud if self.source_qpn.is_some() => IPOIB,

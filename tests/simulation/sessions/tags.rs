@@ -45,6 +45,8 @@ impl Sessions<'_> {
             .send_depth(self.dice.of(&[8, 16]))
             .list_size(self.dice.of(&[0, 3, 127]))
             .offload_threshold(0)
+            // So that sends make windows too.
+            .windows(2)
             // So that it does not take the clock to find a dead peer.
             .keepalive(Some(Duration::ZERO));
         let created = self.hosts[host].pd.as_ref()?.create_tag_endpoint(&options);

@@ -5,7 +5,7 @@ use mlx5_direct::sim::{Defect, Fault};
 use mlx5_direct::tagged::{
     self, EXACT, PeerFault, TagCompletion, TagEndpoint, TagError, TagMode, TagOptions,
 };
-use mlx5_direct::{Error, Pool, PoolOptions};
+use mlx5_direct::{Error, Pool};
 
 use super::*;
 use crate::harness::{filled, on_embedded_card, pattern};
@@ -50,9 +50,8 @@ fn pair_from(net: &Net<'_>, mut server: TagEndpoint, mut client: TagEndpoint) ->
     );
     let connected = connected?;
     let side = |endpoint: TagEndpoint, link| {
-        let options = PoolOptions::new(4, LARGE).remote_read(true);
         anyhow::Ok(Side {
-            pool: endpoint.protection_domain().create_pool_with(&options)?,
+            pool: endpoint.protection_domain().create_pool(4, LARGE)?,
             endpoint,
             link,
         })

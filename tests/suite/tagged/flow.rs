@@ -4,7 +4,7 @@ use mlx5_direct::sim::Profile;
 use mlx5_direct::tagged::{ANY, EXACT, Event, TagEndpoint, TagMode, TagOptions, TagRefusal};
 
 use super::{BIG, EAGER_LIMIT, HUB, LONG, Star, in_each_mode, options, shares_only, stepped};
-use crate::harness::{Outcome, filled, pattern};
+use crate::harness::{Outcome, PATIENCE, filled, pattern};
 
 #[test]
 fn a_full_endpoint_refuses_and_hands_the_buffer_back() -> Outcome {
@@ -298,4 +298,56 @@ fn the_card_still_matches_past_16_384_and_65_536_unexpected_messages() -> Outcom
             Ok(())
         },
     )
+}
+
+/// Fills the spoke's endpoint with injections that have no credit, up to a refusal.
+fn inject_until_full(star: &mut Star) {
+    let peer = star[1].peers[0];
+    let mut attempts = (0..100).map(|_| star[1].endpoint.inject(peer, 1, b"tick"));
+    assert_eq!(
+        attempts.find_map(Result::err),
+        Some(TagRefusal::Full { limit: 3 })
+    );
+}
+
+#[test]
+fn a_wait_after_a_refused_injection_or_send_ends_when_there_is_room() -> Outcome {
+    in_each_mode(options().credits(2).sends(3), 1, |star, _| {
+        let peer = star[1].peers[0];
+        inject_until_full(star);
+        star.until(|star| (star[1].counts().sends == 0).then_some(()));
+        let event = star[1].endpoint.wait_timeout(PATIENCE)?;
+        assert!(matches!(event, Event::RoomToSend), "{event:?}");
+
+        // Injections that were never refused give no event, until a send is refused behind them.
+        for is_refused in [false, true] {
+            while star[1].counts().sends != 3 {
+                star[1].endpoint.inject(peer, 1, b"tick")?;
+            }
+            if is_refused {
+                let source = filled(&mut star[1].pool, b"tock");
+                let refused = star[1].endpoint.send(1, peer, 1, source).unwrap_err();
+                assert_eq!(refused.reason, TagRefusal::Full { limit: 3 });
+            }
+            star.until(|star| (star[1].counts().sends == 0).then_some(()));
+            let events: Vec<_> = std::iter::from_fn(|| star[1].endpoint.poll()).collect();
+            match is_refused {
+                true => assert!(matches!(events[..], [Event::RoomToSend]), "{events:?}"),
+                false => assert!(events.is_empty(), "{events:?}"),
+            }
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_wait_after_a_refused_injection_ends_when_the_peer_that_took_the_room_is_removed() -> Outcome {
+    in_each_mode(options().credits(2).sends(3), 1, |star, _| {
+        let peer = star[1].peers[0];
+        inject_until_full(star);
+        star[1].endpoint.remove_peer(peer)?;
+        let event = star[1].endpoint.wait_timeout(PATIENCE)?;
+        assert!(matches!(event, Event::RoomToSend), "{event:?}");
+        Ok(())
+    })
 }

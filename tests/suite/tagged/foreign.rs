@@ -9,15 +9,15 @@ use mlx5_direct::{
 use super::{BIG, EAGER_LIMIT, HUB, LONG, Star, in_each_mode, options, shares_only, stepped};
 use crate::harness::{ALL_ACCESS, End, Outcome, Rig, connect, filled, pattern};
 
-const FOREIGN: PeerTerms = PeerTerms::foreign(EAGER_LIMIT as u32);
+pub const FOREIGN: PeerTerms = PeerTerms::foreign(EAGER_LIMIT as u32);
 
-struct Stranger {
-    end: End,
-    peer: PeerId,
+pub struct Stranger {
+    pub end: End,
+    pub peer: PeerId,
 }
 
 impl Stranger {
-    fn new(star: &mut Star, rig: &Rig, terms: PeerTerms) -> anyhow::Result<Self> {
+    pub fn new(star: &mut Star, rig: &Rig, terms: PeerTerms) -> anyhow::Result<Self> {
         let end = (rig.b).end(&QpOptions::default().send_depth(256).access(ALL_ACCESS))?;
         let hub = &mut star[HUB].endpoint;
         let peer = hub.create_peer()?;
@@ -26,7 +26,7 @@ impl Stranger {
         Ok(Self { end, peer })
     }
 
-    fn send(&mut self, bytes: &[u8]) -> Outcome {
+    pub fn send(&mut self, bytes: &[u8]) -> Outcome {
         let buffer = filled(&mut self.end.pool, bytes);
         Ok(self.end.qp.sender().send(0, buffer)?)
     }
@@ -37,7 +37,7 @@ impl Stranger {
     }
 
     /// The next message to the stranger.
-    fn message(&mut self, star: &mut Star) -> Vec<u8> {
+    pub fn message(&mut self, star: &mut Star) -> Vec<u8> {
         self.end.post_receive(1);
         let done = star.until(|_| self.end.cq.poll().filter(|done| done.id() == 1));
         done.data().to_vec()

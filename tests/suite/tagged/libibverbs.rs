@@ -2,7 +2,7 @@
 
 use anyhow::{Context, ensure};
 use mlx5_direct::tagged::{ANY, EXACT, PeerAddress, PeerTerms};
-use mlx5_direct::{ConnectOptions, Mtu, PoolOptions, Psn};
+use mlx5_direct::{ConnectOptions, Mtu, Psn};
 
 use super::{HUB, Star, options};
 use crate::harness::{Outcome, filled};
@@ -84,8 +84,7 @@ fn eager_and_rendezvous_messages_pass_both_ways() -> Outcome {
                 hub.is_offloaded() == (list_size != 0),
                 "the card has no tag list"
             );
-            hub.pool =
-                (rig.a.pd).create_pool_with(&PoolOptions::new(2, LONGEST).remote_read(true))?;
+            hub.pool = (rig.a.pd).create_pool(2, LONGEST)?;
             let peer = hub.endpoint.create_peer()?;
             let local = hub.endpoint.address(peer)?;
             let [sending, receiving] = program.connect(&local.sending, local.receiving.qp)?;

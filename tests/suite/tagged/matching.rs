@@ -1,7 +1,7 @@
 //! Which receive a message takes, and what its completion says.
 
 use mlx5_direct::sim::{Profile, Quirks};
-use mlx5_direct::tagged::{ANY, EXACT, TagError, TagOptions, TagRefusal};
+use mlx5_direct::tagged::{ANY, EXACT, TagError, TagOptions};
 use mlx5_direct::{Access, Held};
 
 use super::{BIG, EAGER_LIMIT, HUB, LONG, in_each_mode, options, stepped};
@@ -229,6 +229,9 @@ fn the_card_finishes_a_rendezvous_without_the_receiver_if_it_can() -> Outcome {
             star.run_card();
             star[1].send(2, 3, LONG);
             star.run_card();
+            // The FIN is answered with an unbind, and that ends the send.
+            assert!(star[1].endpoint.poll().is_none());
+            star.run_card();
             assert_eq!(star[1].endpoint.poll().is_some(), offered);
             drop(star.expect(HUB, 1, 2, LONG));
             assert_eq!(star[HUB].counts().card_matches, 1);
@@ -255,32 +258,10 @@ fn a_rendezvous_holds_its_source_until_a_receive_has_it() -> Outcome {
 }
 
 #[test]
-fn a_long_source_must_be_readable_by_the_peer() -> Outcome {
-    in_each_mode(options(), 1, |star, rig| {
-        let (peer, len) = (star[1].peers[0], EAGER_LIMIT + 1);
-        let unreadable = TagRefusal::NotReadable {
-            len,
-            limit: EAGER_LIMIT as u32,
-        };
-        let region = rig.b.pd.create_region(BIG, Access::REMOTE_WRITE)?;
-        let refused = star[1].endpoint.send(1, peer, 0, region.part(..len)?);
-        assert_eq!(refused.map_err(|it| it.reason), Err(unreadable));
-        let private = filled(&mut rig.b.pd.create_pool(1, BIG)?, &pattern(1, len));
-        let mut refused = star[1].endpoint.send(1, peer, 0, private).unwrap_err();
-        assert_eq!(refused.reason, unreadable);
-        refused.buffer.set_len(EAGER_LIMIT)?;
-        star[1].endpoint.send(1, peer, 0, refused.buffer)?;
-        star[HUB].recv(2, 0, EXACT, BIG);
-        drop(star.expect(HUB, 2, 1, EAGER_LIMIT));
-        Ok(())
-    })
-}
-
-#[test]
 fn parts_of_regions_and_frozen_buffers_carry_messages() -> Outcome {
     in_each_mode(options(), 1, |star, rig| {
         let (peer, bytes) = (star[1].peers[0], pattern(9, BIG));
-        let source = rig.b.pd.create_region(BIG, Access::REMOTE_READ)?;
+        let source = rig.b.pd.create_region(BIG, Access::empty())?;
         source.write_at(0, &bytes)?;
         let frozen = filled(&mut star[1].pool, &bytes).freeze();
         for len in [0, 8, 200, LONG] {
@@ -326,7 +307,7 @@ fn a_message_may_be_a_gibibyte() -> Outcome {
     const LEN: usize = TagOptions::MAX_MESSAGE;
     stepped(0, Profile::infiniband(), options(), 1, |star, rig| {
         // Pages that are only read stay unallocated, so this takes one gibibyte and not two.
-        let source = rig.b.pd.create_region(LEN + 1, Access::REMOTE_READ)?;
+        let source = rig.b.pd.create_region(LEN + 1, Access::empty())?;
         let target = rig.a.pd.create_region(LEN, Access::empty())?;
         assert!(source.clone().part(..).is_err());
         // The card fetches the first. The second waits, so software does.

@@ -1,6 +1,7 @@
 //! The tag endpoint.
 
 mod closing;
+mod exposure;
 mod failure;
 mod flow;
 mod foreign;
@@ -14,12 +15,12 @@ mod set_up;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use mlx5_direct::Pool;
 use mlx5_direct::sim::{Fabric, Profile};
 use mlx5_direct::tagged::{
     ANY, Event, PeerFault, PeerId, ReceiveHandle, TagCompletion, TagEndpoint, TagMode, TagOptions,
     TagStatistics,
 };
-use mlx5_direct::{Pool, PoolOptions};
 
 use crate::harness::{Host, Outcome, PATIENCE, Rig, filled, on_any_card, on_fabric, pattern};
 
@@ -42,7 +43,7 @@ fn shares_only(credits: u32) -> TagOptions {
     options().credits(credits).borrowable_memory(0)
 }
 
-/// An endpoint, with buffers that its peers may read.
+/// An endpoint, with buffers that allow no remote access.
 struct Node {
     endpoint: TagEndpoint,
     pool: Pool,
@@ -51,10 +52,9 @@ struct Node {
 
 impl Node {
     fn new(host: &Host, options: &TagOptions) -> anyhow::Result<Self> {
-        let pool = PoolOptions::new(256, BIG).remote_read(true);
         Ok(Self {
             endpoint: host.pd.create_tag_endpoint(options)?,
-            pool: host.pd.create_pool_with(&pool)?,
+            pool: host.pd.create_pool(256, BIG)?,
             peers: Vec::new(),
         })
     }

@@ -152,6 +152,7 @@ impl Episode<'_> {
                 self.holds += 1;
                 return Ok(true);
             }
+            Some(Event::RoomToSend) => return Ok(true),
             Some(_) if self.faulty => return Ok(true),
             Some(other) => bail!("{other:?}"),
         };
