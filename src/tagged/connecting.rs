@@ -56,7 +56,7 @@ impl TagEndpoint {
                 allowance: Allowance::default(),
                 account: Account::new(&engine.budget),
                 contact: Contact::Never,
-                unserved: false,
+                unserved: true,
                 undelivered: false,
                 unconfirmed_fin: false,
                 held_back: false,

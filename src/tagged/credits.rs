@@ -176,18 +176,18 @@ impl Account {
     /// Undoes a charge. Says whether the reserve may have grown.
     #[inline(always)]
     pub(super) fn refund(&mut self, blocks: u64, budget: &mut Budget) -> bool {
-        self.used -= blocks;
-        self.repay(budget)
+        let repaid = blocks.min(self.borrowed);
+        (self.used, self.borrowed) = (self.used - blocks, self.borrowed - repaid);
+        budget.reserve += repaid;
+        repaid != 0
     }
 
-    /// Says whether the reserve may have grown.
+    /// Gives back what was borrowed for credits that have been spent since.
     #[inline(always)]
-    pub(super) fn repay(&mut self, budget: &mut Budget) -> bool {
-        let had_loan = self.borrowed != 0;
-        if had_loan {
+    pub(super) fn repay(&mut self, budget: &mut Budget) {
+        if self.borrowed != 0 {
             self.settle(budget);
         }
-        had_loan
     }
 
     /// The credits to send now. They go in halves of the window, but down to one at a time as room

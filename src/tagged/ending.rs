@@ -83,9 +83,9 @@ impl Engine {
         };
         while let Some(operation) = (self.operations.work).pop(&mut self.peers[slot].replies) {
             match self.operations.slab[operation].stage {
-                Stage::Fetching(_) => self.fail_receive(operation, error.clone()),
+                Stage::Fetching => self.fail_receive(operation, error.clone()),
                 // Only its FIN is missing.
-                Stage::Acknowledging(_) => self.end_receive(operation),
+                Stage::Acknowledging => self.end_receive(operation),
                 // A send, which ends with the peer's other offers.
                 _ => continue,
             }
@@ -108,9 +108,7 @@ impl Engine {
             return;
         }
         while let Some(send) = (self.operations.slab).pop(&mut self.peers[slot].queued) {
-            if let Stage::Binding = self.operations.slab[send].stage {
-                self.windows.release(send);
-            }
+            self.windows.release(&mut self.operations.slab[send].window);
             self.operations.fail_send(send, error.clone());
         }
         if !self.peers[slot].expected.is_empty() {

@@ -67,7 +67,7 @@ impl Engine {
             operations: Operations::new(slots, CREATED.fetch_add(1, Ordering::Relaxed) << 44)?,
             receives: Receives::new(slots, options.receives as usize, list_size as usize)?,
             waiting: Waiting::new(options.waiting_blocks() as usize)?,
-            windows: Windows::new(domain, options, slots)?,
+            windows: Windows::new(domain, options)?,
             budget: Budget::new(options),
             copies: Table::new(slots)?,
             starved: List::default(),

@@ -5,6 +5,7 @@ use super::event::{Envelope, PeerFault};
 use super::lists::Slot;
 use super::operation::Stage;
 use super::outbox::Purpose;
+use super::payloads::Copied;
 use super::store::Contents;
 use crate::mlx5::tm::{TagHeader, TagOpcode};
 use crate::types::Refusal;
@@ -21,7 +22,7 @@ impl Engine {
             context: count,
             tag: CREDIT_TAG,
         };
-        (peer.outbox).inject(Purpose::Upkeep, &header.to_bytes(), &[])?;
+        (peer.outbox).inject(Purpose::Upkeep, Copied(header, &[]))?;
         peer.account.grant(count, &mut self.budget);
         Ok(())
     }

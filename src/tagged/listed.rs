@@ -166,7 +166,7 @@ impl Engine {
         let parsed = TagHeader::parse(bytes.get(..len).unwrap_or(&bytes))
             .and_then(|(header, rest)| Rendezvous::parse(header, rest));
         match parsed {
-            Ok(rendezvous) => self.fetch(slot, rendezvous),
+            Ok(rendezvous) => self.fetch(peer.slot(), slot, &rendezvous),
             Err(fault) => {
                 let error = self.fail_peer(peer.slot(), PeerFault::Malformed(fault));
                 self.fail_receive(slot, error);

@@ -7,10 +7,10 @@ use std::{fmt, mem, slice};
 
 use crate::mlx5::completion::Completion;
 use crate::mlx5::lease::{Lease, OwnerKind};
-use crate::mlx5::payload::{Memory, Payload, PayloadLimits, Source, Target, unless_empty};
+use crate::mlx5::payload::{Memory, Target, unless_empty};
 use crate::mlx5::shim;
-use crate::mlx5::wqe::{DataSegment, WqeWriter, inline_capacity, inline_ds};
-use crate::types::{LocalKey, Refusal};
+use crate::mlx5::wqe::DataSegment;
+use crate::types::LocalKey;
 use crate::verbs::ProtectionDomain;
 use crate::verbs::memory::{Buffer, Frozen, Held, Part, Region};
 
@@ -110,56 +110,59 @@ impl TagTarget for Part<Region> {}
 
 /// The range of some memory that an operation uses. The unsafe code here rests on three rules:
 ///
-/// 1. While the lease holds anything, it holds the memory that the segment lies in.
+/// 1. While the lease holds anything, it holds the memory that the range lies in.
 /// 2. It holds nothing while the card may write there: a post takes it, and its completion gives it back.
 /// 3. Only a receive's span is written. That is of a [`TagTarget`], so never of a frozen buffer.
 pub(super) struct Span {
     lease: Lease,
-    segment: DataSegment,
+    address: u64,
+    len: u32,
+    key: LocalKey,
 }
 
 impl Default for Span {
     #[inline]
     fn default() -> Self {
-        Self {
-            lease: Lease::nothing(),
-            segment: EMPTY,
-        }
+        Self::new(EMPTY, Lease::nothing())
     }
 }
 
 impl Span {
     #[inline(always)]
-    pub(super) fn of_source(source: impl TagSource) -> Self {
+    fn new(segment: DataSegment, lease: Lease) -> Self {
         Self {
-            segment: source.source(),
-            lease: source.into_lease(),
+            lease,
+            address: segment.address(),
+            len: segment.len(),
+            key: segment.key(),
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn of_source(source: impl TagSource) -> Self {
+        Self::new(source.source(), source.into_lease())
     }
 
     #[inline(always)]
     pub(super) fn of_target(target: impl TagTarget) -> Self {
-        Self {
-            segment: target.target(),
-            lease: target.into_landing_lease(),
-        }
+        Self::new(target.target(), target.into_landing_lease())
     }
 
     #[inline(always)]
     pub(super) fn len(&self) -> u32 {
-        self.segment.len()
+        self.len
     }
 
     #[inline(always)]
     pub(super) fn segment(&self) -> DataSegment {
-        self.segment
+        DataSegment::new(self.address, self.len, self.key)
     }
 
     /// Where `len` bytes from `at` on begin, after checking that they are inside.
     #[inline(always)]
     fn start_of(&self, at: u32, len: usize) -> *mut u8 {
         assert!(at as usize + len <= self.len() as usize, "past a span");
-        ptr::with_exposed_provenance_mut(self.segment.address() as usize + at as usize)
+        ptr::with_exposed_provenance_mut(self.address as usize + at as usize)
     }
 
     /// The first `len` bytes, where they can be had as a slice.
@@ -204,22 +207,23 @@ impl Span {
     pub(super) fn take(&mut self) -> Self {
         Self {
             lease: mem::replace(&mut self.lease, Lease::nothing()),
-            segment: self.segment,
+            ..*self
         }
     }
 
     /// Takes the memory out, to post the span's first `len` bytes.
     #[inline(always)]
     pub(super) fn lend(&mut self, len: u32) -> Piece {
-        let mut piece = self.take();
-        piece.segment.set_len(len.min(self.len()));
-        Piece(piece)
+        Piece {
+            lease: mem::replace(&mut self.lease, Lease::nothing()),
+            segment: DataSegment::new(self.address, len.min(self.len), self.key),
+        }
     }
 
     /// Puts back what a queue refused.
     #[inline]
     pub(super) fn restore(&mut self, piece: Piece) {
-        self.lease = piece.0.lease;
+        self.lease = piece.lease;
     }
 
     /// Takes back the memory that it lent to the request which `completion` ends, if it lent any.
@@ -245,13 +249,21 @@ impl fmt::Debug for Span {
 }
 
 /// Some of a span, for one request. The default has no bytes.
-#[derive(Default)]
-pub(super) struct Piece(Span);
+pub(super) struct Piece {
+    lease: Lease,
+    segment: DataSegment,
+}
+
+impl Default for Piece {
+    fn default() -> Self {
+        Span::default().lend(0)
+    }
+}
 
 impl Memory for Piece {
     #[inline(always)]
     fn segments(&self) -> &[DataSegment] {
-        unless_empty(&self.0.segment)
+        unless_empty(&self.segment)
     }
 
     #[inline(always)]
@@ -261,59 +273,16 @@ impl Memory for Piece {
 
     #[inline(always)]
     fn into_lease(self) -> Lease {
-        self.0.lease
+        self.lease
     }
 }
 
 impl Target for Piece {}
 
-/// A tag header in the WQE itself, and then the caller's bytes where they are.
-pub(super) struct Headed(pub(super) [u8; 16], pub(super) Piece);
-
-impl Headed {
-    const HEADER_DS: u32 = inline_ds(16);
-}
-
-impl Source for Headed {}
-
-impl Payload for Headed {
-    type Returned = Piece;
-
-    #[inline]
-    fn byte_len(&self) -> u64 {
-        self.0.len() as u64 + self.1.byte_len()
-    }
-
-    #[inline]
-    fn measure(&self, limits: PayloadLimits) -> Result<u32, Refusal> {
-        // It takes as much room as this many inline bytes.
-        let (len, limit) = (
-            const { inline_capacity(Self::HEADER_DS + 1) },
-            limits.max_inline,
-        );
-        if len > limit {
-            let len = len as usize;
-            return Err(Refusal::InlineTooLong { len, limit });
-        }
-        Ok(Self::HEADER_DS + self.1.measure(limits)?)
-    }
-
-    #[inline(always)]
-    unsafe fn write(&self, limits: PayloadLimits, wqe: WqeWriter, first: u32) {
-        // SAFETY: `measure` counted the inline segment, and the piece after it.
-        unsafe {
-            wqe.put_inline_slice(first, &self.0);
-            self.1.write(limits, wqe, first + Self::HEADER_DS);
-        }
-    }
-
-    #[inline]
-    fn lease(self) -> Lease {
-        self.1.into_lease()
-    }
-
-    #[inline]
-    fn hand_back(self) -> Piece {
-        self.1
-    }
+/// Copies a short message, for which a call would cost more than the copy.
+#[inline(always)]
+pub(super) fn copy_short(to: &mut [u8], from: &[u8]) {
+    let to = NonNull::from(&mut to[..from.len()]);
+    // SAFETY: `to` is an exclusive borrow of as many bytes.
+    unsafe { shim::ring_write_bytes(to.cast(), from) }
 }

@@ -23,6 +23,7 @@ mod offload;
 mod operation;
 mod options;
 mod outbox;
+mod payloads;
 mod peer;
 mod posted;
 mod receiving;

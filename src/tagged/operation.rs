@@ -8,6 +8,7 @@ use super::memory::Span;
 use super::peer::PeerId;
 use super::posted::Posted;
 use super::rendezvous::Rendezvous;
+use super::windows::Window;
 use crate::mlx5::tm::TagHandle;
 use crate::types::Result;
 use crate::types::refusal::unlikely;
@@ -23,7 +24,7 @@ pub(super) enum Stage {
     /// A long send that is queued. Its window is closed.
     Binding,
     /// A long send whose window is open, and whose request waits for room in the send queue.
-    Offering(Rendezvous),
+    Offering,
     /// A receive that waits for a message, on the card's list or not.
     Pending,
     /// A listed receive whose removal races with the card's matching.
@@ -33,9 +34,9 @@ pub(super) enum Stage {
     /// A receive that has a message, whose data is on its way.
     Filling,
     /// A receive whose read waits for room in the send queue, or is in that queue.
-    Fetching(Rendezvous),
+    Fetching,
     /// A receive whose FIN waits for room in the send queue.
-    Acknowledging(Rendezvous),
+    Acknowledging,
     /// A send whose peer may read it until the FIN.
     Offered,
     /// A send that has had its FIN. Its unbind waits for room in the send queue, or is in that queue.
@@ -61,6 +62,10 @@ pub(super) struct Operation {
     pub(super) entry: Option<TagHandle>,
     /// Whether its removal from that list waits to be posted.
     pub(super) to_remove: bool,
+    /// The request of a long message.
+    pub(super) rendezvous: Rendezvous,
+    /// A long send's. It is declared first, so that it is destroyed before the source is freed.
+    pub(super) window: Option<Box<Window>>,
     /// In a free slot it has neither memory nor an error.
     pub(super) completion: TagCompletion,
 }
@@ -76,6 +81,8 @@ impl Default for Operation {
             posted: Posted::default(),
             entry: None,
             to_remove: false,
+            rendezvous: Rendezvous::NONE,
+            window: None,
             completion: TagCompletion {
                 span: Span::default(),
                 id: 0,
@@ -241,6 +248,20 @@ impl Operations {
             false => unlikely(matched).append(slot, receive),
         };
         self.slab.chain(appended);
+    }
+
+    /// Ends a receive that is among its peer's `matched` ones, and reports those whose turn it is.
+    #[inline(always)]
+    pub(super) fn end_matched(&mut self, slot: Slot, matched: &mut List) {
+        self.slab[slot].stage = Stage::Received;
+        while let Some(first) = matched.first()
+            && let receive = &mut self.slab[first]
+            && matches!(receive.stage, Stage::Received)
+        {
+            matched.advance(receive);
+            let appended = self.done.append(first, receive);
+            self.slab.chain(appended);
+        }
     }
 
     /// A send has been refused for lack of room, and the caller may now sleep until there is an event.

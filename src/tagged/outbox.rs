@@ -7,10 +7,12 @@ use std::ops::Deref;
 
 use super::lists::Slot;
 use super::memory::Piece;
-use crate::mlx5::payload::{InlineParts, Payload, Source, Target};
+use super::payloads::Copied;
+use crate::mlx5::payload::{Payload, Source, Target};
 use crate::mlx5::request::{Operation, Request};
 use crate::mlx5::window::{Bind, Invalidate, WindowKey};
 use crate::mlx5::wqe::DataSegment;
+use crate::types::refusal::unlikely;
 use crate::types::{Refusal, Refused, RemoteKey, RemoteSlice};
 use crate::verbs::qp::{QpHandle, Sender};
 
@@ -58,7 +60,8 @@ impl Outbox {
             sender,
             awaited: 0,
             silent: 0,
-            max_silent: depth / 2,
+            // The ring would otherwise force a signal of its own just before ours.
+            max_silent: (depth - 1) / 2,
         }
     }
 
@@ -87,19 +90,13 @@ impl Outbox {
         Ok(())
     }
 
-    /// Sends a header and a copy of `data`, which nothing waits for.
+    /// Sends a message that nothing waits for.
     #[inline(always)]
-    pub(super) fn inject(
-        &mut self,
-        purpose: Purpose,
-        header: &[u8; 16],
-        data: &[u8],
-    ) -> Result<(), Refusal> {
+    pub(super) fn inject(&mut self, purpose: Purpose, message: Copied) -> Result<(), Refusal> {
         if self.silent == self.max_silent {
-            return self.inject_awaited(purpose, header, data);
+            return self.inject_awaited(purpose, Copied(message.0, message.1));
         }
-        let parts = [header, data];
-        let request = Request::send(purpose.id() | Purpose::SILENT, InlineParts(&parts));
+        let request = Request::send(purpose.id() | Purpose::SILENT, message);
         (self.sender.inject(request)).map_err(|refused| refused.reason)?;
         self.silent += 1;
         Ok(())
@@ -107,13 +104,8 @@ impl Outbox {
 
     #[cold]
     #[inline(never)]
-    fn inject_awaited(
-        &mut self,
-        purpose: Purpose,
-        header: &[u8; 16],
-        data: &[u8],
-    ) -> Result<(), Refusal> {
-        (self.send(purpose, InlineParts(&[header, data]))).map_err(|refused| refused.reason)
+    fn inject_awaited(&mut self, purpose: Purpose, message: Copied) -> Result<(), Refusal> {
+        (self.send(purpose, message)).map_err(|refused| refused.reason)
     }
 
     #[inline(always)]
@@ -138,7 +130,7 @@ impl Outbox {
     ) -> Result<(), Refusal> {
         let bind = |id| Bind::type_1(id, key, address, source);
         if self.silent == self.max_silent {
-            return self.post_awaited_umr(bind(Purpose::Message.id()));
+            return unlikely(self).post_awaited_umr(bind(Purpose::Message.id()));
         }
         let request = bind(Purpose::Message.id() | Purpose::SILENT).quiet();
         (self.sender.ring.stage_umr(request)).map_err(|refused| refused.reason)?;

@@ -9,6 +9,7 @@ use super::credits::{Account, Allowance};
 use super::event::{Failed, PeerFault};
 use super::lists::{Link, List, Slab, Slot, linked, reserved};
 use super::outbox::{Outbox, Purpose};
+use super::payloads::Copied;
 use crate::mlx5::completion::Completion;
 use crate::mlx5::tm::TagHeader;
 use crate::types::{QpNumber, Refusal, Result};
@@ -103,8 +104,8 @@ pub(super) struct Peer {
     pub(super) allowance: Allowance,
     pub(super) account: Account,
     pub(super) contact: Contact,
-    /// Whether a request's completion must be followed by `serve`: the send queue was full, or the
-    /// connection has ended.
+    /// Whether nothing may be posted but through `serve`, which must also follow each completion:
+    /// the send queue was full, or the peer is not connected.
     pub(super) unserved: bool,
     /// Something that was sent to it may not have arrived.
     pub(super) undelivered: bool,
@@ -141,8 +142,8 @@ impl Peer {
         matches!(self.state, State::Connected)
     }
 
-    /// Whether a new message may go straight to the send queue. A peer that is not connected yet has
-    /// no credit, and nothing waits for one that has a credit and has been served.
+    /// Whether a new message may go straight to the send queue. Nothing waits for a peer that
+    /// has a credit and has been served.
     #[inline(always)]
     pub(super) fn takes_message(&self) -> bool {
         !self.unserved && !self.allowance.is_spent()
@@ -151,8 +152,8 @@ impl Peer {
     /// Spends a credit on a copy of a short message.
     #[inline(always)]
     pub(super) fn inject(&mut self, tag: u64, bytes: &[u8]) -> Result<(), Refusal> {
-        let header = TagHeader::eager(tag, 0).to_bytes();
-        self.outbox.inject(Purpose::Message, &header, bytes)?;
+        let message = Copied(TagHeader::eager(tag, 0), bytes);
+        self.outbox.inject(Purpose::Message, message)?;
         self.allowance.spend();
         Ok(())
     }

@@ -18,6 +18,8 @@ use crate::mlx5::completion::Completion;
 use crate::mlx5::tm::{TagHeader, TagOpcode};
 use crate::types::{Cause, Failure, Op, QpNumber};
 
+const EAGER: u8 = TagOpcode::Eager as u8;
+
 /// Names one receive, for cancelling it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ReceiveHandle {
@@ -219,11 +221,14 @@ impl Engine {
         };
         peer.contact = Contact::Recent;
         let id = peer.id;
-        let eager = TagHeader::parse(bytes).ok();
-        let eager = eager.filter(|(header, _)| header.opcode == TagOpcode::Eager);
-        let Some((TagHeader { tag, .. }, data)) = eager.filter(|_| !peer.account.is_spent()) else {
+        let (Some((header, data)), Some(&EAGER), false) = (
+            bytes.split_first_chunk::<{ TagHeader::BYTES }>(),
+            bytes.first(),
+            peer.account.is_spent(),
+        ) else {
             return self.on_other_message(id, bytes);
         };
+        let tag = u64::from_be_bytes(*header.last_chunk().expect("a header ends in its tag"));
         let is_low = peer.account.count_arrival();
         let operations = &mut self.operations;
         if peer.matched.is_empty()
@@ -341,7 +346,7 @@ impl Engine {
                     }
                     Contents::Rendezvous(rendezvous) => {
                         self.assign(slot, envelope);
-                        self.fetch(slot, rendezvous);
+                        self.fetch(peer, slot, &rendezvous);
                     }
                 }
             }
@@ -350,11 +355,13 @@ impl Engine {
     }
 
     /// Gives a receive a message whose data is yet to come, and its place among that peer's.
+    #[inline(always)]
     pub(super) fn assign(&mut self, slot: Slot, envelope: Envelope) {
         let receive = &mut self.operations.slab[slot];
         receive.stage = Stage::Filling;
         receive.set_envelope(envelope);
-        (self.operations.slab).push(&mut self.peers[envelope.peer.slot()].matched, slot);
+        let appended = (self.peers[envelope.peer.slot()].matched).append(slot, receive);
+        self.operations.slab.chain(appended);
     }
 
     /// Gives a receive the stored message that it has been assigned.
@@ -362,7 +369,8 @@ impl Engine {
     pub(super) fn deliver(&mut self, slot: Slot, message: Slot) {
         match self.waiting.store.rendezvous(message) {
             Some(rendezvous) => {
-                self.fetch(slot, rendezvous);
+                let peer = self.waiting.store.envelope(message).peer.slot();
+                self.fetch(peer, slot, &rendezvous);
                 self.release(message, None);
             }
             None => {
@@ -393,16 +401,12 @@ impl Engine {
     pub(super) fn end_receive(&mut self, slot: Slot) {
         let operations = &mut self.operations;
         let receive = &mut operations.slab[slot];
-        receive.stage = Stage::Received;
-        let Some(peer) = receive.completion.peer else {
-            return operations.report(slot);
-        };
-        let matched = &mut self.peers[peer.slot()].matched;
-        while let Some(first) = matched.first()
-            && matches!(operations.slab[first].stage, Stage::Received)
-        {
-            operations.slab.pop(matched);
-            operations.report(first);
+        match receive.completion.peer {
+            Some(peer) => operations.end_matched(slot, &mut self.peers[peer.slot()].matched),
+            None => {
+                receive.stage = Stage::Received;
+                operations.report(slot);
+            }
         }
     }
 }

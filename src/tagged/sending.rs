@@ -4,13 +4,14 @@ use super::endpoint::TagEndpoint;
 use super::engine::Engine;
 use super::event::{Envelope, PeerFault, TagCompletion, TagRefusal, TagRefused};
 use super::lists::Slot;
-use super::memory::{Headed, Span, TagSource};
+use super::memory::{Span, TagSource};
 use super::operation::Stage;
 use super::outbox::{MAX_INLINE, Purpose};
+use super::payloads::{Copied, Headed};
 use super::peer::{Contact, Peer, PeerId, State};
 use crate::mlx5::completion::Completion;
-use crate::mlx5::payload::InlineParts;
 use crate::mlx5::tm::TagHeader;
+use crate::types::refusal::unlikely;
 use crate::types::{Op, Refusal};
 
 /// The bytes of an injected message that has to wait.
@@ -41,27 +42,32 @@ impl TagEndpoint {
         source: S,
     ) -> Result<(), TagRefused<S>> {
         let (engine, len) = (&mut self.engine, source.source().len() as usize);
+        let envelope = Envelope { peer, tag, len };
         let reason = 'refused: {
             let has_room = engine.operations.sends != engine.options.sends;
-            let to = engine.peers.get_mut(peer);
-            let Some(to) = to.filter(|to| to.is_connected() && has_room) else {
+            let Some(to) = engine.peers.get_mut(peer).filter(|_| has_room) else {
                 break 'refused engine.refuse_send(peer);
             };
-            let limit = to.eager_limit;
-            let stage = if *source.domain() != engine.domain {
+            let (goes_now, limit) = (to.takes_message(), to.eager_limit);
+            if !goes_now && !to.is_connected() {
+                break 'refused engine.refuse_send(peer);
+            } else if *source.domain() != engine.domain {
                 break 'refused TagRefusal::WrongDomain;
             } else if len <= limit as usize {
-                Stage::Sending
-            } else if engine.windows.provide() {
-                Stage::Binding
+                let span = Span::of_source(source);
+                let (slot, send) =
+                    (engine.operations).begin_send(id, Stage::Sending, envelope, span);
+                if !(goes_now && to.post_eager(slot, &mut send.completion).is_ok()) {
+                    unlikely(engine).queue(peer.slot(), slot);
+                }
+            } else if let Some(window) = engine.windows.take() {
+                let span = Span::of_source(source);
+                let (slot, send) =
+                    (engine.operations).begin_send(id, Stage::Binding, envelope, span);
+                send.window = Some(window);
+                engine.begin_offer(peer.slot(), slot, goes_now);
             } else {
                 break 'refused TagRefusal::NotReadable { len, limit };
-            };
-            let (envelope, span) = (Envelope { peer, tag, len }, Span::of_source(source));
-            let goes_now = len <= limit as usize && to.takes_message();
-            let (slot, send) = engine.operations.begin_send(id, stage, envelope, span);
-            if !(goes_now && to.post_eager(slot, &mut send.completion).is_ok()) {
-                engine.queue(peer.slot(), slot);
             }
             return Ok(());
         };
@@ -96,15 +102,12 @@ impl Peer {
     /// Spends a credit on an eager send that is in no list.
     #[inline(always)]
     fn post_eager(&mut self, slot: Slot, send: &mut TagCompletion) -> Result<(), Refusal> {
-        let (header, purpose) = (
-            TagHeader::eager(send.tag, 0).to_bytes(),
-            Purpose::Operation(slot),
-        );
+        let (header, purpose) = (TagHeader::eager(send.tag, 0), Purpose::Operation(slot));
         let (span, len) = (&mut send.span, send.len);
         if len as usize <= TagEndpoint::MAX_INJECT
             && let Some(bytes) = span.bytes(len)
         {
-            let copied = self.outbox.send(purpose, InlineParts(&[&header, bytes]));
+            let copied = self.outbox.send(purpose, Copied(header, bytes));
             copied.map_err(|refused| refused.reason)?;
         } else if let Err(refused) = self.outbox.send(purpose, Headed(header, span.lend(len))) {
             span.restore(refused.buffer);
@@ -155,16 +158,24 @@ impl Engine {
         Ok(())
     }
 
+    #[inline(always)]
+    fn begin_offer(&mut self, peer: Slot, slot: Slot, goes_now: bool) {
+        if !(goes_now && self.offer(peer, slot).is_ok()) {
+            self.queue(peer, slot);
+        } else if self.peers[peer].unserved {
+            // Its request was refused, and perhaps not for lack of room.
+            self.serve(peer);
+        }
+    }
+
     #[inline(never)]
     fn queue(&mut self, peer: Slot, slot: Slot) {
-        if let Stage::Binding = self.operations.slab[slot].stage {
-            self.windows.assign(slot);
-        }
         (self.operations.slab).push(&mut self.peers[peer].queued, slot);
         self.serve(peer);
     }
 
     /// Posts the first of a peer's queued messages.
+    #[inline(never)]
     fn post_queued(&mut self, at: Slot, slot: Slot) -> Result<(), Refusal> {
         let (peer, operations) = (&mut self.peers[at], &mut self.operations);
         operations.slab.pop(&mut peer.queued);
@@ -222,31 +233,22 @@ impl Engine {
         if peer.contact == Contact::Never && matches!(completion.op(), Op::Send | Op::Read) {
             peer.contact = Contact::Recent;
         }
-        let at = peer.id.slot();
+        let (id, is_unserved) = (peer.id, peer.unserved);
         if let Purpose::Operation(slot) = purpose {
             let operations = &mut self.operations;
             let operation = &mut operations.slab[slot];
             operation.completion.span.reclaim(completion);
-            match &operation.stage {
-                Stage::Fetching(rendezvous) => {
-                    operation.stage = Stage::Acknowledging(*rendezvous);
-                    operations.work.push(&mut peer.replies, slot);
-                    peer.unserved = true;
-                }
-                Stage::Unbinding => {
-                    self.windows.release(slot);
-                    operation.stage = Stage::Sending;
-                    operations.slab.remove(&mut peer.offered, slot);
-                    operations.report(slot);
-                }
-                _ => {
+            match operation.stage {
+                Stage::Sending => {
                     let appended = operations.done.append(slot, operation);
                     operations.slab.chain(appended);
                 }
+                Stage::Fetching => self.acknowledge(id.slot(), slot),
+                _ => self.on_unbound(id.slot(), slot),
             }
         }
-        if peer.unserved {
-            self.serve(at);
+        if is_unserved {
+            self.serve(id.slot());
         }
     }
 
@@ -265,7 +267,7 @@ impl Engine {
             let operation = &mut self.operations.slab[slot];
             operation.completion.span.reclaim(completion);
             match operation.stage {
-                Stage::Fetching(_) => self.fail_receive(slot, error),
+                Stage::Fetching => self.fail_receive(slot, error),
                 _ => self.operations.fail_send(slot, error),
             }
         }

@@ -2,7 +2,7 @@
 
 use super::event::Envelope;
 use super::lists::{Link, Slab, Slot, linked};
-use super::memory::Span;
+use super::memory::{Span, copy_short};
 use super::operation::Operation;
 use super::peer::PeerId;
 use super::rendezvous::Rendezvous;
@@ -119,7 +119,7 @@ impl Store {
         record.envelope = envelope;
         record.body = match contents {
             Contents::Eager(data) if data.len() <= IN_RECORD => {
-                record.short[..data.len()].copy_from_slice(data);
+                copy_short(&mut record.short, data);
                 Body::Short
             }
             Contents::Eager(data) => Body::Long(chain(&mut self.blocks, data)),

@@ -5,10 +5,9 @@
 //! reads through our receiving one, which has no send queue to bind with. So it is the address that
 //! keeps other peers out. Each bind draws a new one, and only the message's peer is told.
 
-use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
 
-use super::lists::{Slot, Table, reserved};
+use super::lists::{Slot, reserved};
 use super::options::TagOptions;
 use super::outbox::Outbox;
 use crate::mlx5::tm::RendezvousHeader;
@@ -22,17 +21,27 @@ use crate::verbs::ProtectionDomain;
 /// top one is clear so that no message wraps.
 const SECRET_BITS: u64 = 0x7fff_ffff_ffff_0000;
 
-struct Window {
+pub(super) struct Window {
     object: Object<kind::Mw>,
     key: WindowKey,
+}
+
+impl Window {
+    /// Posts the request that closes it, whose completion is for `send`.
+    #[inline(always)]
+    pub(super) fn unbind(&mut self, send: Slot, outbox: &mut Outbox) -> Result<(), Refusal> {
+        outbox.unbind(send, self.key)?;
+        self.key = self.key.next();
+        Ok(())
+    }
 }
 
 /// One for each long send, from its post to its end. There are as many as have been needed at once, so
 /// no send ever waits for another's.
 pub(super) struct Windows {
-    /// Oldest first, which keeps each old key dead for longest.
-    free: VecDeque<Window>,
-    by_send: Table<Option<Window>>,
+    /// Boxed, so that a send takes one by a pointer.
+    #[allow(clippy::vec_box)]
+    free: Vec<Box<Window>>,
     count: u32,
     /// How many to make before any send needs them.
     in_advance: u32,
@@ -43,15 +52,10 @@ pub(super) struct Windows {
 }
 
 impl Windows {
-    pub(super) fn new(
-        domain: &ProtectionDomain,
-        options: &TagOptions,
-        slots: usize,
-    ) -> Result<Self> {
+    pub(super) fn new(domain: &ProtectionDomain, options: &TagOptions) -> Result<Self> {
         let most = (options.sends).min(domain.device().capabilities().max_windows);
         Ok(Self {
-            free: reserved(options.sends as usize)?.into(),
-            by_send: Table::new(slots)?,
+            free: reserved(options.sends as usize)?,
             count: 0,
             in_advance: options.windows.min(most),
             secret: RandomState::new(),
@@ -70,37 +74,36 @@ impl Windows {
         let (context, domain) = (self.domain.context(), self.domain.handle());
         let (object, key) = context.alloc_window(domain, WindowType::One)?;
         let key = WindowKey(key);
-        self.free.push_back(Window { object, key });
+        self.free.push(Box::new(Window { object, key }));
         self.count += 1;
         Ok(())
     }
 
-    /// Sees to it that one is free, and says whether it could.
+    /// It is `None` if none is free and the kernel will not make another.
+    #[inline(always)]
+    pub(super) fn take(&mut self) -> Option<Box<Window>> {
+        self.free.pop().or_else(|| self.take_new())
+    }
+
+    #[cold]
     #[inline(never)]
-    pub(super) fn provide(&mut self) -> bool {
-        let explain = |error: &_| tracing::warn!(%error, "refusing a long tagged message");
-        !self.free.is_empty() || self.make().inspect_err(explain).is_ok()
+    fn take_new(&mut self) -> Option<Box<Window>> {
+        if let Err(error) = self.make() {
+            tracing::warn!(%error, "refusing a long tagged message");
+        }
+        self.free.pop()
     }
 
-    /// Gives a send the window that `provide` has left free.
-    pub(super) fn assign(&mut self, send: Slot) {
-        *self.by_send.entry(send) = self.free.pop_front();
-    }
-
-    fn of(&mut self, send: Slot) -> &mut Window {
-        self.by_send[send].as_mut().expect("a long send's window")
-    }
-
-    /// Opens a send's window on `source`, and gives what to tell the peer.
+    /// Opens `window` on `source`, and gives what to tell the peer.
+    #[inline(always)]
     pub(super) fn bind(
         &mut self,
-        send: Slot,
+        window: &mut Window,
         source: DataSegment,
         outbox: &mut Outbox,
     ) -> Result<RendezvousHeader, Refusal> {
         self.binds += 1;
         let address = source.address() ^ self.secret.hash_one(self.binds) & SECRET_BITS;
-        let window = self.of(send);
         outbox.bind(window.key, address, source)?;
         window.key = window.key.next();
         Ok(RendezvousHeader {
@@ -110,32 +113,18 @@ impl Windows {
         })
     }
 
-    /// Posts the request that closes a send's window.
-    pub(super) fn unbind(&mut self, send: Slot, outbox: &mut Outbox) -> Result<(), Refusal> {
-        let window = self.of(send);
-        outbox.unbind(send, window.key)?;
-        window.key = window.key.next();
-        Ok(())
-    }
-
-    /// Takes back a window that is closed, or was never opened.
-    pub(super) fn release(&mut self, send: Slot) {
-        if let Some(window) = self.by_send[send].take() {
-            self.free.push_back(window);
+    /// Takes back a send's window, if it has one. That is closed, or was never opened.
+    #[inline(always)]
+    pub(super) fn release(&mut self, window: &mut Option<Box<Window>>) {
+        if let Some(window) = window.take() {
+            self.free.push(window);
         }
     }
 
     /// Closes the window of a send whose QP has stopped and can post no unbind. It says whether it has.
-    pub(super) fn destroy(&mut self, send: Slot) -> bool {
-        let is_gone = self.of(send).object.destroy().is_ok();
-        if is_gone {
-            (self.by_send[send], self.count) = (None, self.count - 1);
-        }
-        is_gone
-    }
-
-    /// For a send whose QP may still run its bind, which must not reach a new window with this index.
-    pub(super) fn leak(&mut self, send: Slot) {
-        std::mem::forget(self.by_send[send].take());
+    pub(super) fn destroy(&mut self, window: &mut Option<Box<Window>>) -> bool {
+        let destroyed = window.take_if(|window| window.object.destroy().is_ok());
+        self.count -= u32::from(destroyed.is_some());
+        window.is_none()
     }
 }

@@ -137,6 +137,11 @@ impl DataSegment {
         self.address.get()
     }
 
+    #[inline]
+    pub(crate) fn key(self) -> LocalKey {
+        LocalKey::new(self.key.get())
+    }
+
     /// The same memory from `offset` on, for `len` bytes.
     #[inline]
     pub(crate) fn part(self, offset: u64, len: u32) -> Self {
