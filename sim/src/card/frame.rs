@@ -142,8 +142,13 @@ impl Headers {
                 (fields.source_ip, fields.destination_ip) = (ip.source(), ip.destination());
                 fields.traffic_class = ip.traffic_class();
                 fields.hop_limit = U32::new(ip.hop_limit().into());
-                let (header_len, protocol) = (ip.slice().len(), ip.next_header());
+                let (header_len, mut protocol) = (ip.slice().len(), ip.next_header());
                 let fragment = protocol == IpNumber::IPV6_FRAGMENTATION_HEADER;
+                // DPDK matches a fragment header's own next header in the protocol field, and refuses
+                // to match the fragment header's number there.
+                if fragment && let Some(&next) = frame.get(start + header_len) {
+                    protocol = IpNumber(next);
+                }
                 (
                     Layer3::Ipv6,
                     header_len,
