@@ -21,9 +21,10 @@ pub(super) struct Scale {
 /// [`Clock::converter`](super::Clock::converter) for each burst, to follow the PTP daemon.
 #[derive(Clone, Copy, Debug)]
 pub struct Converter {
-    /// Its `ticks` has the whole width of the counter, unless `unknown_bits` says otherwise.
     scale: Scale,
-    unknown_bits: u32,
+    /// The oldest stamp that it converts. The bits that are not `known_bits` mean nothing.
+    oldest: u64,
+    known_bits: u64,
     real_time: bool,
 }
 
@@ -32,7 +33,8 @@ impl Converter {
     pub(super) fn real_time() -> Self {
         Self {
             scale: Scale::default(),
-            unknown_bits: 0,
+            oldest: 0,
+            known_bits: 0,
             real_time: true,
         }
     }
@@ -40,12 +42,12 @@ impl Converter {
     /// `lap` is how often the kernel's bits of the counter had wrapped at its reading. Without it,
     /// a stamp is taken to lie on the nearer side of that reading.
     #[inline]
-    pub(super) fn free_running(mut scale: Scale, lap: Option<u64>) -> Self {
+    pub(super) fn free_running(scale: Scale, lap: Option<u64>) -> Self {
         let high_bits = lap.unwrap_or(0).wrapping_mul(scale.mask.wrapping_add(1));
-        scale.ticks = scale.ticks & scale.mask | high_bits;
         Self {
             scale,
-            unknown_bits: lap.map_or(scale.mask.leading_zeros(), |_| 0),
+            oldest: (scale.ticks & scale.mask | high_bits).wrapping_sub(scale.mask / 2),
+            known_bits: lap.map_or(scale.mask, |_| u64::MAX),
             real_time: false,
         }
     }
@@ -56,9 +58,7 @@ impl Converter {
     /// With pages above 4 KiB the kernel hides the card's counter, and age cannot be seen.
     #[inline(always)]
     pub fn time(&self, stamp: Timestamp) -> Option<PtpTime> {
-        let reach = self.scale.mask / 2;
-        let in_reach = (self.ticks_to(stamp) as u64).wrapping_add(reach) <= self.scale.mask;
-        (in_reach || self.real_time).then(|| self.extrapolate(stamp))
+        (self.past_oldest(stamp) <= self.scale.mask).then(|| self.extrapolate(stamp))
     }
 
     /// As [`time`](Self::time), taking the clock to have always run at its present rate.
@@ -69,16 +69,15 @@ impl Converter {
             return PtpTime::from_nanos(seconds * NANOS_PER_SECOND + nanos);
         }
         let scale = &self.scale;
-        let scaled = i128::from(self.ticks_to(stamp)) * i128::from(scale.multiplier)
-            + i128::from(scale.fraction);
+        let ticks = self.past_oldest(stamp).wrapping_sub(scale.mask / 2) as i64;
+        let scaled = i128::from(ticks) * i128::from(scale.multiplier) + i128::from(scale.fraction);
         PtpTime::from_nanos((scale.nanos).wrapping_add((scaled >> (scale.shift % 64)) as u64))
     }
 
+    /// It is zero for every real-time stamp.
     #[inline(always)]
-    fn ticks_to(&self, stamp: Timestamp) -> i64 {
-        (stamp.ticks().wrapping_sub(self.scale.ticks) as i64)
-            .wrapping_shl(self.unknown_bits)
-            .wrapping_shr(self.unknown_bits)
+    fn past_oldest(&self, stamp: Timestamp) -> u64 {
+        stamp.ticks().wrapping_sub(self.oldest) & self.known_bits
     }
 }
 
