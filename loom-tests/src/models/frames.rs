@@ -27,7 +27,7 @@ struct SameBuffers;
 
 // SAFETY: the model's memory is kept until the execution ends.
 unsafe impl FrameBuffers for SameBuffers {
-    fn replacement(&mut self, _: u32) -> Option<DataSegment> {
+    fn replacement(&mut self, _: impl FnOnce() -> u32) -> Option<DataSegment> {
         None
     }
 }
@@ -72,7 +72,7 @@ fn compressed_sessions_lap_the_ring() {
     while taken < BURSTS.iter().sum() {
         // SAFETY: the CQ and the buffers are this ring's.
         let poll = || unsafe {
-            let count = reader.poll(&mut cq.poller, &mut SameBuffers, 2, |frame, _| {
+            let count = reader.poll(&mut cq.poller, &mut SameBuffers, (2, true), |frame, _| {
                 assert_eq!(frame.bytes.as_ptr_range().start, stride(taken).as_ptr());
                 assert_eq!(
                     (frame.bytes.len(), shim::ring_read(stride(taken))),

@@ -9,6 +9,7 @@ use super::packet::{Datagram, Discard, Packet, Vlan};
 use super::table::{Key, Table};
 use super::{FeedOptions, LineId};
 use crate::ethernet::{FrameQueue, FrameQueueOptions, LINK_HEADERS};
+use crate::mlx5::cq::Landed;
 use crate::os::memberships::{Channel, Memberships, OPERATION};
 use crate::types::refusal::unlikely;
 use crate::types::{Error, FlowRule, PortMatch, Result};
@@ -46,6 +47,7 @@ impl Discards {
     }
 
     #[cold]
+    #[inline(never)]
     fn count(&mut self, cause: Discard) {
         *match cause {
             Discard::BadChecksum => &mut self.bad_checksum,
@@ -79,7 +81,7 @@ struct Rule {
 
 #[derive(Debug)]
 pub(super) struct Line {
-    id: LineId,
+    pub(super) id: LineId,
     memberships: Memberships,
     /// By group and port. The kernel destroys no counter or QP that has a rule, so these go first.
     rules: HashMap<SocketAddr, Rule>,
@@ -154,35 +156,35 @@ impl Line {
             most,
             #[inline(always)]
             |done| {
-                let (frame, is_verified) = (done.bytes(), done.has_good_checksums());
+                let Landed { bytes, cqe, .. } = done.landed;
                 let found = Datagram::parse(
-                    frame,
+                    bytes,
                     vlan,
                     #[inline(always)]
                     |datagram| {
-                        if !is_verified && !*unlikely(&*keep_bad_checksums) {
+                        // A card that checks nothing has a line only if bad checksums are kept.
+                        if !cqe.packet.has_good_checksums() && !*unlikely(&*keep_bad_checksums) {
                             return Err(Discard::BadChecksum);
                         }
-                        let entry = table.find(done.flow_tag(), datagram.to);
-                        let tag = entry.tag(|| datagram.source());
-                        Ok((
-                            datagram,
-                            tag.ok_or_else(|| unlikely(Discard::Unsubscribed))?,
-                        ))
+                        // The low bits of this word are the flow tag.
+                        if let Some(tag) = table.tag_at(cqe.qp_word.get(), datagram.to()) {
+                            return Ok((datagram, tag));
+                        }
+                        let tag = unlikely(&*table).tag(datagram.to(), datagram.source());
+                        Ok((datagram, tag.ok_or(Discard::Unsubscribed)?))
                     },
                 );
-                let (datagram, tag) = match found {
-                    Ok(found) => found,
-                    Err(cause) => return discards.count(cause),
-                };
-                each(Packet {
-                    datagram,
-                    frame,
-                    tag,
-                    line: *id,
-                    stamp: done.card_stamp(),
-                    is_verified,
-                });
+                match found {
+                    Ok((datagram, tag)) => each(Packet {
+                        datagram,
+                        frame: bytes,
+                        tag,
+                        line: *id,
+                        stamp: &cqe.timestamp,
+                        is_verified: done.is_verified(),
+                    }),
+                    Err(cause) => discards.count(cause),
+                }
             },
         )
     }
@@ -245,6 +247,11 @@ impl Line {
         }
     }
 
+    fn is_subscribed(&self, group: SocketAddr, channel: Channel) -> bool {
+        let entry = self.table.get(Key::of(group));
+        entry.tag_of(channel.source).is_some()
+    }
+
     pub(super) fn subscribe(&mut self, channel: Channel, port: u16, tag: u64) -> Result<()> {
         let group = SocketAddr::new(channel.group, port);
         if port == 0 {
@@ -254,7 +261,7 @@ impl Line {
                 format!("{group} needs a port"),
             ));
         }
-        if self.table.get(Key::of(group)).has(channel.source) {
+        if self.is_subscribed(group, channel) {
             let from = channel
                 .source
                 .as_ref()
@@ -274,7 +281,7 @@ impl Line {
 
     pub(super) fn unsubscribe(&mut self, channel: Channel, port: u16) -> Result<bool> {
         let group = SocketAddr::new(channel.group, port);
-        if !self.table.get(Key::of(group)).has(channel.source) {
+        if !self.is_subscribed(group, channel) {
             return Ok(false);
         }
         self.table.set(Key::of(group), channel.source, None);

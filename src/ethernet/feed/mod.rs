@@ -7,6 +7,7 @@ mod table;
 use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use line::Line;
@@ -72,13 +73,17 @@ impl FeedOptions {
 
 /// Names a line of one [`Feed`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct LineId(usize);
+pub struct LineId {
+    /// No other feed of this process has had it.
+    feed: u64,
+    index: usize,
+}
 
 impl LineId {
     /// Lines are numbered from zero, in the order that they were added.
     #[inline]
     pub const fn index(self) -> usize {
-        self.0
+        self.index
     }
 }
 
@@ -111,6 +116,7 @@ pub enum FeedEvent {
 /// are none, then sleep.
 #[derive(Debug)]
 pub struct Feed {
+    identity: u64,
     lines: Vec<Line>,
     options: FeedOptions,
     events: VecDeque<FeedEvent>,
@@ -121,9 +127,11 @@ pub struct Feed {
 impl Feed {
     /// A feed with no lines yet.
     pub fn new(options: &FeedOptions) -> Result<Self> {
+        static FEEDS: AtomicU64 = AtomicU64::new(0);
         let wakers = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)
             .map_err(|errno| Error::kernel("create a feed", errno))?;
         Ok(Self {
+            identity: FEEDS.fetch_add(1, Ordering::Relaxed),
             lines: Vec::new(),
             options: options.clone(),
             events: VecDeque::new(),
@@ -134,7 +142,10 @@ impl Feed {
     /// Adds a line on `interface`, which is the card's own or one on top of it, such as a VLAN.
     /// It needs an Ethernet port and `CAP_NET_RAW`.
     pub fn add_line(&mut self, device: &Device, interface: &str) -> Result<LineId> {
-        let id = LineId(self.lines.len());
+        let id = LineId {
+            feed: self.identity,
+            index: self.lines.len(),
+        };
         let line = Line::new(id, device, interface, &self.options)?;
         for fd in [
             line.ring.as_fd(),
@@ -158,7 +169,7 @@ impl Feed {
 
     fn line(&mut self, id: LineId) -> Result<&mut Line> {
         let foreign = || Error::invalid("use a feed", "the line", "is another feed's");
-        self.lines.get_mut(id.0).ok_or_else(foreign)
+        (self.lines.get_mut(id.index).filter(|line| line.id == id)).ok_or_else(foreign)
     }
 
     /// Takes a group and port from any source, and has the kernel join the group. Its datagrams
@@ -210,9 +221,10 @@ impl Feed {
     /// [`next_event`](Self::next_event) when the feed is idle.
     #[inline(always)]
     pub fn poll(&mut self, most: usize, mut each: impl FnMut(Packet<'_>)) -> usize {
-        let mut frames = 0;
-        for line in &mut self.lines {
+        let (mut frames, mut lines) = (0, &mut self.lines[..]);
+        while let [line, rest @ ..] = lines {
             frames += line.poll(most, &mut each);
+            lines = rest;
         }
         frames
     }
@@ -232,8 +244,8 @@ impl Feed {
     }
 
     fn gather_events(&mut self) {
-        for (index, line) in self.lines.iter_mut().enumerate() {
-            let id = LineId(index);
+        for line in &mut self.lines {
+            let id = line.id;
             // This reads the device's events, and the ring remembers a failure.
             let _ = line.ring.check_health();
             for is_up in line.link.take() {

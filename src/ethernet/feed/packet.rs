@@ -1,8 +1,8 @@
 //! Finding the UDP datagram in a frame.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
-use zerocopy::big_endian::{U16, U32, U64};
+use zerocopy::big_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, KnownLayout};
 
 use super::LineId;
@@ -10,10 +10,12 @@ use super::table::Key;
 use crate::types::refusal::unlikely;
 use crate::verbs::Timestamp;
 
-const IPV4: U16 = U16::new(0x0800);
-const IPV6: U16 = U16::new(0x86dd);
-const CUSTOMER_VLAN: U16 = U16::new(0x8100);
-const SERVICE_VLAN: U16 = U16::new(0x88a8);
+const IPV4: u16 = 0x0800;
+const IPV6: u16 = 0x86dd;
+const CUSTOMER_VLAN: u16 = 0x8100;
+const SERVICE_VLAN: u16 = 0x88a8;
+/// The first byte of an IPv4 header that has no options.
+const WITHOUT_OPTIONS: u8 = 0x45;
 const UDP: u8 = 17;
 const IPV6_FRAGMENT: u8 = 44;
 
@@ -31,7 +33,7 @@ struct VlanHeader {
     ether_type: U16,
 }
 
-#[derive(FromBytes, Immutable, KnownLayout)]
+#[derive(Debug, FromBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct Ipv4Header {
     version_and_words: u8,
@@ -41,17 +43,17 @@ struct Ipv4Header {
     protocol: u8,
     _checksum: U16,
     source: [u8; 4],
-    destination: U32,
+    destination: [u8; 4],
 }
 
-#[derive(FromBytes, Immutable, KnownLayout)]
+#[derive(Debug, FromBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct Ipv6Header {
     _flow_and_length: [u8; 6],
     next_header: u8,
     _hop_limit: u8,
     source: [u8; 16],
-    destination: [U64; 2],
+    destination: [u8; 16],
 }
 
 #[derive(Debug, FromBytes, Immutable, KnownLayout)]
@@ -61,6 +63,15 @@ struct UdpHeader {
     destination_port: U16,
     len: U16,
     _checksum: U16,
+}
+
+/// Those of the commonest frame: no VLAN tag, and IPv4 with no options.
+#[derive(FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct PlainHeaders {
+    link: EthernetHeader,
+    ip: Ipv4Header,
+    _udp: UdpHeader,
 }
 
 /// Why a frame is not delivered.
@@ -82,10 +93,14 @@ pub(super) enum Vlan {
 }
 
 #[derive(Clone, Copy, Debug)]
+enum IpHeader<'a> {
+    V4(&'a Ipv4Header),
+    V6(&'a Ipv6Header),
+}
+
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Datagram<'a> {
-    pub(super) to: Key,
-    /// Four bytes or sixteen.
-    source: &'a [u8],
+    ip: IpHeader<'a>,
     udp: &'a UdpHeader,
     payload: &'a [u8],
 }
@@ -106,18 +121,18 @@ impl<'a> Datagram<'a> {
         then: impl Fn(Self) -> Result<T, Discard>,
     ) -> Result<T, Discard> {
         // One test of the length serves all three headers of the commonest frame.
-        if frame.len() < size_of::<(EthernetHeader, Ipv4Header, UdpHeader)>() {
-            return Err(unlikely(Discard::Malformed));
+        if let Ok((PlainHeaders { link, ip, .. }, _)) = take(frame)
+            && link.ether_type.get() == IPV4
+            && ip.version_and_words == WITHOUT_OPTIONS
+        {
+            return then(Self::parse_ipv4(&frame[size_of::<EthernetHeader>()..])?);
         }
-        let (link, rest) = take::<EthernetHeader>(frame)?;
-        if link.ether_type == IPV4 {
-            return then(Self::parse_ipv4(rest)?);
-        }
-        let (mut ether_type, mut rest) = (link.ether_type, rest);
+        let (link, mut rest) = take::<EthernetHeader>(unlikely(frame))?;
+        let mut ether_type = link.ether_type.get();
         if ether_type == CUSTOMER_VLAN {
             let tag: &VlanHeader;
             (tag, rest) = take(rest)?;
-            ether_type = tag.ether_type;
+            ether_type = tag.ether_type.get();
             if matches!(*vlan, Vlan::Only(id) if id != tag.control.get() & 0xfff) {
                 return Err(unlikely(Discard::OtherVlan));
             }
@@ -132,7 +147,6 @@ impl<'a> Datagram<'a> {
 
     #[inline(always)]
     fn parse_ipv4(packet: &'a [u8]) -> Result<Self, Discard> {
-        const WITHOUT_OPTIONS: u8 = 0x45;
         const MORE_FRAGMENTS_AND_OFFSET: U16 = U16::new(0x3fff);
         let (ip, mut rest) = take::<Ipv4Header>(packet)?;
         if ip.flags_and_offset & MORE_FRAGMENTS_AND_OFFSET != U16::ZERO {
@@ -143,12 +157,7 @@ impl<'a> Datagram<'a> {
             let past_options = rest.get(4 * usize::from(words)..).filter(|_| words <= 10);
             rest = past_options.ok_or(Discard::Malformed)?;
         }
-        Self::parse_udp(
-            ip.protocol,
-            &ip.source,
-            [0, ip.destination.get().into()],
-            rest,
-        )
+        Self::parse_udp(ip.protocol, IpHeader::V4(ip), rest)
     }
 
     #[inline(always)]
@@ -157,44 +166,33 @@ impl<'a> Datagram<'a> {
         if ip.next_header == IPV6_FRAGMENT {
             return Err(unlikely(Discard::Fragment));
         }
-        Self::parse_udp(
-            ip.next_header,
-            &ip.source,
-            ip.destination.map(U64::get),
-            rest,
-        )
+        Self::parse_udp(ip.next_header, IpHeader::V6(ip), rest)
     }
 
     #[inline(always)]
-    fn parse_udp(
-        protocol: u8,
-        source: &'a [u8],
-        group: [u64; 2],
-        bytes: &'a [u8],
-    ) -> Result<Self, Discard> {
+    fn parse_udp(protocol: u8, ip: IpHeader<'a>, bytes: &'a [u8]) -> Result<Self, Discard> {
         let (udp, rest) = take::<UdpHeader>(bytes)?;
         // The length leaves out the padding of a short frame.
         let len = usize::from(udp.len.get()).wrapping_sub(size_of::<UdpHeader>());
         let (Some(payload), UDP) = (rest.get(..len), protocol) else {
             return Err(unlikely(Discard::Malformed));
         };
-        let to = Key {
-            group,
-            port: udp.destination_port,
-        };
-        Ok(Self {
-            to,
-            source,
-            udp,
-            payload,
-        })
+        Ok(Self { ip, udp, payload })
+    }
+
+    #[inline(always)]
+    pub(super) fn to(&self) -> Key {
+        match self.ip {
+            IpHeader::V4(ip) => Key::ipv4(ip.destination, self.udp.destination_port),
+            IpHeader::V6(ip) => Key::ipv6(ip.destination, self.udp.destination_port),
+        }
     }
 
     #[inline]
     pub(super) fn source(&self) -> IpAddr {
-        match <[u8; 4]>::try_from(self.source) {
-            Ok(address) => address.into(),
-            Err(_) => Ipv6Addr::from(self.source.first_chunk().copied().unwrap_or([0; 16])).into(),
+        match self.ip {
+            IpHeader::V4(ip) => ip.source.into(),
+            IpHeader::V6(ip) => ip.source.into(),
         }
     }
 }
@@ -206,7 +204,8 @@ pub struct Packet<'a> {
     pub(super) frame: &'a [u8],
     pub(super) tag: u64,
     pub(super) line: LineId,
-    pub(super) stamp: Timestamp,
+    /// In the CQE, so that it is read only if it is wanted.
+    pub(super) stamp: &'a U64,
     pub(super) is_verified: bool,
 }
 
@@ -238,7 +237,7 @@ impl<'a> Packet<'a> {
     /// When it arrived, by the clock of its line's card.
     #[inline]
     pub fn timestamp(&self) -> Timestamp {
-        self.stamp
+        Timestamp::from_ticks(self.stamp.get())
     }
 
     /// The whole frame, from its destination MAC address on.
@@ -289,7 +288,7 @@ mod tests {
             let theirs = SlicedPacket::from_ethernet(&frame).ok().and_then(|it| it.transport);
             if let (Ok(ours), Some(TransportSlice::Udp(theirs))) = (ours, theirs) {
                 prop_assert_eq!(ours.payload, theirs.payload());
-                prop_assert_eq!(ours.to.port.get(), theirs.destination_port());
+                prop_assert_eq!(ours.udp.destination_port.get(), theirs.destination_port());
             }
         }
     }

@@ -61,16 +61,16 @@ impl Buffers {
 // SAFETY: a posted buffer is a whole one of the pool's, and is held here until it is replaced.
 unsafe impl FrameBuffers for Buffers {
     #[inline(always)]
-    fn replacement(&mut self, wqe: u32) -> Option<DataSegment> {
+    fn replacement(&mut self, wqe: impl FnOnce() -> u32) -> Option<DataSegment> {
         self.reserved.as_ref()?;
-        unlikely(self).replace(wqe)
+        unlikely(self).replace(wqe())
     }
 }
 
 /// A frame of a [`FrameQueue`](super::FrameQueue), lent where the card put it. It derefs to its
 /// bytes, from the destination MAC address on.
 pub struct Frame<'a> {
-    pub(super) landed: Landed<'a>,
+    pub(in crate::ethernet) landed: Landed<'a>,
     pub(super) buffers: &'a mut Buffers,
 }
 
@@ -119,16 +119,10 @@ impl<'a> Frame<'a> {
         })
     }
 
-    /// As [`FrameInfo::is_verified`], from the verdicts alone.
+    /// As [`FrameInfo::is_verified`], for less than the whole of [`info`](Self::info) costs.
     #[inline(always)]
-    pub(in crate::ethernet) fn has_good_checksums(&self) -> bool {
-        self.landed.cqe.packet.has_good_checksums() && self.buffers.checks_checksums
-    }
-
-    /// Its low 24 bits are the tag of the rule that took it.
-    #[inline(always)]
-    pub(in crate::ethernet) fn flow_tag(&self) -> u32 {
-        self.landed.cqe.qp_word.get()
+    pub fn is_verified(&self) -> bool {
+        self.landed.cqe.packet.is_verified() && self.buffers.checks_checksums
     }
 
     /// Its stamp, on a queue that does not compress.

@@ -8,6 +8,7 @@ mod rss;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -83,6 +84,8 @@ pub struct FrameQueue {
     cq: CompletionQueue,
     geometry: StrideGeometry,
     frames: u64,
+    /// The card has yet to get back the memory of frames that have been taken.
+    is_holding: bool,
     /// What has happened to the card or the CQ.
     failure: Option<Error>,
 }
@@ -161,6 +164,7 @@ impl FrameQueue {
             cq,
             geometry,
             frames: 0,
+            is_holding: false,
             failure: None,
         })
     }
@@ -190,7 +194,50 @@ impl FrameQueue {
     /// It never allocates or enters the kernel. A queue that has failed gives nothing, so call
     /// [`check_health`](Self::check_health) when it is idle.
     #[inline(always)]
-    pub fn poll(&mut self, most: usize, mut each: impl FnMut(Frame<'_>)) -> usize {
+    pub fn poll(&mut self, most: usize, each: impl FnMut(Frame<'_>)) -> usize {
+        let taken = self.take(most, true, each);
+        if taken == 0 {
+            self.end_hold();
+        }
+        taken
+    }
+
+    /// As [`poll`](Self::poll), but `each` also gets the frame's bytes for as long as the queue stays
+    /// borrowed, to gather a burst and work on it as a whole. Their memory goes back to the card at
+    /// the next poll, arm or wait.
+    #[inline(always)]
+    pub fn poll_and_hold<'a>(
+        &'a mut self,
+        most: usize,
+        mut each: impl FnMut(&'a [u8], Frame<'_>),
+    ) -> usize {
+        self.end_hold();
+        self.is_holding = self.is_ready();
+        if !self.is_holding {
+            return 0;
+        }
+        self.take(
+            most,
+            false,
+            #[inline(always)]
+            |frame| {
+                // SAFETY: the card gets these strides again only by a call that takes `&mut self`. A
+                // buffer that is replaced meanwhile stays in the queue's pool, which nothing writes.
+                each(unsafe { NonNull::from(frame.bytes()).as_ref() }, frame)
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn end_hold(&mut self) {
+        if self.is_holding {
+            self.is_holding = false;
+            self.poller.reader.give_back(&mut self.cq.ring);
+        }
+    }
+
+    #[inline(always)]
+    fn take(&mut self, most: usize, gives_back: bool, mut each: impl FnMut(Frame<'_>)) -> usize {
         let Poller {
             reader, buffers, ..
         } = &mut self.poller;
@@ -199,7 +246,7 @@ impl FrameQueue {
             reader.poll(
                 &mut self.cq.ring,
                 &mut **buffers,
-                most,
+                (most, gives_back),
                 #[inline(always)]
                 |landed, buffers| each(Frame { landed, buffers }),
             )
@@ -290,6 +337,7 @@ impl FrameQueue {
 
     /// Clears the descriptor, and has the next frame make it readable. Poll again before sleeping.
     pub fn arm(&mut self) -> Result<()> {
+        self.end_hold();
         let outcome = self.cq.arm(Wake::Any);
         self.note(outcome)
     }
@@ -313,6 +361,7 @@ impl Waitable for FrameQueue {
     const OPERATION: &'static str = "wait for a frame";
 
     fn attempt(&mut self) -> Result<Option<()>> {
+        self.end_hold();
         if self.is_ready() {
             return Ok(Some(()));
         }

@@ -8,9 +8,8 @@ use std::slice;
 
 use super::CompletionRing;
 use super::entries::{CqeReader, Session};
-use crate::mlx5::cqe::{Cqe, CqeOpcode, ErrorCodes};
+use crate::mlx5::cqe::{Cqe, CqeOpcode, ErrorCodes, StrideCount};
 use crate::mlx5::doorbell::DoorbellRecord;
-use crate::mlx5::ring::Ring;
 use crate::mlx5::shim;
 use crate::mlx5::wqe::{DS_BYTES, DataSegment};
 use crate::types::Cause;
@@ -33,12 +32,8 @@ impl StrideGeometry {
     }
 
     /// A striding WQE has a link header before its data segment, though a cyclic ring never uses it.
-    fn header_ds(self) -> u32 {
-        self.is_striding().into()
-    }
-
     pub(crate) fn wqe_bytes(self) -> usize {
-        DS_BYTES << self.header_ds()
+        DS_BYTES << u32::from(self.is_striding())
     }
 
     pub(crate) fn buffer_bytes(self) -> u32 {
@@ -57,8 +52,9 @@ impl StrideGeometry {
 /// A buffer is initialised memory of the geometry's size. It stays allocated, and only the card
 /// writes it, until it is replaced or the card has let go.
 pub(crate) unsafe trait FrameBuffers {
-    /// The card has finished with the buffer of WQE number `wqe`. A result takes that buffer's place.
-    fn replacement(&mut self, wqe: u32) -> Option<DataSegment>;
+    /// The card has finished with the buffer of the WQE whose number `wqe` gives. A result takes that
+    /// buffer's place.
+    fn replacement(&mut self, wqe: impl FnOnce() -> u32) -> Option<DataSegment>;
 }
 
 /// A frame where the card put it.
@@ -77,77 +73,124 @@ pub(crate) enum Stop {
     Malformed,
 }
 
-/// Where the next frame will land.
-#[derive(Clone, Copy)]
-struct Place {
-    next: *const u8,
-    /// The bytes from there to the end of the buffer. It is zero only inside a poll.
-    left: u32,
-    /// The number of that buffer's WQE.
-    wqe: u32,
-}
-
 /// The WQEs, and how far the card has got in them.
 struct Strides {
-    place: Place,
-    segments: Ring<DataSegment>,
-    header_ds: u32,
-    stride_bytes: u32,
-    buffer_bytes: u32,
-    /// A plain ring's CQEs do not count their one stride.
-    implied: u32,
-    buffers: u32,
+    /// Where the next frame will land.
+    next: *const u8,
+    /// The bytes from there to the end of a striding buffer. On a plain ring it stays zero.
+    left: usize,
+    /// What `left` starts from in each buffer.
+    striding_bytes: usize,
+    /// The frames of a plain ring are shorter than this. On a striding ring it is zero.
+    plain_limit: usize,
+    stride_bytes: usize,
+    /// The bytes of all the WQEs before that buffer's, laps included.
+    offset: usize,
+    /// One less than the bytes of one lap.
+    offset_mask: usize,
+    wqe_bytes: usize,
+    first_segment: NonNull<DataSegment>,
     record: DoorbellRecord,
     too_long: u64,
     stop: Option<Stop>,
 }
 
 impl Strides {
+    /// The number of the WQE whose buffer the next frame will land in.
     #[inline]
-    fn segment(&self, wqe: u32) -> NonNull<DataSegment> {
-        (self.segments).at(((wqe << self.header_ds) | self.header_ds) as usize)
+    fn wqe(&self) -> u32 {
+        (self.offset >> self.wqe_bytes.trailing_zeros()) as u32
+    }
+
+    /// The data segment of the WQE that starts `offset` bytes into the ring.
+    #[inline]
+    fn segment(&self, offset: usize) -> NonNull<DataSegment> {
+        // SAFETY: the masked offset is that of a WQE of the ring.
+        unsafe { self.first_segment.byte_add(offset & self.offset_mask) }
     }
 
     #[inline]
-    fn start(&mut self, wqe: u32) {
+    fn start(&mut self, offset: usize) {
+        self.offset = offset;
         // SAFETY: only this poller writes the WQEs.
-        let address = unsafe { shim::ring_read(self.segment(wqe)) }.address();
-        self.place = Place {
-            next: ptr::with_exposed_provenance(address as usize),
-            left: self.buffer_bytes,
-            wqe,
-        };
+        let address = unsafe { shim::ring_read(self.segment(offset)) }.address();
+        self.next = ptr::with_exposed_provenance(address as usize);
+        self.left = self.striding_bytes;
     }
 
-    /// Readies a buffer that is used up to be posted again, and moves on to the next.
+    /// Uses up the strides of a frame, and says where it lies. It is `None` if no frame of that
+    /// count can have landed next.
     #[inline(always)]
-    fn recycle_if_used(&mut self, buffers: &mut impl FrameBuffers) {
-        let Place { left: 0, wqe, .. } = self.place else {
-            return;
+    fn land(&mut self, count: StrideCount) -> Option<(*const u8, usize)> {
+        let start = self.next;
+        if count.plain_len() < self.plain_limit {
+            return Some((start, count.plain_len()));
+        }
+        let span = count.frame_strides() * self.stride_bytes;
+        if count.frame_len() > span || !self.skip(span) {
+            return unlikely(None);
+        }
+        Some((start, count.frame_len()))
+    }
+
+    /// Moves past that many bytes of a striding buffer, unless it has fewer left.
+    #[inline(always)]
+    fn skip(&mut self, span: usize) -> bool {
+        let Some(left) = self.left.checked_sub(span) else {
+            return false;
         };
-        if let Some(segment) = buffers.replacement(wqe) {
-            // SAFETY: the card has finished with the WQE, and the record does not count it again yet.
-            unsafe { shim::ring_write(self.segment(wqe), segment) };
-        }
-        self.start(wqe.wrapping_add(1));
+        (self.next, self.left) = (self.next.wrapping_add(span), left);
+        true
     }
 
-    fn publish(&self) {
-        (self.record).publish(self.place.wqe.wrapping_add(self.buffers));
-    }
-
-    /// Notes a CQE that is no frame's, and says whether the ring goes on. Drivers disagree on the
-    /// strides that an error uses, so after one nobody can tell where a striding ring stands.
+    /// Deals with a CQE that brought no frame, and says how many frames were lost with it. It is
+    /// `None` if the ring has stopped. Drivers disagree on the strides that an error uses, so after
+    /// one nobody can tell where a striding ring stands.
     #[cold]
-    fn survives(&mut self, cqe: &Cqe) -> bool {
+    fn pass_over(&mut self, cqe: &Cqe, count: StrideCount) -> Option<usize> {
+        let is_filler = cqe.opcode() == CqeOpcode::SEND && count.is_filler();
+        let takes_one_buffer = self.plain_limit != 0 && !cqe.is_compressed();
         match cqe.error() {
-            Some(codes) if codes.cause() == Cause::LocalLength && self.implied == 1 => {
+            Some(codes) if codes.cause() == Cause::LocalLength && takes_one_buffer => {
                 self.too_long += 1;
-                self.place.left = 0;
+                Some(1)
             }
-            codes => self.stop = Some(codes.map_or(Stop::Malformed, Stop::Failed)),
+            None if is_filler && self.skip(count.strides() * self.stride_bytes) => Some(0),
+            codes => {
+                self.stop = Some(codes.map_or(Stop::Malformed, Stop::Failed));
+                None
+            }
         }
-        self.stop.is_none()
+    }
+
+    /// Posts every buffer that has been used up.
+    #[inline]
+    fn publish(&self) {
+        let end = self.offset.wrapping_add(self.offset_mask + 1);
+        (self.record).publish((end >> self.wqe_bytes.trailing_zeros()) as u32);
+    }
+}
+
+/// A CQE that has been read. Dropping this moves past it, and so does a panic of the caller's closure.
+struct Taken<'a, B: FrameBuffers> {
+    cqes: &'a mut CqeReader,
+    strides: &'a mut Strides,
+    buffers: &'a mut B,
+}
+
+impl<B: FrameBuffers> Drop for Taken<'_, B> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let strides = &mut *self.strides;
+        self.cqes.advance();
+        if strides.left != 0 {
+            return;
+        }
+        if let Some(segment) = self.buffers.replacement(|| strides.wqe()) {
+            // SAFETY: the card has finished with the WQE, and the record does not count it again yet.
+            unsafe { shim::ring_write(strides.segment(strides.offset), segment) };
+        }
+        strides.start(strides.offset.wrapping_add(strides.wqe_bytes));
     }
 }
 
@@ -173,27 +216,26 @@ impl FrameReader {
         record: DoorbellRecord,
         buffer: impl Fn(u32) -> DataSegment,
     ) -> Self {
-        let header_ds = geometry.header_ds();
+        let (wqe_bytes, is_striding) = (geometry.wqe_bytes(), geometry.is_striding());
+        let only_if = |condition, bytes: u32| if condition { bytes as usize } else { 0 };
         let mut strides = Strides {
-            place: Place {
-                next: ptr::null(),
-                left: 0,
-                wqe: 0,
-            },
-            // SAFETY: the ring has that many DS.
-            segments: unsafe { Ring::new(wqes.cast(), (geometry.buffers << header_ds) as usize) },
-            header_ds,
-            stride_bytes: geometry.stride_bytes,
-            buffer_bytes: geometry.buffer_bytes(),
-            implied: (!geometry.is_striding()).into(),
-            buffers: geometry.buffers,
+            next: ptr::null(),
+            left: 0,
+            striding_bytes: only_if(is_striding, geometry.buffer_bytes()),
+            plain_limit: only_if(!is_striding, geometry.stride_bytes + 1),
+            stride_bytes: geometry.stride_bytes as usize,
+            offset: 0,
+            offset_mask: geometry.buffers as usize * wqe_bytes - 1,
+            wqe_bytes,
+            // SAFETY: the data segment ends its WQE.
+            first_segment: unsafe { wqes.add(wqe_bytes - DS_BYTES) }.cast(),
             record,
             too_long: 0,
             stop: None,
         };
         for wqe in 0..geometry.buffers {
             // SAFETY: the record counts no WQE yet.
-            unsafe { shim::ring_write(strides.segment(wqe), buffer(wqe)) };
+            unsafe { shim::ring_write(strides.segment(wqe as usize * wqe_bytes), buffer(wqe)) };
         }
         strides.start(0);
         strides.publish();
@@ -219,14 +261,15 @@ impl FrameReader {
 
     /// The frames that wait for a poll, long ones included.
     pub(crate) fn backlog(&self, cq: &CompletionRing) -> u32 {
-        cq.cqes
-            .count_expanded(&self.session, |cqe| match cqe.error() {
-                Some(codes) => codes.cause() == Cause::LocalLength,
-                None => !cqe.stride_count().is_filler(),
-            })
+        (cq.cqes).count_expanded(&self.session, |cqe, count| match cqe.error() {
+            Some(codes) => codes.cause() == Cause::LocalLength,
+            None => !count.is_filler(),
+        })
     }
 
-    /// Takes up to `most` frames, lends `each` those that fitted, and says how many it took.
+    /// Takes up to `most` frames, lends `each` those that fitted, and says how many it took. If
+    /// `gives_back`, their memory then goes to the card. Otherwise it stays as it is until a later
+    /// poll does that, or [`give_back`](Self::give_back).
     ///
     /// # Safety
     /// `cq` has this ring's CQEs and no others, and nothing else polls it. `buffers` owns the buffers.
@@ -235,64 +278,83 @@ impl FrameReader {
         &mut self,
         cq: &mut CompletionRing,
         buffers: &mut B,
-        most: usize,
+        (most, gives_back): (usize, bool),
         mut each: impl FnMut(Landed<'_>, &mut B),
     ) -> usize {
-        if !self.is_ready(cq) {
-            return 0;
+        let Self { session, strides } = self;
+        if most == 0 || strides.stop.is_some() {
+            return unlikely(0);
         }
-        let Refill {
-            cqes,
-            strides,
-            buffers,
-        } = &mut Refill {
+        // SAFETY: `Taken` advances, or the ring stops. Nothing is published before the refill.
+        let Some((mut cqe, mut count)) = (unsafe { cq.cqes.next_expanded(session) }) else {
+            return 0;
+        };
+        let Refill { cqes, strides, .. } = &mut Refill {
             cqes: &mut cq.cqes,
-            strides: &mut self.strides,
-            buffers,
+            strides,
+            gives_back,
         };
         let mut wanted = most;
-        while wanted != 0
-            // SAFETY: nothing is published before the refill.
-            && let Some(cqe) = unsafe { cqes.take_expanded(&mut self.session) }
-        {
-            let (count, Place { next, left, wqe }) = (cqe.stride_count(), strides.place);
-            let span = (count.strides() | strides.implied) * strides.stride_bytes;
-            let is_sound = cqe.opcode() == CqeOpcode::SEND && span <= left;
-            if is_sound && !count.is_filler() && count.frame_len() <= span {
-                (strides.place.next, strides.place.left) =
-                    (next.wrapping_add(span as usize), left - span);
+        loop {
+            if let Some((start, len)) = strides.land(count) {
+                let wqe = strides.wqe();
                 // SAFETY: these strides lie in the buffer, and the CQE says that the card has finished
                 // with them. It may be writing later ones, so no slice ever covers the whole buffer.
-                let bytes = unsafe { slice::from_raw_parts(next, count.frame_len() as usize) };
-                each(Landed { bytes, cqe, wqe }, buffers);
+                let bytes = unsafe { slice::from_raw_parts(start, len) };
+                let taken = Taken {
+                    cqes,
+                    strides,
+                    buffers,
+                };
+                each(Landed { bytes, cqe, wqe }, taken.buffers);
                 wanted -= 1;
-            } else if unlikely(is_sound) && count.is_filler() {
-                (strides.place.next, strides.place.left) =
-                    (next.wrapping_add(span as usize), left - span);
-            } else if strides.survives(cqe) {
-                wanted -= 1;
+            } else if let Some(lost) = strides.pass_over(cqe, count) {
+                drop(Taken {
+                    cqes,
+                    strides,
+                    buffers,
+                });
+                wanted -= lost;
             } else {
                 break;
             }
-            strides.recycle_if_used(*buffers);
+            if wanted == 0 {
+                break;
+            }
+            // SAFETY: `Taken` has advanced. Nothing is published before the refill.
+            match unsafe { cqes.next_expanded(session) } {
+                Some(next) => (cqe, count) = next,
+                None => break,
+            }
         }
         most - wanted
+    }
+
+    /// Gives the card the memory of every frame that has been taken. `cq` is the ring's.
+    #[inline]
+    pub(crate) fn give_back(&mut self, cq: &mut CompletionRing) {
+        drop(Refill {
+            cqes: &mut cq.cqes,
+            strides: &mut self.strides,
+            gives_back: true,
+        });
     }
 }
 
 /// Gives the card what a poll has used, when it is dropped, and so even if the caller's closure panics.
-struct Refill<'a, B: FrameBuffers> {
+struct Refill<'a> {
     cqes: &'a mut CqeReader,
     strides: &'a mut Strides,
-    buffers: &'a mut B,
+    gives_back: bool,
 }
 
-impl<B: FrameBuffers> Drop for Refill<'_, B> {
+impl Drop for Refill<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.strides.recycle_if_used(self.buffers);
-        // In the other order, frames in the new strides could overrun a full CQ.
-        self.cqes.publish();
-        self.strides.publish();
+        if self.gives_back {
+            // In the other order, frames in the new strides could overrun a full CQ.
+            self.cqes.publish();
+            self.strides.publish();
+        }
     }
 }

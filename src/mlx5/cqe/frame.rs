@@ -80,6 +80,8 @@ impl FrameInfo {
 
 const IP_IS_GOOD: u8 = 0x02;
 const TRANSPORT_IS_GOOD: u8 = 0x04;
+const IP_TYPE: u8 = 0x0c;
+const TRANSPORT_TYPE: u8 = 0x70;
 
 impl PacketFields {
     #[inline]
@@ -87,11 +89,16 @@ impl PacketFields {
         !self.verdicts & (IP_IS_GOOD | TRANSPORT_IS_GOOD) == 0
     }
 
+    /// As [`FrameInfo::is_verified`], on a card that checks.
+    #[inline]
+    pub(crate) fn is_verified(self) -> bool {
+        let has = |header| self.header_types & header != 0;
+        self.has_good_checksums() && has(IP_TYPE) && has(TRANSPORT_TYPE)
+    }
+
     #[inline]
     pub(crate) fn frame(self, is_checked: bool) -> FrameInfo {
         const VLAN_STRIPPED: u8 = 0x01;
-        const IP_TYPE: u8 = 0x0c;
-        const TRANSPORT_TYPE: u8 = 0x70;
         let (verdicts, headers) = (self.verdicts, self.header_types);
         let checksum = |header, is_good| {
             if headers & header == 0 || !is_checked {

@@ -3,7 +3,7 @@
 use zerocopy::big_endian::U32;
 use zerocopy::{FromBytes, IntoBytes, transmute};
 
-use super::{Cqe, op_own};
+use super::{Cqe, CqeKind, CqeOpcode, op_own};
 
 /// Where a receive's CQE has its RSS hash.
 const HASH_WORD: usize = 3;
@@ -18,23 +18,55 @@ pub(crate) struct MiniCqe {
 
 /// The byte count of a frame's CQE. Only a striding queue sets its high half.
 #[derive(Clone, Copy)]
-pub(crate) struct StrideCount(u32);
+pub(crate) struct StrideCount(usize);
 
 impl StrideCount {
+    /// For a CQE that is no frame's or filler's. It fits no buffer.
+    pub(crate) const NONE: Self = Self(u32::MAX as usize);
+
+    const STRIDES: usize = 0x3fff;
+    const FILLER: usize = 0x8000;
+
     /// A filler uses up the rest of a buffer, and has no frame.
     #[inline]
     pub(crate) fn is_filler(self) -> bool {
-        self.0 >> 31 == 1
+        self.0 >> 16 & Self::FILLER != 0
     }
 
     #[inline]
-    pub(crate) fn strides(self) -> u32 {
-        self.0 >> 16 & 0x3fff
+    pub(crate) fn strides(self) -> usize {
+        self.0 >> 16 & Self::STRIDES
+    }
+
+    /// As `strides`, but a filler has more than any buffer does.
+    #[inline]
+    pub(crate) fn frame_strides(self) -> usize {
+        self.0 >> 16 & (Self::STRIDES | Self::FILLER)
     }
 
     #[inline]
-    pub(crate) fn frame_len(self) -> u32 {
+    pub(crate) fn frame_len(self) -> usize {
         self.0 & 0xffff
+    }
+
+    /// The length of a frame on a queue that does not stride.
+    #[inline]
+    pub(crate) fn plain_len(self) -> usize {
+        self.0
+    }
+}
+
+impl CqeKind {
+    /// The CQE of one frame, or a filler.
+    #[inline]
+    pub(crate) fn is_frame(self) -> bool {
+        self.0 & !op_own::SOLICITED == CqeOpcode::SEND.0 << 4
+    }
+
+    /// The title of a compressed session of those.
+    #[inline]
+    pub(crate) fn is_title(self) -> bool {
+        self.0 & !op_own::SOLICITED == CqeOpcode::SEND.0 << 4 | op_own::FORMAT
     }
 }
 
@@ -45,16 +77,16 @@ impl Cqe {
         !self.op_own & op_own::FORMAT == 0
     }
 
-    /// Turns a title into the CQE of one of its frames.
+    /// Gives a title the hash of one of its frames, and returns that frame's byte count.
     #[inline]
-    pub(crate) fn expand(&mut self, mini: MiniCqe) {
+    pub(crate) fn expand(&mut self, mini: MiniCqe) -> StrideCount {
         self.as_mut_bytes().as_chunks_mut().0[HASH_WORD] = mini.hash.to_bytes();
-        self.byte_count = mini.byte_count;
+        StrideCount(mini.byte_count.get() as usize)
     }
 
     #[inline]
     pub(crate) fn stride_count(&self) -> StrideCount {
-        StrideCount(self.byte_count.get())
+        StrideCount(self.byte_count.get() as usize)
     }
 
     /// The card writes zero where it has hashed nothing.

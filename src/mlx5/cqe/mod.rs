@@ -5,7 +5,7 @@ mod mini;
 
 pub(crate) use frame::RawQp;
 pub use frame::{Checksum, FrameInfo, VlanTag};
-pub(crate) use mini::MiniCqe;
+pub(crate) use mini::{MiniCqe, StrideCount};
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 

@@ -166,15 +166,58 @@ fn what_is_not_delivered_is_counted_by_cause() -> Outcome {
 }
 
 #[test]
+fn ipv6_fragments_are_counted() -> Outcome {
+    on_embedded_ethernet(|rig| {
+        const NEXT_HEADER: usize = 20;
+        const PAYLOAD: usize = 54;
+        let packet = to_group("[2001:db8::2]:4000", "[ff0e::db8:0:9]:1");
+        let (mut feed, line) = feed_on(&rig.a, FeedOptions::default())?;
+        feed.subscribe(line, packet.to, 0)?;
+        // The first piece, and the last.
+        for offset_and_more in [1, 40] {
+            let mut frame = packet.frame(0, 40);
+            frame[NEXT_HEADER] = 44;
+            frame.copy_within(PAYLOAD..PAYLOAD + 8, PAYLOAD + 8);
+            frame[PAYLOAD..][..8].copy_from_slice(&[17, 0, 0, offset_and_more, 0, 0, 0, 7]);
+            inject(&rig.a, &frame);
+        }
+        assert_eq!(feed.poll(32, |_| panic!("a datagram")), 2);
+        assert_eq!(feed.statistics(line)?.discards.fragment, 2);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_line_or_a_key_of_another_feed_is_refused() -> Outcome {
+    on_embedded_ethernet(|rig| {
+        let (mut ours, our_line) = feed_on(&rig.a, FeedOptions::default())?;
+        let (mut theirs, their_line) = feed_on(&rig.a, FeedOptions::default())?;
+        let packet = tick();
+        ours.subscribe(our_line, packet.to, 1)?;
+        let their_key = theirs.subscribe(their_line, packet.to, 2)?;
+        for outcome in [
+            ours.subscribe(their_line, tick().to, 3).map(drop),
+            ours.unsubscribe(their_key).map(drop),
+            ours.statistics(their_line).map(drop),
+        ] {
+            assert!(outcome.unwrap_err().to_string().contains("another feed's"));
+        }
+        inject(&rig.a, &packet.frame(0, 8));
+        assert_eq!(take(&mut ours, 1)[0].0, 1);
+        Ok(())
+    })
+}
+
+#[test]
 fn a_full_ring_reports_its_backlog_and_its_own_drops() -> Outcome {
     on_embedded_ethernet(|rig| {
-        let ((mut slow, line), (mut quick, _)) = (
+        let ((mut slow, line), (mut quick, quick_line)) = (
             feed_on(&rig.a, FeedOptions::default())?,
             feed_on(&rig.a, FeedOptions::default())?,
         );
         let packet = tick();
         let key = slow.subscribe(line, packet.to, 1)?;
-        quick.subscribe(line, packet.to, 2)?;
+        quick.subscribe(quick_line, packet.to, 2)?;
         for _ in 0..21 {
             inject(&rig.a, &packet.frame(0, 8));
             assert_eq!(take(&mut quick, 1)[0].0, 2);
@@ -183,7 +226,7 @@ fn a_full_ring_reports_its_backlog_and_its_own_drops() -> Outcome {
         slow.unsubscribe(key)?;
         let it = slow.statistics(line)?;
         assert_eq!((it.frames, it.backlog, it.drops), (3, 13, Some(5)));
-        assert_eq!(quick.statistics(line)?.drops, Some(0));
+        assert_eq!(quick.statistics(quick_line)?.drops, Some(0));
         assert_eq!(take(&mut slow, 13), []);
         Ok(())
     })

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
 
 use mlx5_direct::ethernet::{
     Feed, FeedOptions, FrameQueue, FrameQueueOptions, KeptFrame, Rss, RssKey,
@@ -173,7 +174,8 @@ fn frames_come_in_order_over_many_laps_wherever_a_poll_stops() -> Outcome {
                     queue.wait_timeout(PATIENCE)?;
                     queue.poll(1 + round % 11, |frame| {
                         assert_eq!(Some(frame.to_vec()), waiting.pop_front());
-                        assert!(frame.info().is_verified() && frame.hash().is_none());
+                        assert!(frame.info().is_verified() && frame.is_verified());
+                        assert_eq!(frame.hash(), None);
                         unstamped += usize::from(frame.timestamp().is_none());
                     });
                 }
@@ -211,6 +213,34 @@ fn a_full_queue_does_not_overrun_and_a_panic_costs_it_one_frame() -> Outcome {
                 assert_eq!(queue.poll(8, |_| {}), 0);
             }
             Ok(queue.check_health()?)
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_held_burst_stays_whole_until_the_next_poll_arm_or_wait() -> Outcome {
+    for options in modes() {
+        on_stepped(Profile::roce(), |rig| {
+            let (packet, mut queue) = (Packet::unique(), FrameQueue::new(&rig.a.device, &options)?);
+            let (_flow, depth) = (queue.create_flow(&packet.rule())?, queue.depth() as usize);
+            let ends: [fn(&mut FrameQueue) -> bool; 4] = [
+                |queue| queue.poll(8, |_| {}) == 0,
+                |queue| queue.poll_and_hold(8, |_, _| {}) == 0,
+                |queue| queue.arm().is_ok(),
+                |queue| queue.wait_timeout(Duration::ZERO).is_err(),
+            ];
+            let frames: Vec<_> = (0..depth as u64).map(|n| packet.frame(n, 22)).collect();
+            for end_hold in ends.into_iter().cycle().take(5) {
+                inject(&rig.a, &frames);
+                let mut burst = Vec::new();
+                queue.poll_and_hold(usize::MAX, |bytes, _| burst.push(bytes));
+                // The whole ring is held, so this finds no room.
+                inject(&rig.a, [&packet.frame(999, 22)]);
+                assert_eq!(burst, frames);
+                assert!(end_hold(&mut queue));
+            }
+            Ok(())
         })?;
     }
     Ok(())

@@ -12,8 +12,9 @@ use std::mem::offset_of;
 use zerocopy::FromZeros;
 
 use super::CqeReader;
-use crate::mlx5::cqe::{CQE_BYTES, Cqe, MiniCqe, op_own};
+use crate::mlx5::cqe::{CQE_BYTES, Cqe, MiniCqe, StrideCount, op_own};
 use crate::mlx5::shim::{self, Ordering};
+use crate::types::refusal::unlikely;
 
 const MINIS: usize = CQE_BYTES / size_of::<MiniCqe>();
 
@@ -43,15 +44,17 @@ impl Session {
 }
 
 impl CqeReader {
-    /// Moves past the next completion and gives its CQE, whether it was compressed or not.
+    /// The next completion's CQE and byte count, whether it was compressed or not. If it is no
+    /// frame's or filler's, the count is [`StrideCount::NONE`].
     ///
     /// # Safety
-    /// The result is not used once an index past it has been published (rule 4).
+    /// The caller advances before it calls this again, and does not use the result once an index
+    /// past it has been published (rule 4).
     #[inline(always)]
-    pub(in crate::mlx5::cq) unsafe fn take_expanded<'a>(
-        &mut self,
+    pub(in crate::mlx5::cq) unsafe fn next_expanded<'a>(
+        &self,
         session: &'a mut Session,
-    ) -> Option<&'a Cqe> {
+    ) -> Option<(&'a Cqe, StrideCount)> {
         // SAFETY: the result is not used after a publication.
         unsafe { self.step::<true>(session) }
     }
@@ -60,39 +63,46 @@ impl CqeReader {
     pub(in crate::mlx5::cq) fn count_expanded(
         &self,
         session: &Session,
-        test: impl Fn(&Cqe) -> bool,
+        test: impl Fn(&Cqe, StrideCount) -> bool,
     ) -> u32 {
         let (mut ahead, mut session) = (Self { ..*self }, session.clone());
-        // SAFETY: `&self` keeps the poller from publishing, and the copy writes nothing.
-        let next = |_| unsafe { ahead.step::<false>(&mut session) }.map(&test);
-        (0..self.entries()).map_while(next).map(u32::from).sum()
+        let next = |_| {
+            // SAFETY: `&self` keeps the poller from publishing, and the copy writes nothing.
+            let (cqe, count) = unsafe { ahead.step::<false>(&mut session) }?;
+            ahead.advance();
+            Some(u32::from(test(cqe, count)))
+        };
+        (0..self.entries()).map_while(next).sum()
     }
 
     /// # Safety
-    /// As for `take_expanded`.
+    /// As for `next_expanded`.
     #[inline(always)]
     unsafe fn step<'a, const CONSUMES: bool>(
-        &mut self,
+        &self,
         session: &'a mut Session,
-    ) -> Option<&'a Cqe> {
+    ) -> Option<(&'a Cqe, StrideCount)> {
         if !session.is_open() {
             // SAFETY: the result is not used after a publication.
-            let cqe = unsafe { self.peek() }?;
-            if !cqe.is_compressed() {
-                self.advance();
-                return Some(cqe);
+            let (cqe, kind) = unsafe { self.peek_kind() }?;
+            if kind.is_frame() {
+                return Some((cqe, cqe.stride_count()));
+            } else if !unlikely(kind).is_title() {
+                return Some((cqe, StrideCount::NONE));
             }
             session.title = *cqe;
-            (session.taken, session.count) = (0, cqe.byte_count.get().clamp(1, self.entries()));
+            let count = cqe.byte_count.get().min(self.entries());
+            (session.taken, session.count) = (0, count.max(1));
         }
-        let place = session.taken as usize % MINIS;
+        let taken = session.taken;
+        session.taken += 1;
+        let place = taken as usize % MINIS;
         if place == 0 {
-            let array = self.index.wrapping_add(u32::from(session.taken == 0));
+            let array = unlikely(self).index.wrapping_add(u32::from(taken == 0));
             // SAFETY: the title's owner bit gave the poller the whole session (rule 4).
             session.minis = unsafe { shim::ring_read(self.layout.cqe(array).cast()) };
         }
-        session.title.expand(session.minis[place]);
-        session.taken += 1;
+        let count = session.title.expand(session.minis[place]);
         if CONSUMES {
             // An array ends in part of a length, and a skipped entry has the last lap's owner bit.
             // Either could pass for a CQE on the next lap.
@@ -101,7 +111,6 @@ impl CqeReader {
             unsafe { shim::owner_byte(self.next.cast().add(offset_of!(Cqe, op_own))) }
                 .store(spent, Ordering::Relaxed);
         }
-        self.advance();
-        Some(&session.title)
+        Some((&session.title, count))
     }
 }
