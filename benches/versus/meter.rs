@@ -17,9 +17,15 @@ pub mod cpu {
 
     /// While the flag is set, the thread gets a SIGTRAP after each instruction.
     #[inline(always)]
-    pub fn flip_trap_flag() {
+    pub fn set_trap_flag() {
         // SAFETY: the stack ends as it began, and SIGTRAP has a handler.
-        unsafe { asm!("pushfq", "xor qword ptr [rsp], 0x100", "popfq") }
+        unsafe { asm!("pushfq", "or qword ptr [rsp], 0x100", "popfq") }
+    }
+
+    #[inline(always)]
+    pub fn clear_trap_flag() {
+        // SAFETY: the stack ends as it began.
+        unsafe { asm!("pushfq", "and qword ptr [rsp], -0x101", "popfq") }
     }
 
     #[inline(always)]
@@ -44,7 +50,10 @@ pub mod cpu {
 /// `main` stops before any of these is called.
 #[cfg(not(target_arch = "x86_64"))]
 pub mod cpu {
-    pub use std::process::{abort as drain_stores, abort as flip_trap_flag, abort as load_fence};
+    pub use std::process::{
+        abort as drain_stores, abort as set_trap_flag, abort as clear_trap_flag,
+        abort as load_fence,
+    };
 
     pub fn ticks() -> u64 {
         std::process::abort()
@@ -83,6 +92,16 @@ pub fn trace<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, Vec<usize>)> {
     ))
 }
 
+static STOPPED_AT: AtomicU64 = AtomicU64::new(u64::MAX);
+
+/// Ends the reading, for work that is measured only up to some point.
+#[inline(never)]
+pub extern "C" fn stop() {
+    cpu::clear_trap_flag();
+    cpu::load_fence();
+    STOPPED_AT.store(cpu::ticks(), Ordering::Relaxed);
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Meter {
     Off,
@@ -109,27 +128,37 @@ impl Meter {
                 0
             }
             Self::Instructions => {
-                cpu::flip_trap_flag();
+                cpu::set_trap_flag();
                 work();
-                cpu::flip_trap_flag();
+                cpu::clear_trap_flag();
                 STEPS.swap(0, Ordering::Relaxed)
             }
             Self::Ticks => {
+                STOPPED_AT.store(u64::MAX, Ordering::Relaxed);
                 cpu::drain_stores();
                 cpu::load_fence();
                 let start = cpu::ticks();
                 cpu::load_fence();
                 work();
                 cpu::load_fence();
-                cpu::ticks() - start
+                cpu::ticks().min(STOPPED_AT.load(Ordering::Relaxed)) - start
             }
         }
     }
 
     /// What it reads for a loop that does nothing.
     pub fn overhead(self) -> f64 {
+        self.least_cost(|| {})
+    }
+
+    /// What it reads for a loop that does nothing but [`stop`] it.
+    pub fn overhead_to_stop(self) -> f64 {
+        self.least_cost(|| stop())
+    }
+
+    fn least_cost(self, empty: fn()) -> f64 {
         let samples = if self == Self::Ticks { 32 } else { 1 };
-        let empty: fn() = black_box(|| {});
+        let empty = black_box(empty);
         let was_tracing = IS_TRACING.swap(false, Ordering::Relaxed);
         let readings: Vec<_> = (0..samples * samples)
             .map(|_| self.read(&mut || empty()))

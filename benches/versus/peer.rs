@@ -81,7 +81,7 @@ impl Peer {
         Ok(peer)
     }
 
-    fn symbol(&self, name: &str) -> Result<*mut c_void> {
+    pub fn symbol(&self, name: &str) -> Result<*mut c_void> {
         let library = std::ptr::with_exposed_provenance_mut(self.library);
         // SAFETY: the handle is open.
         let symbol = unsafe { libc::dlsym(library, CString::new(name)?.as_ptr()) };

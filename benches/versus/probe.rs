@@ -39,6 +39,11 @@ impl Probe {
         }
     }
 
+    /// Says that all the work from now on ends its own reading, with [`stop`](crate::meter::stop).
+    pub fn expect_stops(&mut self) {
+        self.overhead = self.meter.overhead_to_stop();
+    }
+
     /// How many rounds make a mean, and how many means there are.
     fn plan(&self) -> (usize, usize) {
         match self.meter {

@@ -14,6 +14,8 @@ mod orders;
 pub mod program;
 mod receives;
 mod sends;
+mod session;
+mod stamps;
 mod tags;
 mod traffic;
 
@@ -31,6 +33,8 @@ const FILES: &[&[Loop]] = &[
     tags::ROWS,
     loans::ROWS,
     orders::ROWS,
+    session::ROWS,
+    stamps::ROWS,
     dc::ROWS,
     c_api::ROWS,
     cliffs::ROWS,

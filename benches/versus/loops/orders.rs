@@ -2,6 +2,9 @@
 //!
 //! An order is a 128-byte frame whose last eight bytes are patched, and whose checksums the card
 //! makes. Polling its completion is off the hot path, so neither side counts it.
+//!
+//! `tick_to_order` ends when the post returns, where each side stops the meter. `tick_and_repost`
+//! is the same program, counted on until the tick's buffer is back with the card.
 
 use std::net::{Ipv4Addr, SocketAddr};
 
@@ -14,6 +17,7 @@ use super::Loop;
 use super::Set::Other;
 use super::program::{ROOM, Setup, first_word};
 use crate::card::{Cqe, ending, number, store};
+use crate::meter;
 use crate::ours::null_card_on;
 use crate::peer::Peer;
 use crate::probe::Probe;
@@ -35,13 +39,23 @@ const SETUP: Setup = Setup {
 };
 const ORDERS_IN_A_ROUND: u64 = 64;
 
+#[derive(Clone, Copy, PartialEq)]
+enum Path {
+    Order,
+    TickToOrder,
+    TickAndRepost,
+}
+
 pub const ROWS: &[Loop] = &[
     Loop::new("order_fire", Other)
-        .ours(|probe| ours(probe, false, fire))
-        .libmlx5(|probe, peer| theirs(probe, peer, false)),
+        .ours(|probe| ours(probe, Path::Order, fire))
+        .libmlx5(|probe, peer| theirs(probe, peer, Path::Order, "order_fire")),
     Loop::new("tick_to_order", Other)
-        .ours(|probe| ours(probe, true, answer))
-        .libmlx5(|probe, peer| theirs(probe, peer, true)),
+        .ours(|probe| ours(probe, Path::TickToOrder, answer::<true>))
+        .libmlx5(|probe, peer| theirs(probe, peer, Path::TickToOrder, "tick_to_order")),
+    Loop::new("tick_and_repost", Other)
+        .ours(|probe| ours(probe, Path::TickAndRepost, answer::<false>))
+        .libmlx5(|probe, peer| theirs(probe, peer, Path::TickAndRepost, "tick_and_repost")),
 ];
 
 struct Trader {
@@ -63,13 +77,15 @@ fn fire(it: &mut Trader) -> u64 {
     0
 }
 
-/// From the look at the CQE to the doorbell, and on until the tick's buffer has been posted again.
 #[inline(never)]
-fn answer(it: &mut Trader) -> u64 {
+fn answer<const STOPS: bool>(it: &mut Trader) -> u64 {
     it.feed.poll(1, |tick| {
         let price = first_word(tick.payload()) + tick.tag();
         it.order.patch(ORDER - 8, &price.to_le_bytes());
         it.sender.fire(&it.order).expect(ROOM);
+        if STOPS {
+            meter::stop();
+        }
         it.stamp = tick.timestamp().ticks();
     });
     it.stamp
@@ -112,7 +128,7 @@ fn tick(index: u32, word: u64) -> Result<Vec<u8>> {
     Ok(frame)
 }
 
-fn ours(probe: &mut Probe, has_ticks: bool, hot: fn(&mut Trader) -> u64) -> Result<()> {
+fn ours(probe: &mut Probe, path: Path, hot: fn(&mut Trader) -> u64) -> Result<()> {
     let (card, domain) = null_card_on(Link::Ethernet)?;
     let (feed, sent) = (
         subscribed(&card, domain.device())?,
@@ -136,30 +152,27 @@ fn ours(probe: &mut Probe, has_ticks: bool, hot: fn(&mut Trader) -> u64) -> Resu
         price: 0,
         stamp: 0,
     };
-    let flow_tags = has_ticks.then(flow_tags).transpose()?;
-    play(probe, stand_in, flow_tags, &mut trader, hot, |it| {
+    let flow_tags = (path != Path::Order).then(flow_tags).transpose()?;
+    play(probe, path, stand_in, flow_tags, &mut trader, hot, |it| {
         assert!(it.sent.poll().is_some_and(|done| done.is_ok()))
     })
 }
 
-fn theirs(probe: &mut Probe, peer: &mut Peer, has_ticks: bool) -> Result<()> {
+fn theirs(probe: &mut Probe, peer: &mut Peer, path: Path, turn: &str) -> Result<()> {
     let retire = peer.function("retire_order")?;
-    let mut program = peer.program(
-        &SETUP,
-        if has_ticks {
-            "tick_to_order"
-        } else {
-            "order_fire"
-        },
-    )?;
+    let stop_meter = peer.symbol("stop_meter")?.cast::<extern "C" fn()>();
+    // SAFETY: that is the variable's type, and rows run one at a time.
+    unsafe { stop_meter.write(meter::stop) };
+    let mut program = peer.program(&SETUP, turn)?;
     let mut card = program.stand_in(SETUP.transport)?;
     for (index, qp) in card.qps.iter_mut().enumerate() {
         (qp.send_cq, qp.receive_cq) = (2 * index, 2 * index + 1);
     }
-    let flow_tags = has_ticks.then(|| (0..GROUPS).collect());
+    let flow_tags = (path != Path::Order).then(|| (0..GROUPS).collect());
     // SAFETY: the program's queues are open.
     play(
         probe,
+        path,
         card,
         flow_tags,
         &mut program,
@@ -171,6 +184,7 @@ fn theirs(probe: &mut Probe, peer: &mut Peer, has_ticks: bool) -> Result<()> {
 /// With `flow_tags`, each order answers a tick. `hot` gives that tick's stamp, or else zero.
 fn play<T>(
     probe: &mut Probe,
+    path: Path,
     mut card: StandIn,
     flow_tags: Option<Vec<u32>>,
     program: &mut T,
@@ -179,6 +193,9 @@ fn play<T>(
 ) -> Result<()> {
     /// A CQE's bytes 28 and 29: every checksum is good, and the frame is UDP over IPv4.
     const VERIFIED_UDP: [u8; 2] = [0x07, 0x28];
+    if path == Path::TickToOrder {
+        probe.expect_stops();
+    }
     let mut count = 0;
     while probe.next_round(ORDERS_IN_A_ROUND) {
         for _ in 0..ORDERS_IN_A_ROUND {

@@ -10,6 +10,9 @@ enum { ORDER = 128, GROUPS = 200, PORT = 30001 };
 
 static char order[ORDER] __attribute__((aligned(64)));
 
+/* orders.rs sets it. */
+void (*stop_meter)(void);
+
 /* By flow tag. */
 static struct subscription {
 	uint32_t group;
@@ -34,7 +37,7 @@ INLINE void fire(uint64_t price)
 	CHECK(!ibv_wr_complete(q));
 }
 
-INLINE void on_tick(struct ibv_cq_ex *cq)
+INLINE void on_tick(struct ibv_cq_ex *cq, _Bool stops)
 {
 	CHECK(cq->status == IBV_WC_SUCCESS && ibv_wc_read_wc_flags(cq) & IBV_WC_IP_CSUM_OK);
 	char *frame = buffer_of(cq->wr_id);
@@ -51,19 +54,25 @@ INLINE void on_tick(struct ibv_cq_ex *cq)
 	struct subscription *subscription = &subscriptions[flow_tag];
 	CHECK(subscription->group == ip->daddr && subscription->port == udp->dest);
 	fire(first_word((char *)(udp + 1)) + subscription->tag);
+	if (stops)
+		stop_meter();
 	P.sum = ibv_wc_read_completion_ts(cq);
 }
 
-TURN(order_fire, fire(++P.next))
-
-TURN(tick_to_order,
+INLINE void answer(_Bool stops)
+{
 	struct ibv_cq_ex *cq = P.connection[0].receive_cq;
-	if (!ibv_start_poll(cq, &(struct ibv_poll_cq_attr){})) {
-		uint64_t wr_id = cq->wr_id;
-		on_tick(cq);
-		ibv_end_poll(cq);
-		post_receive(P.connection[0].qp, buffer_of(wr_id), wr_id);
-	})
+	if (ibv_start_poll(cq, &(struct ibv_poll_cq_attr){}))
+		return;
+	uint64_t wr_id = cq->wr_id;
+	on_tick(cq, stops);
+	ibv_end_poll(cq);
+	post_receive(P.connection[0].qp, buffer_of(wr_id), wr_id);
+}
+
+TURN(order_fire, fire(++P.next))
+TURN(tick_to_order, answer(1))
+TURN(tick_and_repost, answer(0))
 
 void retire_order(void)
 {
