@@ -22,7 +22,7 @@ impl Addressing for &DcDestination {
     #[inline]
     unsafe fn write(&self, wqe: WqeWriter, first: u32) {
         // SAFETY: this is the segment that `DS` counts.
-        unsafe { wqe.put(first, self.0.0) }
+        unsafe { wqe.put_copy(first, &self.0.0) }
     }
 }
 

@@ -3,8 +3,8 @@
 use std::ptr::NonNull;
 
 use super::ring::Ring;
-use super::shim::{self, Ordering};
-use super::wqe::{DS_BYTES, DS_PER_WQEBB, WQEBB_BYTES, WqeWriter, Wqebb};
+use super::shim::{self, Ordering, WqebbCopy};
+use super::wqe::{DS_BYTES, DS_PER_WQEBB, WQEBB_BYTES, WqeWriter, Wqebb, wqebbs_of};
 use crate::types::refusal::unlikely;
 
 /// The card keeps 16 bits of a work queue's counter.
@@ -47,20 +47,31 @@ pub(crate) struct Register {
 impl Register {
     /// Where a UAR's first send register lies.
     pub(crate) const FIRST_OFFSET: usize = 0x800;
+
+    #[inline]
+    fn blueflame_ds(self) -> u32 {
+        (self.half / DS_BYTES) as u32
+    }
 }
 
 /// Where a finished WQE lies in its send ring.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Written {
+    /// As the card counts, in 16 bits.
     pub(crate) wqebb: u32,
     pub(crate) ds: u32,
 }
 
 impl Written {
-    /// The WQEBB that follows it.
+    #[inline]
+    fn wqebbs(self) -> u32 {
+        wqebbs_of(self.ds)
+    }
+
+    /// The WQEBB that follows it, as the card counts.
     #[inline]
     pub(crate) fn end(self) -> u32 {
-        self.wqebb.wrapping_add(self.ds.div_ceil(DS_PER_WQEBB))
+        (self.wqebb + self.wqebbs()) & COUNTER_MASK
     }
 }
 
@@ -69,25 +80,24 @@ impl Written {
 pub(crate) struct Doorbell {
     record: DoorbellRecord,
     register: Register,
-    /// The longest WQE that goes by BlueFlame. It is zero while a fence is owed.
+    /// The longest WQE that goes by BlueFlame. It is zero while a WQE is staged or a fence is owed,
+    /// so that only a plain doorbell has to look for either.
     blueflame_ds: u32,
-    /// The count in the record.
-    rung: u32,
-    /// The place that follows a UMR, until the WQE that goes there has been given its fence.
+    /// The WQEs that have been staged since the last doorbell.
+    staged: u32,
+    /// The WQEBB that follows a UMR, until the WQE that goes there has been given its fence.
     unfenced: Option<u16>,
 }
 
 impl Doorbell {
-    /// `start` is the ring's first WQEBB.
-    ///
     /// # Safety
     /// The register stays mapped while the result is used. If it has halves, nothing else uses it.
-    pub(crate) unsafe fn new(record: DoorbellRecord, register: Register, start: u16) -> Self {
+    pub(crate) unsafe fn new(record: DoorbellRecord, register: Register) -> Self {
         Self {
             record,
             register,
-            blueflame_ds: (register.half / DS_BYTES) as u32,
-            rung: start.into(),
+            blueflame_ds: register.blueflame_ds(),
+            staged: 0,
             unfenced: None,
         }
     }
@@ -96,15 +106,22 @@ impl Doorbell {
         self.register
     }
 
-    /// Whether the card has been told of every WQEBB below `end`.
+    /// Notes a WQE that is left for a later doorbell.
     #[inline]
-    pub(crate) fn has_rung_for(&self, end: u32) -> bool {
-        self.rung == end & COUNTER_MASK
+    pub(crate) fn stage(&mut self) {
+        self.staged += 1;
+        self.blueflame_ds = 0;
+    }
+
+    #[inline]
+    pub(crate) fn has_staged(&self) -> bool {
+        self.staged != 0
     }
 
     /// Starts again from WQEBB zero, as the card does after RESET.
     pub(crate) fn rewind(&mut self) {
-        self.rung = 0;
+        // SAFETY: the register has the same user as before.
+        *self = unsafe { Self::new(self.record, self.register) };
         self.record.publish(0);
     }
 
@@ -112,67 +129,23 @@ impl Doorbell {
     /// peer could learn a key before its bind has taken effect.
     ///
     /// # Safety
-    /// `umr` is the last WQE that has been written, and has not been rung for.
+    /// `umr` is the last WQE that has been staged.
     #[inline(always)]
     pub(crate) unsafe fn follow_with_fence(&mut self, wqes: Ring<Wqebb>, umr: Written) {
-        // Only a plain doorbell looks for a missing fence, so that BlueFlame pays nothing for it.
-        self.blueflame_ds = 0;
         if let Some(wqebb) = self.unfenced.replace(umr.end() as u16) {
             // SAFETY: that WQE is `umr` or an earlier one, and a doorbell for it would have fenced it.
-            unsafe { WqeWriter::new(wqes, wqebb.into()).fence_after_umr() }
+            unsafe { WqeWriter::new(wqes, unlikely(wqebb).into()).fence_after_umr() }
         }
     }
 
-    /// # Safety
-    /// The WQEs that end at `end` are complete (rule 6), and are about to be rung for.
-    #[cold]
-    #[inline(never)]
-    unsafe fn add_fence(&mut self, wqes: Ring<Wqebb>, end: u32) {
-        if let Some(wqebb) = self.unfenced.take_if(|wqebb| *wqebb != end as u16) {
-            self.blueflame_ds = (self.register.half / DS_BYTES) as u32;
-            // SAFETY: that WQE is among them.
-            unsafe { WqeWriter::new(wqes, wqebb.into()).fence_after_umr() }
-        }
-    }
-
-    /// Rings for every WQE up to and including `last`. A single WQE that fits goes by BlueFlame.
-    ///
-    /// # Safety
-    /// Those WQEs are complete (rule 6), and nobody writes `last` before this returns.
-    #[inline(always)]
-    pub(crate) unsafe fn ring(&mut self, wqes: Ring<Wqebb>, last: Written) {
-        let wqe = WqeWriter::new(wqes, last.wqebb);
-        let by_blueflame = self.has_rung_for(last.wqebb) && Self::fits(last.ds, self.blueflame_ds);
-        if !by_blueflame && unlikely(self.unfenced).is_some() {
-            // SAFETY: those WQEs are complete (rule 6).
-            unsafe { self.add_fence(wqes, last.end()) };
-        }
-        // SAFETY: the register is this queue's (rule 6), and a WQE that goes by BlueFlame fits its half.
-        unsafe {
-            self.ring_with(
-                last,
-                #[inline(always)]
-                |register| {
-                    if by_blueflame {
-                        shim::blueflame_first(register, wqe.wqebb(0).cast(), last.ds);
-                        for number in 1..last.ds.div_ceil(DS_PER_WQEBB) {
-                            let to = register.add(number as usize * WQEBB_BYTES);
-                            shim::blueflame_next(to, wqe.wqebb(number).cast());
-                        }
-                    } else {
-                        shim::register_write(
-                            unlikely(register),
-                            shim::ring_read(wqe.wqebb(0).cast()),
-                        );
-                    }
-                },
-            )
-        }
+    /// Whether the next WQE follows a UMR, so that `ring_with` may not ring for it.
+    pub(crate) fn owes_fence(&self) -> bool {
+        self.unfenced.is_some()
     }
 
     #[inline]
     pub(crate) fn fits_blueflame(&self, ds: u32) -> bool {
-        Self::fits(ds, (self.register.half / DS_BYTES) as u32)
+        Self::fits(ds, self.register.blueflame_ds())
     }
 
     #[inline]
@@ -181,19 +154,90 @@ impl Doorbell {
         ds > 1 && ds <= blueflame_ds
     }
 
-    /// Whether the next WQE follows a UMR, so that only `ring` may ring for it.
-    pub(crate) fn owes_fence(&self) -> bool {
-        self.unfenced.is_some()
-    }
-
-    /// As `ring`, where `write` stores the doorbell or the BlueFlame copy in the register.
+    /// Rings for one new WQE, and for what is staged. A lone WQE that fits goes by BlueFlame.
+    /// `first` is its first WQEBB, if the poster still has that in registers.
     ///
     /// # Safety
-    /// The WQEs up to and including `last` are complete (rule 6).
+    /// Those WQEs are complete (rule 6), and nobody writes `last` before this returns.
+    #[inline(always)]
+    pub(crate) unsafe fn ring(
+        &mut self,
+        wqes: Ring<Wqebb>,
+        last: Written,
+        first: Option<WqebbCopy>,
+    ) {
+        if !Self::fits(last.ds, self.blueflame_ds) {
+            // SAFETY: the WQEs are complete (rule 6).
+            return unsafe { unlikely(self).ring_plainly(wqes, last) };
+        }
+        let wqe = WqeWriter::new(wqes, last.wqebb);
+        // SAFETY: the register is this queue's (rule 6), and the WQE fits its half.
+        unsafe {
+            self.ring_with(
+                last,
+                #[inline(always)]
+                |register| {
+                    first
+                        .unwrap_or_else(|| WqebbCopy::of_words(wqe.wqebb(0).cast(), last.ds))
+                        .store(register);
+                    for number in 1..last.wqebbs() {
+                        // Counting a single DS as such pays only where the size is a constant.
+                        let ds = match first {
+                            Some(_) if last.ds == number * DS_PER_WQEBB + 1 => 1,
+                            _ => DS_PER_WQEBB,
+                        };
+                        WqebbCopy::of_segments(wqe.wqebb(number).cast(), ds)
+                            .store(register.add(number as usize * WQEBB_BYTES));
+                    }
+                },
+            )
+        }
+    }
+
+    /// Rings for what is staged, which ends with `last`.
+    ///
+    /// # Safety
+    /// As for `ring`.
+    #[inline(always)]
+    pub(crate) unsafe fn ring_staged(&mut self, wqes: Ring<Wqebb>, last: Written) {
+        if self.staged == 1 && self.unfenced.is_none() {
+            (self.staged, self.blueflame_ds) = (0, self.register.blueflame_ds());
+        }
+        // SAFETY: the WQEs are complete (rule 6).
+        unsafe { self.ring(wqes, last, None) }
+    }
+
+    /// Rings for any number of WQEs, up to and including `last`, with a plain doorbell.
+    ///
+    /// # Safety
+    /// As for `ring`.
+    #[inline(never)]
+    pub(crate) unsafe fn ring_plainly(&mut self, wqes: Ring<Wqebb>, last: Written) {
+        (self.staged, self.blueflame_ds) = (0, self.register.blueflame_ds());
+        // SAFETY: the register is this queue's, and the WQEs are complete (rule 6). Those from the
+        // unfenced one on have not been rung for.
+        unsafe {
+            match self.unfenced {
+                None => {}
+                Some(wqebb) if u32::from(wqebb) == last.end() => self.blueflame_ds = 0,
+                Some(wqebb) => {
+                    self.unfenced = None;
+                    WqeWriter::new(wqes, wqebb.into()).fence_after_umr();
+                }
+            }
+            let doorbell = shim::ring_read(wqes.at(last.wqebb as usize).cast());
+            self.ring_with(last, |register| shim::register_write(register, doorbell));
+        }
+    }
+
+    /// Rings for the WQEs up to and including `last`, where `write` stores the doorbell or the
+    /// BlueFlame copy in the register.
+    ///
+    /// # Safety
+    /// Those WQEs are complete (rule 6). Nothing is staged, and no fence is owed to one of them.
     #[inline(always)]
     pub(crate) unsafe fn ring_with(&mut self, last: Written, write: impl FnOnce(NonNull<u8>)) {
-        self.rung = last.end() & COUNTER_MASK;
-        self.record.publish(self.rung);
+        self.record.publish(last.end());
         // The card reads the record when the doorbell arrives.
         shim::record_before_doorbell();
         let register = self.register.next;

@@ -26,7 +26,7 @@ fn blueflame_copies_its_wqebbs_round_the_end_of_the_ring() {
     {
         let (mut register, mut record) = (Aligned([0; 2 * HALF]), 0_u32);
         let wqe = Written {
-            wqebb: 0x1_0200 + (start / WQEBB_BYTES) as u32,
+            wqebb: 0xfff8 + (start / WQEBB_BYTES) as u32,
             ds: (wqebbs * DS_PER_WQEBB).max(1),
         };
         let mut halves = Register {
@@ -38,8 +38,8 @@ fn blueflame_copies_its_wqebbs_round_the_end_of_the_ring() {
             let wqes = Ring::new(NonNull::from(&mut ring).cast(), 2 * HALF / WQEBB_BYTES);
             let record = DoorbellRecord::new(NonNull::from(&mut record).cast());
             for _half in 0..2 {
-                let mut doorbell = Doorbell::new(record, halves, wqe.wqebb as u16);
-                doorbell.ring(wqes, wqe);
+                let mut doorbell = Doorbell::new(record, halves);
+                doorbell.ring(wqes, wqe, None);
                 halves = doorbell.register();
             }
         }
@@ -55,7 +55,7 @@ fn blueflame_copies_its_wqebbs_round_the_end_of_the_ring() {
             .collect();
         expected.resize(HALF, 0);
         assert_eq!(register.0[..], expected.repeat(2));
-        assert_eq!(u32::from_be(record), wqe.end() & 0xffff);
+        assert_eq!(u32::from_be(record), (wqe.wqebb + wqebbs.max(1)) & 0xffff);
     }
 }
 

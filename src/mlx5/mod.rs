@@ -41,6 +41,7 @@ pub(crate) mod rq;
 pub(crate) mod shim;
 pub(crate) mod slot;
 pub(crate) mod sq;
+pub(crate) mod status;
 pub(crate) mod tm;
 pub(crate) mod user_index;
 pub(crate) mod window;

@@ -22,11 +22,11 @@ pub trait Memory {
     /// The bytes of `segments`. A lone segment has this without a test for emptiness.
     #[inline]
     fn total_len(&self) -> u64 {
-        let mut len = 0;
-        for_each_segment(self.segments(), |_, segment| {
-            len += u64::from(segment.len())
-        });
-        len
+        match self.segments() {
+            // A loop would index the list at run time, and so keep even this request in memory.
+            [only] => only.len().into(),
+            list => list.iter().map(|it| u64::from(it.len())).sum(),
+        }
     }
 
     /// The segments that a receive fills. None is empty.
@@ -63,20 +63,12 @@ pub(crate) fn unless_empty(segment: &DataSegment) -> &[DataSegment] {
     &std::slice::from_ref(segment)[..usize::from(!segment.is_empty())]
 }
 
-/// A loop would index the list at run time, and so keep even a lone segment's request in memory.
-#[inline(always)]
-fn for_each_segment(segments: &[DataSegment], mut each: impl FnMut(u32, DataSegment)) {
-    match *segments {
-        [] => {}
-        [only] => each(0, only),
-        _ => (0..).zip(segments).for_each(|(index, &it)| each(index, it)),
-    }
-}
-
 /// The data of a send WQE. This trait is not nameable outside the crate.
 pub trait Payload: Sized {
     /// What a refused post hands back.
     type Returned;
+    /// Whether `write` stores each DS whole.
+    const IS_IN_SEGMENTS: bool = false;
 
     fn byte_len(&self) -> u64;
 
@@ -106,6 +98,7 @@ pub trait Payload: Sized {
 
 impl<M: Memory> Payload for M {
     type Returned = M;
+    const IS_IN_SEGMENTS: bool = true;
 
     #[inline]
     fn is_unusual(&self, _: PayloadLimits) -> bool {
@@ -135,9 +128,12 @@ impl<M: Memory> Payload for M {
     #[inline(always)]
     unsafe fn write(&self, _: PayloadLimits, wqe: WqeWriter, first: u32) {
         // SAFETY: `measure` counted a DS for each segment.
-        for_each_segment(self.segments(), |index, it| unsafe {
-            wqe.put(first + index, it)
-        });
+        unsafe {
+            match self.segments() {
+                [only] => wqe.put_copy(first, only),
+                list => wqe.put_list(first, list),
+            }
+        }
     }
 
     #[inline]
@@ -268,3 +264,38 @@ impl Memory for RunPiece<'_> {
 
 impl Source for RunPiece<'_> {}
 impl Target for RunPiece<'_> {}
+
+/// The payload of a WQE that has none. Its request may hold memory all the same.
+pub(crate) struct NoData(pub(crate) Lease);
+
+impl Payload for NoData {
+    type Returned = Lease;
+
+    #[inline(always)]
+    fn byte_len(&self) -> u64 {
+        0
+    }
+
+    #[inline(always)]
+    fn is_unusual(&self, _: PayloadLimits) -> bool {
+        false
+    }
+
+    #[inline(always)]
+    fn measure(&self, _: PayloadLimits) -> Result<u32, Refusal> {
+        Ok(0)
+    }
+
+    #[inline(always)]
+    unsafe fn write(&self, _: PayloadLimits, _: WqeWriter, _: u32) {}
+
+    #[inline(always)]
+    fn lease(self) -> Lease {
+        self.0
+    }
+
+    #[inline(always)]
+    fn hand_back(self) -> Lease {
+        self.0
+    }
+}

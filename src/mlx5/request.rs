@@ -236,7 +236,7 @@ impl Addressing for &Destination {
     #[inline]
     unsafe fn write(&self, wqe: WqeWriter, first: u32) {
         // SAFETY: this is the segment that `DS` counts.
-        unsafe { wqe.put(first, self.0) }
+        unsafe { wqe.put_copy(first, &self.0) }
     }
 }
 
@@ -455,13 +455,19 @@ impl<O, P: InlineSource, A> Request<O, P, A> {
     /// as outstanding, but it takes up room until a poll has passed a later signalled request. That
     /// poll may return nothing, so after [`Refusal::Full`], poll and post again: do not wait.
     #[inline]
-    pub fn quiet(mut self) -> Self {
-        self.control.quiet = true;
-        self.unsignalled()
+    pub fn quiet(self) -> Self {
+        self.quietly()
     }
 }
 
 impl<O, P, A> Request<O, P, A> {
+    /// As `quiet`. The request holds no memory.
+    #[inline]
+    pub(crate) fn quietly(mut self) -> Self {
+        self.control.quiet = true;
+        self.unsignalled()
+    }
+
     #[inline]
     pub(crate) fn carrying(mut self, opcode: Opcode, immediate: u32) -> Self {
         self.control.opcode = opcode;

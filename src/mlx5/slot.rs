@@ -145,10 +145,10 @@ bitflags::bitflags! {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct SendInfo {
-    /// Where its last WQE starts, which is how a CQE names it.
-    pub(crate) wqe_counter: U16,
     pub(crate) op: Op,
     pub(crate) flags: SendFlags,
+    /// Where its last WQE starts, which is how a CQE names it.
+    pub(crate) wqe_counter: U16,
     /// A run's number of WQEs, or a removal's tag entry.
     pub(crate) detail: u16,
     /// The codes of the error CQE of an earlier WQE of a run, or zeros.
@@ -159,21 +159,21 @@ impl SendInfo {
     #[inline]
     pub(crate) fn new(wqebb: u32, op: Op, flags: SendFlags) -> Self {
         Self {
-            wqe_counter: U16::new(wqebb as u16),
             op,
             flags,
+            wqe_counter: U16::ZERO,
             detail: 0,
             failure: ErrorCodes::default(),
         }
+        .at(wqebb)
     }
 
-    /// The same, for a WQE that starts at `wqebb`. `self` is for WQEBB zero.
+    /// The same, for a WQE that starts at `wqebb`, which is below 2^16. `self` is for WQEBB zero.
     #[inline]
     pub(crate) fn at(self, wqebb: u32) -> Self {
-        use std::mem::transmute;
-        let counter = (wqebb as u16).to_be();
-        // SAFETY: a `SendInfo` is eight bytes with no padding, and the first two may be anything.
-        unsafe { transmute::<u64, Self>(transmute::<Self, u64>(self) | u64::from(counter)) }
+        const { assert!(std::mem::offset_of!(Self, wqe_counter) == 2) };
+        debug_assert!(wqebb <= u16::MAX.into());
+        PackedInfo(PackedInfo::from(self).0 | u64::from(wqebb.to_be())).get()
     }
 
     /// The places in its queue that the request takes. The first one's slot describes it.
@@ -183,6 +183,27 @@ impl SendInfo {
             true => self.detail.into(),
             false => 1,
         }
+    }
+}
+
+/// A [`SendInfo`] in one word. An `Option` around it cannot hide in the spare values of `op`, which
+/// would cost each poll a test.
+#[derive(Clone, Copy)]
+pub(crate) struct PackedInfo(u64);
+
+impl From<SendInfo> for PackedInfo {
+    #[inline]
+    fn from(info: SendInfo) -> Self {
+        // SAFETY: a `SendInfo` is eight bytes with no padding.
+        Self(unsafe { std::mem::transmute::<SendInfo, u64>(info) })
+    }
+}
+
+impl PackedInfo {
+    #[inline]
+    pub(crate) fn get(self) -> SendInfo {
+        // SAFETY: the bits are a `SendInfo`'s with any counter, or zeros, and zero is the first `Op`.
+        unsafe { std::mem::transmute::<u64, SendInfo>(self.0) }
     }
 }
 
@@ -198,15 +219,12 @@ impl SendSlot {
     /// Filling `request` afterwards publishes this.
     #[inline]
     pub(crate) fn set_info(&self, info: SendInfo) {
-        // SAFETY: a `SendInfo` is eight bytes with no padding.
-        let bits = unsafe { std::mem::transmute::<SendInfo, u64>(info) };
-        self.info.store(bits, Ordering::Relaxed);
+        self.info.store(PackedInfo::from(info).0, Ordering::Relaxed);
     }
 
     #[inline]
-    pub(crate) fn info(&self) -> SendInfo {
-        // SAFETY: the bits came from `set_info` or are zeros, and zero is the first `Op`.
-        unsafe { std::mem::transmute::<u64, SendInfo>(self.info.load(Ordering::Relaxed)) }
+    pub(crate) fn info(&self) -> PackedInfo {
+        PackedInfo(self.info.load(Ordering::Relaxed))
     }
 }
 

@@ -61,31 +61,37 @@ impl ReceiveView {
     /// too long for its buffer uses up that receive and nothing more.
     #[inline]
     pub(crate) fn survives(&self, cause: Cause) -> bool {
-        matches!(
-            (self.kind, cause),
-            (ReceiveKind::Frames(_), Cause::LocalLength)
-        )
+        self.kind.frames.is_some() && cause == Cause::LocalLength
     }
 
     /// Whether the queue does. An SRQ outlives any of its QPs.
     #[inline]
     pub(crate) fn outlives(&self, cause: Cause) -> bool {
-        matches!(self.kind, ReceiveKind::Shared(_) | ReceiveKind::Tagged(..))
-            || self.survives(cause)
+        self.kind.returns.is_some() || self.survives(cause)
     }
 }
 
-#[derive(Clone, Copy)]
-#[repr(u8)]
-pub(crate) enum ReceiveKind {
-    /// A QP's own queue.
-    Private,
-    /// A raw packet QP's own queue.
-    Frames(RawQp),
-    /// An SRQ, and where this poller gives its entries back.
-    Shared(NonNull<ReturnRing>),
-    /// The same, with a tag list.
-    Tagged(NonNull<ReturnRing>, NonNull<TagEntries>),
+/// How a receive queue differs from a QP's own, which is the default.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct ReceiveKind {
+    /// Of a raw packet QP's queue.
+    pub(crate) frames: Option<RawQp>,
+    /// Where this poller gives an SRQ's entries back.
+    pub(crate) returns: Option<NonNull<ReturnRing>>,
+    /// Of an SRQ that has a tag list.
+    pub(crate) tags: Option<NonNull<TagEntries>>,
+}
+
+impl ReceiveKind {
+    /// That of an SRQ, with the mode in which its CQEs are taken.
+    pub(crate) fn shared(returns: &ReturnRing, tags: Option<&TagEntries>) -> (Mode, Self) {
+        let kind = Self {
+            frames: None,
+            returns: Some(returns.into()),
+            tags: tags.map(NonNull::from),
+        };
+        (tags.map_or(Mode::Plain, |_| Mode::Tagged), kind)
+    }
 }
 
 /// One direction of a [`TableEntry`], and what its poller needs of that queue.

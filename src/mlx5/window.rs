@@ -2,7 +2,7 @@
 //! peer has invalidated one.
 
 use super::lease::Lease;
-use super::payload::{Inline, Memory};
+use super::payload::NoData;
 use super::request::{Class, Operation, Request};
 use super::shim::{AtomicU32, Ordering};
 use super::wqe::umr::{KeyContext, Scope, UmrControl, WindowRights};
@@ -56,14 +56,14 @@ impl Bind {
         qp: QpNumber,
         segment: DataSegment,
         rights: WindowRights,
-    ) -> Request<Self, Inline<'static>> {
+    ) -> Request<Self, NoData> {
         let (start, len) = (segment.address(), segment.len());
         let bind = Self {
             scope: Scope::QueuePair,
             context: KeyContext::bound(qp, key.next().tag(), rights, start, len),
             segment,
         };
-        bind.of(id, key).quiet()
+        bind.of(id, key).quietly()
     }
 
     /// Gives the type 1 window that has `key` its next one, under which the segment can be read at
@@ -74,7 +74,7 @@ impl Bind {
         key: WindowKey,
         start: u64,
         segment: DataSegment,
-    ) -> Request<Self, Inline<'static>> {
+    ) -> Request<Self, NoData> {
         let (tag, len) = (key.next().tag(), segment.len());
         let bind = Self {
             scope: Scope::Domain,
@@ -85,8 +85,8 @@ impl Bind {
     }
 
     #[inline(always)]
-    fn of(self, id: u64, key: WindowKey) -> Request<Self, Inline<'static>> {
-        Request::new(id, Op::Bind, Opcode::Umr, self, Inline(&[]))
+    fn of(self, id: u64, key: WindowKey) -> Request<Self, NoData> {
+        Request::new(id, Op::Bind, Opcode::Umr, self, NoData(Lease::nothing()))
             .carrying(Opcode::Umr, key.0.get())
     }
 }
@@ -119,21 +119,21 @@ pub(crate) struct Invalidate {
 impl Invalidate {
     /// For a type 2 window. Its completion gives `lent` back.
     #[inline(always)]
-    pub(crate) fn request(id: u64, key: WindowKey, lent: Lease) -> Request<Self, Lent> {
+    pub(crate) fn request(id: u64, key: WindowKey, lent: Lease) -> Request<Self, NoData> {
         let (scope, tag) = (Scope::QueuePair, 0);
         Self { scope, tag }.of(id, key, lent)
     }
 
     /// For a type 1 window this is a bind of no bytes, so it too gives the window its next key.
     #[inline(always)]
-    pub(crate) fn type_1(id: u64, key: WindowKey) -> Request<Self, Lent> {
+    pub(crate) fn type_1(id: u64, key: WindowKey) -> Request<Self, NoData> {
         let (scope, tag) = (Scope::Domain, key.next().tag());
         Self { scope, tag }.of(id, key, Lease::nothing())
     }
 
     #[inline(always)]
-    fn of(self, id: u64, key: WindowKey, lent: Lease) -> Request<Self, Lent> {
-        Request::new(id, Op::Invalidate, Opcode::Umr, self, Lent(lent))
+    fn of(self, id: u64, key: WindowKey, lent: Lease) -> Request<Self, NoData> {
+        Request::new(id, Op::Invalidate, Opcode::Umr, self, NoData(lent))
             .carrying(Opcode::Umr, key.0.get())
     }
 }
@@ -149,26 +149,6 @@ impl Operation for Invalidate {
             wqe.put(first, UmrControl::invalidate(self.scope));
             wqe.put(first + ds_of::<UmrControl>(), KeyContext::free(self.tag));
         }
-    }
-}
-
-/// Memory that a request holds, and that its WQE does not name.
-pub(crate) struct Lent(pub(crate) Lease);
-
-impl Memory for Lent {
-    #[inline(always)]
-    fn segments(&self) -> &[DataSegment] {
-        &[]
-    }
-
-    #[inline(always)]
-    fn is_host_memory(&self) -> bool {
-        false
-    }
-
-    #[inline(always)]
-    fn into_lease(self) -> Lease {
-        self.0
     }
 }
 

@@ -132,7 +132,7 @@ impl Outbox {
         if self.silent == self.max_silent {
             return unlikely(self).post_awaited_umr(bind(Purpose::Message.id()));
         }
-        let request = bind(Purpose::Message.id() | Purpose::SILENT).quiet();
+        let request = bind(Purpose::Message.id() | Purpose::SILENT).quietly();
         (self.sender.ring.stage_umr(request)).map_err(|refused| refused.reason)?;
         self.silent += 1;
         Ok(())

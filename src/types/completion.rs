@@ -90,6 +90,7 @@ impl std::error::Error for Failure {}
 /// Why a request failed: the card's syndrome, or the driver's own reason.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[non_exhaustive]
+#[repr(u8)]
 pub enum Cause {
     /// Syndrome 0x01.
     #[error(

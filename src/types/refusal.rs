@@ -202,3 +202,14 @@ impl<T> std::error::Error for PartlyPosted<T> {}
 pub(crate) fn unlikely<T>(value: T) -> T {
     value
 }
+
+/// The result of a call that is not inlined, field by field. Passed on whole, it would put the `Ok`
+/// of the inlined path beside it in memory too, at three instructions a post.
+#[inline(always)]
+#[allow(clippy::needless_match)]
+pub(crate) fn unpacked<T>(result: Result<(), Refused<T>>) -> Result<(), Refused<T>> {
+    match result {
+        Ok(()) => Ok(()),
+        Err(Refused { reason, buffer }) => Err(Refused { reason, buffer }),
+    }
+}

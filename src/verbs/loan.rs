@@ -205,7 +205,7 @@ impl<'a> Lender<'a> {
             window.binds_since_proof = 0;
             Reclaimed::Now(Held::new(lent, None))
         } else if let Err(refused) = self.ring.stage_umr(Invalidate::request(id, key, lent)) {
-            window.lent = Some(refused.buffer.0);
+            window.lent = Some(refused.buffer);
             return Err(refused.reason);
         } else {
             self.ring.ring_staged();

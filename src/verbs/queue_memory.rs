@@ -118,7 +118,7 @@ impl QueueMemory {
         });
         let (mode, mut view) = match &memory.feed {
             Some(feed) => feed.view(),
-            None => (Mode::Plain, memory.receive_view(ReceiveKind::Private)),
+            None => (Mode::Plain, memory.receive_view(ReceiveKind::default())),
         };
         view.invalidated = (memory.windows.as_ref()).map(|it| NonNull::from(&it.invalidated));
         // SAFETY: the entry is closed, and closes again before the memory or the feed is freed (rule 5).
@@ -175,7 +175,10 @@ impl QueueMemory {
             side.open(
                 self.pollers[1],
                 Mode::Plain,
-                self.receive_view(ReceiveKind::Frames(qp)),
+                self.receive_view(ReceiveKind {
+                    frames: Some(qp),
+                    ..ReceiveKind::default()
+                }),
             )
         };
     }
@@ -208,7 +211,7 @@ impl QueueMemory {
             let side = &self.entry().send;
             let queue = SendQueue::new(wqes, self.send_slots(), side, self.send, number, rules);
             let record = DoorbellRecord::new(self.rings.record(DoorbellRecord::SEND_OFFSET));
-            SendRing::new(queue, Doorbell::new(record, register, 0), Cursor::default())
+            SendRing::new(queue, Doorbell::new(record, register), Cursor::default())
         }
     }
 

@@ -175,7 +175,7 @@ impl<const N: usize> Rig<N> {
             word.publish(start.wqebb);
             let wqes = Ring::new(ring.at(0).cast(), geometry.wqebbs as usize);
             let queue = sq::SendQueue::new(wqes, slots.ring(), side, geometry, QP, rules);
-            SendRing::new(queue, Doorbell::new(word, register, u16::MAX), start)
+            SendRing::new(queue, Doorbell::new(word, register), start)
         };
         SendQueue {
             sender,
@@ -208,7 +208,7 @@ impl<const N: usize> Rig<N> {
         });
         let view = ReceiveView {
             queue: made.queue,
-            kind: ReceiveKind::Private,
+            kind: ReceiveKind::default(),
             backlog: backlog.into(),
             invalidated: None,
         };
@@ -236,11 +236,8 @@ impl<const N: usize> Rig<N> {
         tags: Option<&TagEntries>,
     ) {
         let feed = feeds.open(index as usize, cq);
-        let (returns, backlog) = (NonNull::from(&feed.returns), NonNull::from(&feed.backlog));
-        let (mode, kind) = match tags {
-            Some(tags) => (Mode::Tagged, ReceiveKind::Tagged(returns, tags.into())),
-            None => (Mode::Plain, ReceiveKind::Shared(returns)),
-        };
+        let backlog = NonNull::from(&feed.backlog);
+        let (mode, kind) = ReceiveKind::shared(&feed.returns, tags);
         // SAFETY: each model opens a side once, and keeps the view until the execution ends.
         unsafe {
             (self.entry(index).receive).open(

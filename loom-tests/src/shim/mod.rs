@@ -17,8 +17,7 @@ pub(crate) use memory::{
     ring_write_bytes,
 };
 pub(crate) use register::{
-    Delivery, Uar, assert_doorbells_have_left, blueflame_first, blueflame_next, flush_doorbell,
-    register_write,
+    Delivery, Uar, WqebbCopy, assert_doorbells_have_left, flush_doorbell, register_write,
 };
 pub(crate) use wait::{Thread, spawn, until, with_waker};
 
@@ -75,6 +74,22 @@ pub(crate) fn body_before_release() {
 pub(crate) fn back_off() {}
 
 pub(crate) fn prefetch(_: *const u8) {}
+
+#[derive(Clone, Copy)]
+#[repr(align(16))]
+pub(crate) struct Segment([u8; 16]);
+
+impl Segment {
+    pub(crate) const ZERO: Self = Self([0; 16]);
+
+    pub(crate) fn from_bytes(bytes: [u8; 16]) -> Self {
+        Self(bytes)
+    }
+
+    pub(crate) fn bytes(self) -> [u8; 16] {
+        self.0
+    }
+}
 
 pub(crate) struct Shared<T>(loom::cell::UnsafeCell<T>);
 

@@ -82,14 +82,24 @@ pub(crate) unsafe fn register_write(register: NonNull<u8>, value: u64) {
     Uar::get().store(register, &value.to_ne_bytes());
 }
 
-pub(crate) unsafe fn blueflame_first(register: NonNull<u8>, wqebb: NonNull<u8>, _ds: u32) {
-    // SAFETY: here the two copy alike.
-    unsafe { blueflame_next(register, wqebb) }
-}
+/// Here every copy is of the whole WQEBB.
+#[derive(Clone, Copy)]
+pub(crate) struct WqebbCopy([u8; 64]);
 
-pub(crate) unsafe fn blueflame_next(register: NonNull<u8>, wqebb: NonNull<u8>) {
-    // SAFETY: the shim refuses an address that is not a ring's.
-    Uar::get().store(register, &unsafe { ring_read::<[u8; 64]>(wqebb.cast()) });
+impl WqebbCopy {
+    pub(crate) unsafe fn of_segments(wqebb: NonNull<u8>, _ds: u32) -> Self {
+        // SAFETY: the shim refuses an address that is not a ring's.
+        Self(unsafe { ring_read(wqebb.cast()) })
+    }
+
+    pub(crate) unsafe fn of_words(wqebb: NonNull<u8>, ds: u32) -> Self {
+        // SAFETY: the shim refuses an address that is not a ring's.
+        unsafe { Self::of_segments(wqebb, ds) }
+    }
+
+    pub(crate) unsafe fn store(self, register: NonNull<u8>) {
+        Uar::get().store(register, &self.0);
+    }
 }
 
 pub(crate) fn flush_doorbell() {

@@ -9,7 +9,7 @@ use super::{CompletionRing, Polled, Unpublished};
 use crate::mlx5::completion::Completion;
 use crate::mlx5::rq::{self, ReceivePoster};
 use crate::mlx5::shim::POLL_BATCH;
-use crate::mlx5::user_index::{ReceiveKind, ReceiveView};
+use crate::mlx5::user_index::ReceiveView;
 use crate::types::Cause;
 
 /// A completion that [`poll_in_place`](crate::CompletionQueue::poll_in_place) shows. It derefs to
@@ -90,7 +90,7 @@ fn post_again(
             Some(request) => receive.request = request,
         }
     }
-    let is_wanted = is_alive && (keeps_all || matches!(view.kind, ReceiveKind::Frames(_)));
+    let is_wanted = is_alive && (keeps_all || view.kind.frames.is_some());
     let is_kept = is_wanted && keep(view, entry);
     receive.release();
     is_kept

@@ -25,36 +25,42 @@ pub(crate) use sends::abandon_sends;
 use super::completion::Completion;
 use super::cqe::Cqe;
 use super::shim::POLL_BATCH;
+use super::status::Status;
 use super::tm;
 use super::user_index::{Mode, PollerKey, QueueFinder};
-use crate::types::CqNumber;
+use crate::types::{CqNumber, Op};
 
-/// What one look at a CQE gave.
-pub(crate) struct Step<'a> {
-    polled: Option<Polled<'a>>,
-    /// A CQE that ends several requests stays in the ring until the last.
-    consumed: bool,
+/// What becomes of a CQE that has been looked at.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Step {
+    Consumed,
+    /// It ends several requests, and stays in the ring until the last.
+    Stays,
 }
 
-impl<'a> Step<'a> {
+impl Step {
     #[inline(always)]
-    pub(super) fn new(completion: Option<Completion>, consumed: bool) -> Self {
-        let polled = completion.map(Polled::owned);
-        Self { polled, consumed }
+    pub(super) fn consumed_if(is_last: bool) -> Self {
+        if is_last { Self::Consumed } else { Self::Stays }
+    }
+}
+
+/// Where the slow poll leaves its completion. Returned from call to call instead, that was copied
+/// three times, at 50 instructions.
+#[derive(Default)]
+pub(crate) struct Outlet<'a>(Option<Polled<'a>>);
+
+impl Outlet<'_> {
+    #[inline(always)]
+    pub(super) fn put(&mut self, completion: Completion) {
+        self.0 = Some(Polled::owned(completion));
     }
 
     /// The CQE ends with this completion.
     #[inline(always)]
-    pub(super) fn last(completion: Completion) -> Self {
-        Self::new(Some(completion), true)
-    }
-
-    #[inline(always)]
-    fn received(receive: Polled<'a>) -> Self {
-        Self {
-            polled: Some(receive),
-            consumed: true,
-        }
+    pub(super) fn put_last(&mut self, completion: Completion) -> Step {
+        self.put(completion);
+        Step::Consumed
     }
 }
 
@@ -136,69 +142,74 @@ impl CompletionRing {
         unsafe {
             if let Some((cqe, kind)) = self.cqes.peek_kind() {
                 let queues = self.queues.find(cqe.user_index());
-                if kind.is_plain_receive() {
-                    if let Some(view) = queues.receive.view(self.key, Mode::Plain)
-                        && let Some(polled) =
-                            receives::decode(&self.cqes, &queues.receive, view, cqe)
+                if kind.is_plain_request() {
+                    if let Some(&slots) = queues.send.side.view(self.key, Mode::Plain)
+                        && let Some(oldest) = Oldest::of(&queues.send, slots)
+                        && oldest.info().flags.is_empty()
                     {
+                        let (completion, step) = oldest.succeed(cqe);
+                        if step == Step::Stays {
+                            return Some(finish(&self.cqes, Polled::owned(completion), false));
+                        }
                         self.cqes.advance();
-                        return Some(finish(&self.cqes, polled, true));
+                        return Some(finish(&self.cqes, Polled::owned(completion), true));
                     }
-                } else if kind.is_plain_request()
-                    && let Some(&slots) = queues.send.side.view(self.key, Mode::Plain)
-                    && let Some(oldest) = Oldest::of(&queues.send, slots)
-                    && oldest.info.flags.is_empty()
+                } else if let Some(view) = queues.receive.view(self.key, Mode::Plain)
+                    && let Some(polled) = receives::decode(
+                        &self.cqes,
+                        (&queues.receive, view),
+                        cqe,
+                        Status::of_receive(kind),
+                    )
                 {
-                    let (completion, consumed) = oldest.succeed(cqe);
-                    if consumed {
-                        self.cqes.advance();
-                    }
-                    return Some(finish(&self.cqes, Polled::owned(completion), consumed));
+                    self.cqes.advance();
+                    return Some(finish(&self.cqes, polled, true));
                 }
             } else if self.salvaged.is_empty() {
                 return None;
             }
         }
-        let polled = self.next_slowly()?;
-        Some(finish(&self.cqes, polled, true))
+        let mut outlet = Outlet::default();
+        self.next_slowly(&mut outlet);
+        Some(finish(&self.cqes, outlet.0?, true))
     }
 
     /// Takes any CQE, and passes over those that give no completion. One lap covers what was there
     /// at the call, however fast other threads add more.
     #[cold]
     #[inline(never)]
-    fn next_slowly<'a>(&mut self) -> Option<Polled<'a>> {
-        for _ in 0..self.cqes.entries() {
-            // SAFETY: nothing is published until the CQE has been decoded (rule 4).
-            let Some(cqe) = (unsafe { self.cqes.peek() }) else {
-                return self.next_salvaged();
-            };
-            let Step { polled, consumed } = match self.decode(cqe) {
-                Some(step) => step,
-                None => Step::last(Completion::malformed(cqe)),
-            };
-            if consumed {
+    fn next_slowly(&mut self, outlet: &mut Outlet<'_>) {
+        let mut passed = 0;
+        // SAFETY: nothing is published until the CQE has been decoded (rule 4).
+        while let Some(cqe) = unsafe { self.cqes.peek() } {
+            let step = (self.decode(cqe, outlet))
+                .unwrap_or_else(|| outlet.put_last(Completion::malformed(cqe)));
+            if step == Step::Consumed {
                 self.cqes.advance();
             }
-            if polled.is_some() {
-                return polled;
+            if outlet.0.is_some() {
+                return;
             }
             // A batch counts only completions against the CQ's reserve.
             self.cqes.publish();
+            passed += 1;
+            if passed == self.cqes.entries() {
+                return;
+            }
         }
-        None
+        self.next_salvaged(outlet);
     }
 
     /// Out of line, so that `cargo xtask machine-code` can hold every load in `next_slowly` to the
     /// owner bit's barrier.
     #[inline(never)]
-    fn next_salvaged<'a>(&mut self) -> Option<Polled<'a>> {
-        self.salvaged.pop_front().map(Polled::owned)
+    fn next_salvaged(&mut self, outlet: &mut Outlet<'_>) {
+        outlet.0 = self.salvaged.pop_front().map(Polled::owned);
     }
 
     /// It is `None` if the CQE fits no request.
     #[inline(always)]
-    fn decode<'a>(&self, cqe: &'a Cqe) -> Option<Step<'a>> {
+    fn decode<'a>(&self, cqe: &Cqe, outlet: &mut Outlet<'a>) -> Option<Step> {
         // SAFETY: the table outlives the ring, and this is the poller with that key (rule 5).
         unsafe {
             let queues = self.queues.find(cqe.user_index());
@@ -207,16 +218,16 @@ impl CompletionRing {
             let view = |mode| receive.view(self.key, mode);
             if cqe.opcode().is_send_side() {
                 if let Some(slots) = slots(Mode::Plain) {
-                    sends::decode(send, slots, cqe)
+                    sends::decode(send, slots, cqe, outlet)
                 } else if let Some(slots) = slots(Mode::Tagged) {
-                    tm::failed_operation(send, slots, cqe)
+                    tm::failed_operation(send, slots, cqe, outlet)
                 } else {
-                    sends::discard(send, slots(Mode::Retired)?, cqe)
+                    Some(sends::discard(send, slots(Mode::Retired)?, cqe))
                 }
             } else if let Some(view) = view(Mode::Tagged) {
-                receives::decode_tagged(&self.cqes, (send, slots(Mode::Tagged)), receive, view, cqe)
+                receives::decode_tagged(&self.cqes, (send, self.key), (receive, view), cqe, outlet)
             } else if let Some(view) = view(Mode::Plain) {
-                receives::decode_any(&self.cqes, receive, view, cqe).map(Step::received)
+                receives::decode_any(&self.cqes, (receive, view), cqe, Op::Receive, outlet)
             } else {
                 Some(receives::discard(view(Mode::Retired)?, cqe))
             }

@@ -6,25 +6,29 @@ use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 
 use super::entries::CqeReader;
-use super::{Polled, Step};
+use super::{Outlet, Polled, Step};
 use crate::mlx5::completion::Completion;
 use crate::mlx5::cqe::{Cqe, CqeOpcode, TagCode};
-use crate::mlx5::ring::Ring;
-use crate::mlx5::rq::{ReceiveQueue, ReturnRing};
+use crate::mlx5::rq::ReceiveQueue;
 use crate::mlx5::shim;
-use crate::mlx5::slot::{Occupied, SendSlot, Slot};
+use crate::mlx5::slot::{Occupied, Slot};
+use crate::mlx5::status::Status;
 use crate::mlx5::tm::{self, TagEntries};
-use crate::mlx5::user_index::{ReceiveKind, ReceiveView, SendSide, Side};
+use crate::mlx5::user_index::{Mode, PollerKey, ReceiveView, SendSide, Side};
 use crate::mlx5::window::WindowKey;
+use crate::mlx5::wqe::DataSegment;
+use crate::types::refusal::unlikely;
 use crate::types::{Cause, Op, QpNumber, RemoteKey};
+
+/// A receive side with its view.
+pub(super) type OpenSide<'a> = (&'a Side<ReceiveView>, &'a ReceiveView);
 
 /// A finished receive that is still in its slot. The poll either releases it or posts it again.
 pub(crate) struct Unreleased<'a> {
     pub(super) view: &'a ReceiveView,
+    /// Its position in the queue.
     pub(super) entry: u32,
     pub(super) request: Occupied<'a>,
-    /// For an SRQ's entry.
-    returns: Option<&'a ReturnRing>,
 }
 
 impl Unreleased<'_> {
@@ -32,8 +36,9 @@ impl Unreleased<'_> {
     #[inline(always)]
     pub(super) fn release(self) {
         self.request.vacate();
-        if let Some(returns) = self.returns {
-            returns.give_back(self.view.queue.slots.position(self.entry as usize) as u32);
+        if let Some(returns) = self.view.kind.returns {
+            // SAFETY: the return ring lives as long as the view (rule 5).
+            unsafe { returns.as_ref() }.give_back(self.entry);
         }
     }
 }
@@ -45,88 +50,86 @@ unsafe fn find<'a>(
     cqe: &Cqe,
     describe: impl FnOnce(&Occupied<'_>) -> Completion,
 ) -> Option<Polled<'a>> {
-    let entry = cqe.entry();
+    let entry = view.queue.slots.position(cqe.entry() as usize) as u32;
     // SAFETY: the card names each entry in one CQE, so no other poller empties this slot (rule 3).
     let request = unsafe { view.queue.slot(entry).occupied() }?;
     let done = describe(&request);
-    let (done, returns) = match view.kind {
-        ReceiveKind::Private => (done, None),
-        ReceiveKind::Frames(qp) => (done.on_raw_qp(qp), None),
-        ReceiveKind::Shared(returns) | ReceiveKind::Tagged(returns, _) => {
-            // SAFETY: the return ring lives as long as the view (rule 5).
-            (done, Some(unsafe { returns.as_ref() }))
-        }
-    };
     Some(Polled {
-        completion: ManuallyDrop::new(done),
+        completion: ManuallyDrop::new(match view.kind.frames {
+            None => done,
+            Some(qp) => done.on_raw_qp(qp),
+        }),
         receive: Some(Unreleased {
             view,
             entry,
             request,
-            returns,
         }),
     })
 }
 
-/// A receive whose CQE has a packet. It is `None` if the CQE fits no receive.
+/// A successful receive, with the `status` of its CQE. It is `None` for any other CQE.
 #[inline(always)]
 pub(super) unsafe fn decode<'a>(
     cqes: &CqeReader,
-    side: &Side<ReceiveView>,
-    view: &'a ReceiveView,
+    (side, view): OpenSide<'a>,
     cqe: &Cqe,
+    status: Status,
 ) -> Option<Polled<'a>> {
     // SAFETY: the caller is the view's poller. The completion's copy of the request is dropped only
     // once the slot has given up its own.
     unsafe {
-        if cqe.holds_data() && !scatter(cqes, &view.queue, cqe) {
+        if !status.is_plain_receive() && !finish_delivery(cqes, unlikely(view), cqe) {
             return None;
         }
         find(view, cqe, |request| {
-            Completion::received(request.copy(), cqe, side.context())
+            Completion::received(request.copy(), status, cqe, side.context())
         })
     }
 }
 
-/// Tells the QP's poster of the key that a send with invalidate has ended.
-#[cold]
+/// Does what the card has left to software, and says whether the CQE is then a successful receive's.
+/// Doing it twice changes nothing.
 #[inline(never)]
-unsafe fn record_invalidation(view: &ReceiveView, cqe: &Cqe) {
-    if let Some(keys) = view.invalidated {
-        // SAFETY: the table lives as long as the view (rule 5).
-        unsafe { keys.as_ref() }.record(WindowKey(RemoteKey::new(cqe.immediate.get())));
+unsafe fn finish_delivery(cqes: &CqeReader, view: &ReceiveView, cqe: &Cqe) -> bool {
+    if cqe.opcode() == CqeOpcode::SEND_INVALIDATE {
+        if let Some(keys) = view.invalidated {
+            // SAFETY: the table lives as long as the view (rule 5).
+            unsafe { keys.as_ref() }.record(WindowKey(RemoteKey::new(cqe.immediate.get())));
+        }
+    } else if !cqe.opcode().has_packet() {
+        return false;
     }
+    // SAFETY: the caller is the view's poller.
+    !cqe.holds_data() || unsafe { scatter(cqes, &view.queue, cqe) }
 }
 
-/// Any receive, good or failed.
+/// Any receive, good or failed. It is reported as `op`, unless it is a write's.
 #[inline(always)]
 pub(super) unsafe fn decode_any<'a>(
     cqes: &CqeReader,
-    side: &Side<ReceiveView>,
-    view: &'a ReceiveView,
+    side: OpenSide<'a>,
     cqe: &Cqe,
-) -> Option<Polled<'a>> {
+    op: Op,
+    outlet: &mut Outlet<'a>,
+) -> Option<Step> {
+    let status = match Status::of_receive(cqe.kind()) {
+        status if status.op() == Op::Receive => status.with_op(op),
+        status => status,
+    };
     // SAFETY: the caller is the view's poller.
     unsafe {
-        if cqe.opcode() == CqeOpcode::SEND_INVALIDATE {
-            record_invalidation(view, cqe);
+        match decode(cqes, side, cqe, status) {
+            Some(received) => outlet.0 = Some(received),
+            None => outlet.0 = Some(decode_failure(side, cqe, op)?),
         }
-        if cqe.opcode().has_packet()
-            && let Some(received) = decode(cqes, side, view, cqe)
-        {
-            return Some(received);
-        }
-        decode_failure(side, view, cqe)
     }
+    Some(Step::Consumed)
 }
 
 /// A receive that the card failed, or whose message `scatter` could not deliver.
 #[cold]
-unsafe fn decode_failure<'a>(
-    side: &Side<ReceiveView>,
-    view: &'a ReceiveView,
-    cqe: &Cqe,
-) -> Option<Polled<'a>> {
+#[inline(never)]
+unsafe fn decode_failure<'a>((side, view): OpenSide<'a>, cqe: &Cqe, op: Op) -> Option<Polled<'a>> {
     let error = cqe.error();
     if error.is_none() && !cqe.opcode().has_packet() {
         return None;
@@ -135,7 +138,7 @@ unsafe fn decode_failure<'a>(
     // once the slot has given up its own.
     let receive = unsafe {
         find(view, cqe, |it| {
-            Completion::new(it.copy(), Op::Receive, cqe.qp_word, side.context())
+            Completion::new(it.copy(), op, cqe.qp_word, side.context())
         })
     }?;
     if let Some(codes) =
@@ -161,12 +164,11 @@ unsafe fn overflows(queue: &ReceiveQueue, cqe: &Cqe) -> bool {
 
 /// Does the scatter that the card left to software by putting a small message in the CQE. It says
 /// whether it could.
-#[inline(never)]
+#[inline(always)]
 unsafe fn scatter(cqes: &CqeReader, queue: &ReceiveQueue, cqe: &Cqe) -> bool {
     // SAFETY: the caller is the poller that the card has named this entry to (rule 3).
     let request = unsafe { queue.slot(cqe.entry()).occupied() };
-    let (Some(mut message), Some(request), true) =
-        (cqes.message_in(cqe), request, queue.cpu_may_write)
+    let (Some(message), Some(request), true) = (cqes.message_in(cqe), request, queue.cpu_may_write)
     else {
         return false;
     };
@@ -174,63 +176,77 @@ unsafe fn scatter(cqes: &CqeReader, queue: &ReceiveQueue, cqe: &Cqe) -> bool {
     // names (rule 3). That is host memory (rule 7). A peer may be writing any but a pooled buffer.
     unsafe {
         let first = queue.first_segment(cqe.entry());
-        let to = |address| ptr::with_exposed_provenance_mut(address as usize);
         if request.is_lone_buffer()
             && message.len() <= first.len() as usize
-            && let Some(buffer) = NonNull::new(to(first.address()))
+            && let Some(buffer) = NonNull::new(start_of(first))
         {
             shim::ring_write_bytes(buffer, message);
             return true;
         }
-        for segment in queue.segments(cqe.entry()) {
+        scatter_racily(queue, cqe.entry(), message)
+    }
+}
+
+#[inline]
+fn start_of(segment: DataSegment) -> *mut u8 {
+    ptr::with_exposed_provenance_mut(segment.address() as usize)
+}
+
+/// # Safety
+/// The entry's slot is full (rule 3), and its memory is the host's (rule 7).
+#[inline(never)]
+unsafe fn scatter_racily(queue: &ReceiveQueue, entry: u32, mut message: &[u8]) -> bool {
+    // SAFETY: the WQE is as it was posted, and the slot owns the memory that it names.
+    unsafe {
+        for segment in queue.segments(entry) {
             let (share, rest) = message.split_at(message.len().min(segment.len() as usize));
-            shim::racy_copy(to(segment.address()), share.as_ptr(), share.len());
+            shim::racy_copy(start_of(segment), share.as_ptr(), share.len());
             message = rest;
         }
     }
     message.is_empty()
 }
 
-/// Any CQE on the receive side of a tag-matching SRQ. `commands` is its command queue, with that
-/// side's view if the CQE's user index is the SRQ's own.
+/// Any CQE on the receive side of a tag-matching SRQ. `commands` is the send side of the same user
+/// index, which is the command queue's if that is the SRQ's own.
 #[inline(always)]
 pub(super) unsafe fn decode_tagged<'a>(
     cqes: &CqeReader,
-    (commands, command_slots): (&SendSide, Option<Ring<SendSlot>>),
-    side: &Side<ReceiveView>,
-    view: &'a ReceiveView,
+    (commands, poller): (&SendSide, PollerKey),
+    side: OpenSide<'a>,
     cqe: &Cqe,
-) -> Option<Step<'a>> {
-    let ReceiveKind::Tagged(_, entries) = view.kind else {
-        return None;
-    };
+    outlet: &mut Outlet<'a>,
+) -> Option<Step> {
     // SAFETY: the entries live as long as the view (rule 5), and the caller is their one poller.
     unsafe {
-        let entries = entries.as_ref();
+        let entries = side.1.kind.tags?.as_ref();
         let op = match cqe.tag_code() {
             Some(TagCode::Unexpected) => Op::Unexpected,
             Some(TagCode::Untagged) => Op::Receive,
-            Some(TagCode::ListOperation) if cqe.error().is_none() => {
-                return tm::finished_operation(commands, command_slots?, entries, cqe);
+            // The usual match. As a constant, its code folds most of the tests away.
+            Some(code @ TagCode::MatchedAndArrived) if cqe.opcode().has_packet() => {
+                return entries.matched(code, cqe, outlet);
             }
-            Some(code) if code != TagCode::ListOperation => return entries.matched(code, cqe),
+            Some(TagCode::ListOperation) if cqe.error().is_none() => {
+                let slots = *commands.side.view(poller, Mode::Tagged)?;
+                return tm::finished_operation(commands, slots, entries, cqe, outlet);
+            }
+            Some(code) if code != TagCode::ListOperation => {
+                return entries.matched_in_steps(code, cqe, outlet);
+            }
             _ if cqe.error().is_some() || !cqe.is_tag_matching() => Op::Receive,
             _ => return None,
         };
-        let receive = decode_any(cqes, side, view, cqe)?;
-        Some(Step::received(receive.map(|done| match done.op() {
-            Op::Receive => done.with_op(op),
-            _ => done,
-        })))
+        decode_any(cqes, side, cqe, op, outlet)
     }
 }
 
 /// The card has let go of the queue, so the buffer that this CQE ends can go back to its pool.
-pub(super) unsafe fn discard<'a>(view: &ReceiveView, cqe: &Cqe) -> Step<'a> {
+pub(super) unsafe fn discard(view: &ReceiveView, cqe: &Cqe) -> Step {
     // SAFETY: the caller is the view's poller (rule 3).
     let request = unsafe { view.queue.slot(cqe.entry()).occupied() };
     drop((request.filter(Occupied::is_cheap_to_drop)).map(Occupied::take));
-    Step::new(None, true)
+    Step::Consumed
 }
 
 /// Fails every request of a receive queue and its tag list that the card will never finish.

@@ -7,12 +7,12 @@
 
 use zerocopy::big_endian::U32;
 
-use super::Step;
+use super::{Outlet, Step};
 use crate::mlx5::completion::Completion;
 use crate::mlx5::cqe::{Cqe, ErrorCodes};
 use crate::mlx5::ring::Ring;
 use crate::mlx5::shim::Ordering;
-use crate::mlx5::slot::{Occupied, Posted, SendFlags, SendInfo, SendSlot};
+use crate::mlx5::slot::{Occupied, PackedInfo, Posted, SendFlags, SendInfo, SendSlot};
 use crate::mlx5::user_index::SendSide;
 use crate::types::{Cause, QpNumber};
 
@@ -23,7 +23,7 @@ pub(crate) struct Oldest<'a> {
     slots: Ring<SendSlot>,
     slot: &'a SendSlot,
     request: Occupied<'a>,
-    pub(crate) info: SendInfo,
+    info: PackedInfo,
 }
 
 impl<'a> Oldest<'a> {
@@ -46,9 +46,14 @@ impl<'a> Oldest<'a> {
         })
     }
 
+    #[inline(always)]
+    pub(crate) fn info(&self) -> SendInfo {
+        self.info.get()
+    }
+
     #[inline]
     pub(crate) fn is_named_by(&self, cqe: &Cqe) -> bool {
-        self.info.wqe_counter == cqe.wqe_counter
+        self.info().wqe_counter == cqe.wqe_counter
     }
 
     /// Changes what the slot says, for a later step on the same request.
@@ -58,28 +63,40 @@ impl<'a> Oldest<'a> {
 
     #[inline(always)]
     pub(crate) fn take(self) -> Posted {
-        let (mut request, side) = (self.request.take(), self.side);
-        if self.info.flags.contains(SendFlags::BURST) {
+        let (info, side) = (self.info(), self.side);
+        let mut request = self.request.take();
+        if info.flags.contains(SendFlags::BURST) {
             // SAFETY: this is the side's poller, and the burst's CQE has ended all of its places.
-            request = unsafe { drop_frames(request, self.slots, self.tail, self.info.places()) };
+            request = unsafe { drop_frames(request, self.slots, self.tail, info.places()) };
         }
-        let is_quiet = self.info.flags.contains(SendFlags::QUIET);
-        side.free_places(self.tail + self.info.places(), is_quiet.into());
+        let is_quiet = info.flags.contains(SendFlags::QUIET);
+        side.free_places(self.tail + info.places(), is_quiet.into());
         request
     }
 
     /// Takes the request as a success.
     #[inline(always)]
     pub(crate) fn complete(self, qp_word: U32) -> Completion {
-        let (op, context) = (self.info.op, self.side.side.context());
+        let (op, context) = (self.info().op, self.side.side.context());
         Completion::new(self.take(), op, qp_word, context)
     }
 
-    /// Takes the request as a success that `cqe` ends, and says whether that consumes the CQE.
+    /// Takes the request as a success that `cqe` ends.
     #[inline(always)]
-    pub(super) fn succeed(self, cqe: &Cqe) -> (Completion, bool) {
-        let (is_named, done) = (self.is_named_by(cqe), self.complete(cqe.qp_word));
-        (if is_named { done.stamped(cqe) } else { done }, is_named)
+    pub(crate) fn end_by(self, cqe: &Cqe) -> Completion {
+        let (op, context) = (self.info().op, self.side.side.context());
+        Completion::ended_by(self.take(), op, cqe, context)
+    }
+
+    /// As `end_by`, where the CQE may name a later request.
+    #[inline(always)]
+    pub(super) fn succeed(self, cqe: &Cqe) -> (Completion, Step) {
+        let named = self.info().wqe_counter;
+        let done = self.end_by(cqe);
+        match named == cqe.wqe_counter {
+            true => (done.stamped(), Step::Consumed),
+            false => (done, Step::Stays),
+        }
     }
 }
 
@@ -102,30 +119,32 @@ unsafe fn drop_frames(first: Posted, slots: Ring<SendSlot>, start: u64, places: 
 
 /// The next step of any CQE of a live queue.
 #[inline(always)]
-pub(super) unsafe fn decode<'a>(
+pub(super) unsafe fn decode(
     side: &SendSide,
     slots: Ring<SendSlot>,
     cqe: &Cqe,
-) -> Option<Step<'a>> {
+    outlet: &mut Outlet<'_>,
+) -> Option<Step> {
     // SAFETY: the caller is the side's poller (rule 5).
     let oldest = || unsafe { Oldest::of(side, slots) };
     if let Some(codes) = cqe.error() {
-        return Some(fail(oldest()?, cqe, codes));
+        return Some(fail(oldest()?, cqe, codes, outlet));
     }
     // No QP is made so that the card may put a response in the CQE.
     if cqe.holds_data() {
         return None;
     }
     let mut first = oldest()?;
-    if first.info.flags.contains(SendFlags::QUIET) {
+    if first.info().flags.contains(SendFlags::QUIET) {
         // SAFETY: the caller is the side's poller (rule 5).
         if unsafe { pass_quiet(side, slots, cqe) } {
-            return Some(Step::new(None, true));
+            return Some(Step::Consumed);
         }
         first = oldest()?;
     }
-    let (completion, consumed) = first.succeed(cqe);
-    Some(Step::new(Some(completion), consumed))
+    let (completion, step) = first.succeed(cqe);
+    outlet.put(completion);
+    Some(step)
 }
 
 /// Frees the places of the oldest requests for as long as they are quiet, and says whether it came
@@ -141,7 +160,7 @@ unsafe fn pass_quiet(side: &SendSide, slots: Ring<SendSlot>, cqe: &Cqe) -> bool 
         let Some(request) = (unsafe { slot.request.occupied() }) else {
             break;
         };
-        let info = slot.info();
+        let info = slot.info().get();
         if !info.flags.contains(SendFlags::QUIET) {
             break;
         }
@@ -153,8 +172,8 @@ unsafe fn pass_quiet(side: &SendSide, slots: Ring<SendSlot>, cqe: &Cqe) -> bool 
 }
 
 #[cold]
-fn fail<'a>(oldest: Oldest<'_>, cqe: &Cqe, codes: ErrorCodes) -> Step<'a> {
-    let (side, info, is_flush) = (oldest.side, oldest.info, codes.cause() == Cause::Flushed);
+fn fail(oldest: Oldest<'_>, cqe: &Cqe, codes: ErrorCodes, outlet: &mut Outlet<'_>) -> Step {
+    let (side, info, is_flush) = (oldest.side, oldest.info(), codes.cause() == Cause::Flushed);
     if !is_flush {
         side.side.note_failure(codes.syndrome);
     }
@@ -165,30 +184,27 @@ fn fail<'a>(oldest: Oldest<'_>, cqe: &Cqe, codes: ErrorCodes) -> Step<'a> {
         // The run's last WQE is signalled, so its CQE is still to come.
         let failure = earlier.unwrap_or(codes);
         oldest.update(SendInfo { failure, ..info });
-        return Step::new(None, true);
+        return Step::Consumed;
     }
     let consumed = oldest.is_named_by(cqe);
     // The requests before a failed one succeeded. Of those before a flushed one, nobody can tell.
     let failure = earlier.or((consumed || is_flush).then_some(codes));
     let done = oldest.complete(cqe.qp_word);
-    let completion = match failure {
-        Some(_) if info.flags.contains(SendFlags::INTERNAL) => None,
-        Some(codes) => Some(done.failed_on_card(codes).on_path(side.path())),
-        None => Some(done).filter(|_| !info.flags.contains(SendFlags::QUIET)),
-    };
-    Step::new(completion, consumed)
+    match failure {
+        Some(_) if info.flags.contains(SendFlags::INTERNAL) => {}
+        Some(codes) => outlet.put(done.failed_on_card(codes).on_path(side.path())),
+        None if info.flags.contains(SendFlags::QUIET) => {}
+        None => outlet.put(done),
+    }
+    Step::consumed_if(consumed)
 }
 
 /// The card has let go of the queue, so the buffers that this CQE ends can go back to their pools.
-pub(super) unsafe fn discard<'a>(
-    side: &SendSide,
-    slots: Ring<SendSlot>,
-    cqe: &Cqe,
-) -> Option<Step<'a>> {
+pub(super) unsafe fn discard(side: &SendSide, slots: Ring<SendSlot>, cqe: &Cqe) -> Step {
     // SAFETY: the caller is the side's poller (rule 5).
     while let Some(oldest) = unsafe { Oldest::of(side, slots) }
         && oldest.request.is_cheap_to_drop()
-        && !oldest.info.flags.contains(SendFlags::BURST)
+        && !oldest.info().flags.contains(SendFlags::BURST)
     {
         let is_last = oldest.is_named_by(cqe);
         drop(oldest.take());
@@ -196,7 +212,7 @@ pub(super) unsafe fn discard<'a>(
             break;
         }
     }
-    Some(Step::new(None, true))
+    Step::Consumed
 }
 
 /// Fails every request of a send queue that the card will never finish.
@@ -213,7 +229,7 @@ pub(crate) unsafe fn abandon_sends(
     let requests = std::iter::from_fn(|| unsafe { Oldest::of(side, slots) });
     // The bound keeps a busy sender from holding the poller here.
     for oldest in requests.take(slots.len()) {
-        let is_internal = oldest.info.flags.contains(SendFlags::INTERNAL);
+        let is_internal = oldest.info().flags.contains(SendFlags::INTERNAL);
         let done = oldest.complete(queue_pair.get().into());
         out.extend((!is_internal).then(|| done.failed(Cause::Stopped)));
     }

@@ -54,21 +54,39 @@ impl CqeOpcode {
     }
 }
 
-/// A CQE's last byte, with the owner bit cleared. It tells the two common cases in one test each.
+/// A CQE's last byte: its opcode, and whether it holds data.
 #[derive(Clone, Copy)]
 pub(crate) struct CqeKind(pub(crate) u8);
 
 impl CqeKind {
-    /// A successful receive that invalidates no key.
+    /// The bits below the format say nothing of the kind.
+    const SHIFT: u32 = op_own::FORMAT.trailing_zeros();
+    pub(crate) const COUNT: usize = 256 >> Self::SHIFT;
+
     #[inline]
-    pub(crate) fn is_plain_receive(self) -> bool {
-        (CqeOpcode::WRITE_IMMEDIATE.0 << 4..CqeOpcode::SEND_INVALIDATE.0 << 4).contains(&self.0)
+    pub(crate) const fn index(self) -> usize {
+        self.0 as usize >> Self::SHIFT
+    }
+
+    pub(crate) const fn from_index(index: usize) -> Self {
+        Self((index << Self::SHIFT) as u8)
+    }
+
+    #[inline]
+    pub(crate) const fn opcode(self) -> CqeOpcode {
+        CqeOpcode(self.0 >> 4)
+    }
+
+    /// Whether the card has put a message in the CQE, and not in its buffer.
+    #[inline]
+    pub(crate) const fn holds_data(self) -> bool {
+        self.0 & op_own::FORMAT != 0
     }
 
     /// A successful request, with no response in the CQE.
     #[inline]
     pub(crate) fn is_plain_request(self) -> bool {
-        self.0 & !op_own::SOLICITED == CqeOpcode::REQUEST.0 << 4
+        self.0 & !(op_own::SOLICITED | op_own::OWNER) == CqeOpcode::REQUEST.0 << 4
     }
 }
 
@@ -150,6 +168,15 @@ impl ErrorCodes {
     }
 }
 
+/// Three fields that follow each other in a CQE, and that a completion keeps together.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct CqeSummary {
+    pub(crate) byte_count: U32,
+    pub(crate) timestamp: U64,
+    pub(crate) qp_word: U32,
+}
+
 /// A small message takes the place of the first two fields.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -175,14 +202,24 @@ impl Cqe {
     const TAG_MATCHING: u8 = 1;
 
     #[inline]
-    pub(crate) fn opcode(&self) -> CqeOpcode {
-        CqeOpcode(self.op_own >> 4)
+    pub(crate) fn kind(&self) -> CqeKind {
+        CqeKind(self.op_own)
     }
 
-    /// Whether the card has put a message in the CQE, and not in its buffer.
+    #[inline]
+    pub(crate) fn opcode(&self) -> CqeOpcode {
+        self.kind().opcode()
+    }
+
     #[inline]
     pub(crate) fn holds_data(&self) -> bool {
-        self.op_own & op_own::FORMAT != 0
+        self.kind().holds_data()
+    }
+
+    #[inline]
+    pub(crate) fn summary(&self) -> CqeSummary {
+        let from = &self.as_bytes()[std::mem::offset_of!(Self, byte_count)..];
+        CqeSummary::read_from_prefix(from).expect("in the CQE").0
     }
 
     #[inline]

@@ -78,7 +78,7 @@ impl<T: Send + Sync + 'static> Unfilled<T> {
                 header: Header::with_state(thread),
                 lane: Shared::new(first_lane),
                 link: Shared::new(top_from(index + 1)),
-                index,
+                index_plus_one: index + 1,
                 sharers: AtomicU32::new(0),
             };
             describe(&kept, node)

@@ -24,8 +24,9 @@ impl Top {
     }
 
     #[inline(always)]
-    fn pushed(self, index: u32) -> Self {
-        Self((self.0 | u64::from(u32::MAX)).wrapping_add(1 + u64::from(index)))
+    fn pushed(self, node: &Node) -> Self {
+        // The first one that is added clears the low half, and carries into the count.
+        Self((self.0 | u64::from(u32::MAX)).wrapping_add(node.index_plus_one.into()))
     }
 }
 
@@ -126,7 +127,7 @@ pub(crate) struct Node {
     /// While the buffer is free, the [`Top`] that it was pushed on. While it is out, the holder's
     /// [`offset`](Self::offset). The two share a word to keep a descriptor in one cache line.
     pub(super) link: Shared<u64>,
-    pub(super) index: u32,
+    pub(super) index_plus_one: u32,
     /// The holders of a frozen buffer, or zero.
     pub(super) sharers: AtomicU32,
 }
@@ -140,7 +141,7 @@ impl Node {
     /// The buffer's place in its pool.
     #[inline(always)]
     pub(crate) fn index(&self) -> u32 {
-        self.index
+        self.index_plus_one - 1
     }
 
     /// A number that the holder keeps with the buffer. It is zero when the buffer is taken.
@@ -220,7 +221,7 @@ impl Node {
             let below = Top(top.load(Ordering::Relaxed));
             node.link.set(below.0);
             // This holder's accesses come before the next one's.
-            top.store(below.pushed(node.index).0, Ordering::Release);
+            top.store(below.pushed(node).0, Ordering::Release);
         }
     }
 
@@ -253,7 +254,7 @@ impl Node {
             };
         }
         node.header.set_state(Header::NO_LANE);
-        let (top, index, mut memory) = (&home.shared_lane().top, node.index, None);
+        let (top, mut memory) = (&home.shared_lane().top, None);
         let mut below = top.load(Ordering::Relaxed);
         loop {
             // If another late buffer comes back after this count, the swap fails and we count again.
@@ -263,7 +264,7 @@ impl Node {
             }
             // SAFETY: this is the only hold (rule 1).
             unsafe { node.link.set(below) };
-            let pushed = Top(below).pushed(index).0;
+            let pushed = Top(below).pushed(node).0;
             // This holder's accesses come before the next one's.
             match top.compare_exchange(below, pushed, Ordering::Release, Ordering::Relaxed) {
                 Ok(_) => return drop(memory),

@@ -187,53 +187,74 @@ pub(crate) unsafe fn register_write(register: NonNull<u8>, value: u64) {
     unsafe { AtomicU64::from_ptr(register.as_ptr().cast()) }.store(value, Ordering::Relaxed)
 }
 
-/// Copies a WQE's first WQEBB to a BlueFlame register. The card ignores what follows a WQE, so the
-/// third and fourth DS repeat the one before unless the WQE's `ds` reach them.
-///
-/// # Safety
-/// `register` is 64 aligned bytes of a BlueFlame register, and nobody is writing `wqebb`.
-#[inline(always)]
-pub(crate) unsafe fn blueflame_first(register: NonNull<u8>, wqebb: NonNull<u8>, ds: u32) {
-    // SAFETY: the loads lie in the WQEBB, and the stores in those 64 bytes.
-    unsafe {
-        let (first, second) = (arch::load::<0>(wqebb), arch::load::<16>(wqebb));
-        let third = if ds > 2 {
-            arch::load::<32>(wqebb)
-        } else {
-            second
-        };
-        let fourth = if ds > 3 {
-            arch::load::<48>(wqebb)
-        } else {
-            third
-        };
-        blueflame_store(register, [first, second, third, fourth]);
+/// A copy of a WQEBB, on its way to a BlueFlame register.
+#[derive(Clone, Copy)]
+pub(crate) struct WqebbCopy([arch::Vector; 4]);
+
+impl WqebbCopy {
+    /// Copies the first `ds` DS, which were each stored whole. The card ignores what follows a WQE,
+    /// so the rest repeat the last of them.
+    ///
+    /// # Safety
+    /// Nobody is writing `wqebb`.
+    #[inline(always)]
+    pub(crate) unsafe fn of_segments(wqebb: NonNull<u8>, ds: u32) -> Self {
+        // SAFETY: the loads lie in the WQEBB.
+        let load = |index| unsafe { wqebb.cast::<arch::Vector>().add(index).read() };
+        let first = load(0);
+        let second = if ds > 1 { load(1) } else { first };
+        let third = if ds > 2 { load(2) } else { second };
+        Self([first, second, third, if ds > 3 { load(3) } else { third }])
     }
-}
 
-/// Copies any later WQEBB.
-///
-/// # Safety
-/// As for `blueflame_first`.
-#[inline(always)]
-pub(crate) unsafe fn blueflame_next(register: NonNull<u8>, wqebb: NonNull<u8>) {
-    // SAFETY: the load is the WQEBB, and the stores lie in those 64 bytes.
-    unsafe { blueflame_store(register, wqebb.cast().read()) }
-}
+    /// As `of_segments`, for a WQEBB that may have been stored in words.
+    ///
+    /// # Safety
+    /// Nobody is writing `wqebb`.
+    #[inline(always)]
+    pub(crate) unsafe fn of_words(wqebb: NonNull<u8>, ds: u32) -> Self {
+        // SAFETY: the loads lie in the WQEBB.
+        unsafe {
+            let (first, second) = (wqebb.cast().read(), arch::load::<16>(wqebb));
+            Self(match ds {
+                ..=2 => [first, second, second, second],
+                _ => [
+                    first,
+                    second,
+                    arch::load::<32>(wqebb),
+                    arch::load::<48>(wqebb),
+                ],
+            })
+        }
+    }
 
-/// Four 16-byte stores in ascending order.
-#[inline(always)]
-unsafe fn blueflame_store(register: NonNull<u8>, wqebb: [arch::Vector; 4]) {
-    // SAFETY: the register is mapped, and has one user (rule 6).
-    unsafe {
-        let register = register.cast::<[WO<arch::Vector>; 4]>().as_ref();
-        for (place, value) in register.iter().zip(wqebb) {
-            place.write(value);
+    /// Four 16-byte stores in ascending order.
+    ///
+    /// # Safety
+    /// `register` is 64 aligned bytes of a BlueFlame register, which has one user (rule 6).
+    #[inline(always)]
+    pub(crate) unsafe fn store(self, register: NonNull<u8>) {
+        // SAFETY: the register is mapped, and nobody else is using it.
+        unsafe {
+            let register = register.cast::<[WO<arch::Vector>; 4]>().as_ref();
+            for (place, value) in register.iter().zip(self.0) {
+                place.write(value);
+            }
         }
     }
 }
 
-/// Sixteen bytes of a WQE, in a vector register.
+/// Copies a whole WQEBB to a BlueFlame register.
+///
+/// # Safety
+/// `register` is 64 aligned bytes of a BlueFlame register, and nobody is writing `wqebb`.
+#[inline(always)]
+pub(crate) unsafe fn blueflame_next(register: NonNull<u8>, wqebb: NonNull<u8>) {
+    // SAFETY: the load is the WQEBB, and the stores lie in those 64 bytes.
+    unsafe { WqebbCopy::of_segments(wqebb, 4).store(register) }
+}
+
+/// Sixteen bytes of a WQE or a CQE, in a vector register.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub(crate) struct Segment(arch::Vector);
@@ -248,6 +269,18 @@ impl Segment {
     pub(crate) unsafe fn load(at: NonNull<u128>) -> Self {
         // SAFETY: any bytes are a vector.
         unsafe { at.cast().read() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn from_bytes(bytes: [u8; 16]) -> Self {
+        // SAFETY: any bytes are a vector.
+        unsafe { std::mem::transmute(bytes) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn bytes(self) -> [u8; 16] {
+        // SAFETY: a vector has no padding.
+        unsafe { std::mem::transmute(self) }
     }
 
     /// Sets `bits` in the first word.

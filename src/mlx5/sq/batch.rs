@@ -23,8 +23,10 @@ impl SendBatch<'_> {
         &mut self,
         request: Request<O, P, A>,
     ) -> Result<(), Refused<P::Returned>> {
-        if self.ring.is_usual(&self.cursor, &request, false) {
-            self.last = self.ring.place(&mut self.cursor, request, false)?;
+        let asked = request.control.signalled.unwrap_or(false);
+        if self.ring.is_usual(&self.cursor, &request, asked) {
+            // SAFETY: a usual request has been admitted.
+            (self.last, _) = unsafe { self.ring.place(&mut self.cursor, request, asked) }?;
         } else {
             let cursor = Cursor { ..self.cursor };
             (self.cursor, self.last) =
@@ -89,7 +91,12 @@ impl SendRing {
         mut cursor: Cursor,
         request: Request<O, P, A>,
     ) -> Result<(Cursor, Written), Refused<P::Returned>> {
-        let written = self.place(&mut cursor, request, false)?;
+        let asked = request.control.signalled.unwrap_or(false);
+        let (written, _) = match self.admit(&cursor, &request, asked) {
+            // SAFETY: the request has just been admitted.
+            Ok(signalled) => unsafe { self.place(&mut cursor, request, signalled) }?,
+            Err(reason) => return Err(request.refuse(reason)),
+        };
         Ok((cursor, written))
     }
 
@@ -104,9 +111,8 @@ impl SendRing {
             unsafe { self.queue.writer(last.wqebb).signal() };
             end.signalled = end.head;
         }
-        self.cursor = end;
         // SAFETY: `last` is the batch's last WQE.
-        unsafe { self.ring(last) };
+        unsafe { self.ring_up_to(end, last) };
     }
 
     /// Posts as many of `requests` as there is room for, as one batch, and says how many.

@@ -133,11 +133,11 @@ impl Drop for Burst<'_> {
             ring.queue.writer(self.last.wqebb).signal();
             ring.queue
                 .fill(ring.cursor.head, info, Posted { id: self.id, lease });
-            ring.cursor = Cursor {
+            let end = Cursor {
                 signalled: self.cursor.head,
                 ..self.cursor
             };
-            ring.ring(self.last);
+            ring.ring_up_to(end, self.last);
         }
     }
 }

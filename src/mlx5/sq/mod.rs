@@ -20,8 +20,9 @@ pub(crate) use shared::SharedSendRing;
 use super::doorbell::{Doorbell, Register, Written};
 use super::payload::{Memory, Payload, RunPiece};
 use super::request::{Addressing, Class, Operation, Request};
+use super::shim::WqebbCopy;
 use super::slot::{Posted, SendFlags, SendInfo};
-use crate::types::refusal::unlikely;
+use crate::types::refusal::{unlikely, unpacked};
 use crate::types::{Refusal, Refused};
 
 /// A send queue with one producer.
@@ -32,7 +33,7 @@ pub(crate) struct SendRing {
     admitted_below: [u64; Class::COUNT],
     pub(super) queue: SendQueue,
     doorbell: Doorbell,
-    /// The last WQE that was staged. It matters only while the doorbell is behind the cursor.
+    /// The last WQE that was staged. It matters only until the next doorbell.
     staged: Written,
 }
 
@@ -112,48 +113,70 @@ impl SendRing {
         &self,
         cursor: &Cursor,
         request: &Request<O, P, A>,
-        signal_by_default: bool,
+        asked: bool,
     ) -> bool {
-        let asked = request.control.signalled.unwrap_or(signal_by_default);
         self.is_admitted(Request::<O, P, A>::CLASS, cursor.head)
             && !request.payload.is_unusual(self.queue.limits)
-            && self.queue.signals(cursor, asked, Room::Some) == asked
+            && (asked || !self.queue.signals(cursor, false, Room::Some))
     }
 
-    /// Checks a request, reserves its place, and writes it at `cursor`.
+    /// Reserves the place at `cursor` for any request, and says whether that is to be signalled.
     #[inline(always)]
-    fn place<O: Operation, P: Payload, A: Addressing>(
+    fn admit<O: Operation, P: Payload, A: Addressing>(
         &mut self,
+        cursor: &Cursor,
+        request: &Request<O, P, A>,
+        asked: bool,
+    ) -> Result<bool, Refusal> {
+        match self.reserve(Request::<O, P, A>::CLASS, cursor.head) {
+            Ok(room) => Ok(self.queue.signals(cursor, asked, room)),
+            // A fault of the request's own comes first, since no poll would mend it.
+            Err(reason) => Err(request.measure(self.queue.limits).err().unwrap_or(reason)),
+        }
+    }
+
+    /// Checks a request, and writes it at `cursor`.
+    ///
+    /// # Safety
+    /// That place was admitted for the request's class.
+    #[inline(always)]
+    unsafe fn place<O: Operation, P: Payload, A: Addressing>(
+        &self,
         cursor: &mut Cursor,
         request: Request<O, P, A>,
-        signal_by_default: bool,
-    ) -> Result<Written, Refused<P::Returned>> {
-        let room = match self.reserve(Request::<O, P, A>::CLASS, cursor.head) {
-            Ok(room) => room,
-            // A fault of the request's own comes first, since no poll would mend it.
-            Err(reason) => {
-                let reason = request.measure(self.queue.limits).err().unwrap_or(reason);
-                return Err(unlikely(request).refuse(reason));
-            }
-        };
+        signalled: bool,
+    ) -> Result<(Written, Option<WqebbCopy>), Refused<P::Returned>> {
         match request.measure(self.queue.limits) {
             // SAFETY: the place was admitted for this request, and `ds` is its measure.
-            Ok(ds) => Ok(unsafe {
-                self.queue
-                    .write(cursor, request, ds, signal_by_default, room)
-            }),
+            Ok(ds) => Ok(unsafe { self.queue.write(cursor, request, ds, signalled) }),
             Err(reason) => Err(request.refuse(reason)),
         }
     }
 
-    /// Rings for every WQE up to and including `last`.
+    /// Rings for one new WQE, and for what is staged.
     ///
     /// # Safety
     /// `last` is the WQE just before the cursor, and has not been rung for.
     #[inline(always)]
     pub(super) unsafe fn ring(&mut self, last: Written) {
         // SAFETY: the cursor only moves past complete WQEs, and this is their poster (rule 6).
-        unsafe { self.doorbell.ring(self.queue.wqes, last) }
+        unsafe { self.doorbell.ring(self.queue.wqes, last, None) }
+    }
+
+    /// Moves the cursor to `end`, and rings for all that lies before it.
+    ///
+    /// # Safety
+    /// The WQEs from the cursor to `end` are complete, and `last` is the last of them.
+    #[inline(always)]
+    unsafe fn ring_up_to(&mut self, end: Cursor, last: Written) {
+        let is_lone = last.wqebb == std::mem::replace(&mut self.cursor, end).wqebb;
+        // SAFETY: the WQEs are complete, and this is their poster (rule 6).
+        unsafe {
+            match is_lone {
+                true => self.ring(last),
+                false => self.doorbell.ring_plainly(self.queue.wqes, last),
+            }
+        }
     }
 
     /// Writes one request and rings for it.
@@ -162,53 +185,68 @@ impl SendRing {
         &mut self,
         request: Request<O, P, A>,
     ) -> Result<(), Refused<P::Returned>> {
-        match self.is_usual(&self.cursor, &request, true) {
-            true => self.write_and_ring(request),
-            false => unlikely(self).post_unusual(request.moved()),
-        }
-    }
-
-    #[inline(never)]
-    fn post_unusual<O: Operation, P: Payload, A: Addressing>(
-        &mut self,
-        request: Request<O, P, A>,
-    ) -> Result<(), Refused<P::Returned>> {
-        self.write_and_ring(request)
-    }
-
-    #[inline(always)]
-    fn write_and_ring<O: Operation, P: Payload, A: Addressing>(
-        &mut self,
-        request: Request<O, P, A>,
-    ) -> Result<(), Refused<P::Returned>> {
-        // Read before the stores, so that the WQE's address is worked out once.
-        let wqes = self.queue.wqes;
-        let last = self.write(request)?;
-        // SAFETY: that WQE has just been written, and so has every one before it (rule 6).
-        unsafe { self.doorbell.ring(wqes, last) };
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn write<O: Operation, P: Payload, A: Addressing>(
-        &mut self,
-        request: Request<O, P, A>,
-    ) -> Result<Written, Refused<P::Returned>> {
-        let (mut cursor, is_quiet) = (self.cursor, request.control.quiet);
-        let written = self.place(&mut cursor, request, true)?;
-        (self.cursor.head, self.cursor.wqebb) = (cursor.head, cursor.wqebb);
-        self.cursor.signalled = cursor.signalled;
-        self.cursor.quiet += u64::from(is_quiet);
-        Ok(written)
+        self.submit::<true, O, P, A>(request)
     }
 
     /// Writes one request and leaves the doorbell for later.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn stage<O: Operation, P: Payload, A: Addressing>(
         &mut self,
         request: Request<O, P, A>,
     ) -> Result<(), Refused<P::Returned>> {
-        self.staged = self.write(request)?;
+        self.submit::<false, O, P, A>(request)
+    }
+
+    #[inline(always)]
+    fn submit<const RINGS: bool, O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        request: Request<O, P, A>,
+    ) -> Result<(), Refused<P::Returned>> {
+        let asked = request.control.signalled.unwrap_or(true);
+        if self.is_usual(&self.cursor, &request, asked) {
+            // SAFETY: a usual request has been admitted.
+            return unsafe { self.submit_admitted::<RINGS, O, P, A>(request, asked) };
+        }
+        unpacked(unlikely(self).submit_unusual::<RINGS, O, P, A>(request.moved()))
+    }
+
+    #[inline(never)]
+    fn submit_unusual<const RINGS: bool, O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        request: Request<O, P, A>,
+    ) -> Result<(), Refused<P::Returned>> {
+        let (cursor, asked) = (self.cursor, request.control.signalled.unwrap_or(true));
+        match self.admit(&cursor, &request, asked) {
+            // SAFETY: the request has just been admitted.
+            Ok(signalled) => unsafe { self.submit_admitted::<RINGS, O, P, A>(request, signalled) },
+            Err(reason) => Err(request.refuse(reason)),
+        }
+    }
+
+    /// # Safety
+    /// The place at the cursor was admitted for the request's class.
+    #[inline(always)]
+    unsafe fn submit_admitted<const RINGS: bool, O: Operation, P: Payload, A: Addressing>(
+        &mut self,
+        request: Request<O, P, A>,
+        signalled: bool,
+    ) -> Result<(), Refused<P::Returned>> {
+        // Read before the stores, so that the WQE's address is worked out once.
+        let (wqes, mut cursor, is_quiet) = (self.queue.wqes, self.cursor, request.control.quiet);
+        // SAFETY: the place was admitted.
+        let (last, first) = unsafe { self.place(&mut cursor, request, signalled) }?;
+        (self.cursor.head, self.cursor.wqebb) = (cursor.head, cursor.wqebb);
+        if signalled {
+            self.cursor.signalled = cursor.head;
+        }
+        self.cursor.quiet += u64::from(is_quiet);
+        if RINGS {
+            // SAFETY: that WQE has just been written, and so has every one before it (rule 6).
+            unsafe { self.doorbell.ring(wqes, last, first) };
+        } else {
+            self.staged = last;
+            self.doorbell.stage();
+        }
         Ok(())
     }
 
@@ -218,10 +256,10 @@ impl SendRing {
         &mut self,
         request: Request<O, P>,
     ) -> Result<(), Refused<P::Returned>> {
-        self.staged = self.write(request)?;
+        self.stage(request)?;
         // An armed request leaves its short cut, which adds no fence, when this limit is down.
         self.admitted_below[Class::Any as usize] = 0;
-        // SAFETY: that WQE has just been written.
+        // SAFETY: that WQE has just been staged.
         unsafe { (self.doorbell).follow_with_fence(self.queue.wqes, self.staged) };
         Ok(())
     }
@@ -234,14 +272,14 @@ impl SendRing {
 
     #[inline]
     pub(crate) fn has_staged(&self) -> bool {
-        !self.doorbell.has_rung_for(self.cursor.wqebb)
+        self.doorbell.has_staged()
     }
 
     #[inline(always)]
     pub(crate) fn ring_staged(&mut self) {
         if self.has_staged() {
             // SAFETY: only `stage` moves the cursor without ringing.
-            unsafe { self.ring(self.staged) }
+            unsafe { self.doorbell.ring_staged(self.queue.wqes, self.staged) }
         }
     }
 
@@ -268,8 +306,7 @@ impl SendRing {
         // SAFETY: the run's places were admitted, and `last` ends it.
         unsafe {
             (self.queue).fill(self.cursor.head, info, Posted { id, lease });
-            self.cursor = cursor;
-            self.ring(last);
+            self.ring_up_to(cursor, last);
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use crate::mlx5::doorbell::Written;
 use crate::mlx5::payload::{Inline, Payload, PayloadLimits};
 use crate::mlx5::request::{Addressing, Class, Control, Operation, Request, shape};
 use crate::mlx5::ring::Ring;
-use crate::mlx5::shim::Ordering;
+use crate::mlx5::shim::{Ordering, WqebbCopy};
 use crate::mlx5::slot::{Posted, SendFlags, SendInfo, SendSlot};
 use crate::mlx5::user_index::{QueueState, SendSide};
 use crate::mlx5::wqe::ethernet::FrameRules;
@@ -32,7 +32,7 @@ pub(crate) struct Cursor {
     pub(crate) signalled: u64,
     /// How many of the places went to quiet requests.
     pub(crate) quiet: u64,
-    /// The WQEBBs written so far. The card sees the low 16 bits.
+    /// The WQEBBs written so far, as the card counts them, in 16 bits.
     pub(crate) wqebb: u32,
 }
 
@@ -198,7 +198,7 @@ impl SendQueue {
             immediate,
             ..
         } = control;
-        let words = ControlSegment::words(self.qp, wqebb as u16, opcode, ds, flags, immediate);
+        let words = ControlSegment::words(self.qp, wqebb, opcode, ds, flags, immediate);
         // SAFETY: the WQE is the poster's (rule 2).
         unsafe { wqe.put(0, words) };
         let written = Written { wqebb, ds };
@@ -223,6 +223,7 @@ impl SendQueue {
         // SAFETY: slots are atomics, and outlive the queue (rule 1).
         unsafe { self.slots.get(place as usize) }
             .info()
+            .get()
             .wqe_counter
             .get()
     }
@@ -248,7 +249,8 @@ impl SendQueue {
         }
     }
 
-    /// Writes a whole request at `cursor`, and moves past it.
+    /// Writes a whole request at `cursor`, and moves past it. With it comes a copy of its first WQEBB,
+    /// where the compiler can make one from what it has just stored.
     ///
     /// # Safety
     /// As for `write_wqe`.
@@ -258,29 +260,20 @@ impl SendQueue {
         cursor: &mut Cursor,
         request: Request<O, P, A>,
         ds: u32,
-        signal_by_default: bool,
-        room: Room,
-    ) -> Written {
-        let Control {
-            id,
-            op,
-            signalled,
-            quiet,
-            ..
-        } = request.control;
-        let signalled = self.signals(cursor, signalled.unwrap_or(signal_by_default), room);
-        let flags = if quiet {
-            SendFlags::QUIET
-        } else {
-            SendFlags::empty()
-        };
+        signalled: bool,
+    ) -> (Written, Option<WqebbCopy>) {
+        let Control { id, op, quiet, .. } = request.control;
+        let mut flags = SendFlags::empty();
+        flags.set(SendFlags::QUIET, quiet);
         let (place, info) = (cursor.head, SendInfo::new(cursor.wqebb, op, flags));
+        let wqebb = self.wqes.at(cursor.wqebb as usize).cast();
         // SAFETY: the place was admitted for this request, and `ds` is its measure.
         unsafe {
             let written = self.write_wqe(cursor, &request, ds, signalled);
+            let first = P::IS_IN_SEGMENTS.then(|| WqebbCopy::of_segments(wqebb, ds));
             let lease = request.payload.lease();
             self.fill(place, info, Posted { id, lease });
-            written
+            (written, first)
         }
     }
 

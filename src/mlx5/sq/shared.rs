@@ -223,7 +223,9 @@ impl SharedSendRing {
         // caller's code runs while later requests wait for it.
         unsafe {
             self.publish(claim, |cursor| {
-                queue.write(cursor, request, ds, true, claim.room)
+                let asked = request.control.signalled.unwrap_or(true);
+                let signalled = queue.signals(cursor, asked, claim.room);
+                queue.write(cursor, request, ds, signalled).0
             })
         };
         Ok(())
@@ -363,7 +365,7 @@ impl SharedSendRing {
         let next = claim.at.after(ds);
         // SAFETY: this producer has the baton, so every earlier WQE is complete too (rule 6).
         unsafe {
-            self.ring_doorbell(claim.at, ds);
+            self.ring_doorbell(claim.at, ds, true);
             if !self.lay_baton_down(next) {
                 self.ring_for_others(next);
             }
@@ -386,10 +388,14 @@ impl SharedSendRing {
     /// # Safety
     /// The caller has the baton, `last` is a complete WQE, and so is every one before it.
     #[inline(always)]
-    unsafe fn ring_doorbell(&self, last: Place, ds: u32) {
+    unsafe fn ring_doorbell(&self, last: Place, ds: u32, is_lone: bool) {
         // SAFETY: the doorbell comes with the baton (rule 6), and `rung` keeps `last` from reuse.
         unsafe {
-            (self.contended.doorbell.borrow_mut()).ring(self.ring.queue.wqes, last.holding(ds))
+            let (doorbell, wqes) = (self.contended.doorbell.borrow_mut(), self.ring.queue.wqes);
+            match is_lone {
+                true => doorbell.ring(wqes, last.holding(ds), None),
+                false => doorbell.ring_plainly(wqes, last.holding(ds)),
+            }
         };
         // The reads of the WQE come before its reuse.
         self.contended.rung.store(last.head + 1, Ordering::Release);
@@ -424,7 +430,7 @@ impl SharedSendRing {
             if ds == stamp::EMPTY {
                 return;
             }
-            let mut last = (next, ds);
+            let (first, mut last) = (next, (next, ds));
             // No claim can lap the first of these before its doorbell, so this ends within one ring.
             while ds != stamp::EMPTY {
                 self.stamp(next).store(stamp::EMPTY, Ordering::Relaxed);
@@ -433,7 +439,7 @@ impl SharedSendRing {
                 ds = self.stamp(next).load(Ordering::Acquire);
             }
             // SAFETY: the caller has the baton, and the stamps say that these WQEs are complete.
-            unsafe { self.ring_doorbell(last.0, last.1) };
+            unsafe { self.ring_doorbell(last.0, last.1, last.0.head == first.head) };
             if self.lay_baton_down(next) {
                 return;
             }

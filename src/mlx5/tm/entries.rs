@@ -4,13 +4,14 @@
 
 use super::list::Generation;
 use crate::mlx5::completion::Completion;
-use crate::mlx5::cq::Step;
 use crate::mlx5::cq::sends::Oldest;
+use crate::mlx5::cq::{Outlet, Step};
 use crate::mlx5::cqe::{Cqe, TagCode, TagFields};
 use crate::mlx5::ring::Ring;
 use crate::mlx5::rq::ReturnRing;
 use crate::mlx5::shim::{AtomicU32, Ordering, Shared};
 use crate::mlx5::slot::{Occupied, Posted, SendFlags, SendInfo, SendSlot, Slot, vacant_slots};
+use crate::mlx5::status::Status;
 use crate::mlx5::user_index::SendSide;
 use crate::types::{Cause, Op};
 
@@ -90,9 +91,26 @@ impl TagEntries {
         receive
     }
 
+    /// As `matched`, out of line.
+    #[inline(never)]
+    pub(crate) unsafe fn matched_in_steps(
+        &self,
+        code: TagCode,
+        cqe: &Cqe,
+        outlet: &mut Outlet<'_>,
+    ) -> Option<Step> {
+        // SAFETY: the caller is the list's poller.
+        unsafe { self.matched(code, cqe, outlet) }
+    }
+
     /// Any step of a match, good or failed.
     #[inline(always)]
-    pub(crate) unsafe fn matched<'a>(&self, code: TagCode, cqe: &Cqe) -> Option<Step<'a>> {
+    pub(crate) unsafe fn matched(
+        &self,
+        code: TagCode,
+        cqe: &Cqe,
+        outlet: &mut Outlet<'_>,
+    ) -> Option<Step> {
         let entry = self.get(cqe.tag_entry());
         // SAFETY: only the list's poller empties a slot (rule 3), or touches an announcement.
         let (receive, announced) =
@@ -109,13 +127,14 @@ impl TagEntries {
                 op,
             });
             let notice = Posted::without_memory(receive.id());
-            let notice = Completion::new(notice, Op::TagMatched, cqe.qp_word, 0).stamped(cqe);
-            return Some(Step::last(notice.with_tag_fields(cqe.tag)));
+            let notice = Completion::ended_by(notice, Op::TagMatched, cqe, 0).stamped();
+            return Some(outlet.put_last(notice.with_tag_fields(cqe.tag)));
         }
         let fits = cqe.byte_count.get() <= entry.capacity.load(Ordering::Relaxed);
         let earlier = announced.take();
         let receive = self.take(cqe.tag_entry(), receive);
-        let received = |receive| Completion::received(receive, cqe, 0).with_op(op);
+        let status = Status::of_receive(cqe.kind()).with_op(op);
+        let received = |receive| Completion::received(receive, status, cqe, 0);
         let nothing_received = |receive| Completion::new(receive, op, cqe.qp_word, 0);
         let done = match error {
             Some(codes) => nothing_received(receive).failed_on_card(codes),
@@ -129,7 +148,7 @@ impl TagEntries {
             None if cqe.holds_data() => nothing_received(receive).failed(Cause::Malformed),
             None => received(receive).with_tag_fields(cqe.tag),
         };
-        Some(Step::last(match earlier {
+        Some(outlet.put_last(match earlier {
             Some(earlier) => done.with_tag_fields(earlier.header).announced(),
             None => done,
         }))
@@ -137,16 +156,17 @@ impl TagEntries {
 }
 
 /// Pairs an operation's CQE with the oldest operation that asked for one, since its counter is undefined.
-pub(crate) unsafe fn finished_operation<'a>(
+pub(crate) unsafe fn finished_operation(
     commands: &SendSide,
     slots: Ring<SendSlot>,
     entries: &TagEntries,
     cqe: &Cqe,
-) -> Option<Step<'a>> {
+    outlet: &mut Outlet<'_>,
+) -> Option<Step> {
     let (oldest, info) = loop {
         // SAFETY: the list's poller is its command queue's too (rule 5).
         let oldest = unsafe { Oldest::of(commands, slots) }?;
-        match oldest.info {
+        match oldest.info() {
             info if info.flags.contains(SendFlags::LIST_CQE) => break (oldest, info),
             _ => drop(oldest.take()),
         }
@@ -161,26 +181,33 @@ pub(crate) unsafe fn finished_operation<'a>(
         let flags = info.flags | SendFlags::RECEIVE_RETURNED;
         oldest.update(SendInfo { flags, ..info });
         let done = Completion::new(entries.take(index, receive), Op::TagReceive, cqe.qp_word, 0);
-        return Some(Step::new(Some(done.failed(Cause::Removed)), false));
+        outlet.put(done.failed(Cause::Removed));
+        return Some(Step::Stays);
     }
-    let mut done = (oldest.complete(cqe.qp_word).stamped(cqe)).with_tag_fields(cqe.tag);
+    let mut done = oldest.end_by(cqe).stamped().with_tag_fields(cqe.tag);
     if is_removal && !removed {
         done = done.failed(Cause::AlreadyMatched);
     }
-    let is_reported = !info.flags.contains(SendFlags::INTERNAL);
-    Some(Step::new(is_reported.then_some(done), true))
+    if !info.flags.contains(SendFlags::INTERNAL) {
+        outlet.put(done);
+    }
+    Some(Step::Consumed)
 }
 
 /// Reports an error on the command queue. The list keeps its buffers, which may still match.
-pub(crate) unsafe fn failed_operation<'a>(
+pub(crate) unsafe fn failed_operation(
     commands: &SendSide,
     slots: Ring<SendSlot>,
     cqe: &Cqe,
-) -> Option<Step<'a>> {
+    outlet: &mut Outlet<'_>,
+) -> Option<Step> {
     // SAFETY: the list's poller is its command queue's too (rule 5).
     let (codes, oldest) = (cqe.error()?, unsafe { Oldest::of(commands, slots) }?);
     let consumed = oldest.is_named_by(cqe);
-    let is_reported = consumed || !oldest.info.flags.contains(SendFlags::INTERNAL);
+    let is_reported = consumed || !oldest.info().flags.contains(SendFlags::INTERNAL);
     let done = oldest.complete(cqe.qp_word).failed_on_card(codes);
-    Some(Step::new(is_reported.then_some(done), consumed))
+    if is_reported {
+        outlet.put(done);
+    }
+    Some(Step::consumed_if(consumed))
 }

@@ -34,11 +34,20 @@ pub(crate) const fn ds_of<T>() -> u32 {
 
 /// The DS of an inline segment that holds `len` bytes. No bytes take no segment.
 #[inline]
+#[allow(clippy::manual_div_ceil)]
 pub(crate) const fn inline_ds(len: usize) -> u32 {
     if len == 0 {
         return 0;
     }
-    (size_of::<InlineHeader>() + len).div_ceil(DS_BYTES) as u32
+    ((size_of::<InlineHeader>() + len + (DS_BYTES - 1)) / DS_BYTES) as u32
+}
+
+/// The WQEBBs of a WQE. Here and above, `div_ceil` would spend three more instructions on sums
+/// that cannot overflow.
+#[inline]
+#[allow(clippy::manual_div_ceil)]
+pub(crate) const fn wqebbs_of(ds: u32) -> u32 {
+    (ds + (DS_PER_WQEBB - 1)) / DS_PER_WQEBB
 }
 
 /// The most bytes that an inline segment of that many DS holds.

@@ -1,6 +1,7 @@
 //! The segments that WQEs are built from.
 
 use std::fmt;
+use std::mem::offset_of;
 
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromZeros, Immutable, IntoBytes, transmute};
@@ -77,26 +78,27 @@ impl ControlSegment {
         [first | index, second]
     }
 
-    /// The segment as two words. Stored as such, it can be loaded for the doorbell at once, where
-    /// a load that spanned narrower stores would wait for them to reach the cache.
-    #[inline]
+    /// The segment of the WQE that starts at `wqebb`, which is below 2^16.
+    #[inline(always)]
     pub(crate) fn words(
         qp: QpField,
-        wqe_index: u16,
+        wqebb: u32,
         opcode: Opcode,
         ds: u32,
         flags: ControlFlags,
         immediate: u32,
     ) -> [u64; 2] {
+        debug_assert!(wqebb <= u16::MAX.into());
         let [first, second]: [u64; 2] = transmute!(Self {
-            wqe_index: wqe_index.into(),
             opcode: opcode as u8,
             ds: ds as u8,
             flags: flags.bits(),
             immediate: immediate.into(),
             ..Self::new_zeroed()
         });
-        [first | qp.0, second]
+        // The slot has the same swapped word, and `wqe_index` is one byte further up in it.
+        let wqe_index = wqebb.to_be() >> (8 * (2 - offset_of!(Self, wqe_index)));
+        [first | qp.0 | u64::from(wqe_index), second]
     }
 }
 

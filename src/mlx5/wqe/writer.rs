@@ -5,9 +5,11 @@ use std::ptr::NonNull;
 
 use zerocopy::{Immutable, IntoBytes};
 
-use super::{ControlFlags, ControlSegment, DS_BYTES, DS_PER_WQEBB, InlineHeader, WQEBB_BYTES};
+use super::{
+    ControlFlags, ControlSegment, DS_BYTES, DS_PER_WQEBB, DataSegment, InlineHeader, WQEBB_BYTES,
+};
 use crate::mlx5::ring::Ring;
-use crate::mlx5::shim::{ring_read, ring_write, ring_write_bytes};
+use crate::mlx5::shim::{Segment, ring_read, ring_write, ring_write_bytes};
 
 const WORD: usize = size_of::<u64>();
 const HEADER: usize = size_of::<InlineHeader>();
@@ -57,20 +59,33 @@ impl WqeWriter {
         unsafe { self.wqebb(ds / DS_PER_WQEBB).byte_add(offset).cast() }
     }
 
-    /// Stores a segment from DS number `ds` on, in whole words.
-    #[inline]
+    /// Stores a segment from DS number `ds` on. Each DS is one store, which BlueFlame can load at
+    /// once. A load that spanned narrower stores would wait for them to reach the cache.
+    #[inline(always)]
     pub(crate) unsafe fn put<T: IntoBytes + Immutable>(self, ds: u32, segment: T) {
+        // SAFETY: those DS are the poster's (rule 2).
+        unsafe { self.put_copy(ds, &segment) }
+    }
+
+    /// As `put`, for a segment that lies in memory.
+    #[inline(always)]
+    pub(crate) unsafe fn put_copy<T: IntoBytes + Immutable>(self, ds: u32, segment: &T) {
         const { assert!(size_of::<T>().is_multiple_of(DS_BYTES)) };
         for (ds, bytes) in (ds..).zip(segment.as_bytes().as_chunks::<DS_BYTES>().0) {
-            for (index, word) in bytes.as_chunks::<WORD>().0.iter().enumerate() {
-                // SAFETY: this DS is the poster's (rule 2).
-                unsafe {
-                    ring_write(
-                        self.segment::<u64>(ds).add(index),
-                        u64::from_ne_bytes(*word),
-                    )
-                }
-            }
+            // SAFETY: this DS is the poster's (rule 2).
+            unsafe { ring_write(self.segment(ds), Segment::from_bytes(*bytes)) }
+        }
+    }
+
+    /// Stores data segments from DS number `ds` on.
+    #[inline(always)]
+    pub(crate) unsafe fn put_list(self, ds: u32, list: &[DataSegment]) {
+        let (start, mask) = (self.ring.at(0), self.ring.len() * WQEBB_BYTES - DS_BYTES);
+        let mut offset = self.index * WQEBB_BYTES + ds as usize * DS_BYTES;
+        for segment in list {
+            // SAFETY: this DS is the poster's (rule 2), and the mask keeps it in the ring.
+            unsafe { ring_write(start.byte_add(offset & mask).cast(), *segment) };
+            offset += DS_BYTES;
         }
     }
 
@@ -122,19 +137,21 @@ impl WqeWriter {
             return unsafe { self.put_inline(ds, bytes.len(), [bytes]) };
         };
         let header: [u8; HEADER] = zerocopy::transmute!(InlineHeader::new(bytes.len()));
-        let (middle, tail) = rest.as_chunks::<WORD>();
-        let words = self.segment::<u64>(ds);
+        let (words, end) = (self.segment::<u64>(ds), HEADER + bytes.len());
+        // The bytes that are left for the last word come from the top of the slice's last eight.
+        let last =
+            u64::from_le_bytes(*back).wrapping_shr(8u32.wrapping_mul(end.wrapping_neg() as u32));
         // SAFETY: the segment is the poster's (rule 2). It ends in the first WQEBB, on a whole DS.
         unsafe {
             ring_write(words, zerocopy::transmute!([header, *front]));
-            if !tail.is_empty() {
-                let last = u64::from_le_bytes(*back) >> (8 * (WORD - tail.len()));
-                ring_write(words.add(1 + middle.len()), last);
-            }
+            ring_write(words.add((end - 1) / WORD), last);
             // A constant bound, so that this is unrolled and does not become a call.
             for index in 0..WQEBB_BYTES / WORD {
-                let Some(word) = middle.get(index) else { break };
-                ring_write(words.add(1 + index), u64::from_ne_bytes(*word));
+                if rest.len() <= (index + 1) * WORD {
+                    break;
+                }
+                let word = rest.as_chunks::<WORD>().0[index];
+                ring_write(words.add(1 + index), u64::from_ne_bytes(word));
             }
         }
     }

@@ -1,23 +1,44 @@
 //! Posting to a pool's peers.
 
+use super::pool::Peer;
 use super::{DcPeer, DcPool};
 use crate::mlx5::dc::DcDestination;
 use crate::mlx5::payload::{Inline, Payload, Source, Target};
 use crate::mlx5::request::shape::Connected;
 use crate::mlx5::request::{Operation, Post, Request};
 use crate::mlx5::sq::SendRing;
+use crate::types::refusal::{unlikely, unpacked};
 use crate::types::{PartlyPosted, Refusal, Refused, RemoteSlice};
 
 impl DcPool {
     /// The ring that a peer's requests may go straight to, and their address.
     #[inline(always)]
     fn ring_for(&mut self, peer: DcPeer) -> Option<(&mut SendRing, &DcDestination)> {
-        if usize::from(self.peer(peer)?.open) >= self.initiators.len() {
-            self.open(peer.index);
-        }
-        let state = (self.peers.get(peer.index as usize)).filter(|_| self.line.is_empty())?;
+        let state = (self.peers.get(peer.index as usize))
+            .filter(|it| it.serial == Some(peer.serial) && self.line.is_empty())?;
         let initiator = self.initiators.get_mut(usize::from(state.open))?;
         Some((&mut initiator.qp.sender().ring, &state.destination))
+    }
+
+    /// Posts for a peer that has no initiator open.
+    #[inline(never)]
+    fn open_and_post<O: Operation, P: Payload>(
+        &mut self,
+        peer: DcPeer,
+        request: Request<O, P>,
+    ) -> Result<(), Refused<P::Returned>> {
+        self.open_for(peer);
+        match self.ring_for(peer) {
+            Some((ring, destination)) => ring.post(request.signalled().addressed(destination)),
+            None => self.park(peer, request),
+        }
+    }
+
+    #[inline(always)]
+    fn open_for(&mut self, peer: DcPeer) {
+        if (self.peer(peer)).is_some_and(|it| it.open == Peer::CLOSED) {
+            self.open(peer.index);
+        }
     }
 
     #[cold]
@@ -52,7 +73,7 @@ impl DcPool {
         let request = request.into_request();
         match self.ring_for(peer) {
             Some((ring, destination)) => ring.post(request.signalled().addressed(destination)),
-            None => self.park(peer, request),
+            None => unpacked(unlikely(self).open_and_post(peer, request.moved())),
         }
     }
 
@@ -66,6 +87,7 @@ impl DcPool {
         peer: DcPeer,
         requests: &mut impl Iterator<Item = R>,
     ) -> Result<usize, PartlyPosted<R::Returned>> {
+        self.open_for(peer);
         if let Some((ring, destination)) = self.ring_for(peer) {
             return ring
                 .post_many(&mut requests.map(|it| it.into_request().addressed(destination)));

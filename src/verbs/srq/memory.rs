@@ -177,11 +177,8 @@ impl Feed {
     /// How this CQ's poller takes the queue's completions.
     pub(in crate::verbs) fn view(&self) -> (Mode, ReceiveView) {
         let feed = self.memory.feeds.open(self.index, self.cq);
-        let (returns, backlog) = (NonNull::from(&feed.returns), NonNull::from(&feed.backlog));
-        let (mode, kind) = match &self.memory.tags {
-            Some(tags) => (Mode::Tagged, ReceiveKind::Tagged(returns, tags.into())),
-            None => (Mode::Plain, ReceiveKind::Shared(returns)),
-        };
+        let backlog = NonNull::from(&feed.backlog);
+        let (mode, kind) = ReceiveKind::shared(&feed.returns, self.memory.tags.as_ref());
         let queue = self.memory.queue();
         (
             mode,
