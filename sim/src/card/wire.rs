@@ -130,6 +130,13 @@ impl Network {
         self.wire.paths.entry((from, to)).or_default().impairment = impairment;
     }
 
+    /// The delay of the path from one card to another, and the share of its traffic that is lost.
+    pub(crate) fn delay_and_loss(&self, from: CardId, to: CardId) -> (Duration, f64) {
+        let path = self.wire.paths.get(&(from, to));
+        let Impairment { delay, loss, .. } = path.map(|it| it.impairment).unwrap_or_default();
+        (delay, if self.is_cut(from, to) { 1.0 } else { loss })
+    }
+
     /// Whether a partition, or the silence of either card, stops all that `from` sends to `to`.
     pub fn is_cut(&self, from: CardId, to: CardId) -> bool {
         let path = self.wire.paths.get(&(from, to));

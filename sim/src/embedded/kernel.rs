@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use super::cm::{ConnectionManager, Interface};
+use super::cm::{ConnectionManager, Interface, Path};
 use super::descriptor::FileId;
 use super::identity::Identity;
 use super::inspect::LiveObjects;
@@ -103,12 +103,13 @@ impl Kernel {
             Mode::Threaded(_) => SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
             Mode::Stepped | Mode::Null => STEPPED_EPOCH,
         };
-        let host = Host {
+        let mut host = Host {
             network: Network::new(seed),
             devices: Vec::new(),
             files: BTreeMap::new(),
             cm: ConnectionManager::default(),
         };
+        host.cm.rng.seed(seed);
         Self {
             host,
             script: Script::default(),
@@ -151,7 +152,7 @@ impl Kernel {
             identity: identity.clone(),
             up: true,
             removed: false,
-            cut_off: Vec::new(),
+            paths: Vec::new(),
         });
         self.update_reach();
         Ok(identity)
@@ -178,20 +179,22 @@ impl Kernel {
         }
     }
 
-    /// Tells rdma_cm between which cards nothing passes.
+    /// Tells rdma_cm what is wrong with the paths between the cards.
     pub fn update_reach(&mut self) {
         let Host { network, cm, .. } = &mut self.host;
         let cards = 0..cm.interfaces.len() as u32;
         for (from, interface) in cards.clone().zip(&mut cm.interfaces) {
-            let cut_off = cards
-                .clone()
-                .filter(|&to| network.is_cut(CardId(from), CardId(to)));
-            interface.cut_off = cut_off.map(|to| to as usize).collect();
+            let path = |to| {
+                let (delay, loss) = network.delay_and_loss(CardId(from), CardId(to));
+                Path { delay, loss }
+            };
+            interface.paths = cards.clone().map(path).collect();
         }
     }
 
     pub fn set_time(&mut self, now: Duration) {
         self.host.network.set_time(now);
+        self.host.cm.set_time(self.host.network.time());
         let Host {
             network, devices, ..
         } = &mut self.host;
@@ -240,13 +243,15 @@ impl Kernel {
         worked
     }
 
+    /// When there will be work or an event even without a doorbell.
+    pub fn next_deadline(&self) -> Option<Duration> {
+        let Host { network, cm, .. } = &self.host;
+        (network.next_deadline().into_iter().chain(cm.next_arrival())).min()
+    }
+
     /// In a stepped fabric, moves the clock to the next timer. False if there is none.
     pub fn skip_to_timer(&mut self) -> bool {
-        let deadline = self
-            .host
-            .network
-            .next_deadline()
-            .filter(|_| self.mode == Mode::Stepped);
+        let deadline = self.next_deadline().filter(|_| self.mode == Mode::Stepped);
         deadline
             .map(|deadline| self.set_time(deadline.max(self.host.network.time())))
             .is_some()

@@ -91,7 +91,8 @@ impl Sleep {
             return Some(Duration::ZERO);
         }
 
-        let timer = kernel.host.network.next_deadline();
+        let timer = kernel.next_deadline();
+        let sleepers = &mut kernel.sleepers;
         // A sleep that is over may belong to a future that nobody polls.
         let time_out = sleepers.ends.iter().copied().filter(|&end| end > now).min();
         let Some(next) = timer.into_iter().chain(time_out).min() else {
@@ -144,7 +145,7 @@ impl Fabric {
         let end = kernel.now().saturating_add(time);
         while kernel.now() < end {
             if !kernel.step_until(end) {
-                let timer = kernel.host.network.next_deadline();
+                let timer = kernel.next_deadline();
                 kernel.set_time(timer.map_or(end, |timer| timer.min(end)));
             }
         }

@@ -159,7 +159,8 @@ fn the_tasks_of_one_runtime_share_the_clock() -> Outcome {
         .map(|()| end)
     };
     let end = run()?;
-    assert!((2 * DELAY..3 * DELAY).contains(&end), "{end:?}");
+    // The request and the reply, and then the message and its acknowledgement.
+    assert!((4 * DELAY..5 * DELAY).contains(&end), "{end:?}");
     assert_eq!(run()?, end);
     Ok(())
 }

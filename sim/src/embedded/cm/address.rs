@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 
 use zerocopy::FromZeros;
 
+use super::abi::WirePathRecord;
 use super::{ConnectionManager, Event, EventKind, Id, State};
 use crate::embedded::errno::*;
 use crate::embedded::identity::{Identity, gid_of, is_on_link};
@@ -82,7 +83,7 @@ impl ConnectionManager {
         let (a, b) = (&self.interfaces[from], &self.interfaces[to]);
         a.up && b.up
             && !b.removed
-            && !a.cut_off.contains(&to)
+            && a.paths[to].loss < 1.0
             && a.identity.ethernet == b.identity.ethernet
     }
 
@@ -269,6 +270,26 @@ impl ConnectionManager {
             return Ok(());
         };
         (self.ids[id].state, self.ids[id].route) = (State::RouteResolved, Some(route));
+        self.report(id, Event::new(EventKind::RouteResolved));
+        Ok(())
+    }
+
+    /// Takes the place of route resolution. The path alone says where messages go, whatever address
+    /// was resolved. Only InfiniBand's are known here.
+    pub(super) fn set_path(&mut self, id: u32, path: &WirePathRecord) -> Result {
+        require(self.ids[id].state == State::AddressResolved, EINVAL)?;
+        let has_lid = |interface: &super::Interface| {
+            !interface.identity.ethernet && interface.identity.lid.to_be_bytes() == path.dlid
+        };
+        let remote = self.interfaces.iter().position(has_lid).ok_or(EINVAL)?;
+        let routed = &mut self.ids[id];
+        (routed.state, routed.remote) = (State::RouteResolved, Some(remote));
+        routed.route = Some(Route {
+            mtu: path.mtu & 0x3f,
+            traffic_class: path.traffic_class,
+            flow_label: u32::from_be_bytes(path.flow_and_hops) >> 8 & 0xf_ffff,
+            packet_life: path.life & 0x3f,
+        });
         self.report(id, Event::new(EventKind::RouteResolved));
         Ok(())
     }

@@ -3,6 +3,7 @@
 use std::fmt::Debug;
 use std::mem::offset_of;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -265,7 +266,7 @@ fn notify(cm: &mut ConnectionManager, request: &mut Request<'_>) -> Result {
     } = request.decode()?;
     cm.on_device(request.file, id)?;
     require(event == COMMUNICATION_ESTABLISHED, EINVAL)?;
-    cm.establish_early(id)
+    cm.establish_early(id, Duration::ZERO)
 }
 
 fn get_event(cm: &mut ConnectionManager, request: &mut Request<'_>) -> Result {
@@ -279,8 +280,14 @@ fn get_event(cm: &mut ConnectionManager, request: &mut Request<'_>) -> Result {
 
 fn set_option(cm: &mut ConnectionManager, request: &mut Request<'_>) -> Result {
     const LEVEL_ID: u32 = 0;
+    const LEVEL_IB: u32 = 1;
+    const IB_PATH: u32 = 1;
     let command: SetOption = request.decode()?;
     cm.usable(request.file, command.id)?;
+    if (command.level, command.name) == (LEVEL_IB, IB_PATH) {
+        let paths = request.caller.read(command.value, command.len as usize)?;
+        return cm.set_path(command.id, &super::query::primary_path(&paths)?);
+    }
     require(command.level == LEVEL_ID, ENOSYS)?;
     let value = |len: u32| -> Result<u32> {
         require(command.len == len, EINVAL)?;

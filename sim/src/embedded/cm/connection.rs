@@ -1,5 +1,7 @@
 //! The handshakes of `cm.c`: request, reply and ready; reject; disconnect; and datagram service resolution.
 
+use std::time::Duration;
+
 use zerocopy::FromZeros;
 
 use super::abi::{ConnParams, Connect, DatagramParams};
@@ -102,18 +104,16 @@ impl ConnectionManager {
         self.ids[id].exchange.as_mut().expect("the id has a stage")
     }
 
-    /// The other end, if it exists and a message would get to it.
-    fn peer(&self, id: u32) -> Option<u32> {
+    /// The other end, if it exists and a message gets to it, and how long that takes.
+    fn send_to_peer(&mut self, id: u32) -> Option<(u32, Duration)> {
         let Id {
             local,
             remote,
             exchange,
             ..
-        } = &self.ids[id];
-        exchange
-            .as_ref()?
-            .peer
-            .filter(|_| self.reaches(local.unwrap_or(0), remote.unwrap_or(0)))
+        } = self.ids[id];
+        let peer = exchange?.peer?;
+        Some((peer, self.transit(local.unwrap_or(0), remote.unwrap_or(0))?))
     }
 
     pub(super) fn connect(&mut self, request: &Connect) -> Result {
@@ -162,11 +162,15 @@ impl ConnectionManager {
         else {
             return;
         };
-        if !self.reaches(local, remote) {
+        let Some(there) = self.transit(local, remote) else {
             return self.time_out(id);
-        }
+        };
+        let refuse = |cm: &mut Self, reason| match cm.round_trip(there, local, remote) {
+            Some(latency) => cm.receive_reject(id, reason, &[], latency),
+            None => cm.time_out(id),
+        };
         if let Some(stale) = self.connection_to_same_qp(id) {
-            self.receive_reject(id, RejectReason::StaleConnection, &[]);
+            refuse(self, RejectReason::StaleConnection);
             // It is refused only to an id with no handshake.
             let _ = self.disconnect(stale);
             return;
@@ -186,9 +190,9 @@ impl ConnectionManager {
             .find(|&&listener| self.ids[listener].answers_for(destination))
         {
             Some(&listener) if self.ids[listener].backlog == 0 => self.retrying.push(id),
-            Some(&listener) => self.announce_request(id, listener),
-            None if listeners.is_empty() => self.receive_reject(id, RejectReason::NoListener, &[]),
-            None => self.receive_reject(id, RejectReason::ByConsumer, &[]),
+            Some(&listener) => self.announce_request(id, listener, there),
+            None if listeners.is_empty() => refuse(self, RejectReason::NoListener),
+            None => refuse(self, RejectReason::ByConsumer),
         }
     }
 
@@ -216,7 +220,7 @@ impl ConnectionManager {
     }
 
     /// Makes the passive end's id, and tells the listener of it.
-    fn announce_request(&mut self, active: u32, listener: u32) {
+    fn announce_request(&mut self, active: u32, listener: u32, latency: Duration) {
         let Id {
             source,
             destination,
@@ -249,7 +253,7 @@ impl ConnectionManager {
         (id.state, id.exchange, id.route) = (State::Connecting, Some(exchange), route);
         (id.source, id.destination, id.local, id.remote) = (destination, source, remote, local);
 
-        let event = Event::new(EventKind::ConnectRequest);
+        let event = Event::new(EventKind::ConnectRequest).after(latency);
         let event = if id.is_datagram() {
             event.datagram(datagram_data(
                 private_data(&sent.request.params),
@@ -285,9 +289,9 @@ impl ConnectionManager {
             EINVAL,
         )?;
         self.exchange(id).stage = Stage::Idle;
-        if let Some(peer) = self
-            .peer(id)
-            .filter(|&peer| self.stage(peer) == Some(Stage::RequestSent))
+        if let Some((peer, latency)) = self
+            .send_to_peer(id)
+            .filter(|&(peer, _)| self.stage(peer) == Some(Stage::RequestSent))
         {
             self.exchange(peer).stage = Stage::Idle;
             let service = DatagramParams {
@@ -296,7 +300,12 @@ impl ConnectionManager {
                 address: self.path(&self.ids[peer]),
                 ..datagram_data(private_data(params), DATAGRAM_REPLY_DATA)
             };
-            self.report(peer, Event::new(EventKind::Established).datagram(service));
+            self.report(
+                peer,
+                Event::new(EventKind::Established)
+                    .after(latency)
+                    .datagram(service),
+            );
         }
         Ok(())
     }
@@ -309,9 +318,9 @@ impl ConnectionManager {
         )?;
         self.exchange(id).stage = Stage::ReplySent;
         self.exchange(id).set_depths(&command.params);
-        if let Some(peer) = self
-            .peer(id)
-            .filter(|&peer| self.stage(peer) == Some(Stage::RequestSent))
+        if let Some((peer, latency)) = self
+            .send_to_peer(id)
+            .filter(|&(peer, _)| self.stage(peer) == Some(Stage::RequestSent))
         {
             let (params, psn) = (
                 ConnParams {
@@ -324,7 +333,9 @@ impl ConnectionManager {
             self.exchange(peer).learn(&params, psn);
             self.report(
                 peer,
-                Event::new(EventKind::ConnectResponse).connection(&params, command.ece),
+                Event::new(EventKind::ConnectResponse)
+                    .after(latency)
+                    .connection(&params, command.ece),
             );
         }
         Ok(())
@@ -333,18 +344,20 @@ impl ConnectionManager {
     fn confirm(&mut self, id: u32) -> Result {
         require(self.stage(id) == Some(Stage::ReplyReceived), EINVAL)?;
         self.mark_established(id);
-        match self.peer(id) {
-            Some(peer) if self.stage(peer) == Some(Stage::ReplySent) => self.establish_early(peer),
+        match self.send_to_peer(id) {
+            Some((peer, latency)) if self.stage(peer) == Some(Stage::ReplySent) => {
+                self.establish_early(peer, latency)
+            }
             _ => Ok(()),
         }
     }
 
     /// Completes the passive end's handshake: data that overtakes the confirmation does as well as the confirmation.
-    pub(super) fn establish_early(&mut self, id: u32) -> Result {
+    pub(super) fn establish_early(&mut self, id: u32, latency: Duration) -> Result {
         require(self.stage(id) != Some(Stage::Established), EISCONN)?;
         require(self.stage(id) == Some(Stage::ReplySent), EINVAL)?;
         self.mark_established(id);
-        self.report(id, Event::new(EventKind::Established));
+        self.report(id, Event::new(EventKind::Established).after(latency));
         Ok(())
     }
 
@@ -366,8 +379,8 @@ impl ConnectionManager {
             (Some(ReplySent), false) => TimeWait,
             _ => return Err(EINVAL),
         };
-        if let Some(peer) = self.peer(id) {
-            self.receive_reject(peer, reason, data);
+        if let Some((peer, latency)) = self.send_to_peer(id) {
+            self.receive_reject(peer, reason, data, latency);
         }
         Ok(())
     }
@@ -376,7 +389,7 @@ impl ConnectionManager {
         self.ids[id].exchange.as_mut().ok_or(EINVAL)
     }
 
-    fn receive_reject(&mut self, id: u32, reason: RejectReason, data: &[u8]) {
+    fn receive_reject(&mut self, id: u32, reason: RejectReason, data: &[u8], latency: Duration) {
         use Stage::*;
         const SERVICE_UNSUPPORTED: i32 = 1;
         const SERVICE_REJECTED: i32 = 2;
@@ -404,7 +417,7 @@ impl ConnectionManager {
                 .status(reason as i32)
                 .connection(&params, [0; 2])
         };
-        self.report(id, event);
+        self.report(id, event.after(latency));
     }
 
     /// Asks to disconnect, or answers the peer's asking. In any other stage it does nothing, and succeeds.
@@ -420,22 +433,29 @@ impl ConnectionManager {
                 else {
                     return Ok(());
                 };
-                match self.peer(id).map(|peer| (peer, self.exchange(peer).stage)) {
+                let Some(there) = self.transit(local, remote) else {
+                    self.time_out(id);
+                    return Ok(());
+                };
+                let peer = self.exchange(id).peer;
+                match peer.map(|peer| (peer, self.exchange(peer).stage)) {
                     Some((peer, Stage::ReplySent | Stage::Established | Stage::DisconnectSent)) => {
-                        self.end_connection(peer, Stage::DisconnectReceived, 0);
+                        self.end_connection(peer, Stage::DisconnectReceived, 0, there);
                     }
                     // The peer's kernel answers for a connection that it no longer knows.
-                    _ if self.reaches(local, remote) => self.end_connection(id, Stage::TimeWait, 0),
-                    _ => self.time_out(id),
+                    _ => match self.round_trip(there, local, remote) {
+                        Some(latency) => self.end_connection(id, Stage::TimeWait, 0, latency),
+                        None => self.time_out(id),
+                    },
                 }
             }
             Stage::DisconnectReceived => {
                 self.exchange(id).stage = Stage::TimeWait;
-                if let Some(peer) = self
-                    .peer(id)
-                    .filter(|&peer| self.stage(peer) == Some(Stage::DisconnectSent))
+                if let Some((peer, latency)) = self
+                    .send_to_peer(id)
+                    .filter(|&(peer, _)| self.stage(peer) == Some(Stage::DisconnectSent))
                 {
-                    self.end_connection(peer, Stage::TimeWait, 0);
+                    self.end_connection(peer, Stage::TimeWait, 0, latency);
                 }
             }
             _ => {}
@@ -443,11 +463,16 @@ impl ConnectionManager {
         Ok(())
     }
 
-    fn end_connection(&mut self, id: u32, stage: Stage, status: i32) {
+    fn end_connection(&mut self, id: u32, stage: Stage, status: i32, latency: Duration) {
         self.exchange(id).stage = stage;
         if self.ids[id].state == State::Connecting {
             self.ids[id].state = State::Disconnected;
-            self.report(id, Event::new(EventKind::Disconnected).status(status));
+            self.report(
+                id,
+                Event::new(EventKind::Disconnected)
+                    .after(latency)
+                    .status(status),
+            );
         }
     }
 
@@ -457,7 +482,9 @@ impl ConnectionManager {
                 self.exchange(id).stage = Stage::Idle;
                 self.report(id, Event::failed(EventKind::Unreachable, ETIMEDOUT));
             }
-            Some(Stage::DisconnectSent) => self.end_connection(id, Stage::TimeWait, -ETIMEDOUT.0),
+            Some(Stage::DisconnectSent) => {
+                self.end_connection(id, Stage::TimeWait, -ETIMEDOUT.0, Duration::ZERO)
+            }
             Some(Stage::TimeWait) => {
                 self.exchange(id).stage = Stage::Idle;
                 if self.ids[id].state == State::Disconnected {

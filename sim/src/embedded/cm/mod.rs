@@ -1,6 +1,7 @@
 //! `/dev/infiniband/rdma_cm`: one host whose interfaces are the fabric's cards.
 //!
-//! No management datagram is ever sent. A command changes both ends of a connection at once and queues their events.
+//! No management datagram is ever sent. A command changes both ends of a connection at once, and the far
+//! end's event waits for as long as the message would have taken.
 
 pub(super) mod abi;
 mod address;
@@ -8,10 +9,12 @@ mod commands;
 mod connection;
 mod multicast;
 mod query;
+mod transit;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -19,6 +22,7 @@ use self::abi::{ConnParams, DatagramParams, EventResponse};
 pub(super) use self::commands::{command_name, is_get_event};
 use self::connection::Exchange;
 use self::multicast::Membership;
+pub(super) use self::transit::Path;
 use super::caller::zero_extended;
 use super::descriptor::{Descriptor, FileId};
 use super::errno::{EINVAL, ENOENT, ENXIO, Errno, Result, require};
@@ -34,8 +38,8 @@ pub(super) struct Interface {
     pub identity: Arc<Identity>,
     pub up: bool,
     pub removed: bool,
-    /// The interfaces from which a partition or a silent card separates it, as a sender.
-    pub cut_off: Vec<usize>,
+    /// To each interface.
+    pub paths: Vec<Path>,
 }
 
 #[derive(Debug, Default)]
@@ -54,6 +58,11 @@ pub(super) struct ConnectionManager {
     /// Connection requests that found the listener's backlog full.
     retrying: Vec<u32>,
     last_psn: u32,
+    /// The events of messages that are on their way, by their time of arrival.
+    in_transit: VecDeque<(Duration, Event)>,
+    now: Duration,
+    /// Decides which messages are lost.
+    pub rng: fastrand::Rng,
 }
 
 /// An open rdma_cm file.
@@ -111,6 +120,8 @@ struct Event {
     kind: EventKind,
     /// The id that it counts against: for a connection request, the listener.
     owner: u32,
+    /// How long the message that causes it takes.
+    latency: Duration,
     response: EventResponse,
 }
 
@@ -119,6 +130,7 @@ impl Event {
         Self {
             kind,
             owner: 0,
+            latency: Duration::ZERO,
             response: EventResponse {
                 kind: kind as u32,
                 ..EventResponse::new_zeroed()
@@ -128,6 +140,10 @@ impl Event {
 
     fn failed(kind: EventKind, errno: Errno) -> Self {
         Self::new(kind).status(-errno.0)
+    }
+
+    fn after(self, latency: Duration) -> Self {
+        Self { latency, ..self }
     }
 
     fn status(mut self, status: i32) -> Self {
@@ -279,7 +295,8 @@ impl ConnectionManager {
             events_reported,
             ..
         } = self.ids[id];
-        let unread = self.channel(file).extract(|event| event.owner == id);
+        let mut unread = self.channel(file).extract(|event| event.owner == id);
+        unread.extend(self.recall(id));
         self.channel(file).ids.remove(&id);
         self.ids.remove(id);
         for request in unread
@@ -330,12 +347,7 @@ impl ConnectionManager {
 
     fn enqueue(&mut self, owner: u32, uid: u64, subject: u32, mut event: Event) {
         (event.owner, event.response.uid, event.response.id) = (owner, uid, subject);
-        let channel = self.channel(self.ids[owner].file);
-        // The kernel wakes pollers for every event, which matters to those that go by edges.
-        if channel.readable && channel.descriptor.push(&[1]) {
-            channel.descriptor.pop();
-        }
-        channel.edit(|events| events.push_back(event));
+        self.send_event(event);
     }
 
     fn take_event(&mut self, file: FileId) {

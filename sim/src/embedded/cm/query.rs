@@ -17,6 +17,8 @@ use crate::embedded::uverbs::abi::{AccessBits, QpMask};
 
 const DEFAULT_PKEY: u16 = 0xffff;
 const SELECT_EXACTLY: u8 = 2;
+/// For management and data, primary, and usable in both directions.
+const PATH_FLAGS: u32 = 0x2b;
 
 fn path_record(cm: &ConnectionManager, id: &Id) -> PathRecord {
     const RATE_100_GBPS: u8 = 16;
@@ -129,8 +131,6 @@ pub(super) fn query(cm: &mut ConnectionManager, request: &mut Request<'_>) -> Re
 }
 
 fn path_response(cm: &ConnectionManager, id: &Id) -> PathResponse {
-    /// For management and data, primary, and usable in both directions.
-    const FLAGS: u32 = 0x2b;
     let path = path_record(cm, id);
     let record = WirePathRecord {
         service: service_id(id, id.destination),
@@ -152,10 +152,19 @@ fn path_response(cm: &ConnectionManager, id: &Id) -> PathResponse {
     PathResponse {
         path_count: id.route.is_some().into(),
         reserved1: 0,
-        flags: FLAGS,
+        flags: PATH_FLAGS,
         reserved2: 0,
         record,
     }
+}
+
+/// The record that the kernel picks from those of `RDMA_OPTION_IB_PATH`.
+pub(super) fn primary_path(paths: &[u8]) -> Result<WirePathRecord> {
+    const HEADER: usize = offset_of!(PathResponse, record) - offset_of!(PathResponse, flags);
+    let mut paths = paths.chunks_exact(HEADER + size_of::<WirePathRecord>());
+    require(paths.remainder().is_empty(), EINVAL)?;
+    let primary = paths.find(|path| zero_extended::<u32>(path) == PATH_FLAGS);
+    Ok(zero_extended(&primary.ok_or(EINVAL)?[HEADER..]))
 }
 
 const INIT: u32 = 1;
