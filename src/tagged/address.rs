@@ -5,12 +5,18 @@ use std::num::NonZeroU32;
 use zerocopy::big_endian::U32;
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::types::{Error, Result};
+use crate::types::Result;
 use crate::verbs::Endpoint;
+use crate::verbs::wire::{Format, Header};
 
-const OPERATION: &str = "read a tag peer's description";
-const MAGIC: [u8; 3] = *b"m5t";
-const VERSION: u8 = 1;
+const FORMAT: Format = Format {
+    header: Header {
+        magic: *b"m5t",
+        version: 1,
+    },
+    operation: "read a tag peer's description",
+    mismatch: "are not those of a tag endpoint",
+};
 
 /// What an endpoint is prepared to receive from one peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -25,15 +31,9 @@ pub struct PeerTerms {
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
 struct TermsWire {
-    magic: [u8; 3],
-    version: u8,
+    header: Header,
     eager_limit: U32,
     credits: U32,
-}
-
-fn wrong_length(bytes: &[u8], size: usize) -> Error {
-    let reason = format!("is {}, not {size}", bytes.len());
-    Error::invalid(OPERATION, "length", reason)
 }
 
 impl PeerTerms {
@@ -52,8 +52,7 @@ impl PeerTerms {
     #[must_use]
     pub fn to_bytes(&self) -> [u8; Self::SIZE] {
         zerocopy::transmute!(TermsWire {
-            magic: MAGIC,
-            version: VERSION,
+            header: FORMAT.header,
             eager_limit: self.eager_limit.into(),
             credits: self.credits.map_or(0, NonZeroU32::get).into(),
         })
@@ -61,12 +60,7 @@ impl PeerTerms {
 
     /// Reads what [`Self::to_bytes`] wrote.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let wire =
-            TermsWire::read_from_bytes(bytes).map_err(|_| wrong_length(bytes, Self::SIZE))?;
-        if (wire.magic, wire.version) != (MAGIC, VERSION) {
-            let reason = format!("are not those of a tag endpoint of version {VERSION}");
-            return Err(Error::invalid(OPERATION, "the bytes", reason));
-        }
+        let wire: TermsWire = FORMAT.read(bytes)?;
         Ok(Self {
             eager_limit: wire.eager_limit.get(),
             credits: NonZeroU32::new(wire.credits.get()),
@@ -105,9 +99,7 @@ impl PeerAddress {
 
     /// Reads what [`Self::to_bytes`] wrote.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        if bytes.len() != Self::SIZE {
-            return Err(wrong_length(bytes, Self::SIZE));
-        }
+        let bytes: [u8; Self::SIZE] = FORMAT.read(bytes)?;
         let (terms, queue_pairs) = bytes.split_at(PeerTerms::SIZE);
         let (sending, receiving) = queue_pairs.split_at(Endpoint::SIZE);
         Ok(Self {

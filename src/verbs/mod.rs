@@ -19,7 +19,7 @@ mod registers;
 pub mod srq;
 mod user_indices;
 pub(crate) mod waiting;
-mod wire;
+pub(crate) mod wire;
 mod xrc;
 
 pub use address::{AddressHandle, Recipient};

@@ -4,28 +4,28 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::types::{Error, Mtu, Result};
 
-pub(super) const MAX_24_BITS: u32 = 0xFF_FFFF;
+pub(crate) const MAX_24_BITS: u32 = 0xFF_FFFF;
 
 /// The first bytes of a form, which say what it is.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Header {
-    pub(super) magic: [u8; 3],
-    pub(super) version: u8,
+pub(crate) struct Header {
+    pub(crate) magic: [u8; 3],
+    pub(crate) version: u8,
 }
 
 /// One kind of address.
-pub(super) struct Format {
-    pub(super) header: Header,
+pub(crate) struct Format {
+    pub(crate) header: Header,
     /// Reading one, as an error names it.
-    pub(super) operation: &'static str,
+    pub(crate) operation: &'static str,
     /// What an error says of bytes with another magic.
-    pub(super) mismatch: &'static str,
+    pub(crate) mismatch: &'static str,
 }
 
 impl Format {
     /// Checks the length and the header of a `W`, which starts with one.
-    pub(super) fn read<W: FromBytes>(&self, bytes: &[u8]) -> Result<W> {
+    pub(crate) fn read<W: FromBytes>(&self, bytes: &[u8]) -> Result<W> {
         let invalid = |field, reason: String| Error::invalid(self.operation, field, reason);
         let (Ok(wire), Ok((header, _))) =
             (W::read_from_bytes(bytes), Header::read_from_prefix(bytes))
@@ -47,7 +47,7 @@ impl Format {
         Ok(wire)
     }
 
-    pub(super) fn mtu(&self, code: u8) -> Result<Mtu> {
+    pub(crate) fn mtu(&self, code: u8) -> Result<Mtu> {
         Mtu::from_code(code).ok_or_else(|| {
             Error::invalid(
                 self.operation,
