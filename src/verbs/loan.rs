@@ -9,6 +9,7 @@
 use std::cell::UnsafeCell;
 use std::collections::VecDeque;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::mlx5::lease::Lease;
 use crate::mlx5::payload::{Memory, Source, Target};
@@ -29,7 +30,8 @@ use crate::verbs::qp::{QpOptions, Sender};
 #[must_use = "a loan that is not reclaimed lasts as long as its queue pair"]
 pub struct Loan {
     remote: RemoteSlice,
-    window: u32,
+    /// Its window's serial number. A key would not do, since two cards may give out the same.
+    window: u64,
 }
 
 impl Loan {
@@ -66,6 +68,8 @@ struct Ledger {
     windows: Box<[Window]>,
     /// Oldest first, which keeps each old key dead for longest.
     free: VecDeque<u32>,
+    /// That of the first window. No other QP of this process has had any of them.
+    first_serial: u64,
 }
 
 /// A QP's windows. They live with its queues, so what is lent is freed only after the card has let go.
@@ -108,6 +112,7 @@ impl Windows {
     }
 
     fn new(domain: &ProtectionDomain, count: u32) -> Result<Self> {
+        static SERIALS: AtomicU64 = AtomicU64::new(0);
         let made = (0..count).map(|_| {
             domain
                 .context()
@@ -126,6 +131,7 @@ impl Windows {
             ledger: UnsafeCell::new(Ledger {
                 windows: keys.map(unused).collect(),
                 free: (0..count).collect(),
+                first_serial: SERIALS.fetch_add(count.into(), Ordering::Relaxed),
             }),
             invalidated,
             objects: Mutex::new(objects),
@@ -186,7 +192,7 @@ impl<'a> Lender<'a> {
         window.binds_since_proof = window.binds_since_proof.saturating_add(1);
         let loan = Loan {
             remote: RemoteSlice::new(segment.address(), segment.len().into(), window.key.0),
-            window: index,
+            window: self.ledger.first_serial + u64::from(index),
         };
         Ok((loan, window))
     }
@@ -194,7 +200,8 @@ impl<'a> Lender<'a> {
     #[inline(always)]
     fn reclaim(self, id: u64, loan: Loan) -> Result<Reclaimed, Refusal> {
         let key = WindowKey(loan.remote.key());
-        let window = self.ledger.windows.get_mut(loan.window as usize);
+        let index = loan.window.wrapping_sub(self.ledger.first_serial);
+        let window = self.ledger.windows.get_mut(index as usize);
         let window = window
             .filter(|it| it.key == key)
             .ok_or(Refusal::StaleLoan)?;
@@ -212,7 +219,7 @@ impl<'a> Lender<'a> {
             Reclaimed::Later
         };
         // The ring runs a later bind of this window after its invalidation.
-        self.ledger.free.push_back(loan.window);
+        self.ledger.free.push_back(index as u32);
         Ok(reclaimed)
     }
 }

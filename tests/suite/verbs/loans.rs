@@ -405,3 +405,20 @@ fn loans_make_no_system_call_and_a_failed_window_leaves_nothing_behind() -> Outc
         Ok(())
     })
 }
+
+#[test]
+fn another_cards_loan_with_the_same_key_ends_nothing_here() -> Outcome {
+    on_fabric(Fabric::new(), Profile::roce(), |one| {
+        on_fabric(Fabric::new(), Profile::roce(), |other| {
+            let ((mut a, mut b), (mut c, mut d)) = (pair(one, 1)?, pair(other, 1)?);
+            let ((ours, remote), (theirs, _)) = (lend(&mut a, &mut b)?, lend(&mut c, &mut d)?);
+            assert_eq!(ours.remote().key(), theirs.remote().key());
+            let refused = a.qp.sender().reclaim(4, theirs).unwrap_err();
+            assert_eq!(refused.reason, Refusal::StaleLoan);
+            b.qp.sender().write_inline(5, b"still lent", remote)?;
+            expect(&mut b.cq, 5).status()?;
+            assert_eq!(&reclaim(&mut a, ours)?.0[..10], b"still lent");
+            Ok(())
+        })
+    })
+}
