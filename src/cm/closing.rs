@@ -51,6 +51,7 @@ impl Connection {
     /// It disconnects in each case.
     ///
     /// It refuses, and changes nothing, while requests are staged, or under way on a CQ that you gave.
+    /// A loan's staged bind is no obstacle.
     pub fn close(&mut self) -> Result<()> {
         self.begin_closing()?;
         let timeout = self.timeout();
@@ -69,17 +70,20 @@ impl Connection {
 
     fn begin_closing(&mut self) -> Result<()> {
         let refuse = |reason| Err(Error::invalid(Sends::OPERATION, "the connection", reason));
-        if self.sender().has_staged() {
+        if self.sender().has_staged_for_peer() {
             return refuse(
                 "has staged requests: send them with `Sender::ring`, or `disconnect` to discard them",
             );
         }
-        if self.send_cq().is_none() && !self.sender().is_idle() {
+        if self.send_cq().is_none() && self.sender().has_rung_requests() {
             return refuse(
                 "has sends under way on a CQ of yours: call `Sender::flush`, and poll it first",
             );
         }
-        self.sender().flush();
+        // Staged binds alone need not run.
+        if self.sender().has_rung_requests() {
+            self.sender().flush();
+        }
         Ok(())
     }
 }
@@ -94,7 +98,7 @@ impl Sends<'_> {
             self.0.failures.note(&completion);
             completion.status()?;
         }
-        Ok(self.0.sender().is_idle())
+        Ok(!self.0.sender().has_rung_requests())
     }
 }
 

@@ -15,7 +15,7 @@ use crate::types::{Access, Error, Result};
 use crate::uverbs_ioctl::cm::CmId;
 use crate::verbs::cq::{CompletionQueue, CqHandle, Shown};
 use crate::verbs::qp::{QpHandle, QueuePair, Receiver, Sender};
-use crate::verbs::waiting::{FOREVER, Sources, Waitable, block};
+use crate::verbs::waiting::{FOREVER, OrUntil, Sources, Waitable, block};
 
 /// A CQ that the connection made, if it did.
 #[derive(Debug)]
@@ -73,7 +73,8 @@ pub struct Connection {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Parts {
-    /// Keep it: dropping it disconnects. A keep-alive does not go with it.
+    /// Keep it: dropping it disconnects. It goes on watching the peer's host, but a
+    /// [`keepalive`](field@Options::keepalive) needs the whole connection.
     pub link: Link,
     /// The queue pair.
     pub qp: QueuePair,
@@ -227,6 +228,21 @@ impl Connection {
     #[cfg(feature = "tokio")]
     pub async fn wait_async(&mut self) -> Result<Completion> {
         crate::verbs::waiting::suspend(self, FOREVER).await
+    }
+
+    /// As [`CompletionQueue::wait_for_room`], on its own CQs and for its own sender.
+    pub fn wait_for_room(&mut self) -> Result<Option<Completion>> {
+        block(&mut OrUntil(self, Self::has_room), FOREVER)
+    }
+
+    /// As [`wait_for_room`](Self::wait_for_room). It is cancel safe.
+    #[cfg(feature = "tokio")]
+    pub async fn wait_for_room_async(&mut self) -> Result<Option<Completion>> {
+        crate::verbs::waiting::suspend(&mut OrUntil(self, Self::has_room), FOREVER).await
+    }
+
+    fn has_room(&mut self) -> bool {
+        self.sender().room() != 0
     }
 
     /// See [`Link::start`].

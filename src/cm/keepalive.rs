@@ -1,4 +1,4 @@
-//! Tests an idle connection, since a host that loses power says nothing.
+//! Tests an idle connection's own QPs, for a peer that allows writes.
 
 use std::time::Duration;
 
@@ -33,7 +33,7 @@ impl Keepalive {
         }
         *self = Self::new(sender, self.period);
         // The doorbell would send it.
-        if sender.has_staged() {
+        if sender.has_staged_for_peer() {
             return;
         }
         // Otherwise the caller's own requests are the test.

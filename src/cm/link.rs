@@ -14,6 +14,7 @@ use crate::types::{Error, QpAttributes, QpNumber, QpState, QpType, Result};
 use crate::uverbs_ioctl::KernelQp;
 use crate::uverbs_ioctl::cm::{CmEvent, CmId, Parameters};
 use crate::uverbs_ioctl::ece::Ece;
+use crate::uverbs_ioctl::peer_hosts::HostWatch;
 use crate::verbs::ProtectionDomain;
 use crate::verbs::qp::{QpHandle, WeakQp};
 use crate::verbs::waiting::{FOREVER, Sources, Waitable, block};
@@ -57,7 +58,8 @@ pub(super) enum Side {
 ///
 /// When the peer goes, its QP is flushed by a wait on any CQ of the device, or by
 /// [`next_event`](Self::next_event), which has something to read whenever its descriptor is
-/// readable. Dropping it disconnects.
+/// readable. That includes a peer whose host has been silent for
+/// [`Options::peer_timeout`](field@Options::peer_timeout). Dropping it disconnects.
 #[derive(Debug)]
 pub struct Link {
     id: Arc<CmId>,
@@ -76,6 +78,9 @@ pub struct Link {
     /// Why it closed, unless that was an orderly disconnect.
     failure: Option<Error>,
     timeout: Duration,
+    peer_timeout: Option<Duration>,
+    /// While it is established.
+    host_watch: Option<HostWatch>,
 }
 
 impl Link {
@@ -140,6 +145,8 @@ impl Link {
             path: None,
             failure: None,
             timeout: options.timeout,
+            peer_timeout: options.peer_timeout,
+            host_watch: None,
         };
         if let Some(theirs) = theirs {
             link.agree(theirs);
@@ -256,14 +263,16 @@ impl Link {
     /// The next change, without waiting. A failure closes the connection and is reported once;
     /// [`check_health`](Self::check_health) repeats it.
     pub fn next_event(&mut self) -> Result<Option<Event>> {
+        self.pd().context().probe_peers();
         while let Some(event) = self.id.next_event()? {
+            self.notice_lost_peer()?;
             match self.react(event) {
                 Ok(None) => {}
                 Ok(event) => return Ok(event),
                 Err(error) => return Err(self.fail(error)),
             }
         }
-        self.notice_failed_device().map(|()| None)
+        self.notice_failure().map(|()| None)
     }
 
     /// Sleeps until the next change. Once the connection has closed, it fails as
@@ -292,11 +301,20 @@ impl Link {
         self.timeout
     }
 
-    fn notice_failed_device(&mut self) -> Result<()> {
+    fn notice_lost_peer(&mut self) -> Result<()> {
+        if self.state == State::Closed || !self.unflushed.has_lost_peer() {
+            return Ok(());
+        }
+        let (peer, errno) = (self.ends.peer, libc::ETIMEDOUT);
+        Err(self.fail(Error::Unreachable { peer, errno }))
+    }
+
+    fn notice_failure(&mut self) -> Result<()> {
         if self.state == State::Closed {
             return Ok(());
         }
-        check_device("use a connection", self.pd().device()).map_err(|error| self.fail(error))
+        check_device("use a connection", self.pd().device()).map_err(|error| self.fail(error))?;
+        self.notice_lost_peer()
     }
 
     /// As [`check_health`](Self::check_health), with no system call unless a sleep has found an event.
@@ -304,7 +322,7 @@ impl Link {
         if self.id.may_have_events() {
             return self.check_health();
         }
-        self.notice_failed_device().and_then(|()| self.verdict())
+        self.notice_failure().and_then(|()| self.verdict())
     }
 
     /// Reads all events, and fails if the connection has closed: with [`Error::Disconnected`]
@@ -319,6 +337,7 @@ impl Link {
     /// Doing it again does nothing.
     pub fn disconnect(&mut self) -> Result<()> {
         let flushed = self.flush();
+        self.host_watch = None;
         match std::mem::replace(&mut self.state, State::Closed) {
             // Destroying the id tells the peer too.
             State::Established => self.id.disconnect().inspect_err(|_| self.id.abort())?,
@@ -364,6 +383,11 @@ impl Link {
             }
         }
         self.state = State::Established;
+        // A host cannot lose power without itself.
+        let is_remote = self.ends.local.ip() != self.ends.peer.ip();
+        if let Some(timeout) = self.peer_timeout.filter(|_| is_remote) {
+            self.host_watch = Some(self.unflushed.watch_host(&self.ends, timeout)?);
+        }
         Ok(Some(Event::Established))
     }
 

@@ -42,8 +42,12 @@ pub struct Options {
     pub timeout: Duration,
     /// How many requests may wait for a listener, and how many handshakes it overlaps: 1,024.
     pub backlog: u32,
-    /// How often a [`Connection`](super::Connection)'s waits and health checks test that the peer is
-    /// still there, as TCP's keep-alive does: never by default.
+    /// How long the peer's host may be silent, as after a loss of power, before the connection fails
+    /// as [`Error::Unreachable`]: 15 s. Waits and health checks on the device ask the host's kernel five
+    /// times in that time. They use no QP, and the peer's program sees nothing. `None` never asks.
+    pub peer_timeout: Option<Duration>,
+    /// How often a [`Connection`](super::Connection)'s waits and health checks also test the peer's
+    /// QP: never by default. That finds a host which has restarted between two probes.
     ///
     /// The test is a write of no bytes, so the peer's QP must allow writes, or the connection fails.
     /// librdmacm's do, and so does one with this option, though only to regions that allow them.
@@ -61,6 +65,7 @@ impl Default for Options {
             source: None,
             timeout: Duration::from_secs(30),
             backlog: 1024,
+            peer_timeout: Some(Duration::from_secs(15)),
             keepalive: None,
         }
     }
@@ -76,7 +81,7 @@ impl Options {
         }
     }
 
-    setters!(qp: QpOptions, timeout: Duration, backlog: u32, keepalive: Option<Duration>);
+    setters!(qp: QpOptions, timeout: Duration, backlog: u32, peer_timeout: Option<Duration>, keepalive: Option<Duration>);
 
     /// Sets [`send_cq`](field@Self::send_cq).
     #[must_use]

@@ -1,11 +1,15 @@
 //! The QPs of one link, which are flushed together when it ends.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
+use super::devices::Ends;
 use crate::os::lock;
 use crate::types::{Error, QpAttributes, QpState, Result};
 use crate::uverbs_ioctl::cm::CmId;
 use crate::uverbs_ioctl::hangups::Connected;
+use crate::uverbs_ioctl::peer_hosts::HostWatch;
 use crate::verbs::Device;
 use crate::verbs::qp::{QpHandle, WeakQp};
 
@@ -14,6 +18,9 @@ use crate::verbs::qp::{QpHandle, WeakQp};
 pub(super) struct Unflushed {
     id: Arc<CmId>,
     qps: Mutex<Vec<WeakQp>>,
+    has_lost_peer: AtomicBool,
+    /// Holds the event that has the link look at `has_lost_peer`.
+    waker: Mutex<Option<CmId>>,
 }
 
 impl Unflushed {
@@ -21,6 +28,8 @@ impl Unflushed {
         Arc::new(Self {
             id: Arc::clone(id),
             qps: Mutex::default(),
+            has_lost_peer: AtomicBool::new(false),
+            waker: Mutex::default(),
         })
     }
 
@@ -36,6 +45,24 @@ impl Unflushed {
             .hangups()
             .watch(self.id.watch().fd, connection))
         .map_err(|errno| Error::kernel("watch a connection", errno))
+    }
+
+    /// While the result is kept, they are flushed if the peer's host is silent for `timeout`.
+    pub(super) fn watch_host(
+        self: &Arc<Self>,
+        ends: &Ends,
+        timeout: Duration,
+    ) -> Result<HostWatch> {
+        let context = ends.pd.context();
+        let path = (!context.is_roce(ends.port))
+            .then(|| self.id.path())
+            .transpose()?;
+        let connection = Arc::downgrade(self) as Weak<dyn Connected>;
+        Ok((context.peer_hosts()).watch([ends.local, ends.peer], path, timeout, connection))
+    }
+
+    pub(super) fn has_lost_peer(&self) -> bool {
+        self.has_lost_peer.load(Ordering::Acquire)
     }
 
     /// A QP that the kernel refuses to flush stays for the next call.
@@ -65,6 +92,17 @@ impl Connected for Unflushed {
         if !is_flushed && self.id.qp_attributes(QpState::Init).is_err_and(has_ended) {
             // The link tries again when it reads the event.
             let _ = self.flush();
+        }
+    }
+
+    fn lose_peer(&self) {
+        self.has_lost_peer.store(true, Ordering::Release);
+        // The link tries again when it wakes.
+        let _ = self.flush();
+        match self.id.wake_readers() {
+            Ok(waker) => *lock(&self.waker) = Some(waker),
+            // This has an event too, though only once the kernel has given up resending.
+            Err(_) => drop(self.id.disconnect()),
         }
     }
 }

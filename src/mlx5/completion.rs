@@ -114,6 +114,13 @@ impl Completion {
         }
     }
 
+    /// Makes it no QP's, because the one that took it may have another peer by now.
+    pub(crate) fn disowned(mut self) -> Self {
+        let vendor_syndrome = self.summary().qp_word & U32::new(0xff << 24);
+        self.context = Self::NO_CONTEXT;
+        self.with_qp_word(vendor_syndrome)
+    }
+
     #[inline]
     pub(crate) fn announced(self) -> Self {
         self.with(Has::NOTICE)
@@ -187,7 +194,7 @@ impl Completion {
 
 impl Completion {
     /// The [`context`](Self::context) of a receive that a queue pair took from an SRQ before it
-    /// was dropped.
+    /// was dropped or reset.
     pub const NO_CONTEXT: u64 = u64::MAX;
 
     /// The id that the request was posted with.
@@ -242,7 +249,7 @@ impl Completion {
         })
     }
 
-    /// The local queue pair that did the work.
+    /// The local queue pair that did the work, or zero for an SRQ's receive from before its reset.
     #[doc(alias = "ibv_wc_read_qp_num")]
     #[inline]
     pub fn queue_pair(&self) -> QpNumber {

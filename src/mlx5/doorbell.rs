@@ -118,6 +118,11 @@ impl Doorbell {
         self.staged != 0
     }
 
+    /// How many WQEs are staged.
+    pub(crate) fn staged(&self) -> u32 {
+        self.staged
+    }
+
     /// Starts again from WQEBB zero, as the card does after RESET.
     pub(crate) fn rewind(&mut self) {
         // SAFETY: the register has the same user as before.

@@ -453,7 +453,8 @@ impl<P, A> Request<Write, P, A> {
 impl<O, P: InlineSource, A> Request<O, P, A> {
     /// Gives the request no completion unless it fails, and makes it unsignalled. It does not count
     /// as outstanding, but it takes up room until a poll has passed a later signalled request. That
-    /// poll may return nothing, so after [`Refusal::Full`], poll and post again: do not wait.
+    /// poll may return nothing, so after [`Refusal::Full`], poll, or sleep in
+    /// [`wait_for_room`](crate::CompletionQueue::wait_for_room), and post again.
     #[inline]
     pub fn quiet(self) -> Self {
         self.quietly()

@@ -4,6 +4,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
+use super::cq::Mark;
 use super::cqe::RawQp;
 use super::ring::Ring;
 use super::rq::{Backlog, ReceiveQueue, ReturnRing};
@@ -25,6 +26,8 @@ pub(crate) enum Mode {
     Tagged = 1,
     /// The queue is gone, and its last CQEs are to be skipped.
     Retired = 2,
+    /// The QP was reset, and receives that it took from an SRQ before that may be waiting.
+    Reset = 3,
 }
 
 impl PollerKey {
@@ -151,6 +154,24 @@ impl<V: Copy> Side<V> {
         is_open.then(|| unsafe { self.view.borrow().assume_init_ref() })
     }
 
+    /// The view and its mode, by one look, since the control path may change the mode meanwhile.
+    ///
+    /// # Safety
+    /// As for [`view`](Self::view).
+    #[inline]
+    pub(crate) unsafe fn view_in_any_mode(&self, poller: PollerKey) -> Option<(Mode, &V)> {
+        // Pairs with `open`.
+        let mode = match self.owner.load(Ordering::Acquire) ^ poller.get() {
+            0 => Mode::Plain,
+            1 => Mode::Tagged,
+            2 => Mode::Retired,
+            3 => Mode::Reset,
+            _ => return None,
+        };
+        // SAFETY: an open side's view is initialised, and is not written (rule 5).
+        Some((mode, unsafe { self.view.borrow().assume_init_ref() }))
+    }
+
     #[inline]
     pub(crate) fn context(&self) -> u64 {
         self.context.load(Ordering::Relaxed)
@@ -267,6 +288,42 @@ impl SendSide {
 pub(crate) struct TableEntry {
     pub(crate) send: SendSide,
     pub(crate) receive: Side<ReceiveView>,
+    /// In [`Mode::Reset`], the place after the last receive from before the reset.
+    disowned_until: AtomicU32,
+    /// The poller copies that here on reaching it, since a mark comes round again.
+    reached: AtomicU32,
+}
+
+/// The control path calls the first two under the CQ's lock.
+impl TableEntry {
+    /// Has the poller disown the receives before `end`, which takes them off its inlined path.
+    pub(crate) fn disown_until(&self, poller: PollerKey, end: Mark) {
+        self.reached.store(!end.0, Ordering::Relaxed);
+        self.disowned_until.store(end.0, Ordering::Relaxed);
+        // A poller that sees the mode sees the mark, and may reach the view through this store alone.
+        (self.receive.owner).store(poller.owner(Mode::Reset), Ordering::Release);
+    }
+
+    /// Undoes that once the poller has passed `end`, unless a later reset has moved the mark.
+    pub(crate) fn stop_disowning(&self, poller: PollerKey, end: Mark) {
+        if self.disowned_until.load(Ordering::Relaxed) == end.0 {
+            // The poller may reach the view through this store alone.
+            (self.receive.owner).store(poller.owner(Mode::Plain), Ordering::Release);
+        }
+    }
+
+    /// Whether the poller's next CQE is from before the reset. `cqes_before` counts from it to a mark.
+    pub(crate) fn is_disowned(&self, cqes_before: impl FnOnce(Mark) -> u32) -> bool {
+        let end = self.disowned_until.load(Ordering::Relaxed);
+        if self.reached.load(Ordering::Relaxed) == end {
+            return false;
+        }
+        let left = cqes_before(Mark(end));
+        if left <= 1 {
+            self.reached.store(end, Ordering::Relaxed);
+        }
+        left != 0
+    }
 }
 
 // SAFETY: the views are published through `owner` (rule 5), and the rest is atomic.

@@ -101,7 +101,7 @@ pub enum Refusal {
     NoFramesHere,
     /// The queue may need the CPU to copy a message or a frame's header, and the memory is a device's.
     #[error(
-        "the CPU cannot touch this memory: to receive into it, turn `scatter_to_cqe` off for the QP or its SRQ; a card that copies frames' headers cannot send frames from it"
+        "the CPU cannot touch this memory: to receive into it, register it before making the QP or its SRQ, or turn their `scatter_to_cqe` off; a card that copies frames' headers cannot send frames from it"
     )]
     NotHostMemory,
     /// The peer has been removed, or is another pool's.

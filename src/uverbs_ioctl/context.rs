@@ -11,6 +11,7 @@ use zerocopy::IntoBytes;
 use super::abi::ioctl::{attribute, method, object};
 use super::abi::mlx5;
 use super::abi::verbs::{GetContext, GetContextResponse, command};
+use super::cm::Manager;
 use super::command::{Command, Ioctl};
 use super::device::query_capabilities;
 use super::discovery;
@@ -136,8 +137,8 @@ impl Context {
             uars_per_page: driver.num_uars_per_page.max(1),
         };
         tracing::debug!(device = info.name, ?transport, ?limits, "opened the device");
-        let events =
-            Events::new(async_fd).map_err(|errno| Error::kernel("watch for events", errno))?;
+        let events = Events::new(async_fd, Manager::of(&sysfs))
+            .map_err(|errno| Error::kernel("watch for events", errno))?;
         Ok(Arc::new(Self {
             events,
             file,
@@ -173,7 +174,7 @@ impl Context {
         self.real_time_stamps
     }
 
-    pub(super) fn is_roce(&self, port: PortNumber) -> bool {
+    pub(crate) fn is_roce(&self, port: PortNumber) -> bool {
         let index = usize::from(port.get()).wrapping_sub(1);
         self.link_layers.get(index) == Some(&LinkLayer::Ethernet)
     }

@@ -1,6 +1,7 @@
-//! Reads a device's events, and serves its hang-ups, on behalf of the tasks that await its queues.
+//! Reads a device's events, serves its hang-ups and probes its peers, on behalf of the tasks that
+//! await its queues.
 //!
-//! One pair of tasks does it for each runtime, so that an event which concerns no sleeper wakes none.
+//! One task does each for a whole runtime, so that an event which concerns no sleeper wakes none.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -19,7 +20,7 @@ use crate::os::lock;
 #[derive(Debug)]
 pub(super) struct EventReader {
     runtime: Id,
-    tasks: [JoinHandle<()>; 2],
+    tasks: [JoinHandle<()>; 3],
 }
 
 impl Drop for EventReader {
@@ -45,9 +46,18 @@ impl Context {
             connections.serve();
             true
         })?;
+        let hosts = Arc::clone(self.peer_hosts());
+        let probe_peers = when_readable(Arc::clone(&hosts), move || {
+            hosts.serve();
+            true
+        })?;
         readers.push(EventReader {
             runtime: runtime.id(),
-            tasks: [runtime.spawn(read_events), runtime.spawn(serve_hangups)],
+            tasks: [
+                runtime.spawn(read_events),
+                runtime.spawn(serve_hangups),
+                runtime.spawn(probe_peers),
+            ],
         });
         Ok(())
     }

@@ -14,8 +14,10 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::abi::verbs;
+use super::cm::Manager;
 use super::context::Context;
 use super::hangups::Hangups;
+use super::peer_hosts::PeerHosts;
 use crate::os::alarm::Alarm;
 use crate::os::fork;
 use crate::types::{AsyncEvent, CqNumber, Error, PortNumber, QpNumber, Result, SrqNumber};
@@ -44,11 +46,12 @@ pub(super) struct Events {
     pub(super) fd: Arc<OwnedFd>,
     /// Readable while `State::unread` is not empty.
     set_aside: EventFd,
-    /// Watches the other two.
+    /// Watches the other two, and `peer_hosts`.
     either: Epoll,
     fatal: AtomicBool,
     alarm: Alarm,
     pub(super) hangups: Arc<Hangups>,
+    pub(super) peer_hosts: Arc<PeerHosts>,
     #[cfg(feature = "tokio")]
     pub(super) readers: Mutex<Vec<super::event_reader::EventReader>>,
     pub(super) port_watches: super::port_watch::PortWatches,
@@ -75,10 +78,11 @@ struct LiveObject {
 }
 
 impl Events {
-    pub(super) fn new(fd: OwnedFd) -> Result<Self, Errno> {
+    pub(super) fn new(fd: OwnedFd, manager: Manager) -> Result<Self, Errno> {
+        let peer_hosts = Arc::new(PeerHosts::new(manager)?);
         let set_aside = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
         let either = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        for source in [fd.as_fd(), set_aside.as_fd()] {
+        for source in [fd.as_fd(), set_aside.as_fd(), peer_hosts.as_fd()] {
             either.add(source, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
         }
         Ok(Self {
@@ -88,6 +92,7 @@ impl Events {
             fatal: AtomicBool::new(false),
             alarm: Alarm::new()?,
             hangups: Arc::new(Hangups::new()?),
+            peer_hosts,
             #[cfg(feature = "tokio")]
             readers: Mutex::default(),
             port_watches: Default::default(),
@@ -257,7 +262,8 @@ impl Context {
         self.events.fd.as_fd()
     }
 
-    /// Readable while the kernel holds an event, or [`Self::check_health`] has set one aside.
+    /// Readable while the kernel holds an event, [`Self::check_health`] has set one aside, or
+    /// [`Self::probe_peers`] has work.
     pub(crate) fn pending_events_fd(&self) -> BorrowedFd<'_> {
         self.events.either.0.as_fd()
     }
@@ -304,6 +310,18 @@ impl Context {
         match self.check_health(drop) {
             Err(Error::DeviceRemoved { .. }) => Ok(()),
             other => other,
+        }
+    }
+
+    pub(crate) fn peer_hosts(&self) -> &Arc<PeerHosts> {
+        &self.events.peer_hosts
+    }
+
+    /// Probes the peers' hosts, if that is due. The caller holds no QP's lock.
+    pub(crate) fn probe_peers(&self) {
+        // A forked child would set its parent's timer.
+        if self.events.fork_generation == fork::generation() {
+            self.events.peer_hosts.serve();
         }
     }
 

@@ -18,6 +18,9 @@ use crate::os::lock;
 pub(crate) trait Connected: Debug + Send + Sync {
     /// Flushes its QPs if the peer has gone. It takes no event away from the connection's owner.
     fn flush_if_hung_up(&self);
+
+    /// Flushes its QPs and tells its owner, because the peer's host has gone silent.
+    fn lose_peer(&self);
 }
 
 /// Its descriptor is readable while a connection has had an event that [`serve`](Self::serve) has not seen.

@@ -22,7 +22,14 @@ use crate::types::{
 };
 
 const CREATE: &str = "create a QP";
+const OPEN: &str = "open a QP";
 const SEND_BLOCK_BYTES: u64 = 64;
+
+/// Why a QP cannot be opened.
+pub(crate) fn not_an_xrc_target(number: QpNumber) -> Error {
+    let reason = format!("{number} is not an XRC target QP of this domain");
+    Error::invalid(OPEN, "number", reason)
+}
 
 impl QpType {
     pub(super) const fn code(self) -> u8 {
@@ -284,7 +291,6 @@ impl Context {
         domain: Handle<kind::Xrcd>,
         number: QpNumber,
     ) -> Result<KernelQp> {
-        const OPERATION: &str = "open a QP";
         let request = abi::OpenQp {
             user_handle: UserHandle::unique().0,
             pd_handle: domain.raw(),
@@ -294,14 +300,11 @@ impl Context {
         };
         let mut response = abi::QpResponse::default();
         self.run(
-            OPERATION,
+            OPEN,
             Command::plain(command::OPEN_QP, &request).response(&mut response),
         )
         .map_err(|error| match error.errno() {
-            Some(libc::EINVAL) => {
-                let reason = format!("{number} is not an XRC target QP of this domain");
-                Error::invalid(OPERATION, "number", reason)
-            }
+            Some(libc::EINVAL) => not_an_xrc_target(number),
             _ => error,
         })?;
         tracing::debug!(handle = response.qp_handle, %number, "opened an XRC target");

@@ -27,6 +27,11 @@ impl Timebase {
         }
     }
 
+    /// Whether time passes only while somebody waits.
+    pub(crate) fn is_stepped(&self) -> bool {
+        !matches!(self, Self::Host)
+    }
+
     /// The time since some fixed moment.
     pub(crate) fn now(&self) -> Duration {
         static START: LazyLock<Instant> = LazyLock::new(Instant::now);

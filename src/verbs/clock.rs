@@ -3,14 +3,15 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use memmap2::MmapRaw;
 
 use crate::mlx5::completion::Completion;
-use crate::types::{Error, Result};
+use crate::types::Result;
+use crate::uverbs_ioctl::ptp::PtpDevice;
 use crate::verbs::Device;
 use crate::verbs::conversion::{Converter, Scale};
 
@@ -147,6 +148,8 @@ struct Shared {
     /// The kernel's conversion of the counter. Real-time stamps need none.
     scale: Option<MmapRaw>,
     registers: Option<Registers>,
+    /// Takes the place of `registers`, once `now` has needed it.
+    ptp_device: OnceLock<PtpDevice>,
     /// The sequence number of an update of the kernel's page, above the counter's lap at that update.
     lap: AtomicU64,
     device: Device,
@@ -169,6 +172,7 @@ impl Device {
             registers: context
                 .map_counter()?
                 .map(|(page, counter)| Registers { page, counter }),
+            ptp_device: OnceLock::new(),
             lap: AtomicU64::new(NO_UPDATE),
             device: self.clone(),
         })))
@@ -212,14 +216,15 @@ impl Clock {
 
     /// The card's time now. It costs three reads across PCIe.
     ///
+    /// A kernel with pages above 4 KiB does not map the card's clock. There it is a system call on
+    /// the card's `/dev/ptp` device, which the caller must be allowed to read.
+    ///
     /// # Errors
-    /// On a kernel with pages above 4 KiB, which does not map the card's clock, and once the card
-    /// has been removed.
+    /// Without that permission, and once the card has been removed.
     #[doc(alias = "ibv_query_rt_values_ex")]
     pub fn now(&self) -> Result<PtpTime> {
         let Some(registers) = &self.0.registers else {
-            let why = "the kernel maps it only where pages are 4 KiB";
-            return Err(Error::unsupported("reading the card's clock", why));
+            return self.ask_kernel();
         };
         let real_time = self.0.scale.is_none();
         let ticks = registers.read(if real_time { Registers::REAL_TIME } else { 0 });
@@ -227,6 +232,18 @@ impl Clock {
             self.0.device.check_health()?;
         }
         Ok(self.time(Timestamp(ticks)))
+    }
+
+    #[cold]
+    fn ask_kernel(&self) -> Result<PtpTime> {
+        let ptp_device = match self.0.ptp_device.get() {
+            Some(open) => open,
+            None => {
+                let opened = self.0.device.context().open_ptp_device()?;
+                self.0.ptp_device.get_or_init(|| opened)
+            }
+        };
+        Ok(PtpTime(ptp_device.now()?.as_nanos() as u64))
     }
 
     /// When the card made that stamp.
@@ -282,6 +299,18 @@ mod tests {
             let scale = reader.join().unwrap();
             assert_eq!((scale.nanos, scale.ticks), (7, 7));
         });
+    }
+
+    #[test]
+    fn the_ptp_device_agrees_with_the_mapped_clock() -> Result<()> {
+        let Ok(name) = std::env::var("MLX5_TEST_DEVICE") else {
+            eprintln!("skipped: only a real kernel has a PTP device");
+            return Ok(());
+        };
+        let clock = Device::open(&name)?.clock()?;
+        let readings = [clock.now()?, clock.ask_kernel()?, clock.now()?];
+        assert!(readings.is_sorted(), "{readings:?}");
+        Ok(())
     }
 
     #[test]

@@ -10,14 +10,36 @@ use std::sync::{Arc, Mutex};
 
 use super::cq::{CqHandle, WeakCq};
 use super::qp::{Body, stop_qp};
+use super::waiting::Deadline;
+use super::xrc::Hold;
 use crate::os::lock;
+
+/// What shows that a QP has let go of its SRQ.
+pub(super) enum Awaits {
+    Nothing,
+    Event,
+    /// For a handle to which the kernel sends no events.
+    Time(Deadline),
+}
+
+impl Awaits {
+    pub(super) fn is_over(&self, qp: &Body) -> bool {
+        match self {
+            Self::Nothing => true,
+            Self::Event => qp.has_left_srq(),
+            Self::Time(due) => due.has_passed(),
+        }
+    }
+}
 
 /// A dropped QP in the error state.
 pub(crate) struct Departure {
     pub(super) qp: Arc<Body>,
-    pub(super) awaits_event: bool,
+    pub(super) awaits: Awaits,
     /// The kernel's SRQ or XRC domain, which has to outlive the QP.
     pub(super) _parent: Arc<dyn Send + Sync>,
+    /// In a shared XRC domain, what keeps others from opening it.
+    pub(super) _leaving: Option<Hold>,
 }
 
 /// The departures from one SRQ, or from one XRC domain's SRQs.
@@ -43,7 +65,7 @@ impl Departures {
         }
     }
 
-    fn cqs(&self) -> Vec<CqHandle> {
+    pub(super) fn cqs(&self) -> Vec<CqHandle> {
         lock(&self.cqs).iter().filter_map(WeakCq::upgrade).collect()
     }
 
@@ -69,7 +91,7 @@ impl Departures {
         while unfinished != 0
             && let Some(departure) = { lock(&self.waiting).pop_front() }
         {
-            if departure.awaits_event && !departure.qp.has_left_srq() {
+            if !departure.awaits.is_over(&departure.qp) {
                 lock(&self.waiting).push_back(departure);
                 unfinished -= 1;
             } else {

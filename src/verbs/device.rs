@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
 use super::registers::Registers;
@@ -103,9 +104,11 @@ impl Device {
         self.context().query_gid_table(port)
     }
 
-    /// The next asynchronous event, without waiting.
+    /// The next asynchronous event, without waiting. It also probes the peers of the device's
+    /// [connections](crate::cm) when that is due, for which the descriptor becomes readable too.
     #[doc(alias("ibv_get_async_event", "ibv_ack_async_event"))]
     pub fn next_event(&self) -> Result<Option<AsyncEvent>> {
+        self.context().probe_peers();
         self.context().next_async_event()
     }
 
@@ -120,10 +123,11 @@ impl Device {
     /// Creates a protection domain.
     #[doc(alias = "ibv_alloc_pd")]
     pub fn create_pd(&self) -> Result<ProtectionDomain> {
-        Ok(ProtectionDomain(Arc::new((
-            self.context().alloc_pd()?,
-            self.clone(),
-        ))))
+        Ok(ProtectionDomain(Arc::new(Domain {
+            kernel: self.context().alloc_pd()?,
+            device: self.clone(),
+            has_had_dma_buf: AtomicBool::new(false),
+        })))
     }
 }
 
@@ -161,12 +165,19 @@ impl fmt::Debug for Device {
 /// own domain. Clones are handles to the same one.
 #[derive(Clone, Debug)]
 #[doc(alias("rdma_reg_msgs", "rdma_reg_read", "rdma_reg_write"))]
-pub struct ProtectionDomain(Arc<(Object<kind::Pd>, Device)>);
+pub struct ProtectionDomain(Arc<Domain>);
+
+#[derive(Debug)]
+struct Domain {
+    kernel: Object<kind::Pd>,
+    device: Device,
+    has_had_dma_buf: AtomicBool,
+}
 
 impl ProtectionDomain {
     /// The device that it belongs to.
     pub fn device(&self) -> &Device {
-        &self.0.1
+        &self.0.device
     }
 
     pub(crate) fn context(&self) -> &Arc<Context> {
@@ -174,7 +185,17 @@ impl ProtectionDomain {
     }
 
     pub(crate) fn handle(&self) -> Handle<kind::Pd> {
-        self.0.0.handle()
+        self.0.kernel.handle()
+    }
+
+    pub(in crate::verbs) fn note_dma_buf(&self) {
+        self.0.has_had_dma_buf.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether a new queue may leave small messages for the CPU to copy. The card is told when a QP
+    /// is made, and cannot be told otherwise later or for one receive.
+    pub(in crate::verbs) fn allows_scatter_to_cqe(&self) -> bool {
+        !self.0.has_had_dma_buf.load(Ordering::Relaxed)
     }
 }
 

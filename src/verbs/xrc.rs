@@ -1,13 +1,17 @@
 //! XRC domains and their target queue pairs.
 
+mod holders;
+
 use std::collections::HashMap;
 use std::fmt;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 
+pub(super) use self::holders::Hold;
+use self::holders::Holders;
 use crate::os::lock;
 use crate::types::{Error, QpNumber, QpType, Result};
-use crate::uverbs_ioctl::{Handle, KernelQp, Object, XrcdSource, kind};
+use crate::uverbs_ioctl::{Handle, KernelQp, Object, XrcdSource, kind, not_an_xrc_target};
 use crate::verbs::departures::Departures;
 use crate::verbs::qp::{QpHandle, QpOptions, WeakQp, XrcRole, XrcTarget};
 use crate::verbs::{ConnectOptions, Device};
@@ -36,8 +40,14 @@ pub struct XrcDomain {
 struct Shared {
     kernel: Object<kind::Xrcd>,
     device: Device,
-    /// The targets of a private domain, all of whose handles are in this process.
-    targets: Option<Mutex<HashMap<QpNumber, WeakQp>>>,
+    targets: Targets,
+}
+
+/// How a domain knows which handle to a target is the last.
+enum Targets {
+    /// Every handle is in this process, and keeps the creator's.
+    Private(Mutex<HashMap<QpNumber, WeakQp>>),
+    Shared(Arc<Holders>),
 }
 
 impl fmt::Debug for XrcDomain {
@@ -51,10 +61,16 @@ impl fmt::Debug for XrcDomain {
 impl Device {
     /// Creates an XRC domain that no other process can open.
     pub fn create_xrc_domain(&self) -> Result<XrcDomain> {
-        XrcDomain::new(self, XrcdSource::Private)
+        XrcDomain::new(
+            self,
+            XrcdSource::Private,
+            Targets::Private(Mutex::default()),
+        )
     }
 
     /// Opens the XRC domain that is tied to the inode of `file`, which processes can so share.
+    ///
+    /// It opens the file for reading, and counts the handles to its targets by read locks from offset 2^62 on.
     #[doc(alias = "ibv_open_xrcd")]
     pub fn open_xrc_domain(&self, file: impl AsFd, mode: XrcOpen) -> Result<XrcDomain> {
         let source = match mode {
@@ -62,14 +78,15 @@ impl Device {
             XrcOpen::Existing => XrcdSource::Existing,
             XrcOpen::CreateNew => XrcdSource::CreateNew,
         };
-        XrcDomain::new(self, source(file.as_fd()))
+        let targets = Targets::Shared(Holders::new(self, file.as_fd())?);
+        XrcDomain::new(self, source(file.as_fd()), targets)
     }
 }
 
 impl XrcDomain {
-    fn new(device: &Device, source: XrcdSource<'_>) -> Result<Self> {
+    fn new(device: &Device, source: XrcdSource<'_>, targets: Targets) -> Result<Self> {
         let shared = Shared {
-            targets: matches!(source, XrcdSource::Private).then(Mutex::default),
+            targets,
             kernel: device.context().open_xrcd(source)?,
             device: device.clone(),
         };
@@ -105,14 +122,21 @@ impl XrcDomain {
     }
 
     /// Creates the receiving end of an XRC connection, in INIT. It lives until the last handle to it
-    /// goes, in any process.
+    /// goes, in any process. Handles that another library has opened do not count.
     #[doc(alias = "IBV_QPT_XRC_RECV")]
     pub fn create_target(&self, connection: &ConnectOptions) -> Result<QpHandle> {
         self.departures.glance();
         let kernel = self.device().context().create_xrc_target(self.handle())?;
-        let Some(targets) = &self.shared.targets else {
-            let target = self.target(kernel, connection, XrcRole::Shared);
-            return target.initialise().map(|()| target);
+        let targets = match &self.shared.targets {
+            Targets::Private(targets) => targets,
+            Targets::Shared(holders) => {
+                let role = XrcRole::Shared {
+                    hold: Some(holders.hold_created(kernel.number())?),
+                    is_creator: true,
+                };
+                let target = self.target(kernel, connection, role);
+                return target.initialise().map(|()| target);
+            }
         };
         let target = self.target(kernel, connection, XrcRole::Creator);
         let mut targets = lock(targets);
@@ -134,17 +158,14 @@ impl XrcDomain {
             .context()
             .open_xrc_target(self.handle(), number)?;
         let role = match &self.shared.targets {
-            None => XrcRole::Shared,
-            Some(targets) => {
+            Targets::Shared(holders) => XrcRole::Shared {
+                hold: holders.hold_opened(number)?,
+                is_creator: false,
+            },
+            Targets::Private(targets) => {
                 let creator = lock(targets).get(&number).and_then(WeakQp::upgrade);
                 // The kernel keeps a dropped target until its last-WQE event has come.
-                let dropped = || {
-                    let reason = format!("{number} is not an XRC target QP of this domain");
-                    Error::invalid("open a QP", "number", reason)
-                };
-                XrcRole::Opened {
-                    _creator: creator.ok_or_else(dropped)?,
-                }
+                XrcRole::Opened(creator.ok_or_else(|| not_an_xrc_target(number))?)
             }
         };
         Ok(self.target(kernel, connection, role))

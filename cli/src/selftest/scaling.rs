@@ -38,13 +38,16 @@ pub fn dc(rig: &Rig) -> Result<String> {
             Request::fetch_add(4, take(&mut buffers)?.part(..8)?, remote, 1),
         )?;
     }
-    let refusal = cause(&pool.wait_timeout(rig.patience)?).context("a wrong key was let in")?;
+    // A bad peer that is slow to fail is overtaken, on a new initiator.
+    let ends = (0..4 + u64::from(has_atomics)).map(|_| pool.wait_timeout(rig.patience));
+    let mut ends = ends.collect::<Result<Vec<_>, _>>()?;
+    ends.sort_by_key(|done| done.id() != 0);
+    let refusal = cause(&ends.remove(0)).context("a wrong key was let in")?;
     ensure!(
         refusal != Cause::Flushed,
         "the wrong key's request was flushed"
     );
-    for id in 1..=3 + u64::from(has_atomics) {
-        let done = pool.wait_timeout(rig.patience)?;
+    for (id, done) in (1..).zip(ends) {
         done.status()?;
         ensure!(
             done.id() == id,

@@ -35,7 +35,7 @@ unsafe impl Sync for CqLayout {}
 
 /// A place in a ring that the poller has yet to reach, or has passed.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Mark(u32);
+pub(crate) struct Mark(pub(in crate::mlx5) u32);
 
 /// # Safety
 /// `cqe` lies in a mapped ring.
@@ -158,6 +158,11 @@ impl CqLayout {
     /// Copies of the CQEs that wait to be polled. Any thread may ask, though one that races with the
     /// poller may miss those that it takes.
     pub(crate) fn unpolled(self) -> impl Iterator<Item = Cqe> {
+        self.unpolled_with_ends().map(|(cqe, _)| cqe)
+    }
+
+    /// The same, each with the place after it.
+    pub(crate) fn unpolled_with_ends(self) -> impl Iterator<Item = (Cqe, Mark)> {
         let start = self.published();
         let waiting = self.distance(start, self.mark(None));
         // The bodies must not be read before the owner bits that `mark` saw.
@@ -172,7 +177,7 @@ impl CqLayout {
                     CQE_BYTES,
                 )
             };
-            zerocopy::transmute!(bytes)
+            (zerocopy::transmute!(bytes), Mark(index + 1))
         })
     }
 }
@@ -203,6 +208,11 @@ impl CqeReader {
 
     pub(super) fn entries(&self) -> u32 {
         self.layout.entries
+    }
+
+    /// The CQEs from the next one up to a mark.
+    pub(super) fn cqes_before(&self, mark: Mark) -> u32 {
+        self.layout.distance(self.index, mark)
     }
 
     #[inline]

@@ -27,7 +27,7 @@ use super::cqe::Cqe;
 use super::shim::POLL_BATCH;
 use super::status::Status;
 use super::tm;
-use super::user_index::{Mode, PollerKey, QueueFinder};
+use super::user_index::{Mode, PollerKey, QueueFinder, TableEntry};
 use crate::types::{CqNumber, Op};
 
 /// What becomes of a CQE that has been looked at.
@@ -215,7 +215,6 @@ impl CompletionRing {
             let queues = self.queues.find(cqe.user_index());
             let (send, receive) = (&queues.send, &queues.receive);
             let slots = |mode| send.side.view(self.key, mode).copied();
-            let view = |mode| receive.view(self.key, mode);
             if cqe.opcode().is_send_side() {
                 if let Some(slots) = slots(Mode::Plain) {
                     sends::decode(send, slots, cqe, outlet)
@@ -224,13 +223,40 @@ impl CompletionRing {
                 } else {
                     Some(sends::discard(send, slots(Mode::Retired)?, cqe))
                 }
-            } else if let Some(view) = view(Mode::Tagged) {
-                receives::decode_tagged(&self.cqes, (send, self.key), (receive, view), cqe, outlet)
-            } else if let Some(view) = view(Mode::Plain) {
-                receives::decode_any(&self.cqes, (receive, view), cqe, Op::Receive, outlet)
             } else {
-                Some(receives::discard(view(Mode::Retired)?, cqe))
+                match receive.view_in_any_mode(self.key)? {
+                    (Mode::Tagged, view) => receives::decode_tagged(
+                        &self.cqes,
+                        (send, self.key),
+                        (receive, view),
+                        cqe,
+                        outlet,
+                    ),
+                    (Mode::Retired, view) => Some(receives::discard(view, cqe)),
+                    (mode, view) => {
+                        let step = receives::decode_any(
+                            &self.cqes,
+                            (receive, view),
+                            cqe,
+                            Op::Receive,
+                            outlet,
+                        );
+                        if mode == Mode::Reset {
+                            self.disown_if_old(queues, outlet);
+                        }
+                        step
+                    }
+                }
             }
+        }
+    }
+
+    /// For a receive of a QP that has been reset.
+    #[cold]
+    #[inline(never)]
+    fn disown_if_old(&self, queues: &TableEntry, outlet: &mut Outlet<'_>) {
+        if queues.is_disowned(|end| self.cqes.cqes_before(end)) {
+            outlet.0 = (outlet.0.take()).map(|polled| polled.map(Completion::disowned));
         }
     }
 

@@ -23,7 +23,7 @@ use super::request::{Addressing, Class, Operation, Request};
 use super::shim::WqebbCopy;
 use super::slot::{Posted, SendFlags, SendInfo};
 use crate::types::refusal::{unlikely, unpacked};
-use crate::types::{Refusal, Refused};
+use crate::types::{Op, Refusal, Refused};
 
 /// A send queue with one producer.
 pub(crate) struct SendRing {
@@ -275,6 +275,12 @@ impl SendRing {
         self.doorbell.has_staged()
     }
 
+    /// What is staged, newest first. Each has one place.
+    pub(crate) fn staged_ops(&self) -> impl Iterator<Item = Op> {
+        let staged = self.doorbell.staged().min(self.occupied());
+        (1..=u64::from(staged)).map(|age| self.queue.info(self.cursor.head - age).op)
+    }
+
     #[inline(always)]
     pub(crate) fn ring_staged(&mut self) {
         if self.has_staged() {
@@ -381,7 +387,7 @@ impl SendRing {
 
     /// How a CQE will name the last WQE, unless the poller has taken it. It follows a flush.
     pub(crate) fn last_wqe_counter(&self) -> Option<u16> {
-        (self.occupied() != 0).then(|| self.queue.wqe_counter(self.cursor.head - 1))
+        (self.occupied() != 0).then(|| self.queue.info(self.cursor.head - 1).wqe_counter.get())
     }
 
     /// Starts again from WQEBB zero, as the card does after RESET. Every WQE has its CQE.

@@ -218,14 +218,10 @@ impl SendQueue {
         slot.request.fill(request);
     }
 
-    /// How a CQE names the request at a place that is in use.
-    pub(super) fn wqe_counter(&self, place: u64) -> u16 {
+    /// What the slot of a place that is in use says.
+    pub(super) fn info(&self, place: u64) -> SendInfo {
         // SAFETY: slots are atomics, and outlive the queue (rule 1).
-        unsafe { self.slots.get(place as usize) }
-            .info()
-            .get()
-            .wqe_counter
-            .get()
+        unsafe { self.slots.get(place as usize) }.info().get()
     }
 
     /// Writes a request's WQE at `cursor` and moves past it, but leaves its slot alone.

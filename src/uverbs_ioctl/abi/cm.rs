@@ -28,6 +28,8 @@ structs! {
         sl: u8, mtu_selector: u8, rate_selector: u8, rate: u8, packet_life_time_selector: u8,
         packet_life_time: u8, preference: u8,
     }
+    PathData = "ib_path_rec_data" { flags: u32, reserved: u32, path_rec: [u32; 16] }
+    PathResponse = "rdma_ucm_query_path_resp" { num_paths: u32, reserved: u32 }
     RouteResponse = "rdma_ucm_query_route_resp" {
         node_guid: zerocopy::big_endian::U64, ib_route: [PathRecord; 2], src_addr: SocketAddress,
         dst_addr: SocketAddress, num_paths: u32, port_num: u8, reserved: [u8; 3], ibdev_index: u32,
@@ -77,10 +79,11 @@ constants! {
     command: u32 = "RDMA_USER_CM_CMD_" {
         CREATE_ID = 0, DESTROY_ID = 1, BIND_IP = 2, RESOLVE_IP = 3, RESOLVE_ROUTE = 4,
         QUERY_ROUTE = 5, CONNECT = 6, LISTEN = 7, ACCEPT = 8, REJECT = 9, DISCONNECT = 10,
-        INIT_QP_ATTR = 11, GET_EVENT = 12, SET_OPTION = 14, MIGRATE_ID = 18,
+        INIT_QP_ATTR = 11, GET_EVENT = 12, SET_OPTION = 14, MIGRATE_ID = 18, QUERY = 19,
         JOIN_MCAST = 22,
     }
     port_space: u16 = "RDMA_PS_" { TCP = 0x106, UDP = 0x111 }
-    option: u32 = "RDMA_OPTION_" { ID = 0, ID_TOS = 0, ID_ACK_TIMEOUT = 3 }
+    option: u32 = "RDMA_OPTION_" { ID = 0, ID_TOS = 0, ID_ACK_TIMEOUT = 3, IB = 1, IB_PATH = 1 }
+    query: u32 = "RDMA_USER_CM_QUERY_" { PATH = 1 }
     join: u16 = "RDMA_MC_JOIN_FLAG_" { FULLMEMBER = 0, SENDONLY_FULLMEMBER = 1 }
 }

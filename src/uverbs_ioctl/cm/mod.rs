@@ -1,66 +1,32 @@
 //! The connection manager's commands, on `/dev/infiniband/rdma_cm`.
 //!
-//! Every id has a descriptor of its own, so that each connection can be waited on alone.
+//! Each connection's id has a channel of its own, so that it can be waited on alone.
 #![allow(unsafe_code)]
 
+mod channel;
 mod event;
 mod socket_address;
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use nix::errno::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+pub(crate) use self::channel::{CmChannel, Manager};
+use self::channel::{USER_ID, call, explain};
 pub(crate) use self::event::{CmEvent, DatagramPeer, Parameters, PrivateData};
 use super::abi::cm::{self as abi, command, option};
 use super::abi::qp::ModifyQp;
 use super::command::address;
 use super::qp_state::{self, Mask};
-use super::seam::{DeviceFile, set_nonblocking};
+use super::seam::DeviceFile;
 use super::timebase::Timebase;
-use crate::os::watched::{Watch, Watched};
-use crate::types::{
-    AckTimeout, Error, Gid, Guid, Missing, Mtu, PortNumber, QpAttributes, QpState, QpType, Result,
-};
-
-const NODE: &str = "/dev/infiniband/rdma_cm";
-/// The kernel drops the events of an id whose user id is zero. Ours need no telling apart.
-const USER_ID: u64 = 1;
-
-/// Whose connection manager to talk to.
-#[derive(Clone, Debug)]
-pub(crate) enum Manager {
-    Kernel,
-    #[cfg(feature = "sim")]
-    Sim(mlx5_sim::Fabric),
-}
-
-impl Manager {
-    fn open(&self) -> Result<DeviceFile> {
-        let file = match self {
-            Self::Kernel => DeviceFile::open(Path::new(NODE)).map_err(|error| match error {
-                Error::NoDevice(Missing::Node(_))
-                    if !Path::new("/sys/class/misc/rdma_cm").exists() =>
-                {
-                    super::list_devices()
-                        .err()
-                        .unwrap_or(Error::NoDevice(Missing::Module("rdma_ucm")))
-                }
-                other => other,
-            })?,
-            #[cfg(feature = "sim")]
-            Self::Sim(fabric) => mlx5_sim::embedded::open_rdma_cm(fabric)
-                .map(DeviceFile::Sim)
-                .map_err(|error| Error::io("open the software connection manager", &error))?,
-        };
-        set_nonblocking(&file)?;
-        Ok(file)
-    }
-}
+use crate::os::watched::Watch;
+use crate::types::{AckTimeout, Error, Gid, Guid, Mtu, PortNumber, QpAttributes, QpState, Result};
 
 /// The two services, which have separate port spaces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,41 +59,17 @@ pub(crate) struct RouteDevice {
     pub(crate) mtu: Option<Mtu>,
 }
 
+/// An InfiniBand path record, as the subnet manager gave it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct IbPath(abi::PathData);
+
 /// The counterpart of a socket. Dropping it rejects or disconnects its peer and leaves its groups.
 #[derive(Debug)]
 pub(crate) struct CmId {
-    file: Watched<DeviceFile>,
+    channel: Arc<CmChannel>,
     id: u32,
     destroyed: AtomicBool,
-    manager: Manager,
     service: Service,
-}
-
-/// Sends the command that `request` builds from its response's address.
-fn call<Request: IntoBytes + Immutable, Response: FromBytes + IntoBytes>(
-    file: &DeviceFile,
-    cmd: u32,
-    request: impl FnOnce(u64) -> Request,
-) -> Result<Response, Errno> {
-    let mut response = Response::new_zeroed();
-    let request = request(address(&raw mut response));
-    let header = abi::Header {
-        cmd,
-        r#in: size_of::<Request>() as u16,
-        out: size_of::<Response>() as u16,
-    };
-    // SAFETY: `response` is as long as the header says, and any bytes are valid for it. The only
-    // other address in any request is that of an option's value, which its sender keeps alive.
-    unsafe { file.write(&[header.as_bytes(), request.as_bytes()].concat()) }?;
-    Ok(response)
-}
-
-fn explain(operation: &'static str, errno: Errno) -> Error {
-    tracing::debug!(operation, %errno, "the connection manager refused a command");
-    match errno {
-        Errno::EACCES => Error::CredentialsChanged { operation },
-        _ => Error::kernel(operation, errno),
-    }
 }
 
 fn destroy(file: &DeviceFile, id: u32) {
@@ -146,68 +88,58 @@ fn milliseconds(timeout: Duration) -> u32 {
 }
 
 impl CmId {
+    /// A new id on a channel of its own.
     pub(crate) fn create(manager: &Manager, service: Service) -> Result<Self> {
-        let file = manager.open()?;
-        let (ps, qp_type) = match service {
-            Service::Connected => (abi::port_space::TCP, QpType::Rc.code()),
-            Service::Datagram => (abi::port_space::UDP, QpType::Ud.code()),
-        };
-        let request = |response| abi::CreateId {
-            uid: USER_ID,
-            response,
-            ps,
-            qp_type,
-            reserved: [0; 5],
-        };
-        let abi::CreateIdResponse { id } = call(&file, command::CREATE_ID, request)
-            .map_err(|errno| explain("create a connection id", errno))?;
-        tracing::debug!(id, ?service, "created a connection id");
-        Ok(Self {
-            file: Watched::new(file),
+        CmChannel::open(manager)?.create_id(service)
+    }
+
+    fn new(channel: Arc<CmChannel>, id: u32, service: Service) -> Self {
+        Self {
+            channel,
             id,
             destroyed: AtomicBool::new(false),
-            manager: manager.clone(),
             service,
-        })
+        }
+    }
+
+    /// How its channel's events name it.
+    pub(crate) fn number(&self) -> u32 {
+        self.id
+    }
+
+    /// Makes its descriptor readable, for as long as the result is kept, with an event that means
+    /// nothing. Only the kernel can add an event, and a loopback address resolves at once.
+    pub(crate) fn wake_readers(&self) -> Result<Self> {
+        let other = self.channel.create_id(self.service)?;
+        other.resolve_address(None, (Ipv4Addr::LOCALHOST, 0).into(), Duration::ZERO)?;
+        Ok(other)
     }
 
     /// Moves the id of a request to this listener onto its own descriptor, or else rejects it.
     pub(crate) fn adopt(&self, id: u32) -> Result<Self> {
-        let fd = self.file.get().as_fd().as_raw_fd();
-        let file = self.manager.open().and_then(|file| {
-            call(&file, command::MIGRATE_ID, |response| abi::Migrate {
-                response,
-                id,
-                fd,
+        let fd = self.channel.file.get().as_fd().as_raw_fd();
+        let channel = CmChannel::open(&self.channel.manager).and_then(|channel| {
+            call(channel.file.get(), command::MIGRATE_ID, |response| {
+                abi::Migrate { response, id, fd }
             })
-            .map(|_: abi::MigrateResponse| file)
+            .map(|_: abi::MigrateResponse| channel)
             .map_err(|errno| explain("take a connection request", errno))
         });
-        let file = file.inspect_err(|_| destroy(self.file.get(), id))?;
-        Ok(Self {
-            file: Watched::new(file),
-            id,
-            destroyed: AtomicBool::new(false),
-            manager: self.manager.clone(),
-            service: self.service,
-        })
+        let channel = channel.inspect_err(|_| destroy(self.channel.file.get(), id))?;
+        Ok(Self::new(channel, id, self.service))
     }
 
     pub(crate) fn watch(&self) -> Watch<'_> {
-        self.file.watch()
+        self.channel.file.watch()
     }
 
     /// Whether a sleep has found an event that has not been read.
     pub(crate) fn may_have_events(&self) -> bool {
-        self.file.may_be_readable()
+        self.channel.file.may_be_readable()
     }
 
     pub(crate) fn timebase(&self) -> Timebase {
-        match &self.manager {
-            Manager::Kernel => Timebase::Host,
-            #[cfg(feature = "sim")]
-            Manager::Sim(fabric) => Timebase::of_fabric(fabric),
-        }
+        self.channel.manager.timebase()
     }
 
     pub(crate) fn service(&self) -> Service {
@@ -221,7 +153,7 @@ impl CmId {
         request: impl FnOnce(u64) -> Request,
     ) -> Result<Response> {
         tracing::debug!(id = self.id, operation, "connection manager command");
-        call(self.file.get(), cmd, request).map_err(|errno| explain(operation, errno))
+        call(self.channel.file.get(), cmd, request).map_err(|errno| explain(operation, errno))
     }
 
     fn tell(
@@ -300,6 +232,32 @@ impl CmId {
             timeout_ms: milliseconds(timeout),
         };
         self.tell("resolve a route", command::RESOLVE_ROUTE, request)
+    }
+
+    /// The path of an id that has one.
+    pub(crate) fn path(&self) -> Result<IbPath> {
+        #[derive(FromBytes, IntoBytes)]
+        #[repr(C)]
+        struct OnePath(abi::PathResponse, abi::PathData);
+        let request = |response| abi::Query {
+            response,
+            id: self.id,
+            option: abi::query::PATH,
+        };
+        let OnePath(_, path) = self.ask("query a path", command::QUERY, request)?;
+        Ok(IbPath(path))
+    }
+
+    /// Does for [`resolve_route`](Self::resolve_route), with a path that is known.
+    pub(crate) fn set_path(&self, IbPath(path): &IbPath) -> Result<()> {
+        let request = abi::SetOption {
+            optval: address(std::ptr::from_ref(path)),
+            id: self.id,
+            level: option::IB,
+            optname: option::IB_PATH,
+            optlen: size_of_val(path) as u32,
+        };
+        self.tell("set a path", command::SET_OPTION, request)
     }
 
     pub(crate) fn route(&self) -> Result<Route> {
@@ -401,7 +359,7 @@ impl CmId {
     /// and the destroy blocks for minutes until it has given up.
     pub(crate) fn abort(&self) {
         if !self.destroyed.swap(true, Ordering::Relaxed) {
-            destroy(self.file.get(), self.id);
+            destroy(self.channel.file.get(), self.id);
         }
     }
 
@@ -438,26 +396,14 @@ impl CmId {
 
     /// The next event, without waiting.
     pub(crate) fn next_event(&self) -> Result<Option<CmEvent>> {
-        match call(self.file.get(), command::GET_EVENT, |response| {
-            abi::GetEvent { response }
-        }) {
-            Ok(raw) => {
-                let event = CmEvent::decode(&raw, self.service);
-                tracing::debug!(id = self.id, ?event, "connection manager event");
-                Ok(Some(event))
-            }
-            Err(Errno::EAGAIN) => {
-                self.file.mark_empty();
-                Ok(None)
-            }
-            Err(errno) => Err(explain("read a connection event", errno)),
-        }
+        let event = self.channel.next_event(self.service)?;
+        Ok(event.map(|(_, event)| event))
     }
 }
 
 impl AsFd for CmId {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
+        self.channel.file.as_fd()
     }
 }
 

@@ -20,6 +20,7 @@ use crate::types::{CqNumber, Error, Result};
 use crate::uverbs_ioctl::{Channel, CqRequest, CreatedCq, Handle, UserHandle, kind};
 use crate::verbs::Device;
 use crate::verbs::departures::Departures;
+use crate::verbs::queue_memory::QueueMemory;
 
 /// A queue pair or shared receive queue that completes on a CQ.
 pub(crate) trait Member: Send + Sync {
@@ -52,7 +53,15 @@ struct Parked {
     mark: Mark,
     /// The most that there can be of those CQEs.
     cqes: u32,
-    _remains: Arc<dyn Send + Sync>,
+    remains: Remains,
+}
+
+enum Remains {
+    Gone {
+        _kept: Arc<dyn Send + Sync>,
+    },
+    /// A QP that lives on after a reset, and the place after the last receive that it took before.
+    Reset(Arc<QueueMemory>, Mark),
 }
 
 #[derive(Default)]
@@ -285,8 +294,26 @@ impl CqHandle {
         members.parked.push_back(Parked {
             mark,
             cqes,
-            _remains: remains,
+            remains: Remains::Gone { _kept: remains },
         });
+    }
+
+    /// Has the receives that a QP in RESET took from its SRQ complete as no QP's.
+    pub(in crate::verbs) fn disown_receives(&self, memory: &Arc<QueueMemory>) {
+        let mut members = lock(&self.0.members);
+        let layout = self.ring().layout;
+        let is_its = |(cqe, _): &(Cqe, Mark)| {
+            cqe.user_index() == memory.user_index() && !cqe.opcode().is_send_side()
+        };
+        if let Some((_, end)) = layout.unpolled_with_ends().filter(is_its).last() {
+            memory.entry().disown_until(self.key(), end);
+            let mark = layout.mark(members.parked.back().map(|parked| parked.mark));
+            members.parked.push_back(Parked {
+                mark,
+                cqes: 0,
+                remains: Remains::Reset(Arc::clone(memory), end),
+            });
+        }
     }
 
     pub(in crate::verbs) fn free_parked(&self) {
@@ -302,6 +329,9 @@ impl CqHandle {
             let passed = (members.parked).pop_front_if(|it| self.ring().layout.has_passed(it.mark));
             let Some(passed) = passed else { return };
             members.parked_cqes -= u64::from(passed.cqes);
+            if let Remains::Reset(memory, end) = &passed.remains {
+                memory.entry().stop_disowning(self.key(), *end);
+            }
             drop(members);
         }
     }

@@ -176,8 +176,13 @@ impl CompletionQueue {
     ///
     /// After a failure it stops the queue pairs, and the next polls give back every outstanding
     /// request, as [`Cause::Stopped`](crate::Cause::Stopped) unless it had completed. It also frees
-    /// what dropped queue pairs left behind.
+    /// what dropped queue pairs left behind, and flushes the [connections](crate::cm) whose peers have gone.
     pub fn check_health(&mut self) -> Result<()> {
+        self.look_for_gone_peers();
+        self.check_device_and_queues()
+    }
+
+    fn check_device_and_queues(&mut self) -> Result<()> {
         let verdict = self
             .device()
             .check_health()

@@ -9,7 +9,8 @@ use crate::os::alarm::Raised;
 use crate::os::watched::Watch;
 use crate::types::Result;
 use crate::uverbs_ioctl::ChannelState;
-use crate::verbs::waiting::{FOREVER, Sources, Waitable, block};
+use crate::verbs::qp::Sender;
+use crate::verbs::waiting::{FOREVER, OrUntil, Sources, Waitable, block};
 
 /// Which completions wake an armed queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -77,13 +78,30 @@ impl CompletionQueue {
         crate::verbs::waiting::suspend(self, FOREVER).await
     }
 
+    /// For after [`Refusal::Full`](crate::Refusal::Full): sleeps until there is a completion, or until
+    /// `sender`, which completes here, has room. [Quiet](crate::Request::quiet) requests free their
+    /// room without a completion, and then this gives `None`.
+    pub fn wait_for_room(&mut self, sender: &Sender) -> Result<Option<Completion>> {
+        block(
+            &mut OrUntil(self, |_: &mut Self| sender.room() != 0),
+            FOREVER,
+        )
+    }
+
+    /// As [`wait_for_room`](Self::wait_for_room). It is cancel safe.
+    #[cfg(feature = "tokio")]
+    pub async fn wait_for_room_async(&mut self, sender: &Sender) -> Result<Option<Completion>> {
+        let mut room = OrUntil(self, |_: &mut Self| sender.room() != 0);
+        crate::verbs::waiting::suspend(&mut room, FOREVER).await
+    }
+
     /// Arms the queue, and fails if it is known to have failed. Poll once more before sleeping or
     /// giving up. It makes a system call only to take the event that ended the last sleep.
     pub(crate) fn prepare_to_sleep(&mut self) -> Result<()> {
         let has_had_failure = self.device().context().alarm().raised() != Raised::default();
         self.arm_for_sleep()?;
         if has_had_failure {
-            return self.check_health();
+            return self.check_device_and_queues();
         }
         self.handle.free_parked();
         Ok(())
@@ -108,12 +126,16 @@ impl CompletionQueue {
     /// A waiter that other peers keep busy never sleeps, and so has to look.
     fn serve_hangups_now_and_then(&self) {
         const EVERY: u32 = 64;
+        if self.handle.channel().count_attempt().is_multiple_of(EVERY) {
+            self.look_for_gone_peers();
+        }
+    }
+
+    pub(super) fn look_for_gone_peers(&self) {
         let context = self.device().context();
-        if self.handle.channel().count_attempt().is_multiple_of(EVERY)
-            && context.check_not_forked(Self::OPERATION).is_ok()
-            && !context.hangups().is_empty()
-        {
+        if context.check_not_forked(Self::OPERATION).is_ok() && !context.hangups().is_empty() {
             context.hangups().serve();
+            context.probe_peers();
         }
     }
 

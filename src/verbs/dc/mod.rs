@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod address;
+mod growth;
 mod options;
 mod polling;
 mod pool;

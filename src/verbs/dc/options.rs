@@ -31,7 +31,8 @@ impl DcTargetOptions {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DcPoolOptions {
-    /// How many peers can have requests on the card at once: 16, and at most 64.
+    /// How many peers can have requests on the card at once: 16, and at most 64. The pool makes more
+    /// when stalled peers hold them all.
     pub initiators: u32,
     /// How many requests one peer may have outstanding: 32. That is also the most in one turn.
     pub depth: u32,

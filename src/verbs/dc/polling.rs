@@ -3,14 +3,14 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use super::DcPool;
 use super::pool::Initiator;
-use super::turns::NO_QP;
+use super::turns::was_given_back;
+use super::{DcPeer, DcPool};
 use crate::mlx5::completion::Completion;
 use crate::types::Result;
 use crate::types::refusal::unlikely;
 use crate::verbs::cq::{ReceiveSource, Shown, Wake};
-use crate::verbs::waiting::{FOREVER, Sources, Waitable, block};
+use crate::verbs::waiting::{Deadline, FOREVER, OrUntil, Sources, Waitable, block};
 
 impl DcPool {
     /// A service looks at every initiator, so a CQ that is never empty gets one in as many polls.
@@ -30,10 +30,20 @@ impl DcPool {
         }
     }
 
+    #[cold]
+    #[inline(never)]
+    fn fail_the_failing(&mut self) {
+        for index in 0..self.initiators.len() {
+            if std::mem::take(&mut self.initiators[index].is_failing) {
+                self.fail(index);
+            }
+        }
+    }
+
     #[inline(always)]
     fn noted(&mut self, done: Completion) -> Completion {
         if !done.is_ok() {
-            self.note_failure(done.queue_pair());
+            self.note_failure(done.queue_pair(), done.op());
         }
         done
     }
@@ -66,25 +76,28 @@ impl DcPool {
         if self.needs_service {
             self.serve_now_and_then();
         }
-        // A bit for each initiator. `each` cannot post to the pool, so its failures can wait till the end.
-        let (initiators, mut failed) = (&self.initiators, 0_u64);
+        // `each` cannot post to the pool, so its initiators' failures can wait till the end.
+        let mut any_failed = false;
         let shown = self.cq.poll_in_place(queue, most, |shown| {
             if !shown.is_ok() {
                 let qp = shown.queue_pair();
-                failed |= Initiator::find(initiators, qp).map_or(0, |index| 1 << index);
-                self.given_back = self.given_back.saturating_sub((qp == NO_QP).into());
+                if let Some(index) = Initiator::find(&self.initiators, qp) {
+                    (self.initiators[index].is_failing, any_failed) = (true, true);
+                }
+                let was_ours = was_given_back(qp, shown.op());
+                self.given_back = self.given_back.saturating_sub(was_ours.into());
             }
             each(shown);
         });
-        while failed != 0 {
-            self.fail(unlikely(failed).trailing_zeros() as usize);
-            failed &= failed - 1;
+        if any_failed {
+            self.fail_the_failing();
         }
         self.serve_if_needed();
         shown
     }
 
-    /// As [`CompletionQueue::arm`](crate::CompletionQueue::arm).
+    /// As [`CompletionQueue::arm`](crate::CompletionQueue::arm). Sleep no longer than
+    /// [`poll_delay`](Self::poll_delay).
     pub fn arm(&mut self, wake: Wake) -> Result<()> {
         self.cq.arm(wake)
     }
@@ -112,6 +125,26 @@ impl DcPool {
     pub async fn wait_async(&mut self) -> Result<Completion> {
         crate::verbs::waiting::suspend(self, FOREVER).await
     }
+
+    /// As [`CompletionQueue::wait_for_room`](crate::CompletionQueue::wait_for_room), for a post to `peer`.
+    pub fn wait_for_room(&mut self, peer: DcPeer) -> Result<Option<Completion>> {
+        block(
+            &mut OrUntil(self, |it: &mut Self| it.has_room(peer)),
+            FOREVER,
+        )
+    }
+
+    /// As [`wait_for_room`](Self::wait_for_room). It is cancel safe.
+    #[cfg(feature = "tokio")]
+    pub async fn wait_for_room_async(&mut self, peer: DcPeer) -> Result<Option<Completion>> {
+        let mut room = OrUntil(self, |it: &mut Self| it.has_room(peer));
+        crate::verbs::waiting::suspend(&mut room, FOREVER).await
+    }
+
+    /// Whether a post to `peer` would not be refused as full.
+    pub(super) fn has_room(&mut self, peer: DcPeer) -> bool {
+        self.peer(peer).is_none() || self.may_park(peer.index)
+    }
 }
 
 impl Waitable for DcPool {
@@ -138,7 +171,9 @@ impl Waitable for DcPool {
     }
 
     fn sources(&self) -> Sources<'_> {
-        self.cq.sources()
+        let clock = self.domain.context().timebase();
+        let due = Deadline::after(clock, self.poll_delay().unwrap_or(FOREVER));
+        self.cq.sources().or_at(&due)
     }
 }
 

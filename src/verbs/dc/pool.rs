@@ -11,10 +11,11 @@ use crate::types::{Cause, Error, QpAttributes, QpNumber, QpState, QpType, Result
 use crate::verbs::connect::{LocalPath, unconnected_transitions};
 use crate::verbs::cq::{CompletionQueue, CqHandle};
 use crate::verbs::qp::{QpOptions, QueuePair};
+use crate::verbs::waiting::Deadline;
 use crate::verbs::{AddressHandle, Endpoint, ProtectionDomain};
 
 const CREATE: &str = "create a DC pool";
-/// A set of initiators is one word, and a look for an idle one may visit them all.
+/// The most that a pool starts with, since a look for an idle one may visit them all.
 const MAX_INITIATORS: u32 = 64;
 const MAX_BACKLOG: u32 = 1 << 20;
 /// Cards differ in the reads that a target serves at once, and the kernel does not report that limit.
@@ -33,8 +34,8 @@ pub(super) struct Peer {
     pub(super) serial: Option<NonZeroU64>,
     pub(super) context: u64,
     /// The initiator that it holds, if its next request may go straight there.
-    pub(super) open: u8,
-    pub(super) held: Option<u8>,
+    pub(super) open: u16,
+    pub(super) held: Option<u16>,
     pub(super) parked: ParkedList,
     /// It is among the pool's `cancelled`.
     pub(super) is_cancelled: bool,
@@ -44,7 +45,7 @@ pub(super) struct Peer {
 
 impl Peer {
     /// No initiator has this index.
-    pub(super) const CLOSED: u8 = u8::MAX;
+    pub(super) const CLOSED: u16 = u16::MAX;
 }
 
 pub(super) struct Initiator {
@@ -52,6 +53,26 @@ pub(super) struct Initiator {
     pub(super) holder: Option<u32>,
     /// It flushes whatever it is given, until it has been restarted.
     pub(super) has_failed: bool,
+    /// A poll in place has shown a failure of it, and has yet to act on that.
+    pub(super) is_failing: bool,
+}
+
+impl Initiator {
+    pub(super) fn new(
+        domain: &ProtectionDomain,
+        options: &QpOptions,
+        cq: &CqHandle,
+        steps: &[QpAttributes; 3],
+    ) -> Result<Self> {
+        let qp = domain.create_qp_of_any_type(options, cq, cq)?;
+        start(&qp, &steps[1..])?;
+        Ok(Self {
+            qp,
+            holder: None,
+            has_failed: false,
+            is_failing: false,
+        })
+    }
 }
 
 /// A few initiators that reach any number of [`DcTarget`](super::DcTarget)s, with the CQ that they
@@ -65,11 +86,13 @@ pub(super) struct Initiator {
 /// do those of that peer that were posted before the failure was polled, as [`Cause::Flushed`]. Other
 /// peers lose nothing, and later posts to that peer are tried afresh.
 ///
-/// Posting and polling neither allocate nor enter the kernel, except that a poll restarts a failed
-/// initiator, with four system calls.
+/// If stalled peers hold every initiator, so that no turn starts for 100 ms, the pool makes more.
+///
+/// Posting and polling neither allocate nor enter the kernel, except that a poll does that, and
+/// restarts a failed initiator with four system calls.
 #[doc(alias = "MLX5DV_DCTYPE_DCI", alias = "DCI")]
 pub struct DcPool {
-    pub(super) initiators: Box<[Initiator]>,
+    pub(super) initiators: Vec<Initiator>,
     pub(super) peers: Vec<Peer>,
     /// The peers that have parked requests and hold no initiator.
     pub(super) line: VecDeque<u32>,
@@ -85,14 +108,18 @@ pub struct DcPool {
     pub(super) polls_to_service: u32,
     /// Where the next look for an idle initiator starts.
     pub(super) next_to_lend: usize,
+    /// When it makes more initiators, unless a turn starts first.
+    pub(super) growth_due: Option<Deadline>,
     pub(super) cq: CompletionQueue,
+    /// What each initiator is made with.
+    pub(super) each: QpOptions,
     pub(super) options: DcPoolOptions,
     /// INIT, RTR and RTS.
-    steps: [QpAttributes; 3],
+    pub(super) steps: [QpAttributes; 3],
     vacant_peers: Vec<u32>,
     path: LocalPath,
     local: Endpoint,
-    domain: ProtectionDomain,
+    pub(super) domain: ProtectionDomain,
 }
 
 impl ProtectionDomain {
@@ -130,16 +157,8 @@ impl ProtectionDomain {
             .connection(connection.clone());
         let wqebbs_each = each.send_geometry(self.device())?.wqebbs_each;
         let mut initiators = (0..options.initiators)
-            .map(|_| {
-                let qp = self.create_qp_of_any_type(&each, &cq, &cq)?;
-                start(&qp, &steps[1..])?;
-                Ok(Initiator {
-                    qp,
-                    holder: None,
-                    has_failed: false,
-                })
-            })
-            .collect::<Result<Box<[_]>>>()?;
+            .map(|_| Initiator::new(self, &each, &cq, &steps))
+            .collect::<Result<Vec<_>>>()?;
         let first = initiators[0].qp.sender();
         let granted = (options.clone())
             .max_inline(first.options().max_inline)
@@ -155,7 +174,9 @@ impl ProtectionDomain {
             needs_service: false,
             polls_to_service: 0,
             next_to_lend: 0,
+            growth_due: None,
             cq,
+            each,
             options: granted,
             steps,
             vacant_peers: Vec::new(),
@@ -220,7 +241,7 @@ impl DcPool {
     }
 
     /// Gives up on a peer's outstanding requests, which complete as [`Cause::Flushed`] unless they had
-    /// finished. It frees the initiator of a peer that is alive but never posts a receive.
+    /// finished. Those of a peer that is alive but never posts a receive would wait for ever.
     pub fn cancel(&mut self, peer: DcPeer) -> Result<()> {
         let Some(state) = self.peer(peer) else {
             let reason = "has been removed, or belongs to another pool";

@@ -93,7 +93,7 @@ impl DcPool {
                 .post_many(&mut requests.map(|it| it.into_request().addressed(destination)));
         }
         let mut posted = 0;
-        while (self.peer(peer).is_none() || self.may_park(peer.index))
+        while self.has_room(peer)
             && let Some(request) = requests.next()
         {
             (self.park(peer, request.into_request())).map_err(|refused| refused.after(posted))?;

@@ -9,6 +9,7 @@
 //!    for quiet ones.
 //! 5. **A service that may give the backlog back comes before a poll looks at the CQ.** No event
 //!    announces those completions, so a caller that slept after an empty poll would never get them.
+//! 6. **A line that has stood still for too long gets [more initiators](super::growth).**
 
 use super::DcPool;
 use super::pool::{Initiator, Peer};
@@ -17,12 +18,22 @@ use crate::mlx5::slot::Posted;
 use crate::types::{Cause, Op, QpNumber};
 
 /// What the completion of a request that never reached the card gives as its queue pair.
-pub(super) const NO_QP: QpNumber = QpNumber::new(0);
+const NO_QP: QpNumber = QpNumber::new(0);
+
+/// Whether a failure is of such a request. An SRQ's receive can have that number too.
+pub(super) fn was_given_back(qp: QpNumber, op: Op) -> bool {
+    qp == NO_QP && op != Op::Receive
+}
 
 impl Initiator {
     #[inline]
     pub(super) fn is_idle(&mut self) -> bool {
         self.qp.sender().ring.occupied() == 0
+    }
+
+    /// Whether a turn can start on it.
+    fn is_free(&mut self) -> bool {
+        self.holder.is_none() && !self.has_failed && self.is_idle()
     }
 
     #[cold]
@@ -61,7 +72,7 @@ impl DcPool {
         let (initiator, state) = (&mut self.initiators[index], &mut self.peers[peer as usize]);
         initiator.holder = Some(peer);
         initiator.qp.sender().ring.set_context(state.context);
-        (state.held, state.open) = (Some(index as u8), index as u8);
+        (state.held, state.open) = (Some(index as u16), index as u16);
     }
 
     /// Parts an initiator from its holder, who joins the line if it has parked requests.
@@ -79,7 +90,7 @@ impl DcPool {
     /// Whether a peer may park another request (rules 3 and 4).
     pub(super) fn may_park(&mut self, peer: u32) -> bool {
         let state = &self.peers[peer as usize];
-        let on_ring = |held: u8| {
+        let on_ring = |held: u16| {
             self.initiators[usize::from(held)]
                 .qp
                 .sender()
@@ -109,22 +120,30 @@ impl DcPool {
             let is_waiting = state.held.is_none() && state.parked.len() != 0;
             self.line.extend(is_waiting.then_some(peer));
         }
-        let (mut idle, mut failed, mut beyond_repair) = (0_u64, 0, 0);
+        let (mut idle, mut failed, mut beyond_repair) = (0, 0, 0);
         for index in 0..self.initiators.len() {
             if self.initiators[index].is_idle() {
                 self.take_back(index);
                 match self.initiators[index].has_failed && self.restart(index).is_err() {
                     true => beyond_repair += 1,
-                    false => idle |= 1 << index,
+                    false => idle += 1,
                 }
             }
             failed += usize::from(self.initiators[index].has_failed);
         }
+        if idle != 0 || self.line.is_empty() || beyond_repair == self.initiators.len() {
+            self.growth_due = None;
+        } else {
+            idle = self.grow_if_stalled();
+        }
+        let mut index = 0;
         while idle != 0
             && let Some(peer) = self.line.pop_front()
         {
-            let index = idle.trailing_zeros() as usize;
-            idle &= idle - 1;
+            while !self.initiators[index].is_free() {
+                index += 1;
+            }
+            idle -= 1;
             self.lend(index, peer);
             self.post_parked(index, peer);
         }
@@ -149,11 +168,13 @@ impl DcPool {
     /// Called for each failed completion on the CQ.
     #[cold]
     #[inline(never)]
-    pub(super) fn note_failure(&mut self, qp: QpNumber) {
+    pub(super) fn note_failure(&mut self, qp: QpNumber, op: Op) {
         if let Some(index) = Initiator::find(&self.initiators, qp) {
             self.fail(index);
         }
-        self.given_back = self.given_back.saturating_sub((qp == NO_QP).into());
+        self.given_back = self
+            .given_back
+            .saturating_sub(was_given_back(qp, op).into());
     }
 
     /// Closes an initiator that is in the error state. Its holder's parked requests must not overtake

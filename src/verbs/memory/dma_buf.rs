@@ -31,15 +31,17 @@ struct Shared {
 /// Post a [`part`](Self::part) of it, or offer it to a peer by its [`remote`](Self::remote). Clones
 /// name the same memory, and the key dies with the last of them, counting those that requests hold.
 ///
-/// A queue that may leave a small message for the CPU to copy refuses to receive into it, as
-/// [`Refusal::NotHostMemory`](crate::Refusal::NotHostMemory). So turn `scatter_to_cqe` off in the
-/// [`QpOptions`](crate::QpOptions) or [`SrqOptions`](crate::SrqOptions) of a queue that is to.
+/// Any queue that its domain makes afterwards can receive into it, whatever its options. An older
+/// one that has `scatter_to_cqe` on would leave small messages for the CPU to copy, and so refuses, as
+/// [`Refusal::NotHostMemory`](crate::Refusal::NotHostMemory).
 #[derive(Clone)]
 pub struct DmaBuf(Arc<Shared>);
 
 impl ProtectionDomain {
     /// Registers `len` bytes of a dma-buf from `offset` on, which peers may use as `access` allows.
     /// The kernel keeps the dma-buf, so the descriptor may be closed.
+    ///
+    /// From now on, the domain's new queues have [`scatter_to_cqe`](field@crate::QpOptions::scatter_to_cqe) off.
     #[doc(alias = "ibv_reg_dmabuf_mr")]
     pub fn register_dma_buf(
         &self,
@@ -49,15 +51,12 @@ impl ProtectionDomain {
         access: Access,
     ) -> Result<DmaBuf> {
         let (context, with_receives) = (self.context(), access | Access::LOCAL_WRITE);
+        let region =
+            context.register_dma_buf(self.handle(), fd.as_fd(), offset, len, with_receives)?;
+        self.note_dma_buf();
         Ok(DmaBuf(Arc::new(Shared {
             header: HeapHeader::new(OwnerKind::DmaBuf, release),
-            region: context.register_dma_buf(
-                self.handle(),
-                fd.as_fd(),
-                offset,
-                len,
-                with_receives,
-            )?,
+            region,
             start: offset,
             len,
             access,

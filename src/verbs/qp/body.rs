@@ -39,6 +39,7 @@ pub(super) struct Control {
     /// The state that this handle last put it in.
     pub(super) state: QpState,
     has_been_ready: bool,
+    pub(super) has_been_reset: bool,
 }
 
 impl Control {
@@ -86,6 +87,7 @@ impl Body {
             service_level: None,
             state: QpState::Reset,
             has_been_ready: false,
+            has_been_reset: false,
         };
         Arc::new(Self {
             control: Mutex::new(control),

@@ -1,10 +1,12 @@
 //! A queue pair's control path: connecting, modifying and querying.
 
+mod leaving;
+
 use std::collections::VecDeque;
 use std::fmt;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
+pub(in crate::verbs) use self::leaving::{XrcRole, XrcTarget};
 use super::body::{Body, Control, Queues};
 use crate::mlx5::completion::Completion;
 use crate::mlx5::user_index::{PollerKey, QueueState};
@@ -13,13 +15,8 @@ use crate::types::{Error, Gid, Lid, Psn, QpAttributes, QpNumber, QpState, QpType
 use crate::uverbs_ioctl::KernelQp;
 use crate::verbs::connect::{LocalPath, unconnected_transitions};
 use crate::verbs::cq::{CqHandle, Member};
-use crate::verbs::departures::Departure;
 use crate::verbs::qp::QpOptions;
-use crate::verbs::waiting::until;
-use crate::verbs::{Device, Endpoint, ProtectionDomain, XrcDomain};
-
-/// How long a reset waits for a failed QP to let go of its SRQ. Linux waits as long.
-const LAST_RECEIVE_TIMEOUT: Duration = Duration::from_secs(60);
+use crate::verbs::{Device, Endpoint, ProtectionDomain};
 
 /// All that can be known of a queue pair.
 #[derive(Clone, Debug)]
@@ -31,22 +28,6 @@ pub struct QpInfo {
     pub attributes: QpAttributes,
     /// What it was created with, with the sizes that it was granted.
     pub options: QpOptions,
-}
-
-/// What an XRC target has in the place of queues.
-pub(in crate::verbs) struct XrcTarget {
-    pub(in crate::verbs) domain: XrcDomain,
-    pub(in crate::verbs) role: XrcRole,
-}
-
-/// What the drop of a target's handle has to do.
-pub(in crate::verbs) enum XrcRole {
-    /// Another process may be using the target, so it only gives up its own hold.
-    Shared,
-    /// It is the last, and gets the target's events.
-    Creator,
-    /// It keeps the creator's handle.
-    Opened { _creator: QpHandle },
 }
 
 struct Shared {
@@ -329,24 +310,10 @@ impl QpHandle {
         self.reset(|| {})
     }
 
-    /// Calls `rewind` while the QP is in RESET and no other thread can take it out.
-    pub(super) fn reset(&self, rewind: impl FnOnce()) -> Result<()> {
-        let body = &self.0.body;
-        // RESET writes no CQE for a receive that is being filled, and the SRQ would never get it back.
-        if self.0.takes_shared_receives() && body.with_kernel(|kernel| kernel.leave_srq()) {
-            until(self.device(), "reset a QP", LAST_RECEIVE_TIMEOUT, || {
-                Ok(body.has_left_srq())
-            })?;
-        }
-        let control = &mut *self.control();
-        self.apply(control, &QpAttributes::for_state(QpState::Reset))?;
-        control.local = None;
-        self.forget_failure(control);
-        rewind();
-        Ok(())
-    }
-
     fn apply(&self, control: &mut Control, attributes: &QpAttributes) -> Result<()> {
+        if attributes.state == Some(QpState::ReadyToReceive) {
+            self.check_last_peers_receives(control)?;
+        }
         let Some(queues) = self.queues() else {
             return control.modify(attributes);
         };
@@ -408,11 +375,6 @@ impl QpHandle {
 }
 
 impl Shared {
-    fn takes_shared_receives(&self) -> bool {
-        let is_last_of_target = |target: &XrcTarget| matches!(target.role, XrcRole::Creator);
-        self.options.srq.is_some() || self.target.as_ref().is_some_and(is_last_of_target)
-    }
-
     fn set_receive_context(&self, context: u64) {
         // Some of a tag-matching SRQ's CQEs name the SRQ, so none gives a context.
         if let Some(queues) = &self.body.queues
@@ -454,30 +416,6 @@ impl Member for Shared {
                 srq.abandon_from(cq, out);
             }
         }
-    }
-}
-
-impl Drop for Shared {
-    fn drop(&mut self) {
-        if !self.body.destroy_windows() {
-            // The QP keeps its number, its SRQ and what it has lent, until the device is closed.
-            return std::mem::forget((Arc::clone(&self.body), self.options.srq.clone()));
-        }
-        let (departures, parent) = match (&self.options.srq, &self.target) {
-            (Some(srq), _) => srq.departures(),
-            (_, Some(target)) if self.takes_shared_receives() => target.domain.departures(),
-            _ => return self.body.destroy(),
-        };
-        self.set_receive_context(Completion::NO_CONTEXT);
-        if let Some(queues) = &self.body.queues {
-            queues.memory.retire();
-        }
-        let awaits_event = self.body.with_kernel(|kernel| kernel.leave_srq());
-        departures.add(Departure {
-            qp: Arc::clone(&self.body),
-            awaits_event,
-            _parent: parent,
-        });
     }
 }
 

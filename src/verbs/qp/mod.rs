@@ -79,6 +79,8 @@ impl ProtectionDomain {
         receive_cq: &CqHandle,
     ) -> Result<QueuePair> {
         let device = self.device();
+        let scatters = options.scatter_to_cqe && self.allows_scatter_to_cqe();
+        let options = &options.clone().scatter_to_cqe(scatters);
         let send = options.send_geometry(device)?;
         let receives = match &options.srq {
             Some(srq) if srq.protection_domain().device() != device => {

@@ -34,7 +34,8 @@ pub struct QpOptions {
     /// Whether to take a BlueFlame register if one is left. On by default.
     pub blueflame: bool,
     /// Whether the card may deliver small RC and UC messages inside their CQE, which saves a PCIe
-    /// write. On by default. A QP on an SRQ that has it off, or that matches tags, never does this.
+    /// write. On by default. A QP on an SRQ that has it off, or that matches tags, never does this,
+    /// and nor does one whose domain has registered a dma-buf.
     pub scatter_to_cqe: bool,
     /// The shared queue to take receives from.
     pub srq: Option<SrqHandle>,

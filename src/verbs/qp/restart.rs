@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{QueuePair, Receiver, Sender};
 use crate::mlx5::cqe::Cqe;
-use crate::types::{Error, QpAttributes, QpState, Result};
+use crate::types::{Error, Op, QpAttributes, QpState, Result};
 use crate::verbs::waiting::until;
 
 const RESET: &str = "reset a QP";
@@ -23,7 +23,10 @@ impl QueuePair {
     /// [`activate`](super::QpHandle::activate) and [`initialise`](super::QpHandle::initialise) start
     /// it again, with a new [`endpoint`](super::QpHandle::endpoint).
     ///
-    /// Nothing may be outstanding, so [`drain`](Self::drain) and poll first.
+    /// Nothing may be outstanding, so [`drain`](Self::drain) and poll first. A receive that it took
+    /// from an SRQ, and that is polled after this, has QP number zero and
+    /// [`NO_CONTEXT`](crate::Completion::NO_CONTEXT). On a tag-matching SRQ, `connect` is refused
+    /// until those have been polled.
     pub fn reset(&mut self) -> Result<()> {
         self.sender.reset(&mut self.receiver)
     }
@@ -35,8 +38,14 @@ impl Sender {
         self.ring.occupied() == 0
     }
 
-    pub(crate) fn has_staged(&self) -> bool {
-        self.ring.has_staged()
+    /// Whether a poll has yet to pass a request that the card has been told of.
+    pub(crate) fn has_rung_requests(&self) -> bool {
+        self.ring.occupied() as usize > self.ring.staged_ops().count()
+    }
+
+    /// Whether a doorbell would send the peer something. A loan's bind stays on this card.
+    pub(crate) fn has_staged_for_peer(&self) -> bool {
+        self.ring.staged_ops().any(|op| op != Op::Bind)
     }
 
     /// As [`QueuePair::drain`]. It drains the receiving half too.

@@ -97,7 +97,7 @@ impl<'a> SrqPlan<'a> {
                 CREATE,
                 options.depth,
                 segments,
-                options.scatter_to_cqe,
+                options.scatter_to_cqe && domain.allows_scatter_to_cqe(),
                 tags,
             )?,
             segments,

@@ -31,8 +31,9 @@ pub struct SrqOptions {
     pub depth: u32,
     /// The most segments in one receive's list: 1.
     pub segments: u32,
-    /// Whether its queue pairs may deliver small messages inside their CQEs. On by default. Turn it
-    /// off to receive into a [`DmaBuf`](crate::verbs::memory::DmaBuf): it overrules their own option.
+    /// Whether its queue pairs may deliver small messages inside their CQEs. On by default, but
+    /// always off once the domain has registered a [`DmaBuf`](crate::verbs::memory::DmaBuf). Off
+    /// overrules their own option.
     pub scatter_to_cqe: bool,
 }
 

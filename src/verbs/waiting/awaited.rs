@@ -57,6 +57,7 @@ impl Wait {
         })
         .await
         .map_err(failed)?;
+        sources.probe_if_stepped_round_is_due();
         self.alarms_seen = alarm.map_or(seen, |alarm| alarm.raised());
         Ok(())
     }

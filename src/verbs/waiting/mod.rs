@@ -2,7 +2,8 @@
 //!
 //! A sleep is one `ppoll`, or the runtime's `epoll_wait`, and afterwards only the descriptors that
 //! woke it are read. It has no timer unless the caller asks for one: a failure of the device reaches
-//! every sleeper through the device's [`Alarm`](crate::os::alarm::Alarm).
+//! every sleeper through the device's [`Alarm`](crate::os::alarm::Alarm), and a round of probes
+//! through the descriptor of its [`PeerHosts`](crate::uverbs_ioctl::peer_hosts::PeerHosts).
 
 #[cfg(feature = "tokio")]
 mod awaited;
@@ -37,6 +38,24 @@ pub(crate) trait Waitable {
     fn attempt(&mut self) -> Result<Option<Self::Output>>;
 
     fn sources(&self) -> Sources<'_>;
+}
+
+/// Waits for a queue's next output, or until a condition holds that taking its CQEs can bring about.
+pub(crate) struct OrUntil<'a, W, F>(pub(crate) &'a mut W, pub(crate) F);
+
+impl<W: Waitable, F: FnMut(&mut W) -> bool> Waitable for OrUntil<'_, W, F> {
+    type Output = Option<W::Output>;
+    const OPERATION: &'static str = W::OPERATION;
+
+    fn attempt(&mut self) -> Result<Option<Self::Output>> {
+        let Self(queue, holds) = self;
+        let output = queue.attempt()?;
+        Ok((output.is_some() || holds(queue)).then_some(output))
+    }
+
+    fn sources(&self) -> Sources<'_> {
+        self.0.sources()
+    }
 }
 
 /// What ends a sleep.
@@ -87,6 +106,17 @@ impl<'a> Sources<'a> {
         self.timer = self.timer.min(due.left());
         self
     }
+
+    /// On a stepped fabric, the time to the device's next round of probes.
+    fn stepped_round(&self) -> Option<Duration> {
+        self.device?.context().peer_hosts().stepped_time_left()
+    }
+
+    fn probe_if_stepped_round_is_due(&self) {
+        if let (Some(device), Some(Duration::ZERO)) = (self.device, self.stepped_round()) {
+            device.context().probe_peers();
+        }
+    }
 }
 
 /// What one wait remembers from sleep to sleep.
@@ -119,7 +149,10 @@ impl Wait {
         }
         let left = self.deadline.left();
         self.is_over = left.is_zero();
-        Ok(Some(left.min(sources.timer)).filter(|&limit| limit != FOREVER))
+        let limit = left
+            .min(sources.timer)
+            .min(sources.stepped_round().unwrap_or(FOREVER));
+        Ok(Some(limit).filter(|&limit| limit != FOREVER))
     }
 
     fn sleep(&mut self, sources: &Sources<'_>) -> Result<()> {
@@ -138,9 +171,10 @@ impl Wait {
         let hangups = context
             .filter(|_| sources.hangups)
             .map(|context| context.hangups());
-        let mut polled: ArrayVec<_, { MAX_WATCHES + 3 }> = (sources.watches.iter())
+        let mut polled: ArrayVec<_, { MAX_WATCHES + 4 }> = (sources.watches.iter())
             .map(|watch| watch.fd)
             .chain(hangups.map(AsFd::as_fd))
+            .chain(context.map(|context| context.peer_hosts().as_fd()))
             .chain(events.map(|context| context.async_fd()))
             .chain(sleeper.as_ref().map(AsFd::as_fd))
             .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
@@ -158,6 +192,12 @@ impl Wait {
         {
             hangups.serve();
         }
+        if let Some(context) = context
+            && woke.next() == Some(true)
+        {
+            context.probe_peers();
+        }
+        sources.probe_if_stepped_round_is_due();
         match events {
             Some(context) if woke.next() == Some(true) => context.read_events(),
             _ => Ok(()),

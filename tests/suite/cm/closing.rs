@@ -138,3 +138,35 @@ fn a_close_waits_for_quiet_sends_and_never_sends_a_staged_one() -> Outcome {
         Ok(())
     })
 }
+
+#[test]
+fn a_staged_bind_is_no_obstacle_but_a_staged_send_before_it_is() -> Outcome {
+    use mlx5_direct::{Access, Inline, QpOptions, Request};
+    on_any_net(|net| {
+        let lending = QpOptions::default().access(Access::REMOTE_WRITE).loans(2);
+        let cq = net.client.device.create_cq(256)?;
+        let options = net.client_options().qp(lending);
+        let mut pool = net.client.pd.create_pool(8, 64)?;
+        let mut lend = |end: &mut Connection| {
+            let buffer = crate::harness::filled(&mut pool, b"lent");
+            anyhow::Ok(end.sender().lend_for_writing(1, buffer)?)
+        };
+
+        let (_server, mut client) =
+            net.pair_with(&net.server_options(), &options.clone().send_cq(&cq))?;
+        let _loans = [lend(&mut client)?, lend(&mut client)?];
+        client.close()?;
+
+        let (mut server, mut client) = net.pair_with(&net.server_options(), &options)?;
+        let buffer = server.pd().create_pool(1, 64)?.take().context("a buffer")?;
+        server.receiver().recv(1, buffer)?;
+        (client.sender()).stage(Request::send(2, Inline(b"last")).unsignalled())?;
+        let _loan = lend(&mut client)?;
+        assert!(client.close().unwrap_err().to_string().contains("staged"));
+        client.sender().ring();
+        let _loan = lend(&mut client)?;
+        client.close()?;
+        assert_eq!(succeeded(&mut server)?.data(), b"last");
+        Ok(())
+    })
+}

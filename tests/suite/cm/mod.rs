@@ -6,6 +6,7 @@ mod closing;
 mod connections;
 mod datagrams;
 mod failures;
+mod power_loss;
 mod queues;
 mod tagged;
 mod waiting;
@@ -82,6 +83,22 @@ impl<'a> Net<'a> {
             || cm::connect_with(address, client),
         );
         Ok((server?, client?))
+    }
+
+    /// As `pair_with`, on one thread, which lets a stepped fabric's clock run free.
+    fn pair_by_steps(
+        &self,
+        server: &Options,
+        client: &Options,
+    ) -> Result<(Connection, Connection)> {
+        let mut listener = self.listen()?;
+        let mut client = cm::Route::resolve(listener.local_addr(), client)?.prepare(client)?;
+        client.start()?;
+        let mut server = listener.request()?.prepare(server)?;
+        server.start()?;
+        client.establish()?;
+        server.establish()?;
+        Ok((server, client))
     }
 
     /// Sends a request, without waiting for the answer.

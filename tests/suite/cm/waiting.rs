@@ -159,13 +159,8 @@ fn a_keepalive_is_unseen_by_a_live_peer_and_finds_one_that_lost_power() -> Outco
     on_fabric(Fabric::stepped(1), Profile::roce(), |rig| {
         let (net, period) = (Net::ipv4(rig)?, Duration::from_secs(1));
         let options = net.server_options().keepalive(Some(period));
-        let mut listener = net.listen()?;
-        let route = cm::Route::resolve(listener.local_addr(), &net.client_options())?;
-        let mut client = route.prepare(&net.client_options().keepalive(Some(period)))?;
-        client.start()?;
-        let mut server = listener.request()?.prepare(&options)?;
-        server.start()?;
-        client.establish()?;
+        let (mut server, mut client) =
+            net.pair_by_steps(&options, &net.client_options().keepalive(Some(period)))?;
         for end in [&mut server, &mut client] {
             let buffer = filled(&mut end.pd().create_pool(1, 64)?, b"");
             end.receiver().recv(7, buffer)?;
@@ -191,6 +186,43 @@ fn a_keepalive_is_unseen_by_a_live_peer_and_finds_one_that_lost_power() -> Outco
         assert_flushed(&server.wait_timeout(PATIENCE)?);
         let ended = server.wait_timeout(PATIENCE);
         assert!(matches!(ended, Err(Error::Disconnected { .. })));
+        Ok(())
+    })
+}
+
+#[test]
+fn a_sender_of_quiet_requests_can_sleep_until_it_has_room() -> Outcome {
+    on_any_net(|net| {
+        let shallow = net.client_options().qp(QpOptions::default().send_depth(8));
+        let (mut server, mut client) = net.pair_with(&net.server_options(), &shallow)?;
+        let mut pool = server.pd().create_pool(96, 64)?;
+        server.receiver().fill(0, &mut pool)?;
+        let is_refused = |sender: &mut mlx5_direct::Sender, id: u8| {
+            sender.inject(Request::send(0, Inline(&[id]))).is_err()
+        };
+        for id in 0..48 {
+            while is_refused(client.sender(), id) {
+                let done = match id < 24 {
+                    true => client.wait_for_room()?,
+                    false => run(async { Ok(client.wait_for_room_async().await?) })?,
+                };
+                assert!(done.is_none());
+            }
+        }
+        let mut parts = client.into_parts();
+        let (sender, cq) = (parts.qp.sender(), parts.send_cq.as_mut().context("a CQ")?);
+        for id in 48..96 {
+            while is_refused(sender, id) {
+                let done = match id < 72 {
+                    true => cq.wait_for_room(sender)?,
+                    false => run(async { Ok(cq.wait_for_room_async(sender).await?) })?,
+                };
+                assert!(done.is_none());
+            }
+        }
+        for id in 0..96 {
+            assert_eq!(succeeded(&mut server)?.data(), [id]);
+        }
         Ok(())
     })
 }

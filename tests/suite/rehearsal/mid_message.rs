@@ -6,8 +6,8 @@ use anyhow::Result;
 use mlx5_direct::sim::{Fabric, Fault, QpNumber};
 use mlx5_direct::tagged::{ANY, Event, TagOptions};
 use mlx5_direct::{
-    Cause, CompletionQueue, ConnectOptions, Op, Pool, PoolOptions, QpOptions, QpType, QueuePair,
-    Request, Srq, SrqOptions, TagHeader, TagSrqOptions,
+    Cause, CompletionQueue, ConnectOptions, Device, Op, Pool, PoolOptions, QpAttributes, QpOptions,
+    QpState, QpType, QueuePair, Request, Srq, SrqOptions, TagHeader, TagSrqOptions, XrcOpen,
 };
 
 use super::{cause, stepped};
@@ -194,6 +194,52 @@ fn an_xrc_queue_keeps_the_entry_that_a_stopped_target_was_filling() -> Outcome {
         let (mut successor, _target) = link()?;
         inbox.check_whole(fabric, &mut successor)
     })
+}
+
+#[test]
+fn so_it_does_in_a_shared_domain_whichever_handle_is_the_last() -> Outcome {
+    for (creator_is_last, resets) in [(true, false), (false, false), (true, true), (false, true)] {
+        stepped(1, |rig, fabric| {
+            let (file, other) = (tempfile::tempfile()?, Device::open_sim(rig.b.card())?);
+            let ours = rig.b.device.open_xrc_domain(&file, XrcOpen::CreateNew)?;
+            let theirs = other.open_xrc_domain(&file, XrcOpen::Existing)?;
+            let (cq, options) = (rig.b.device.create_cq(64)?, ConnectOptions::default());
+            let srq = (rig.b.pd).create_xrc_srq(&ours, &SrqOptions::new(DEPTH as u32), &cq)?;
+            let mut inbox = Inbox::new(&rig.b, srq, cq)?;
+            let link = || {
+                let target = ours.create_target(&options)?;
+                let sender = rig.a.end(&QpOptions::new(QpType::XrcInitiator))?;
+                connect(&sender.qp, &target)?;
+                anyhow::Ok((sender, target))
+            };
+            let (mut sender, created) = link()?;
+            let number = created.number();
+            let mut handles = vec![created, theirs.open_target(number, &options)?];
+            drop(handles.remove(creator_is_last.into()));
+            assert_eq!(handles[0].state()?, QpState::ReadyToSend);
+
+            send(&mut sender, 9, Some(&inbox.srq))?;
+            (0..2).for_each(|_| assert!(fabric.step()));
+            if resets {
+                handles[0].modify(&QpAttributes::for_state(QpState::Reset))?;
+                // The other open of the device cannot see this one's CQ.
+                if creator_is_last {
+                    let refusal = handles[0].connect(&sender.qp.endpoint()?).unwrap_err();
+                    assert!(refusal.to_string().contains("poll its SRQ's CQ"));
+                }
+            } else {
+                handles.clear();
+                assert!(
+                    [&ours, &theirs]
+                        .iter()
+                        .all(|it| it.open_target(number, &options).is_err())
+                );
+            }
+            let (mut successor, _target) = link()?;
+            inbox.check_whole(fabric, &mut successor)
+        })?;
+    }
+    Ok(())
 }
 
 #[test]

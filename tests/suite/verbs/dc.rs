@@ -1,6 +1,7 @@
 //! DC targets, and pools of initiators.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use mlx5_direct::sim::{Fabric, Profile};
 use mlx5_direct::verbs::dc::{
@@ -10,6 +11,7 @@ use mlx5_direct::{
     AckTimeout, BufferList, Cause, Completion, CompletionQueue, ConnectOptions, Error, Inline, Mtu,
     Pool, QpNumber, QpOptions, QpType, Refusal, Request, Srq, SrqOptions,
 };
+use tokio::time::timeout;
 
 use super::refused;
 use crate::harness::*;
@@ -108,9 +110,13 @@ fn every_operation_works_at_once_and_after_waiting_for_an_initiator() -> Outcome
                 pool.post(peer, Request::fetch_add(4, part(8), remote, 5))?;
                 pool.post(peer, Request::compare_swap(5, part(8), remote, 5, 11))?;
             }
+            // On a slow machine the pool may grow, and the two peers then run side by side.
+            let mut ends = Vec::from_iter((0..12).map(|_| done(&mut pool)));
+            ends.sort_by_key(Completion::context);
+            let mut messages = Vec::from_iter((0..4).map(|_| expect(&mut server.cq, 0)));
+            messages.sort_by_key(Completion::byte_len);
             for (context, region) in (0..).zip(&regions) {
-                for id in 0..6 {
-                    let done = done(&mut pool);
+                for (id, done) in (0..).zip(ends.drain(..6)) {
                     assert_eq!(
                         (done.status(), done.context(), done.id()),
                         (Ok(()), context, id)
@@ -127,8 +133,8 @@ fn every_operation_works_at_once_and_after_waiting_for_an_initiator() -> Outcome
                         .load(std::sync::atomic::Ordering::Relaxed),
                     11
                 );
-                assert_eq!(expect(&mut server.cq, 0).data(), long);
-                let message = expect(&mut server.cq, 0);
+                assert_eq!(messages.pop().unwrap().data(), long);
+                let message = messages.remove(0);
                 assert_eq!(message.data(), short);
                 assert_eq!((message.immediate(), message.context()), (Some(9), 77));
             }
@@ -282,6 +288,119 @@ fn a_stalled_peer_holds_one_initiator_until_it_is_cancelled() -> Outcome {
     })
 }
 
+/// Seventy peers whose target has no receive, and then one whose target has.
+fn stall(rig: &Rig) -> anyhow::Result<(DcPool, [Server; 2])> {
+    let (stalled, server) = (Server::without_receives(&rig.b)?, Server::new(&rig.b)?);
+    let mut pool = pool_of(&rig.a, &sized(3, 4))?;
+    for context in 0..70 {
+        let peer = stalled.add_to(&mut pool, context);
+        (0..2).try_for_each(|id| pool.send_inline(peer, id, &[context as u8, id as u8]))?;
+    }
+    let healthy = server.add_to(&mut pool, HEALTHY);
+    pool.send_inline(healthy, 0, b"healthy")?;
+    Ok((pool, [stalled, server]))
+}
+
+const HEALTHY: u64 = 1000;
+
+#[test]
+fn any_number_of_stalled_peers_hold_up_no_other_and_lose_nothing() -> Outcome {
+    type Waiter = fn(&mut DcPool, &Fabric) -> Completion;
+    let waiters: [Waiter; 3] = [
+        |pool, _| done(pool),
+        |pool, _| {
+            let runtime = tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .build();
+            runtime.unwrap().block_on(pool.wait_async()).unwrap()
+        },
+        |pool, fabric| loop {
+            match pool.poll() {
+                Some(done) => break done,
+                None => fabric.advance(pool.poll_delay().unwrap_or(Duration::from_millis(1))),
+            }
+        },
+    ];
+    waiters.into_iter().try_for_each(|waiter| {
+        stepped(|rig| {
+            let (fabric, (mut pool, [mut stalled, _server])) = (rig.a.card().fabric(), stall(rig)?);
+            let first = waiter(&mut pool, fabric);
+            assert_eq!((first.status(), first.context()), (Ok(()), HEALTHY));
+            assert!(
+                fabric.now() < Duration::from_millis(600),
+                "{:?}",
+                fabric.now()
+            );
+
+            stalled.srq.fill(0, &mut stalled.buffers)?;
+            let ends = drained(&mut pool);
+            assert!(ends.len() == 70 && ends.values().all(|it| *it == [(0, None), (1, None)]));
+            let mut arrived = Vec::from_iter(std::iter::from_fn(|| {
+                Some(stalled.cq.poll()?.data().to_vec())
+            }));
+            arrived.sort_by_key(|message| message[0]);
+            assert!(
+                arrived
+                    .into_iter()
+                    .eq((0..70).flat_map(|peer| [[peer, 0], [peer, 1]]))
+            );
+            Ok(())
+        })
+    })
+}
+
+#[test]
+fn a_caller_that_is_slow_to_poll_makes_no_more_initiators() -> Outcome {
+    stepped(|rig| {
+        let (server, fabric) = (Server::new(&rig.b)?, rig.a.card().fabric());
+        let mut pool = pool_of(&rig.a, &sized(1, 4))?;
+        for context in 0..8 {
+            let peer = server.add_to(&mut pool, context);
+            pool.send_inline(peer, 0, b"x")?;
+        }
+        let before = fabric.live_objects();
+        while pool.outstanding() != 0 {
+            while pool.poll().is_some() {}
+            assert!(pool.poll().is_none());
+            fabric.advance(Duration::from_secs(1));
+        }
+        assert_eq!(fabric.live_objects(), before);
+        Ok(())
+    })
+}
+
+#[test]
+fn an_awaited_wait_starts_each_turn_and_loses_nothing_when_it_is_cancelled() -> Outcome {
+    on_any_card(|rig| {
+        let mut server = Server::without_receives(&rig.b)?;
+        let mut pool = pool_of(&rig.a, &sized(1, 4))?;
+        for context in 0..3 {
+            let peer = server.add_to(&mut pool, context);
+            pool.send_inline(peer, context, b"x")?;
+        }
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
+        runtime.block_on(async {
+            assert!(
+                timeout(Duration::from_millis(5), pool.wait_async())
+                    .await
+                    .is_err()
+            );
+            server.srq.fill(0, &mut server.buffers)?;
+            let mut ids = Vec::new();
+            while pool.outstanding() != 0 {
+                let done = timeout(PATIENCE, pool.wait_async()).await??;
+                assert_eq!((done.status(), done.context()), (Ok(()), done.id()));
+                ids.push(done.id());
+            }
+            ids.sort_unstable();
+            assert_eq!(ids, [0, 1, 2]);
+            Ok(())
+        })
+    })
+}
+
 #[test]
 fn busy_peers_leave_room_in_the_backlog_and_quiet_requests_end_a_turn() -> Outcome {
     stepped(|rig| {
@@ -294,6 +413,26 @@ fn busy_peers_leave_room_in_the_backlog_and_quiet_requests_end_a_turn() -> Outco
         pool.post(peers[3], Request::send(7, Inline(b"x")).unsignalled())?;
         let last = done(&mut pool);
         assert_eq!((last.status(), last.context(), last.id()), (Ok(()), 3, 7));
+        Ok(())
+    })
+}
+
+#[test]
+fn a_sender_of_quiet_requests_can_sleep_until_it_has_room() -> Outcome {
+    stepped(|rig| {
+        let mut server = Server::new(&rig.b)?;
+        let mut pool = pool_of(&rig.a, &sized(1, 4))?;
+        let peers = [0, 1].map(|context| server.add_to(&mut pool, context));
+        for id in 0..40 {
+            let peer = peers[id as usize / 10 % 2];
+            while pool
+                .post(peer, Request::send(id, Inline(b"x")).quiet())
+                .is_err()
+            {
+                assert!(pool.wait_for_room(peer)?.is_none());
+            }
+        }
+        (0..20).for_each(|_| assert_eq!(expect(&mut server.cq, 0).data(), b"x"));
         Ok(())
     })
 }

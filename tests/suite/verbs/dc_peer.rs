@@ -110,11 +110,14 @@ fn every_operation_works_with_libmlx5_in_both_directions() -> Outcome {
             peer,
             Request::send(2, Inline(&Peer::payload(7, 5))).immediate(7),
         )?;
-        assert_eq!(
-            pool.wait_timeout(PATIENCE)?.status().unwrap_err().cause,
-            Cause::RemoteAccess
-        );
-        assert_eq!([finish(&mut pool)?.id(), finish(&mut pool)?.id()], [1, 2]);
+        // A refusal that is slow to come is overtaken, on a new initiator.
+        let ends = (0..3).map(|_| pool.wait_timeout(PATIENCE));
+        let mut ends = ends.collect::<Result<Vec<_>, _>>()?;
+        ends.sort_by_key(|done| done.context());
+        let ends = ends
+            .into_iter()
+            .map(|it| (it.id(), it.status().err().map(|it| it.cause)));
+        assert!(ends.eq([(0, Some(Cause::RemoteAccess)), (1, None), (2, None)]));
         ask("receive 6", "50000")?;
         ask("receive 7", "5 7")?;
         pool.write(

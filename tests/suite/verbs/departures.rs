@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use mlx5_direct::sim::{Fabric, Profile};
 use mlx5_direct::{
-    Access, Cause, InlineParts, Op, QpOptions, QueuePair, RendezvousHeader, TagHeader, TagOpcode,
-    TagSrqOptions,
+    Access, Cause, Completion, InlineParts, Op, QpOptions, QueuePair, RendezvousHeader, SrqOptions,
+    TagHeader, TagOpcode, TagSrqOptions,
 };
 
-use super::is_readable;
-use crate::harness::{Outcome, connect, on_fabric};
+use super::{is_readable, refused};
+use crate::harness::{Outcome, connect, expect, on_any_card, on_fabric};
 
 fn check(leave: impl Fn(QueuePair) -> anyhow::Result<Option<QueuePair>>) -> Outcome {
     on_fabric(Fabric::stepped(1), Profile::infiniband(), |rig| {
@@ -68,5 +68,61 @@ fn a_reset_qp_gives_back_the_receive_that_it_was_filling() -> Outcome {
     check(|mut qp| {
         qp.reset()?;
         Ok(Some(qp))
+    })
+}
+
+#[test]
+fn receives_from_before_a_reset_are_not_the_next_peers() -> Outcome {
+    on_any_card(|rig| {
+        let mut srq = rig.b.pd.create_srq(&SrqOptions::new(8))?;
+        let mut server = rig.b.end(&QpOptions::default().srq(&srq).context(5))?;
+        let capacity = server.cq.capacity();
+        // Whether the CQ is resized, and whether it has a health check, with those receives in it.
+        for (resizes, checks) in [(false, false), (true, false), (false, true), (false, false)] {
+            srq.fill(0, &mut server.pool)?;
+            for client in 0..3 {
+                server.qp.reset()?;
+                let mut peer = rig.a.end(&QpOptions::default())?;
+                connect(&peer.qp, &server.qp)?;
+                for id in 0..2 {
+                    peer.qp.sender().send_inline(id, &[client])?;
+                    expect(&mut peer.cq, id).status()?;
+                }
+            }
+            if resizes {
+                server.cq.resize(4 * capacity)?;
+            }
+            let (old, new) = ((0, Completion::NO_CONTEXT), (server.qp.number().get(), 5));
+            for (client, owner) in [(0, old), (0, old), (1, old), (1, old), (2, new), (2, new)] {
+                if checks {
+                    server.cq.check_health()?;
+                }
+                let done = expect(&mut server.cq, 0);
+                assert_eq!(done.data(), [client]);
+                assert_eq!((done.queue_pair().get(), done.context()), owner);
+            }
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn on_a_tag_matching_srq_they_are_polled_before_the_next_peer_comes() -> Outcome {
+    on_fabric(Fabric::new(), Profile::infiniband(), |rig| {
+        let mut cq = rig.b.device.create_cq(1024)?;
+        let mut srq = rig.b.pd.create_tag_srq(&TagSrqOptions::new(7), &cq)?;
+        let mut qp = (rig.b.pd).create_qp(&QpOptions::default().srq(&srq), &cq, &cq)?;
+        let mut peer = rig.a.end(&QpOptions::default())?;
+        connect(&peer.qp, &qp)?;
+        let buffer = rig.b.pd.create_pool(1, 4096)?.take().expect("a buffer");
+        srq.list.add(1, 5, !0, buffer)?;
+        rig.a.card().fabric().run_until_idle();
+        (peer.qp.sender()).send_inline(2, &TagHeader::eager(5, 0).to_bytes())?;
+        expect(&mut peer.cq, 2).status()?;
+        qp.reset()?;
+        let successor = rig.a.end(&QpOptions::default())?.qp.endpoint()?;
+        refused(qp.connect(&successor), "poll its SRQ's CQ first");
+        while cq.poll().is_some() {}
+        Ok(qp.connect(&successor)?)
     })
 }

@@ -116,7 +116,7 @@ fn it_is_sent_read_into_and_offered_to_a_peer() -> Outcome {
 }
 
 #[test]
-fn a_queue_that_copies_small_messages_refuses_it_even_in_a_list() -> Outcome {
+fn an_older_queue_that_copies_small_messages_refuses_it_even_in_a_list() -> Outcome {
     with_an_exporter(|rig| {
         let mut end = rig.a.end(&QpOptions::default().receive_segments(2))?;
         let mut srq = rig.a.pd.create_srq(&SrqOptions::new(4))?;
@@ -141,8 +141,10 @@ fn a_queue_that_copies_small_messages_refuses_it_even_in_a_list() -> Outcome {
 #[test]
 fn a_small_message_reaches_it_through_the_card_alone() -> Outcome {
     with_an_exporter(|rig| {
+        let older = (rig.b.pd).create_srq(&SrqOptions::new(4).scatter_to_cqe(false))?;
         let exported = Exported::new(&rig.b, Access::empty())?;
-        let (mut a, mut b) = rig.pair_with(&QpOptions::default().scatter_to_cqe(false))?;
+        let (mut a, mut b) = rig.pair_with(&QpOptions::default())?;
+        assert!(a.qp.options().scatter_to_cqe && !b.qp.options().scatter_to_cqe);
         b.qp.receiver()
             .recv(1, exported.memory.clone().part(7..100)?)?;
         a.qp.sender().send_inline(1, b"small")?;
@@ -150,19 +152,22 @@ fn a_small_message_reaches_it_through_the_card_alone() -> Outcome {
         assert_eq!((done.byte_len(), done.data()), (5, &[][..]));
         assert_eq!(exported.bytes(7, 5), b"small");
 
-        // The SRQ's option overrules its QP's.
-        let mut srq = (rig.b.pd).create_srq(&SrqOptions::new(4).scatter_to_cqe(false))?;
-        let mut a = rig.a.end(&QpOptions::default())?;
-        let mut b = (rig.b).end(&QpOptions::default().srq(&srq).scatter_to_cqe(true))?;
-        connect(&a.qp, &b.qp)?;
-        // The request holds the last clone, and so the key.
         let Exported { memory, file } = exported;
-        srq.recv(2, memory.part(200..300)?)?;
-        a.qp.sender().send_inline(2, b"shared")?;
-        let Some(Held::DmaBuf(memory)) = expect(&mut b.cq, 2).into_memory() else {
-            panic!("the dma-buf did not come back");
-        };
-        assert_eq!(Exported { memory, file }.bytes(200, 6), b"shared");
+        for (mut srq, at) in [
+            (older, 200),
+            (rig.b.pd.create_srq(&SrqOptions::new(4))?, 300),
+        ] {
+            let mut a = rig.a.end(&QpOptions::default())?;
+            let mut b = (rig.b).end(&QpOptions::default().srq(&srq).scatter_to_cqe(true))?;
+            connect(&a.qp, &b.qp)?;
+            srq.recv(2, memory.clone().part(at..at + 100)?)?;
+            a.qp.sender().send_inline(2, b"shared")?;
+            let Some(Held::DmaBuf(memory)) = expect(&mut b.cq, 2).into_memory() else {
+                panic!("the dma-buf did not come back");
+            };
+            let file = file.try_clone()?;
+            assert_eq!(Exported { memory, file }.bytes(at as u64, 6), b"shared");
+        }
         Ok(())
     })
 }

@@ -4,7 +4,7 @@ use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{CqHandle, CurrentRing};
+use super::{CqHandle, CurrentRing, Remains};
 use crate::os::lock;
 use crate::os::mapping::RingMemory;
 use crate::types::{Error, Result};
@@ -54,6 +54,10 @@ impl CompletionQueue {
         };
         for parked in &mut members.parked {
             parked.mark = parked.mark.after_resize();
+            if let Remains::Reset(memory, end) = &mut parked.remains {
+                *end = end.after_resize();
+                memory.entry().disown_until(shared.key, *end);
+            }
         }
         shared.budget.set_entries(entries);
         let memory = ManuallyDrop::new(Arc::new(memory));

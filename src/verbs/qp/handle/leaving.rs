@@ -1,0 +1,140 @@
+//! How a reset or a drop parts a queue pair from its shared receive queue.
+//!
+//! Neither RESET nor a destroy writes a CQE for a receive that is being filled, and the SRQ would never
+//! get it back. So the QP goes to the error state first, and its last-receive event is awaited.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{QpHandle, Shared};
+use crate::mlx5::completion::Completion;
+use crate::mlx5::cqe::Cqe;
+use crate::types::{Error, QpAttributes, QpState, Result};
+use crate::verbs::XrcDomain;
+use crate::verbs::departures::{Awaits, Departure};
+use crate::verbs::qp::body::{Body, Control};
+use crate::verbs::waiting::{Deadline, until};
+use crate::verbs::xrc::Hold;
+
+/// How long a failed QP may take to let go of its SRQ. Linux waits as long.
+const LAST_RECEIVE_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a reset gives it through a handle that hears no event. The card needs only to write one CQE.
+const UNHEARD_FLUSH: Duration = Duration::from_millis(250);
+
+/// What an XRC target has in the place of queues.
+pub(in crate::verbs) struct XrcTarget {
+    pub(in crate::verbs) domain: XrcDomain,
+    pub(in crate::verbs) role: XrcRole,
+}
+
+/// What a handle is to its target. Only a creator's gets events.
+pub(in crate::verbs) enum XrcRole {
+    /// In a private domain, where it is the last to go.
+    Creator,
+    /// In a private domain. It keeps the creator's handle.
+    Opened(QpHandle),
+    /// In a shared domain. It has no hold on a target that another library made.
+    Shared {
+        hold: Option<Hold>,
+        is_creator: bool,
+    },
+}
+
+impl QpHandle {
+    /// Calls `rewind` while the QP is in RESET and no other thread can take it out.
+    pub(in crate::verbs::qp) fn reset(&self, rewind: impl FnOnce()) -> Result<()> {
+        if self.options().srq.is_some() || self.0.target.is_some() {
+            let body = match &self.0.target {
+                Some(XrcTarget {
+                    role: XrcRole::Opened(creator),
+                    ..
+                }) => &creator.0.body,
+                _ => &self.0.body,
+            };
+            let awaits = self.0.leave_srq(body, UNHEARD_FLUSH);
+            until(self.device(), "reset a QP", LAST_RECEIVE_TIMEOUT, || {
+                Ok(awaits.is_over(body))
+            })?;
+        }
+        let control = &mut *self.control();
+        self.apply(control, &QpAttributes::for_state(QpState::Reset))?;
+        (control.local, control.has_been_reset) = (None, true);
+        self.forget_failure(control);
+        rewind();
+        if let (Some(queues), Some(srq)) = (self.queues(), &self.options().srq)
+            && !srq.matches_tags()
+        {
+            queues.receive_cq.disown_receives(&queues.memory);
+        }
+        Ok(())
+    }
+
+    /// The CQEs of an XRC or tag-matching SRQ need not name the QP's table entry, so a reset cannot
+    /// disown them. Instead the QP gets no new peer until they have been polled.
+    pub(super) fn check_last_peers_receives(&self, control: &Control) -> Result<()> {
+        let cqs = match (&self.0.target, &self.options().srq) {
+            _ if !control.has_been_reset => return Ok(()),
+            (Some(target), _) => target.domain.departures().0.cqs(),
+            (None, srq) => Vec::from_iter(srq.iter().filter_map(|srq| srq.cq().cloned())),
+        };
+        let is_ours = |cqe: Cqe| {
+            !cqe.opcode().is_send_side() && cqe.qp_word.get() & 0xff_ffff == self.number().get()
+        };
+        if cqs.iter().any(|cq| cq.unpolled().any(is_ours)) {
+            let reason = "has receives from before its reset, which would look like the new peer's: poll its SRQ's CQ first";
+            return Err(Error::invalid("connect a QP", "the QP", reason));
+        }
+        Ok(())
+    }
+}
+
+impl Shared {
+    /// Fails the QP, if it may be filling a receive. A handle that will hear no event waits `unheard`.
+    fn leave_srq(&self, body: &Body, unheard: Duration) -> Awaits {
+        match &self.target {
+            _ if !body.with_kernel(|kernel| kernel.leave_srq()) => Awaits::Nothing,
+            Some(XrcTarget {
+                domain,
+                role: XrcRole::Shared {
+                    is_creator: false, ..
+                },
+            }) => {
+                let clock = domain.device().context().timebase();
+                Awaits::Time(Deadline::after(clock, unheard))
+            }
+            _ => Awaits::Event,
+        }
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if !self.body.destroy_windows() {
+            // The QP keeps its number, its SRQ and what it has lent, until the device is closed.
+            return std::mem::forget((Arc::clone(&self.body), self.options.srq.clone()));
+        }
+        let (is_last, leaving) = match self.target.as_mut().map(|target| &mut target.role) {
+            None | Some(XrcRole::Creator) => (true, None),
+            Some(XrcRole::Opened(_)) => (false, None),
+            Some(XrcRole::Shared { hold, .. }) => {
+                let leaving = hold.take().and_then(Hold::leave_if_last);
+                (leaving.is_some(), leaving)
+            }
+        };
+        let (departures, parent) = match (&self.options.srq, &self.target) {
+            (Some(srq), _) => srq.departures(),
+            (_, Some(target)) if is_last => target.domain.departures(),
+            _ => return self.body.destroy(),
+        };
+        self.set_receive_context(Completion::NO_CONTEXT);
+        if let Some(queues) = &self.body.queues {
+            queues.memory.retire();
+        }
+        departures.add(Departure {
+            qp: Arc::clone(&self.body),
+            awaits: self.leave_srq(&self.body, LAST_RECEIVE_TIMEOUT),
+            _parent: parent,
+            _leaving: leaving,
+        });
+    }
+}
