@@ -12,6 +12,7 @@ mod harness;
 mod panics;
 mod privileges;
 mod shortages;
+mod system_calls;
 mod unbind;
 mod waiting;
 
