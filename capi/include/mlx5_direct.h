@@ -89,6 +89,11 @@
  */
 #define MLX5D_EVENT_OTHER 7
 
+/**
+ * Every frame, ARP and ssh included. `to` is not read.
+ */
+#define MLX5D_FLOW_ALL 256
+
 #define MLX5D_FLOW_UDP 17
 
 #define MLX5D_FLOW_TCP 6
@@ -239,7 +244,12 @@
 
 #define MLX5D_QUEUES_CQ 0
 
+/**
+ * Frame queues and the lines of feeds too.
+ */
 #define MLX5D_QUEUES_QP 1
+
+#define MLX5D_QUEUES_SRQ 2
 
 #define MLX5D_TAG_SENT 1
 
@@ -363,9 +373,14 @@ typedef struct mlx5d_fabric mlx5d_fabric;
 typedef struct mlx5d_feed mlx5d_feed;
 
 /**
- * A rule that steers frames into a queue pair.
+ * A rule that steers frames into a queue pair or a frame queue.
  */
 typedef struct mlx5d_flow mlx5d_flow;
+
+/**
+ * The fastest way to receive frames: a ring with its own buffers and CQ, which keeps itself full.
+ */
+typedef struct mlx5d_frame_queue mlx5d_frame_queue;
 
 /**
  * The control side of a connection.
@@ -588,6 +603,52 @@ typedef struct mlx5d_line_statistics {
    */
   uint32_t backlog;
 } mlx5d_line_statistics;
+
+/**
+ * How to make a frame queue. Zero is each field's default.
+ */
+typedef struct mlx5d_frame_queue_options {
+  /**
+   * `sizeof` this struct.
+   */
+  size_t size;
+  /**
+   * The longest frame. By default it follows the MTU of the card's interfaces.
+   */
+  size_t max_frame;
+  uint32_t port;
+  /**
+   * How many frames, or strides, it holds between polls.
+   */
+  uint32_t depth;
+  /**
+   * Packs frames into large buffers, in strides of this many bytes: a power of two from 64.
+   */
+  uint32_t stride;
+  /**
+   * Not zero to let the card compress CQEs, which costs their frames their timestamps.
+   */
+  uint32_t compression;
+} mlx5d_frame_queue_options;
+
+/**
+ * A frame, where the card put it.
+ */
+typedef struct mlx5d_frame {
+  /**
+   * From its destination MAC address on.
+   */
+  const uint8_t *data;
+  size_t len;
+  /**
+   * For `mlx5d_clock_time`. It is 0 if its CQE was compressed.
+   */
+  uint64_t timestamp;
+  /**
+   * Whether it is UDP or TCP, and the card has found both of its checksums good.
+   */
+  bool is_verified;
+} mlx5d_frame;
 
 /**
  * Says that neither the library nor the card will touch the caller's memory again. It runs once,
@@ -1150,6 +1211,15 @@ enum mlx5d_status mlx5d_cq_wait(struct mlx5d_cq *cq,
                                 size_t size);
 
 /**
+ * Changes the capacity, to no less than its queues' depths add up to. They go on running, and the
+ * completions that wait keep their order.
+ *
+ * Memory: nothing changes hands.
+ * Threads: one at a time for `cq`.
+ */
+enum mlx5d_status mlx5d_cq_resize(struct mlx5d_cq *cq, uint32_t capacity);
+
+/**
  * Clears the descriptor, and has the next completion make it readable. Arm, then poll until empty,
  * then sleep: in that order no wake-up is missed.
  *
@@ -1400,6 +1470,78 @@ enum mlx5d_status mlx5d_feed_fd(struct mlx5d_feed *feed, int32_t *fd);
 enum mlx5d_status mlx5d_feed_close(struct mlx5d_feed *feed);
 
 /**
+ * Creates a frame queue with no rule yet. `options` may be NULL. It needs `CAP_NET_RAW`.
+ *
+ * Memory: the caller closes `*queue`.
+ * Threads: any.
+ */
+enum mlx5d_status mlx5d_frame_queue_create(const struct mlx5d_device *device,
+                                           const struct mlx5d_frame_queue_options *options,
+                                           struct mlx5d_frame_queue **queue);
+
+/**
+ * Takes up to `capacity` frames, without waiting or entering the kernel. `*count` is 0 only if the
+ * queue is empty. One that has failed gives nothing, so check it when it is idle.
+ *
+ * Memory: the frames stay the queue's, and last until it is next polled, armed, waited for or closed.
+ * Threads: one at a time for `queue`.
+ */
+enum mlx5d_status mlx5d_frame_queue_poll(struct mlx5d_frame_queue *queue,
+                                         struct mlx5d_frame *frames,
+                                         size_t size,
+                                         size_t capacity,
+                                         size_t *count);
+
+/**
+ * Says how many frames have been longer than `max_frame`, and so lost.
+ *
+ * Memory: nothing changes hands.
+ * Threads: one at a time for `queue`.
+ */
+enum mlx5d_status mlx5d_frame_queue_too_long(struct mlx5d_frame_queue *queue, uint64_t *count);
+
+/**
+ * Sleeps until a poll may give a frame. It fails if the queue has stopped.
+ *
+ * Memory: the frames of the last poll go back to the card.
+ * Threads: one at a time for `queue`.
+ */
+enum mlx5d_status mlx5d_frame_queue_wait(struct mlx5d_frame_queue *queue, int64_t timeout_ns);
+
+/**
+ * Clears the descriptor, and has the next frame make it readable. Arm, then poll until empty, then
+ * sleep.
+ *
+ * Memory: the frames of the last poll go back to the card.
+ * Threads: one at a time for `queue`.
+ */
+enum mlx5d_status mlx5d_frame_queue_arm(struct mlx5d_frame_queue *queue);
+
+/**
+ * Gives the descriptor to sleep on after `mlx5d_frame_queue_arm`.
+ *
+ * Memory: the descriptor stays the library's.
+ * Threads: one at a time for `queue`.
+ */
+enum mlx5d_status mlx5d_frame_queue_fd(struct mlx5d_frame_queue *queue, int32_t *fd);
+
+/**
+ * Fails if the queue or its device has, and then it will receive nothing more. It enters the kernel.
+ *
+ * Memory: nothing changes hands.
+ * Threads: one at a time for `queue`.
+ */
+enum mlx5d_status mlx5d_frame_queue_check(struct mlx5d_frame_queue *queue);
+
+/**
+ * Closes it. Its rules go on taking their frames until they are closed too. NULL is ignored.
+ *
+ * Memory: the library takes the handle back.
+ * Threads: any, once no other call is using the handle.
+ */
+enum mlx5d_status mlx5d_frame_queue_close(struct mlx5d_frame_queue *queue);
+
+/**
  * Steers the frames for `"address:port"` into a raw packet queue pair, and away from the kernel.
  * `protocol` is one of `MLX5D_FLOW_*`. An address or port of zero matches any.
  *
@@ -1410,6 +1552,17 @@ enum mlx5d_status mlx5d_flow_create(struct mlx5d_qp *qp,
                                     uint32_t protocol,
                                     const char *to,
                                     struct mlx5d_flow **flow);
+
+/**
+ * As `mlx5d_flow_create`, into a frame queue.
+ *
+ * Memory: the caller closes `*flow`.
+ * Threads: one at a time for `queue`.
+ */
+enum mlx5d_status mlx5d_frame_queue_flow(struct mlx5d_frame_queue *queue,
+                                         uint32_t protocol,
+                                         const char *to,
+                                         struct mlx5d_flow **flow);
 
 /**
  * Closes it. Its traffic goes back to the kernel. NULL is ignored.
@@ -1469,6 +1622,14 @@ enum mlx5d_status mlx5d_buffer_span(struct mlx5d_buffer *buffer, struct mlx5d_sp
  * Threads: any.
  */
 enum mlx5d_status mlx5d_buffer_close(struct mlx5d_buffer *buffer);
+
+/**
+ * As `mlx5d_buffer_close`, for the buffer of each span.
+ *
+ * Memory: the library takes the buffers.
+ * Threads: any.
+ */
+enum mlx5d_status mlx5d_spans_close(const struct mlx5d_span *spans, size_t count);
 
 /**
  * Allocates and registers `len` zeroed bytes. `access` is a sum of `MLX5D_ACCESS_*`.
@@ -1746,14 +1907,16 @@ enum mlx5d_status mlx5d_send_inline(struct mlx5d_qp *qp,
 enum mlx5d_status mlx5d_inject(struct mlx5d_qp *qp, uint64_t id, const void *bytes, size_t len);
 
 /**
- * Sends each buffer as one Ethernet frame, with one doorbell and ids from `first_id` up. `flags`
- * is 0 or `MLX5D_CHECKSUMS`. After a failure, the first `*posted` have been sent.
+ * Sends each buffer as one Ethernet frame, with one doorbell and one completion for them all. They
+ * share multi-packet WQEs where the card has those. `flags` is 0 or `MLX5D_CHECKSUMS`. After a
+ * failure the first `*posted` have been sent, and have that completion unless they are none.
  *
- * Memory: the queue takes the buffers that were posted.
+ * Memory: the queue takes the buffers that were posted. The poll that gives their completion
+ * returns them to their pools.
  * Threads: one at a time for `qp`.
  */
 enum mlx5d_status mlx5d_send_frames(struct mlx5d_qp *qp,
-                                    uint64_t first_id,
+                                    uint64_t id,
                                     const struct mlx5d_span *spans,
                                     size_t count,
                                     uint32_t flags,

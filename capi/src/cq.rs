@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::os::fd::{AsFd, AsRawFd};
 
 use mlx5_direct::verbs::cq::Shown;
-use mlx5_direct::{Completion, CompletionQueue, Op, Wake};
+use mlx5_direct::{CompletionQueue, Op, Wake};
 
 use crate::arguments::{Array, close, handle, timeout};
 use crate::completion::mlx5d_completion;
@@ -111,12 +111,6 @@ fn inlined<F: Fn(Shown<'_>)>(each: F) -> F {
     each
 }
 
-/// Whether a message's bytes say all that there is to know.
-#[inline(always)]
-fn is_plain(done: &Completion) -> bool {
-    !done.data().is_empty() && done.immediate().is_none()
-}
-
 /// Takes up to `most` completions, and posts each receive again once it has been read, so a queue
 /// that was filled once stays full. Another receiver's are shown too, and posted again at its next
 /// turn here. A message or frame in a buffer goes to `on_message`, unless that is NULL, the message
@@ -143,13 +137,10 @@ pub unsafe extern "C" fn mlx5d_cq_poll_in_place(
         let each = inlined(
             #[inline(always)]
             |shown| unsafe {
-                match on_message {
-                    Some(on_message) if is_plain(&shown) => on_message(
-                        user,
-                        shown.context(),
-                        shown.data().as_ptr(),
-                        shown.data().len(),
-                    ),
+                match (on_message, shown.data(), shown.immediate()) {
+                    (Some(on_message), data @ [_, ..], None) => {
+                        on_message(user, shown.context(), data.as_ptr(), data.len())
+                    }
                     _ => on_completion(
                         user,
                         &match shown.into_completion() {
@@ -189,6 +180,19 @@ pub unsafe extern "C" fn mlx5d_cq_wait(
             mlx5d_completion::owned(cq.0.wait_timeout(timeout(timeout_ns))?),
         );
         Ok(())
+    })
+}
+
+/// Gives it at least that capacity, which may be less than before if its queues still fit. They go
+/// on running, and the completions that wait keep their order.
+///
+/// Memory: nothing changes hands.
+/// Threads: one at a time for `cq`.
+#[unsafe(no_mangle)]
+pub extern "C" fn mlx5d_cq_resize(cq: Option<&mut mlx5d_cq>, capacity: u32) -> mlx5d_status {
+    guard(|| {
+        given!(cq);
+        Ok(cq.0.resize(capacity)?)
     })
 }
 

@@ -1,11 +1,10 @@
-//! Multicast feeds, and steering frames into a raw packet queue pair.
+//! Multicast feeds.
 
 use std::ffi::{c_char, c_void};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd};
 
 use mlx5_direct::ethernet::{Feed, FeedEvent, FeedOptions, LineId, SubscriptionKey};
-use mlx5_direct::{Flow, FlowRule};
 
 use crate::arguments::{
     cleared_if_given, close, fill_in, handle, set, sized, socket_address, text, timeout,
@@ -14,7 +13,6 @@ use crate::device::{
     MLX5D_EVENT_FAILED, MLX5D_EVENT_LINK_DOWN, MLX5D_EVENT_LINK_UP, MLX5D_EVENT_NONE,
     MLX5D_EVENT_OTHER, mlx5d_device, port_number,
 };
-use crate::qp::mlx5d_qp;
 use crate::status::{Outcome, guard, invalid, mlx5d_status, unknown};
 
 /// Multicast subscriptions over lines such as an exchange's A and B.
@@ -34,11 +32,6 @@ impl mlx5d_feed {
 
 /// Names a subscription of a feed.
 pub struct mlx5d_subscription(SubscriptionKey);
-
-/// A rule that steers frames into a queue pair.
-pub struct mlx5d_flow {
-    _rule: Flow,
-}
 
 /// How a feed makes its lines. Zero is each field's default.
 #[repr(C)]
@@ -329,45 +322,4 @@ pub extern "C" fn mlx5d_feed_fd(
 #[unsafe(no_mangle)]
 pub extern "C" fn mlx5d_feed_close(feed: Option<Box<mlx5d_feed>>) -> mlx5d_status {
     close(feed)
-}
-
-pub const MLX5D_FLOW_UDP: u32 = 17;
-pub const MLX5D_FLOW_TCP: u32 = 6;
-
-/// Steers the frames for `"address:port"` into a raw packet queue pair, and away from the kernel.
-/// `protocol` is one of `MLX5D_FLOW_*`. An address or port of zero matches any.
-///
-/// Memory: the caller closes `*flow`.
-/// Threads: one at a time for `qp`.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn mlx5d_flow_create(
-    qp: Option<&mut mlx5d_qp>,
-    protocol: u32,
-    to: *const c_char,
-    flow: Option<&mut *mut mlx5d_flow>,
-) -> mlx5d_status {
-    guard(|| {
-        cleared!(flow);
-        given!(qp);
-        // SAFETY: the string ends in a NUL (rule 1).
-        let to = socket_address(unsafe { text(to, "to") }?)?;
-        let rule = match protocol {
-            MLX5D_FLOW_UDP => FlowRule::udp(to),
-            MLX5D_FLOW_TCP => FlowRule::tcp(to),
-            other => return Err(unknown("protocol", other)),
-        };
-        *flow = handle(mlx5d_flow {
-            _rule: qp.0.create_flow(&rule)?,
-        });
-        Ok(())
-    })
-}
-
-/// Closes it. Its traffic goes back to the kernel. NULL is ignored.
-///
-/// Memory: the library takes the handle back.
-/// Threads: any, once no other call is using the handle.
-#[unsafe(no_mangle)]
-pub extern "C" fn mlx5d_flow_close(flow: Option<Box<mlx5d_flow>>) -> mlx5d_status {
-    close(flow)
 }

@@ -23,6 +23,7 @@ mod completion;
 mod cq;
 mod device;
 mod feed;
+mod frames;
 mod memory;
 mod qp;
 mod receiver;

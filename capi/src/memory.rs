@@ -331,6 +331,23 @@ pub unsafe extern "C" fn mlx5d_buffer_close(buffer: *mut mlx5d_buffer) -> mlx5d_
     })
 }
 
+/// As `mlx5d_buffer_close`, for the buffer of each span.
+///
+/// Memory: the library takes the buffers.
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mlx5d_spans_close(spans: *const mlx5d_span, count: usize) -> mlx5d_status {
+    guard(|| {
+        // SAFETY: the array is as long as its count says (rule 1).
+        let spans = unsafe { slice(spans, count, "spans") }?;
+        for buffer in spans.iter().filter_map(|span| NonNull::new(span.buffer)) {
+            // SAFETY: the buffer is the caller's to give (rule 2).
+            drop(unsafe { Buffer::from_handle(buffer) });
+        }
+        Ok(())
+    })
+}
+
 /// Allocates and registers `len` zeroed bytes. `access` is a sum of `MLX5D_ACCESS_*`.
 ///
 /// Memory: the caller closes `*region`.

@@ -5,7 +5,8 @@ use std::ptr::NonNull;
 
 use mlx5_direct::ethernet::Armed;
 use mlx5_direct::{
-    Batch, BufferList, FrameSource, Inline, Refused, RemoteKey, RemoteSlice, Request, Target,
+    Batch, BufferList, FrameSource, Inline, Refusal, Refused, RemoteKey, RemoteSlice, Request,
+    Target,
 };
 
 use crate::arguments::{Array, close, handle, slice};
@@ -154,15 +155,17 @@ pub unsafe extern "C" fn mlx5d_inject(
     })
 }
 
-/// Sends each buffer as one Ethernet frame, with one doorbell and ids from `first_id` up. `flags`
-/// is 0 or `MLX5D_CHECKSUMS`. After a failure, the first `*posted` have been sent.
+/// Sends each buffer as one Ethernet frame, with one doorbell and one completion for them all. They
+/// share multi-packet WQEs where the card has those. `flags` is 0 or `MLX5D_CHECKSUMS`. After a
+/// failure the first `*posted` have been sent, and have that completion unless they are none.
 ///
-/// Memory: the queue takes the buffers that were posted.
+/// Memory: the queue takes the buffers that were posted. The poll that gives their completion
+/// returns them to their pools.
 /// Threads: one at a time for `qp`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_send_frames(
     qp: Option<&mut mlx5d_qp>,
-    first_id: u64,
+    id: u64,
     spans: *const mlx5d_span,
     count: usize,
     flags: u32,
@@ -173,28 +176,29 @@ pub unsafe extern "C" fn mlx5d_send_frames(
         *posted = 0;
         // SAFETY: the array is as long as its count says (rule 1).
         let spans = unsafe { slice(spans, count, "spans") }?;
-        if flags & !MLX5D_CHECKSUMS != 0 {
-            return Err(unknown("flags", flags));
+        let mut stop = None;
+        let mut frames = spans
+            .iter()
+            .map_while(|span| {
+                // SAFETY: the buffer is the caller's to give (rule 2), and a refusal leaves it there.
+                unsafe { span.to_buffer() }
+                    .map_err(|status| stop = Some(status))
+                    .ok()
+            })
+            .fuse();
+        let sent = match flags {
+            0 => qp.0.send_frames(id, &mut frames),
+            MLX5D_CHECKSUMS => qp.0.send_frames_with_checksums(id, &mut frames),
+            _ => return Err(unknown("flags", flags)),
+        };
+        *posted = sent.map_err(|refused| {
+            *posted = refused.posted;
+            leave(refused.into())
+        })?;
+        match *posted == count {
+            true => Ok(()),
+            false => Err(stop.unwrap_or_else(|| Refusal::Full.into())),
         }
-        let mut batch = qp.0.batch();
-        let (mut id, mut outcome) = (first_id, Ok(()));
-        for span in spans {
-            // SAFETY: the buffer is the caller's to give (rule 2), and a refusal leaves it there.
-            outcome = match unsafe { span.to_buffer() } {
-                Ok(buffer) if flags == 0 => batch.post(Request::frame(id, buffer)).map_err(leave),
-                Ok(buffer) => batch
-                    .post(Request::frame(id, buffer).offload_checksums())
-                    .map_err(leave),
-                Err(status) => Err(status),
-            };
-            if outcome.is_err() {
-                break;
-            }
-            id = id.wrapping_add(1);
-        }
-        *posted = batch.len();
-        batch.ring();
-        outcome
     })
 }
 

@@ -61,7 +61,9 @@ pub struct mlx5d_impairment {
 }
 
 pub const MLX5D_QUEUES_CQ: u32 = 0;
+/// Frame queues and the lines of feeds too.
 pub const MLX5D_QUEUES_QP: u32 = 1;
+pub const MLX5D_QUEUES_SRQ: u32 = 2;
 
 /// Where a queue lies in this process, for a test that reads the driver's bytes. What it lacks is 0.
 #[repr(C)]
@@ -399,6 +401,7 @@ pub unsafe extern "C" fn mlx5d_card_queues(
         let live = match kind {
             MLX5D_QUEUES_CQ => card.card.cqs(),
             MLX5D_QUEUES_QP => card.card.qps(),
+            MLX5D_QUEUES_SRQ => card.card.srqs(),
             other => return Err(unknown("kind", other)),
         };
         for (index, memory) in live.iter().take(capacity).enumerate() {

@@ -257,18 +257,193 @@ static void a_burst_of_frames_stops_where_the_queue_is_full(void)
 	OK(mlx5d_pool_take(a.pool, spans, DEPTH + 2));
 	for (int at = 0; at < DEPTH + 2; at++)
 		memset(spans[at].data, 2 * at, spans[at].len = 64);
-	CHECK(mlx5d_send_frames(a.qp, 0, spans, DEPTH + 2, 0, &posted) == MLX5D_FULL && posted == DEPTH);
-	OK(mlx5d_buffer_close(spans[DEPTH].buffer));
-	OK(mlx5d_buffer_close(spans[DEPTH + 1].buffer));
+	FAILS(INVALID, "`flags`", mlx5d_send_frames(a.qp, 0, spans, 1, MLX5D_FENCE, &posted));
+	/* A frame that is too short or too long ends its burst, and stays the caller's. */
+	spans[1].len = 4, spans[3].len = BUFFER_SIZE + 1;
+	FAILS(REFUSED, "frame", mlx5d_send_frames(a.qp, 1, spans, DEPTH + 2, 0, &posted));
+	CHECK(posted == 1);
+	spans[1].len = 64;
+	FAILS(INVALID, "257", mlx5d_send_frames(a.qp, 2, spans + 1, DEPTH + 1, MLX5D_CHECKSUMS, &posted));
+	CHECK(posted == 2);
+	spans[3].len = 64;
+	CHECK(mlx5d_send_frames(a.qp, 3, spans + 3, DEPTH - 1, 0, &posted) == MLX5D_FULL && posted == DEPTH - 3);
+	OK(mlx5d_spans_close(spans + DEPTH, 2));
 	OK(mlx5d_fabric_run(fabric));
 	OK(mlx5d_cq_reap(a.cq, done, sizeof *done, 2 * DEPTH, &count, &sent));
-	CHECK(count == 0 && sent == DEPTH && available(&a) == BUFFERS);
+	CHECK(count == 0 && sent == 3 && available(&a) == BUFFERS);
 	FAILS(INVALID, "64 bytes", mlx5d_card_take_frame(a.card, frame, 10, &count));
 	for (int at = 0; at < DEPTH; at++) {
 		OK(mlx5d_card_take_frame(a.card, frame, sizeof frame, &count));
 		CHECK(count == 64 && frame[63] == 2 * at);
 	}
 	OK(mlx5d_flow_close(flow));
+	end();
+}
+
+/* A 64-byte UDP datagram to 239.1.1.1:5000, with no UDP checksum, whose last byte is `mark`. */
+static void inject_datagram(uint8_t mark, size_t len)
+{
+	uint8_t frame[BUFFER_SIZE] = {
+		1, 0, 0x5e, 1, 1, 1, 2, 0, 0, 0, 0, 9, 8, 0,
+		0x45, 0, 0, 50, 0, 0, 0, 0, 64, 17, 0xc8, 0xae, 192, 0, 2, 10, 239, 1, 1, 1,
+		0, 1, 0x13, 0x88, 0, 30, 0, 0, [63] = mark,
+	};
+	OK(mlx5d_card_inject_frame(a.card, frame, len));
+}
+
+static bool is_readable(int fd) { return poll(&(struct pollfd){ .fd = fd, .events = POLLIN }, 1, 0) == 1; }
+
+static void a_frame_queue_fills_an_array_past_its_depth(uint32_t stride, bool compression)
+{
+	begin(MLX5D_QP_RAW_PACKET, false);
+	mlx5d_frame_queue_options options = { sizeof options, 128, .depth = DEPTH, stride, compression };
+	mlx5d_frame_queue *queue;
+	mlx5d_flow *flow;
+	mlx5d_frame frames[DEPTH];
+	size_t count;
+	uint64_t too_long;
+	int fd;
+	OK(mlx5d_frame_queue_create(a.device, &options, &queue));
+	FAILS(INVALID, "`to` is NULL", mlx5d_frame_queue_flow(queue, MLX5D_FLOW_UDP, NULL, &flow));
+	OK(mlx5d_frame_queue_flow(queue, stride ? MLX5D_FLOW_ALL : MLX5D_FLOW_UDP, "239.1.1.1:5000", &flow));
+	OK(mlx5d_frame_queue_fd(queue, &fd));
+	for (int round = 0; round < 40; round++) {
+		OK(mlx5d_frame_queue_arm(queue));
+		CHECK(!is_readable(fd));
+		for (int at = 0; at < DEPTH; at++)
+			inject_datagram(round + at, 64);
+		OK(mlx5d_fabric_run(fabric));
+		CHECK(is_readable(fd));
+		OK(mlx5d_frame_queue_poll(queue, frames, sizeof *frames, DEPTH, &count));
+		CHECK(count == DEPTH && !frames[DEPTH - 1].timestamp == compression);
+		for (int at = 0; at < DEPTH; at++)
+			CHECK(frames[at].len == 64 && frames[at].data[63] == round + at && frames[at].is_verified);
+	}
+	CHECK(mlx5d_frame_queue_wait(queue, 0) == MLX5D_TIMED_OUT);
+
+	/* A plain queue loses the long frame, and that does not hide the next. */
+	inject_datagram(1, BUFFER_SIZE);
+	inject_datagram(2, 64);
+	OK(mlx5d_fabric_run(fabric));
+	OK(mlx5d_frame_queue_wait(queue, SECOND));
+	OK(mlx5d_frame_queue_poll(queue, frames, sizeof *frames, 1, &count));
+	OK(mlx5d_frame_queue_too_long(queue, &too_long));
+	CHECK(count == 1 && frames->data[63] == (stride ? 1 : 2) && too_long == !stride);
+	OK(mlx5d_frame_queue_check(queue));
+	OK(mlx5d_card_inject(a.card, MLX5D_FAULT_REMOVAL, 0));
+	CHECK(mlx5d_frame_queue_check(queue) == MLX5D_DEVICE_REMOVED);
+	OK(mlx5d_frame_queue_close(queue));
+	OK(mlx5d_flow_close(flow));
+	end();
+}
+
+static void keep_packet(void *last, const mlx5d_packet *packet)
+{
+	CHECK(packet->len == 22 && packet->payload[21] == 1);
+	*(mlx5d_packet *)last = *packet;
+}
+
+static void a_feed_wakes_counts_and_unsubscribes(void)
+{
+	begin(MLX5D_QP_RAW_PACKET, false);
+	mlx5d_feed *feed;
+	mlx5d_subscription *subscription;
+	mlx5d_clock *clock;
+	mlx5d_line_statistics counts;
+	mlx5d_packet packet;
+	uint64_t arrived, now;
+	uint32_t line, event;
+	size_t count;
+	int fd;
+	OK(mlx5d_clock_open(a.device, &clock));
+	OK(mlx5d_feed_create(NULL, &feed));
+	OK(mlx5d_feed_add_line(feed, a.device, "sim0", &line));
+	OK(mlx5d_feed_subscribe(feed, line, "239.1.1.1:5000", "192.0.2.10", 7, &subscription));
+	OK(mlx5d_feed_fd(feed, &fd));
+	OK(mlx5d_feed_arm(feed));
+	CHECK(!is_readable(fd) && mlx5d_feed_wait(feed, 0) == MLX5D_TIMED_OUT);
+	inject_datagram(1, 64);
+	inject_datagram(2, 64);
+	OK(mlx5d_fabric_advance(fabric, SECOND));
+	CHECK(is_readable(fd));
+	OK(mlx5d_feed_poll(feed, 1, keep_packet, &packet, &count));
+	OK(mlx5d_clock_time(clock, packet.timestamp, &arrived));
+	OK(mlx5d_clock_now(clock, &now));
+	CHECK(count == 1 && packet.tag == 7 && llabs((int64_t)(now - arrived) - SECOND) < SECOND / 100);
+
+	OK(mlx5d_feed_unsubscribe(feed, subscription));
+	OK(mlx5d_feed_poll(feed, 8, keep_packet, &packet, &count));
+	OK(mlx5d_feed_statistics(feed, line, &counts, sizeof counts));
+	CHECK(counts.frames == 2 && counts.discards == 1 && !counts.drops && !counts.backlog);
+	FAILS(INVALID, "`line`", mlx5d_feed_statistics(feed, line + 1, &counts, sizeof counts));
+	OK(mlx5d_card_inject(a.card, MLX5D_FAULT_LINK_DOWN, 0));
+	OK(mlx5d_feed_wait(feed, SECOND));
+	OK(mlx5d_feed_next_event(feed, &event, &line));
+	CHECK(event == MLX5D_EVENT_LINK_DOWN && line == 0);
+	OK(mlx5d_feed_close(feed));
+	OK(mlx5d_subscription_close(subscription));
+	OK(mlx5d_clock_close(clock));
+	end();
+}
+
+static void devices_and_queues_describe_themselves(void)
+{
+	begin_connected(true);
+	mlx5d_device_info info;
+	mlx5d_port_info port;
+	mlx5d_queue_memory queue;
+	mlx5d_device *device;
+	uint32_t number;
+	size_t count;
+	OK(mlx5d_device_describe(b.device, &info, sizeof info));
+	CHECK(info.is_simulated && !strcmp(info.interface_name, "sim1"));
+	OK(mlx5d_device_port(b.device, 1, &port, sizeof port));
+	CHECK(port.is_active && port.is_ethernet);
+	OK(mlx5d_qp_number(b.qp, &number));
+	OK(mlx5d_card_queues(b.card, MLX5D_QUEUES_QP, &queue, sizeof queue, 1, &count));
+	CHECK(count == 1 && queue.number == number);
+	OK(mlx5d_card_queues(b.card, MLX5D_QUEUES_SRQ, &queue, sizeof queue, 1, &count));
+	CHECK(count == 1 && queue.entries >= DEPTH);
+
+	/* The host may have cards or not, but a software card is never among them. */
+	if (mlx5d_device_list(&info, sizeof info, 1, &count) == MLX5D_OK)
+		CHECK(count && strcmp(info.interface_name, "sim0"));
+	else
+		CHECK(!count && *mlx5d_last_error());
+	CHECK(mlx5d_device_open("no-such-card", &device) == MLX5D_NO_DEVICE && !device);
+	end();
+}
+
+static void a_flush_completes_what_is_unsignalled_and_a_resize_keeps_it(void)
+{
+	begin_connected(false);
+	mlx5d_region *region;
+	mlx5d_request read = { 5, MLX5D_OP_READ, MLX5D_UNSIGNALLED, .memory = { .buffer = take(&a).buffer, .len = 4 } };
+	mlx5d_completion done;
+	mlx5d_span span;
+	uint32_t room;
+	size_t count;
+	bool worked;
+	OK(mlx5d_region_create(b.pd, 4, MLX5D_ACCESS_REMOTE_READ, &region));
+	OK(mlx5d_region_write(region, 0, "four", 4));
+	OK(mlx5d_region_remote(region, &read.remote));
+	OK(mlx5d_post(a.qp, &read, sizeof read, 1, NULL));
+	OK(mlx5d_qp_room(a.qp, &room));
+	OK(mlx5d_fabric_step(fabric, &worked));
+	OK(mlx5d_fabric_run(fabric));
+	OK(mlx5d_cq_poll(a.cq, &done, sizeof done, 1, &count));
+	CHECK(worked && room == DEPTH - 1 && count == 0);
+	OK(mlx5d_flush(a.qp));
+	OK(mlx5d_fabric_run(fabric));
+	CHECK(mlx5d_cq_resize(a.cq, UINT32_MAX) == MLX5D_NO_RESOURCES);
+	OK(mlx5d_cq_resize(a.cq, 1000));
+	OK(mlx5d_cq_check(a.cq));
+	done = next(&a);
+	OK(mlx5d_buffer_span(done.buffer, &span));
+	CHECK(done.id == 5 && span.len == BUFFER_SIZE && !memcmp(span.data, "four", 4));
+	OK(mlx5d_spans_close(&span, 1));
+	CHECK(available(&a) == BUFFERS);
+	OK(mlx5d_region_close(region));
 	end();
 }
 
@@ -283,12 +458,19 @@ static void connections_carry_private_data_and_access(void)
 	const uint8_t *data;
 	size_t len;
 	char peer[64];
+	uint16_t port;
+	uint32_t event;
+	int fd;
 	OK(mlx5d_listen(b.pd, "192.0.2.2:7000", &listener));
+	OK(mlx5d_listener_port(listener, &port));
+	OK(mlx5d_listener_fd(listener, &fd));
+	CHECK(port == 7000 && !is_readable(fd));
 	CHECK(mlx5d_listener_next(listener, 0, &in) == MLX5D_TIMED_OUT && !in);
 	FAILS(INVALID, "cannot resolve", mlx5d_resolve(a.pd, "192.0.2.2", &out));
 	OK(mlx5d_resolve(a.pd, " 192.0.2.2:7000\n", &out));
 	OK(mlx5d_route_start(out, a.qp, "hello", 5, &client));
 	FAILS(INVALID, "used", mlx5d_route_start(out, a.qp, NULL, 0, &again));
+	CHECK(is_readable(fd));
 	OK(mlx5d_listener_next(listener, 0, &in));
 	OK(mlx5d_route_data(in, &data, &len));
 	CHECK(len >= 5 && !memcmp(data, "hello", 5));
@@ -304,6 +486,10 @@ static void connections_carry_private_data_and_access(void)
 	CHECK(next(&a).cause == MLX5D_CAUSE_NONE);
 	OK(mlx5d_link_close(server));
 	OK(mlx5d_fabric_run(fabric));
+	OK(mlx5d_link_fd(client, &fd));
+	CHECK(is_readable(fd));
+	OK(mlx5d_link_next_event(client, &event));
+	CHECK(event == MLX5D_EVENT_DISCONNECTED);
 	FAILS(DISCONNECTED, "192.0.2.2", mlx5d_link_check(client));
 	OK(mlx5d_link_close(client));
 	OK(mlx5d_route_close(in));
@@ -351,8 +537,13 @@ static void tags_match_probe_and_cancel(bool by_address)
 	uint64_t strangers[] = { 0, 1, peers[1], UINT64_MAX, UINT64_MAX - 1 };
 	for (size_t at = 0; at < sizeof strangers / sizeof *strangers; at++)
 		FAILS(REFUSED, "peer", mlx5d_tags_send(from, 1, strangers[at], 8, &message));
+	int fd;
+	OK(mlx5d_tags_fd(to, &fd));
+	OK(mlx5d_tags_arm(to));
 	OK(mlx5d_tags_send(from, 1, peers[0], 8, &message));
 	OK(mlx5d_tags_inject(from, peers[0], 9, "nine", 4));
+	OK(mlx5d_fabric_run(fabric));
+	CHECK(is_readable(fd));
 	OK(mlx5d_tags_recv(to, 2, 0, 9, UINT64_MAX, &(mlx5d_memory){ .buffer = take(&b).buffer, .len = 64 }, NULL));
 	OK(mlx5d_tags_wait(from, SECOND, &event, sizeof event));
 	CHECK(event.kind == MLX5D_TAG_SENT && event.is_ok && event.buffer == message.buffer);
@@ -367,7 +558,20 @@ static void tags_match_probe_and_cancel(bool by_address)
 	CHECK(count == 1 && event.id == 3);
 	FAILS(CANCELLED, "cancel", mlx5d_tag_event_check(&event));
 	OK(mlx5d_buffer_close(event.buffer));
-	OK(mlx5d_tag_link_close(links[0]));
+	OK(mlx5d_tags_check(to));
+	if (by_address) {
+		uint32_t news;
+		OK(mlx5d_tag_link_close(links[0]));
+		OK(mlx5d_fabric_run(fabric));
+		OK(mlx5d_tag_link_fd(links[1], &fd));
+		CHECK(is_readable(fd));
+		OK(mlx5d_tag_link_next_event(links[1], to, &news));
+		CHECK(news == MLX5D_EVENT_DISCONNECTED);
+	} else {
+		OK(mlx5d_tags_finish(from, SECOND));
+	}
+	OK(mlx5d_tags_remove_peer(to, peers[1]));
+	FAILS(REFUSED, "peer", mlx5d_tags_inject(to, peers[1], 9, "nine", 4));
 	OK(mlx5d_tags_close(from));
 	OK(mlx5d_tags_close(to));
 	OK(mlx5d_tag_link_close(links[1]));
@@ -387,7 +591,11 @@ static void faults_come_back_as_causes_with_words_and_buffers(void)
 	FAILS(FAILED, "GIDs", mlx5d_completion_check(&done));
 	CHECK(mlx5d_qp_check(a.qp) == MLX5D_FAILED);
 	OK(mlx5d_buffer_close(done.buffer));
+	int fd;
+	OK(mlx5d_device_fd(b.device, &fd));
+	CHECK(!is_readable(fd));
 	OK(mlx5d_card_inject(b.card, MLX5D_FAULT_LINK_DOWN, 0));
+	CHECK(is_readable(fd));
 	OK(mlx5d_device_next_event(b.device, &event));
 	CHECK(event == MLX5D_EVENT_LINK_DOWN);
 	mlx5d_pd *pd;
@@ -499,6 +707,11 @@ int main(void)
 	a_server_echoes_in_place_past_its_depth(false);
 	a_server_echoes_in_place_past_its_depth(true);
 	a_burst_of_frames_stops_where_the_queue_is_full();
+	for (int mode = 0; mode < 4; mode++)
+		a_frame_queue_fills_an_array_past_its_depth(mode & 2 ? 256 : 0, mode & 1);
+	a_feed_wakes_counts_and_unsubscribes();
+	devices_and_queues_describe_themselves();
+	a_flush_completes_what_is_unsignalled_and_a_resize_keeps_it();
 	connections_carry_private_data_and_access();
 	tags_match_probe_and_cancel(false);
 	tags_match_probe_and_cancel(true);

@@ -1,5 +1,6 @@
 //! Installs the C API under a scratch prefix, and uses it from there as a C or C++ project would.
 
+use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -27,6 +28,12 @@ enum Linking {
     Shared,
     Static,
 }
+
+const PROGRAMS: [(&str, Linking); 3] = [
+    ("examples/client.c", Linking::Static),
+    ("examples/tick_to_trade.cpp", Linking::Shared),
+    ("tests/api.c", Linking::Shared),
+];
 
 struct Installed(TempDir);
 
@@ -99,10 +106,20 @@ impl Installed {
             kept.display()
         );
         // Each prototype starts a line, and its comment has these two.
-        let calls = (generated.lines())
+        let calls: Vec<_> = (generated.lines())
             .filter(|line| !line.starts_with([' ', '/', '#']) && !line.starts_with("typedef"))
-            .filter(|line| line.contains("mlx5d_") && line.contains('('))
-            .count();
+            .filter_map(|line| line.split_once('(')?.0.rsplit([' ', '*']).next())
+            .filter(|name| name.starts_with("mlx5d_"))
+            .collect();
+        let programs =
+            PROGRAMS.map(|(source, _)| fs::read_to_string(workspace().join("capi").join(source)));
+        let programs = programs.into_iter().collect::<Result<String, _>>()?;
+        let words: HashSet<_> = programs
+            .split(|it: char| !it.is_alphanumeric() && it != '_')
+            .collect();
+        let unused: Vec<_> = calls.iter().filter(|&it| !words.contains(it)).collect();
+        ensure!(unused.is_empty(), "no test or example calls {unused:?}");
+        let calls = calls.len();
         for label in [" * Memory: ", " * Threads: "] {
             let said = generated.matches(label).count();
             ensure!(said == calls, "{said} of {calls} calls have `{label}`");
@@ -130,11 +147,7 @@ pub fn test(args: Args) -> Result<ExitCode> {
         .run()?;
 
     let program = installed.path("program");
-    for (source, linking) in [
-        ("examples/client.c", Linking::Static),
-        ("examples/tick_to_trade.cpp", Linking::Shared),
-        ("tests/api.c", Linking::Shared),
-    ] {
+    for (source, linking) in PROGRAMS {
         eprintln!("--- {source}, by pkg-config");
         installed.compile(&installed.path(source), linking, &SANITIZE, &program)?;
         installed.command(&program).run()?;

@@ -24,6 +24,8 @@ static struct {
 	mlx5d_card *card;
 	mlx5d_cq *cq;
 	mlx5d_pool *pool;
+	mlx5d_frame_queue *frames;
+	mlx5d_receiver *srq;
 	mlx5d_remotes *remotes;
 	mlx5d_qp *qp[MAX_QPS];
 	mlx5d_receiver *receiver[MAX_QPS];
@@ -32,27 +34,25 @@ static struct {
 	size_t free_lists;
 } P;
 
-void program_open(bool is_raw, bool receives, uint32_t qps, uint32_t depth, uint32_t len)
+enum receives { NO_RECEIVES, OWN_RECEIVES, SHARED_RECEIVES };
+
+static void open_qps(mlx5d_device *device, bool is_raw, enum receives receives, uint32_t qps, uint32_t depth, uint32_t len)
 {
-	mlx5d_fabric *fabric;
-	mlx5d_device *device;
 	mlx5d_pd *pd;
-	mlx5d_pool_options pool = { .size = sizeof pool, .count = receives * qps * depth + SPARE_BUFFERS, .buffer_size = len };
+	mlx5d_pool_options pool = { .size = sizeof pool, .count = (receives == OWN_RECEIVES ? qps : receives == SHARED_RECEIVES) * depth + SPARE_BUFFERS, .buffer_size = len };
 
 	CHECK(qps <= MAX_QPS);
-	memset(&P, 0, sizeof P);
 	P.qps = qps;
-	TRY(mlx5d_fabric_create(MLX5D_FABRIC_NULL, 0, &fabric));
-	TRY(mlx5d_card_add(fabric, is_raw ? "roce" : "ib", &P.card));
-	TRY(mlx5d_card_open(P.card, &device));
 	TRY(mlx5d_pd_create(device, &pd));
 	TRY(mlx5d_cq_create(device, 2 * depth * qps, &P.cq));
 	TRY(mlx5d_pool_create(pd, &pool, &P.pool));
+	if (receives == SHARED_RECEIVES)
+		TRY(mlx5d_srq_create(pd, depth, &P.srq));
 	for (uint32_t at = 0; at < qps; at++) {
 		uint8_t end[MLX5D_ENDPOINT_BYTES];
 		mlx5d_qp_options options = {
 			.size = sizeof options, .context = at, .transport = is_raw ? MLX5D_QP_RAW_PACKET : MLX5D_QP_RC,
-			.send_depth = depth, .receive_depth = receives ? depth : 1,
+			.srq = P.srq, .send_depth = depth, .receive_depth = receives ? depth : 1,
 		};
 		TRY(mlx5d_qp_create(pd, &options, P.cq, P.cq, &P.qp[at], &P.receiver[at]));
 		if (is_raw) {
@@ -61,9 +61,11 @@ void program_open(bool is_raw, bool receives, uint32_t qps, uint32_t depth, uint
 			TRY(mlx5d_qp_endpoint(P.qp[at], end, sizeof end));
 			TRY(mlx5d_qp_connect(P.qp[at], end, sizeof end));
 		}
-		if (receives)
+		if (receives == OWN_RECEIVES)
 			TRY(mlx5d_recv_fill(P.receiver[at], 0, P.pool, NULL));
 	}
+	if (P.srq)
+		TRY(mlx5d_recv_fill(P.srq, 0, P.pool, NULL));
 
 	mlx5d_remote places[RUN];
 	for (uint64_t at = 0; at < RUN; at++)
@@ -79,6 +81,22 @@ void program_open(bool is_raw, bool receives, uint32_t qps, uint32_t depth, uint
 		}
 	}
 	TRY(mlx5d_pd_close(pd));
+}
+
+void program_open(bool is_raw, enum receives receives, uint32_t qps, uint32_t depth, uint32_t len)
+{
+	mlx5d_fabric *fabric;
+	mlx5d_device *device;
+	mlx5d_frame_queue_options frames = { .size = sizeof frames, .max_frame = len, .depth = depth };
+
+	memset(&P, 0, sizeof P);
+	TRY(mlx5d_fabric_create(MLX5D_FABRIC_NULL, 0, &fabric));
+	TRY(mlx5d_card_add(fabric, is_raw ? "roce" : "ib", &P.card));
+	TRY(mlx5d_card_open(P.card, &device));
+	if (is_raw && receives)
+		TRY(mlx5d_frame_queue_create(device, &frames, &P.frames));
+	else
+		open_qps(device, is_raw, receives, qps, depth, len);
 	TRY(mlx5d_device_close(device));
 	TRY(mlx5d_fabric_close(fabric));
 }
@@ -91,6 +109,8 @@ void program_close(void)
 	}
 	while (P.free_lists)
 		TRY(mlx5d_list_close(P.lists[--P.free_lists]));
+	TRY(mlx5d_frame_queue_close(P.frames));
+	TRY(mlx5d_receiver_close(P.srq));
 	TRY(mlx5d_remotes_close(P.remotes));
 	TRY(mlx5d_pool_close(P.pool));
 	TRY(mlx5d_cq_close(P.cq));
@@ -98,12 +118,12 @@ void program_close(void)
 }
 
 /* Gives one queue as the fields of card.rs's `Queue`, and says whether there is one. */
-bool program_queue(bool is_qp, size_t index, size_t addresses[4], uint32_t numbers[5])
+bool program_queue(uint32_t kind, size_t index, size_t addresses[4], uint32_t numbers[5])
 {
 	mlx5d_queue_memory all[MAX_QPS], *it = &all[index];
 	size_t count;
 
-	TRY(mlx5d_card_queues(P.card, is_qp ? MLX5D_QUEUES_QP : MLX5D_QUEUES_CQ, all, sizeof *all, MAX_QPS, &count));
+	TRY(mlx5d_card_queues(P.card, kind, all, sizeof *all, MAX_QPS, &count));
 	if (index >= count)
 		return false;
 	memcpy(addresses, (size_t[]){ it->ring, it->send_ring, it->doorbell_record, it->uar }, 4 * sizeof *addresses);
@@ -118,7 +138,11 @@ static inline void read_message(const uint8_t *data, size_t len)
 	P.sum += len + word;
 }
 
-HANDLER on_frame(void *user, uint64_t context, const uint8_t *data, size_t len) { read_message(data, len); }
+HANDLER on_message(void *user, uint64_t context, const uint8_t *data, size_t len)
+{
+	read_message(data, len);
+	TRY(mlx5d_inject(P.qp[context], 0, data, len));
+}
 
 HANDLER on_request(const mlx5d_completion *done)
 {
@@ -139,6 +163,13 @@ HANDLER on_run_done(const mlx5d_completion *done)
 	CHECK(done->cause == MLX5D_CAUSE_NONE);
 	P.lists[P.free_lists++] = done->list;
 	P.sum += RUN;
+}
+
+uint64_t turn_echo_lean(void)
+{
+	size_t count;
+	TRY(mlx5d_cq_poll_in_place(P.cq, P.srq, SIZE_MAX, on_message, on_failure, NULL, &count));
+	return P.sum;
 }
 
 uint64_t turn_echo_own(void)
@@ -173,29 +204,36 @@ uint64_t turn_write_run(void)
 
 uint64_t turn_frames_recv(void)
 {
+	mlx5d_frame frames[BURST];
 	size_t count;
-	do
-		TRY(mlx5d_cq_poll_in_place(P.cq, P.receiver[0], BURST, on_frame, on_failure, NULL, &count));
-	while (count);
+
+	do {
+		TRY(mlx5d_frame_queue_poll(P.frames, frames, sizeof *frames, BURST, &count));
+		for (size_t at = 0; at < count; at++)
+			read_message(frames[at].data, frames[at].len);
+	} while (count);
 	return P.sum;
 }
 
+/* A burst's id is its length. */
 uint64_t turn_frames_send(void)
 {
-	mlx5d_completion failures[BURST];
+	mlx5d_completion done[2 * MAX_QPS];
 	mlx5d_span frames[BURST];
-	size_t failed, sent;
+	size_t count;
 
 	do {
-		TRY(mlx5d_cq_reap(P.cq, failures, sizeof *failures, BURST, &failed, &sent));
-		CHECK(!failed);
-		P.sum += sent;
-	} while (sent);
+		TRY(mlx5d_cq_poll(P.cq, done, sizeof *done, 2 * MAX_QPS, &count));
+		for (size_t at = 0; at < count; at++) {
+			CHECK(done[at].cause == MLX5D_CAUSE_NONE);
+			P.sum += done[at].id;
+		}
+	} while (count);
 	for (uint32_t at = 0; at < P.qps; at++, P.next += BURST) {
 		TRY(mlx5d_pool_take(P.pool, frames, BURST));
 		for (uint64_t frame = 0, id = P.next; frame < BURST; frame++, id++)
 			memcpy(frames[frame].data, &id, sizeof id);
-		TRY(mlx5d_send_frames(P.qp[at], P.next, frames, BURST, 0, &sent));
+		TRY(mlx5d_send_frames(P.qp[at], BURST, frames, BURST, 0, &count));
 	}
 	return P.sum;
 }

@@ -12,9 +12,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::Loop;
 use super::Set::Other;
-use super::program::{Receives, Setup, theirs};
+use super::program::{Setup, theirs};
 use super::traffic::Traffic::{self, Echoes, Messages, Requests, WriteRuns};
-use super::{frames, sends};
+use super::{echo, frames, sends};
 use crate::card::{Queue, opcode};
 use crate::probe::Probe;
 use crate::stand_in::{StandIn, Transport};
@@ -32,7 +32,8 @@ macro_rules! row {
 
 #[rustfmt::skip]
 pub const ROWS: &[Loop] = &[
-    row!("c_echo", ECHOING, Echoes, "echo_own"),
+    row!("c_echo", echo::LEAN, Echoes, "echo_lean"),
+    row!("c_echo_own", ECHOING, Echoes, "echo_own"),
     row!("c_write_run_x16", sends::BLOCKS, WriteRuns, "write_run"),
     row!("c_frames", frames::RECEIVING, Messages, "frames_recv"),
     row!("c_frames_send", frames::SENDING, Requests(opcode::SEND), "frames_send"),
@@ -84,13 +85,22 @@ fn symbol(name: &str) -> Result<*mut c_void> {
     Ok(symbol)
 }
 
-fn queues(is_qp: bool) -> Result<Vec<Queue>> {
-    type Find = extern "C" fn(bool, usize, &mut [usize; 4], &mut [u32; 5]) -> bool;
+/// The header's `MLX5D_QUEUES_*`.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+enum Kind {
+    Cq,
+    Qp,
+    Srq,
+}
+
+fn queues(kind: Kind) -> Result<Vec<Queue>> {
+    type Find = extern "C" fn(Kind, usize, &mut [usize; 4], &mut [u32; 5]) -> bool;
     // SAFETY: that is the C function's type.
     let find = unsafe { mem::transmute::<*mut c_void, Find>(symbol("program_queue")?) };
     let queue = |index| {
         let (mut addresses, mut numbers) = ([0; 4], [0; 5]);
-        find(is_qp, index, &mut addresses, &mut numbers).then(|| {
+        find(kind, index, &mut addresses, &mut numbers).then(|| {
             let [ring, send_ring, record, uar] = addresses;
             let [entries, stride, send_blocks, number, user_index] = numbers;
             Queue {
@@ -111,7 +121,7 @@ fn queues(is_qp: bool) -> Result<Vec<Queue>> {
 }
 
 fn ours(probe: &mut Probe, setup: &Setup, traffic: Traffic, name: &str) -> Result<()> {
-    type Open = extern "C" fn(bool, bool, u32, u32, u32);
+    type Open = extern "C" fn(bool, u32, u32, u32, u32);
     // SAFETY: those are the C functions' types. Rows run one at a time, so the program is ours.
     let (open, turn, close) = unsafe {
         (
@@ -123,12 +133,13 @@ fn ours(probe: &mut Probe, setup: &Setup, traffic: Traffic, name: &str) -> Resul
     let is_raw = setup.transport == Transport::RawPacket;
     open(
         is_raw,
-        setup.receives == Receives::Own,
+        setup.receives as u32,
         setup.qps,
         setup.depth,
         setup.len,
     );
-    let card = StandIn::new(setup.transport, queues(false)?, queues(true)?, None);
+    let srq = queues(Kind::Srq)?.pop();
+    let card = StandIn::new(setup.transport, queues(Kind::Cq)?, queues(Kind::Qp)?, srq);
     let outcome = traffic.play(probe, setup, card, &mut || turn());
     close();
     outcome

@@ -25,7 +25,7 @@ const SHARED: Setup = Setup {
     receives: Receives::Shared,
     ..Setup::receiving(64).qps(64).depth(256)
 };
-const LEAN: Setup = SHARED.qps(8).depth(128);
+pub const LEAN: Setup = SHARED.qps(8).depth(128);
 
 pub const fn connections(len: u32) -> Setup {
     Setup {
