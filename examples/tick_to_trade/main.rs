@@ -13,16 +13,18 @@
 #![forbid(unsafe_code)]
 
 mod capture;
+mod frames;
 #[cfg(test)]
 mod tests;
 
+use std::collections::VecDeque;
 use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use capture::{Station, udp_frame};
 use clap::{Parser, Subcommand};
+use frames::{Route, Station};
 use mlx5_direct::ethernet::{Armed, Feed, FeedEvent, FeedOptions, LineId, Packet};
 use mlx5_direct::sim::{Card, Fabric, Profile};
 use mlx5_direct::{
@@ -60,224 +62,169 @@ enum Command {
     Generate { file: PathBuf },
 }
 
-struct Strategy<W> {
+struct Trader<W> {
     sender: Sender,
+    sent: CompletionQueue,
+    clock: Clock,
     us: Station,
     /// The order that is ready, and whom it is addressed to.
     order: Option<(SocketAddr, Armed)>,
     expected: Option<u64>,
     /// The number and the stamp of each tick whose order is with the card. Sends complete in order.
-    answered: std::collections::VecDeque<(u64, Timestamp)>,
+    answered: VecDeque<(u64, Timestamp)>,
+    orders: u64,
     missed: u64,
     report: W,
 }
 
-impl<W: Write> Strategy<W> {
+impl<W: Write> Trader<W> {
+    fn new(device: &Device, us: Station, report: W) -> Result<Self> {
+        let (pd, sent) = (device.create_pd()?, device.create_cq(DEPTH)?);
+        let options = QpOptions::new(QpType::RawPacket).max_inline(128);
+        let options = options.send_depth(DEPTH).receive_depth(0);
+        let (sender, _) = pd.create_qp(&options, &sent, &sent)?.split();
+        sender.activate()?;
+        Ok(Self {
+            sender,
+            sent,
+            clock: device.clock()?,
+            us,
+            order: None,
+            expected: None,
+            answered: VecDeque::with_capacity(DEPTH as usize),
+            orders: 0,
+            missed: 0,
+            report,
+        })
+    }
+
     fn on_tick(&mut self, tick: Packet<'_>) -> Result<()> {
-        let Some(number) = tick.payload().first_chunk() else {
-            return Ok(writeln!(self.report, "ignored a datagram that is no tick")?);
+        let report = &mut self.report;
+        let Some(bytes) = tick.payload().first_chunk() else {
+            return Ok(writeln!(report, "ignored a datagram that is no tick")?);
         };
-        let sequence = u64::from_be_bytes(*number);
-        let expected = self.expected.unwrap_or(sequence);
-        if sequence < expected {
-            return Ok(writeln!(
-                self.report,
-                "ignored tick {sequence}: late or repeated"
-            )?);
+        let number = u64::from_be_bytes(*bytes);
+        let expected = self.expected.unwrap_or(number);
+        if number < expected {
+            return Ok(writeln!(report, "ignored tick {number}: late or repeated")?);
         }
         let order = match &mut self.order {
             Some((to, order)) if *to == tick.source() => order,
             stale => {
-                let (exchange, vlan) = Station::sender_of(&tick)?;
-                let frame = udp_frame(self.us, exchange, vlan, b"BUY ........")?;
-                let order = self
-                    .sender
-                    .arm(Request::frame(0, Inline(&frame)).offload_checksums())?;
-                &mut stale.insert((tick.source(), order)).1
+                let (mut route, _) = Route::of(tick.frame()).context("a tick is a datagram")?;
+                (route.from, route.to) = (self.us, route.from);
+                let frame = route.frame(b"BUY ........")?;
+                let request = Request::frame(0, Inline(&frame)).offload_checksums();
+                &mut stale.insert((tick.source(), self.sender.arm(request)?)).1
             }
         };
         // The order goes out before anything is printed.
-        order.patch(order.bytes().len() - number.len(), number);
+        order.patch(order.bytes().len() - bytes.len(), bytes);
         match self.sender.fire(order) {
-            Ok(()) => self.answered.push_back((sequence, tick.timestamp())),
-            Err(refusal) => writeln!(self.report, "no order for tick {sequence}: {refusal}")?,
+            Ok(()) => self.answered.push_back((number, tick.timestamp())),
+            Err(refusal) => writeln!(report, "no order for tick {number}: {refusal}")?,
         }
-        self.expected = Some(sequence.saturating_add(1));
-        if sequence > expected {
-            self.missed = self.missed.saturating_add(sequence - expected);
-            writeln!(
-                self.report,
-                "gap: ticks {expected} to {} are missing",
-                sequence - 1
-            )?;
+        self.expected = Some(number.saturating_add(1));
+        if number > expected {
+            self.missed = self.missed.saturating_add(number - expected);
+            let last = number - 1;
+            writeln!(report, "gap: ticks {expected} to {last} are missing")?;
         }
         Ok(())
     }
-}
-
-struct Engine<W> {
-    feed: Feed,
-    line: LineId,
-    sent: CompletionQueue,
-    clock: Clock,
-    strategy: Strategy<W>,
-    orders: u64,
-}
-
-impl<W: Write> Engine<W> {
-    fn new(
-        device: &Device,
-        interface: &str,
-        options: FeedOptions,
-        us: Station,
-        group: SocketAddr,
-        report: W,
-    ) -> Result<Self> {
-        let mut feed = Feed::new(&options.depth(DEPTH))?;
-        let line = feed.add_line(device, interface)?;
-        feed.subscribe(line, group, 0)?;
-        let sent = device.create_cq(DEPTH)?;
-        let options = QpOptions::new(QpType::RawPacket)
-            .send_depth(DEPTH)
-            .receive_depth(0)
-            .max_inline(128);
-        let (sender, _) = device
-            .create_pd()?
-            .create_qp(&options, &sent, &sent)?
-            .split();
-        sender.activate()?;
-        let answered = std::collections::VecDeque::with_capacity(DEPTH as usize);
-        let strategy = Strategy {
-            sender,
-            us,
-            order: None,
-            expected: None,
-            answered,
-            missed: 0,
-            report,
-        };
-        Ok(Self {
-            feed,
-            line,
-            sent,
-            clock: device.clock()?,
-            strategy,
-            orders: 0,
-        })
-    }
 
     /// Handles one burst of ticks and the orders that have left, and says whether there were ticks.
-    fn poll(&mut self) -> Result<bool> {
-        let (strategy, mut outcome) = (&mut self.strategy, Ok(()));
-        let frames = self.feed.poll(32, |tick| {
+    fn poll(&mut self, feed: &mut Feed) -> Result<bool> {
+        let mut outcome = Ok(());
+        let frames = feed.poll(32, |tick| {
             if outcome.is_ok() {
-                outcome = strategy.on_tick(tick);
+                outcome = self.on_tick(tick);
             }
         });
+        let (clock, report) = (&self.clock, &mut self.report);
         while let Some(done) = self.sent.poll() {
             done.status()?;
-            let ((sequence, tick), order) =
-                (strategy.answered.pop_front().zip(done.timestamp())).context("a stamped order")?;
-            let nanos = self
-                .clock
-                .between(tick, order)
-                .unwrap_or_default()
-                .as_nanos();
-            writeln!(
-                strategy.report,
-                "tick {sequence} at {}: order sent {nanos} ns later",
-                self.clock.time(tick)
-            )?;
+            let (number, tick) = self.answered.pop_front().context("an order has a tick")?;
+            let order = done.timestamp().context("an order has a stamp")?;
+            let nanos = clock.between(tick, order).unwrap_or_default().as_nanos();
+            let at = clock.time(tick);
+            writeln!(report, "tick {number} at {at}: order sent {nanos} ns later")?;
             self.orders += 1;
         }
         outcome.map(|()| frames != 0)
     }
 
-    fn summarise(mut self) -> Result<()> {
-        let (
-            counts,
-            Strategy {
-                missed, mut report, ..
-            },
-        ) = (self.feed.statistics(self.line)?, self.strategy);
+    fn summarise(mut self, feed: &mut Feed, line: LineId) -> Result<()> {
+        let (counts, report) = (feed.statistics(line)?, &mut self.report);
         if counts.discards.total() != 0 {
             writeln!(report, "discarded: {:?}", counts.discards)?;
         }
+        let totals = format!("{} orders, {} ticks missing", self.orders, self.missed);
         let drops = counts.drops.map_or("uncounted".into(), |it| it.to_string());
-        Ok(writeln!(
-            report,
-            "{} orders, {missed} ticks missing, {drops} frames dropped by the ring",
-            self.orders
-        )?)
+        writeln!(report, "{totals}, {drops} frames dropped by the ring")?;
+        Ok(())
     }
+}
+
+/// The interface's MAC address, and its first IP address of the group's version.
+fn station_on(interface: &str, group: SocketAddr) -> Result<Station> {
+    let all = nix::ifaddrs::getifaddrs()?;
+    let own = all.filter(|it| it.interface_name.eq_ignore_ascii_case(interface));
+    let addresses: Vec<_> = own.filter_map(|it| it.address).collect();
+    let mac = addresses.iter().find_map(|it| it.as_link_addr()?.addr());
+    let ip = addresses.iter().find_map(|it| match group {
+        SocketAddr::V4(_) => Some(IpAddr::from(it.as_sockaddr_in()?.ip())),
+        SocketAddr::V6(_) => Some(it.as_sockaddr_in6()?.ip().into()),
+    });
+    let station = mac.zip(ip.map(|ip| (ip, group.port()).into()));
+    station.with_context(|| format!("{interface} has no address to send orders from"))
 }
 
 fn live(device: &str, interface: &str, group: SocketAddr, count: u64) -> Result<()> {
-    /// The feed's events take a system call, so they are read only after this many empty polls.
-    const IDLE_POLLS: u32 = 1 << 16;
-    let (device, us) = (Device::open(device)?, Station::on(interface, group)?);
-    let mut engine = Engine::new(
-        &device,
-        interface,
-        FeedOptions::default(),
-        us,
-        group,
-        io::stdout(),
-    )?;
+    /// The feed's events take a system call, so they are read only once in this many empty polls.
+    const IDLE_POLLS: u64 = 1 << 16;
+    let device = Device::open(device)?;
+    let mut trader = Trader::new(&device, station_on(interface, group)?, io::stdout())?;
+    let mut feed = Feed::new(&FeedOptions::default().depth(DEPTH))?;
+    let line = feed.add_line(&device, interface)?;
+    feed.subscribe(line, group, 0)?;
     println!("listening to {group} on {interface}");
     let mut idle = 0;
-    while engine.orders < count {
-        idle = if engine.poll()? {
-            0
-        } else {
-            (idle + 1) % IDLE_POLLS
-        };
-        match (idle == IDLE_POLLS - 1)
-            .then(|| engine.feed.next_event())
-            .flatten()
-        {
-            Some(FeedEvent::Failed(_, error)) => bail!(error),
-            Some(event) => println!("{event:?}"),
-            None => {}
+    while trader.orders < count {
+        idle = if trader.poll(&mut feed)? { 1 } else { idle + 1 };
+        match (idle % IDLE_POLLS == 0).then(|| feed.next_event()) {
+            Some(Some(FeedEvent::Failed(_, error))) => bail!(error),
+            Some(Some(event)) => println!("{event:?}"),
+            _ => {}
         }
     }
-    engine.summarise()
+    trader.summarise(&mut feed, line)
 }
 
 fn replay(card: &Card, file: &Path, group: SocketAddr, report: impl Write) -> Result<()> {
-    let ip: IpAddr = if group.is_ipv4() {
-        card.ipv4().into()
-    } else {
-        card.ipv6().into()
-    };
-    let us = Station {
-        mac: card.mac(),
-        socket: (ip, group.port()).into(),
-    };
+    let (device, mut us) = (Device::open_sim(card)?, group);
+    us.set_ip(match group {
+        SocketAddr::V4(_) => card.ipv4().into(),
+        SocketAddr::V6(_) => card.ipv6().into(),
+    });
+    let mut trader = Trader::new(&device, (card.mac(), us), report)?;
     // The capture may be of any VLAN, and of jumbo frames.
-    let options = FeedOptions::default()
-        .any_vlan(true)
-        .max_frame(Some(10 << 10));
-    let mut engine = Engine::new(
-        &Device::open_sim(card)?,
-        card.interface_name(),
-        options,
-        us,
-        group,
-        report,
-    )?;
+    let options = FeedOptions::default().depth(DEPTH).any_vlan(true);
+    let mut feed = Feed::new(&options.max_frame(Some(10 << 10)))?;
+    let line = feed.add_line(&device, card.interface_name())?;
+    feed.subscribe(line, group, 0)?;
     let remarks = capture::read(file, |frame| {
         card.inject_frame(frame);
         card.fabric().run_until_idle();
-        while engine.poll()? {
+        while trader.poll(&mut feed)? {
             card.fabric().run_until_idle();
         }
         Ok(())
     });
     for remark in remarks.with_context(|| format!("cannot replay {file:?}"))? {
-        writeln!(engine.strategy.report, "{remark}")?;
+        writeln!(trader.report, "{remark}")?;
     }
-    engine.summarise()
+    trader.summarise(&mut feed, line)
 }
 
 fn main() -> Result<()> {
@@ -288,20 +235,14 @@ fn main() -> Result<()> {
             interface,
             device,
             count,
-        } => live(
-            device.as_ref().unwrap_or(&interface),
-            interface.trim(),
-            group,
-            count,
-        ),
+        } => {
+            let device = device.as_ref().unwrap_or(&interface);
+            live(device, interface.trim(), group, count)
+        }
         Command::Replay { file } => {
             println!("These are the software card's times, which say nothing of a ConnectX.");
-            replay(
-                &Fabric::new().add_card(Profile::roce()),
-                &file,
-                group,
-                io::stdout(),
-            )
+            let card = Fabric::new().add_card(Profile::roce());
+            replay(&card, &file, group, io::stdout())
         }
         Command::Generate { file } => capture::generate(&file, group),
     }

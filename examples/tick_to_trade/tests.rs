@@ -70,7 +70,7 @@ fn a_snapped_big_endian_cooked_capture_that_is_cut_short_is_replayed() -> Result
             .map(u32::to_be_bytes)
             .concat();
         for sequence in 1..=3 {
-            let frame = capture::tick(group.parse()?, VlanId::try_new(7).ok(), sequence)?;
+            let frame = frames::tick(group.parse()?, VlanId::try_new(7).ok(), sequence)?;
             let (record, len) = (
                 [&[0, 0], &frame[..frame.len() - 9]].concat(),
                 frame.len() as u32 + 2,
