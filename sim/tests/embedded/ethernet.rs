@@ -65,12 +65,23 @@ fn receiver(context: &Context, buffers: u32) -> (Queue, Queue) {
 }
 
 #[test]
+fn a_rule_that_does_not_trap_leaves_the_frame_to_the_next() {
+    let context = Context::stepped(Profile::roce());
+    let [owner, onlooker, late] = [(); 3].map(|()| receiver(&context, 8));
+    steer(&context, owner.0, 1, 0, &udp(0, 0)).unwrap();
+    steer(&context, onlooker.0, 1, DONT_TRAP, &udp(0, 0)).unwrap();
+    steer(&context, late.0, 2, DONT_TRAP, &udp(0, 0)).unwrap();
+    context.card.inject_frame(&frame(4000));
+    context.settle();
+    let counts = [owner, onlooker, late].map(|(_, cq)| completions(cq).len());
+    assert_eq!(counts, [1, 1, 0]);
+}
+
+#[test]
 fn rules_match_by_priority_and_equal_ones_share_frames() {
     let context = Context::stepped(Profile::roce());
     let [first, twin, fallback] = [(); 3].map(|()| receiver(&context, 8));
     steer(&context, fallback.0, 2, 0, &udp(0, 0)).unwrap();
-    let tap = steer(&context, first.0, 0, DONT_TRAP, &udp(0, 0));
-    assert_eq!(tap, Err(EOPNOTSUPP));
     let rules = [first, twin].map(|(qp, _)| steer(&context, qp, 1, 0, &udp(4000, 0xffff)).unwrap());
     let arrive = |port| {
         context.card.inject_frame(&frame(port));

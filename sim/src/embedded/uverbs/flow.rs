@@ -25,13 +25,14 @@ const DONT_TRAP: u32 = 2;
 const EGRESS: u32 = 4;
 
 const LAST_PRIORITY: u16 = 15;
-/// Each priority has a table, and these two come last.
-const MULTICAST_LEVEL: usize = 16;
-const LEFTOVERS_LEVEL: usize = 17;
+/// Each priority has two tables: first one whose rules let the frame go on, then one whose rules
+/// keep it. These two come last.
+const MULTICAST_LEVEL: usize = 32;
+const LEFTOVERS_LEVEL: usize = 33;
 /// The tables that copy frames stand apart from that chain.
 const SNIFFER_LEVELS: [(usize, FlowTableKind); 2] = [
-    (18, FlowTableKind::SniffReceived),
-    (19, FlowTableKind::SniffSent),
+    (34, FlowTableKind::SniffReceived),
+    (35, FlowTableKind::SniffSent),
 ];
 const LOG_TABLE_SIZE: u8 = 16;
 
@@ -207,7 +208,13 @@ impl Steering {
         } = &self.levels[level].entries[index];
         let tirs: BTreeSet<_> = rules.iter().filter_map(|rule| rule.tir).collect();
         let counters: BTreeSet<_> = rules.iter().filter_map(|rule| rule.counter).collect();
-        let destinations = tirs.into_iter().map(Destination::Tir).collect();
+        let goes_on = level < MULTICAST_LEVEL && level.is_multiple_of(2);
+        let onward = goes_on.then(|| Destination::Table(self.levels[level + 1].table));
+        let destinations = tirs
+            .into_iter()
+            .map(Destination::Tir)
+            .chain(onward)
+            .collect();
         let entry = FlowEntry {
             group: *group,
             value: pattern.value,
@@ -261,14 +268,16 @@ pub(super) fn create(session: &mut Session<'_>, call: &Call) -> Result {
         command.flags & !(DONT_TRAP | EGRESS) == 0 && !(leftovers && command.flags & EGRESS != 0),
         EINVAL,
     )?;
-    // A rule that lets the frame go on needs `nic_rx_multi_path_tirs`, which the card lacks.
+    let allowed_flags = if command.kind == NORMAL { DONT_TRAP } else { 0 };
     require(
-        session.device.identity.ethernet && command.kind <= SNIFFER && command.flags == 0,
+        session.device.identity.ethernet
+            && command.kind <= SNIFFER
+            && command.flags & !allowed_flags == 0,
         EOPNOTSUPP,
     )?;
     let levels = match command.kind {
-        NORMAL if pattern.multicast_only => vec![MULTICAST_LEVEL],
-        NORMAL => vec![usize::from(command.priority)],
+        NORMAL if pattern.multicast_only && !dont_trap => vec![MULTICAST_LEVEL],
+        NORMAL => vec![2 * usize::from(command.priority) + usize::from(!dont_trap)],
         SNIFFER => {
             pattern = Pattern::default();
             SNIFFER_LEVELS.map(|(level, _)| level).to_vec()

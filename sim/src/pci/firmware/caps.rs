@@ -238,6 +238,7 @@ fn flow_table() -> FlowTableCaps {
         C::IDENTIFIED_MISS_TABLE,
         C::TABLE_MODIFY,
         C::MATCHES_IP_VERSION,
+        C::RULES_MAY_GO_ON,
         C::SNIFFER_SHARES_TIRS,
         C::SNIFFS_RECEIVED,
         C::SNIFFS_SENT,

@@ -122,6 +122,8 @@ layouts! {
 
     /// The flow-table page, as far as the receive tables.
     FlowTableCaps[0xe00] {
+        /// A receive rule may lead to a receive interface and on to a later table.
+        RULES_MAY_GO_ON: bool = 0x0,
         /// One receive interface may serve both a sniffer table and a receive table.
         SNIFFER_SHARES_TIRS: bool = 0x2,
         SUPPORTED: bool = 0x200,
