@@ -110,6 +110,7 @@ impl Target {
             rule,
             tag: None,
             counter,
+            copies: false,
         };
         let object = match &self {
             Self::QueuePair(queue_pair) => queue_pair.steer(steering),

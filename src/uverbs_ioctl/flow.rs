@@ -77,6 +77,9 @@ pub(crate) enum Steering<'a> {
         /// rule with none shares that of an equal one.
         tag: Option<u32>,
         counter: Option<&'a FlowCounter>,
+        /// The QP gets copies, and the frames go on to later rules or the kernel. A card that cannot
+        /// do that gives EOPNOTSUPP.
+        copies: bool,
     },
     /// A copy of every frame that the port receives or sends.
     Sniff,
@@ -264,7 +267,13 @@ impl KernelQp {
         let (mut specs, mut is_counted) = (Specs::default(), false);
         match steering {
             Steering::Sniff => flow_attr.r#type = abi::TYPE_SNIFFER,
-            Steering::Take { rule, tag, counter } => {
+            Steering::Take {
+                rule,
+                tag,
+                counter,
+                copies,
+            } => {
+                flow_attr.flags = if copies { abi::FLAG_DONT_TRAP } else { 0 };
                 check(rule)?;
                 specs = encode(rule);
                 flow_attr.priority = rule.effective_priority().into();

@@ -2,6 +2,7 @@
 
 exchange.py feed INTERFACE GROUP PORT    sends ticks 1, 2, 3 and 6, and checks the order for each
 exchange.py send INTERFACE GROUP PORT    sends one datagram
+exchange.py large INTERFACE GROUP PORT   sends one datagram in three fragments
 exchange.py listen INTERFACE GROUP PORT  joins, then prints what arrives until it is killed
 """
 
@@ -33,6 +34,8 @@ if role == "feed":
         print(f"order {sequence} from {sender[0]}")
 elif role == "send":
     udp.sendto(b"\xff" * 8, (group, int(port)))
+elif role == "large":
+    udp.sendto(b"\xee" * 4000, (group, int(port)))
 else:
     udp.bind((group, int(port)))
     udp.setsockopt(*join, membership)

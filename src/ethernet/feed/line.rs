@@ -210,11 +210,24 @@ impl Line {
             }),
             ..FlowRule::udp(to)
         };
-        let steer = |tag, counter| self.ring.steer(Steering::Take { rule, tag, counter });
-        let steer = |counter| match steer(Some(Key::of(to).flow_tag()), counter) {
-            // Another program has an equal rule, with a tag of its own or none.
-            Err(error) if error.errno() == Some(libc::EEXIST) => steer(None, counter),
-            other => other,
+        let steer = |tag, counter, copies| {
+            self.ring.steer(Steering::Take {
+                rule,
+                tag,
+                counter,
+                copies,
+            })
+        };
+        // A fragment may belong to another program's port, so it is only copied. It needs no tag.
+        let copies = to.port() == 0;
+        let tag = (!copies).then(|| Key::of(to).flow_tag());
+        let steer = |counter| {
+            steer(tag, counter, copies).or_else(|error| match error.errno() {
+                // Another program has an equal rule, with a tag of its own or none.
+                Some(libc::EEXIST) if tag.is_some() => steer(None, counter, false),
+                Some(libc::EOPNOTSUPP) if copies => steer(None, counter, false),
+                _ => Err(error),
+            })
         };
         match steer(self.counter.as_ref()) {
             // Only the firmware knows whether it can count this rule.

@@ -40,8 +40,8 @@ pub struct FeedOptions {
     pub keep_bad_checksums: bool,
     /// Whether to deliver a group from every VLAN, and not only the interface's. Off by default.
     pub any_vlan: bool,
-    /// Whether to take each group's fragments, so as to count them. On by default. It costs a rule
-    /// for each group, and sockets that read other ports of the group lose their fragments.
+    /// Whether to get a copy of each group's fragments, so as to count them. On by default. It costs
+    /// a rule for each group. A card whose rules cannot copy takes the fragments from other readers.
     pub count_fragments: bool,
 }
 

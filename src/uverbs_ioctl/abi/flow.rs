@@ -38,7 +38,9 @@ pub(crate) const SPEC_UDP: u32 = 0x41;
 pub(crate) const SPEC_TAG: u32 = 0x1000;
 pub(crate) const SPEC_COUNT: u32 = 0x1003;
 
-// `IB_FLOW_ATTR_SNIFFER` and `enum ib_counters_description`, of the same header.
+// `IB_FLOW_ATTR_FLAGS_DONT_TRAP`, `IB_FLOW_ATTR_SNIFFER` and `enum ib_counters_description`, of the
+// same header.
+pub(crate) const FLAG_DONT_TRAP: u32 = 2;
 pub(crate) const TYPE_SNIFFER: u32 = 3;
 pub(crate) const COUNT_PACKETS: u32 = 0;
 pub(crate) const COUNT_BYTES: u32 = 1;

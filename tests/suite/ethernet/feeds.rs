@@ -188,6 +188,30 @@ fn ipv6_fragments_are_counted() -> Outcome {
 }
 
 #[test]
+fn fragments_go_on_to_other_readers_unless_the_card_cannot_copy() -> Outcome {
+    for can_copy in [true, false] {
+        on_embedded_ethernet(|rig| {
+            let (packet, mut other) = (tick(), listener(&rig.a, &raw())?);
+            let _rest = other.qp.create_flow(&FlowRule::default())?;
+            let (mut feed, line) = feed_on(&rig.a, FeedOptions::default())?;
+            if !can_copy {
+                rig.a.card().fabric().fail_command(1, libc::EOPNOTSUPP);
+            }
+            feed.subscribe(line, packet.to, 0)?;
+            let mut fragment = packet.frame(0, 30);
+            fragment[20] = 0x20;
+            inject(&rig.a, &fragment);
+            assert_eq!(take(&mut feed, 1), []);
+            let counts = feed.statistics(line)?;
+            assert_eq!((counts.discards.fragment, counts.drops), (1, Some(0)));
+            assert_eq!(other.cq.poll().is_some(), can_copy);
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
 fn a_line_or_a_key_of_another_feed_is_refused() -> Outcome {
     on_embedded_ethernet(|rig| {
         let (mut ours, our_line) = feed_on(&rig.a, FeedOptions::default())?;
