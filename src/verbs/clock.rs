@@ -14,6 +14,7 @@ use crate::types::Result;
 use crate::uverbs_ioctl::ptp::PtpDevice;
 use crate::verbs::Device;
 use crate::verbs::conversion::{Converter, Scale};
+use crate::verbs::reckoning::Reckoning;
 
 /// A reading of one card's clock. The [`Clock`] of the same [`Device`] converts it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -148,6 +149,8 @@ struct Shared {
     /// The kernel's conversion of the counter. Real-time stamps need none.
     scale: Option<MmapRaw>,
     registers: Option<Registers>,
+    /// Tells the counter's lap, where there are no `registers`.
+    reckoning: Option<Reckoning>,
     /// Takes the place of `registers`, once `now` has needed it.
     ptp_device: OnceLock<PtpDevice>,
     /// The sequence number of an update of the kernel's page, above the counter's lap at that update.
@@ -162,16 +165,25 @@ pub struct Clock(Arc<Shared>);
 
 impl Device {
     /// Maps this card's clock, and the page that converts its timestamps.
+    ///
+    /// A kernel with pages above 4 KiB does not map the clock. There this also waits for the stamp of
+    /// a no-op on a QP of its own, to tell old stamps from new ones by.
     pub fn clock(&self) -> Result<Clock> {
+        let counter = self.context().map_counter()?;
+        self.clock_with(counter.map(|(page, counter)| Registers { page, counter }))
+    }
+
+    fn clock_with(&self, registers: Option<Registers>) -> Result<Clock> {
         /// No finished update has an odd sequence number.
         const NO_UPDATE: u64 = 1 << 32;
         let context = self.context();
         let scale = (!context.real_time_stamps()).then(|| context.map_clock_info());
+        let scale = scale.transpose()?;
+        let reckoning = (scale.is_some() && registers.is_none()).then(|| Reckoning::new(self));
         Ok(Clock(Arc::new(Shared {
-            scale: scale.transpose()?,
-            registers: context
-                .map_counter()?
-                .map(|(page, counter)| Registers { page, counter }),
+            scale,
+            registers,
+            reckoning: reckoning.transpose()?,
             ptp_device: OnceLock::new(),
             lap: AtomicU64::new(NO_UPDATE),
             device: self.clone(),
@@ -203,15 +215,18 @@ impl Clock {
     /// It reads more than once a lap, so its reading is the last with those bits.
     #[cold]
     fn find_lap(&self, scale: Scale, sequence: u32) -> Option<u64> {
-        let now = self.0.registers.as_ref()?.read(0);
-        // A card that has gone reads as all ones, and once the kernel knows, as zero.
-        let reading = now.checked_sub(now.wrapping_sub(scale.ticks) & scale.mask)?;
+        let reading = match &self.0.registers {
+            Some(registers) => {
+                let now = registers.read(0);
+                // A card that has gone reads as all ones, and once the kernel knows, as zero.
+                Some(scale.reading_before(now)).filter(|&it| it <= now && now != u64::MAX)?
+            }
+            None => self.0.reckoning.as_ref()?.reading(scale),
+        };
         let lap = reading.unbounded_shr(scale.mask.count_ones());
-        (now != u64::MAX).then(|| {
-            let known = u64::from(sequence) << 32 | lap;
-            self.0.lap.store(known, Ordering::Relaxed);
-            lap
-        })
+        let known = u64::from(sequence) << 32 | lap;
+        self.0.lap.store(known, Ordering::Relaxed);
+        Some(lap)
     }
 
     /// The card's time now. It costs three reads across PCIe.
@@ -310,6 +325,26 @@ mod tests {
         let clock = Device::open(&name)?.clock()?;
         let readings = [clock.now()?, clock.ask_kernel()?, clock.now()?];
         assert!(readings.is_sorted(), "{readings:?}");
+        Ok(())
+    }
+
+    #[test]
+    fn without_the_counter_an_old_stamp_is_still_told_from_a_new_one() -> Result<()> {
+        let fabric = mlx5_sim::Fabric::stepped(1);
+        let device = Device::open_sim(&fabric.add_card(mlx5_sim::Profile::roce()))?;
+        let lap = Duration::from_millis((1 << 41) / device.capabilities().clock_khz);
+        fabric.advance(lap * 7 / 2);
+        let (blind, seeing) = (device.clock_with(None)?, device.clock()?);
+        let stamp = || Timestamp(seeing.0.registers.as_ref().unwrap().read(0));
+        for laps in [0.0, 0.1, 0.3, 1.0, 0.45, 5.0, 0.9, 2.7] {
+            let old = stamp();
+            fabric.advance(lap.mul_f64(laps));
+            let (converter, new) = (blind.converter(), stamp());
+            assert_eq!(converter.time(new), Some(seeing.time(new)));
+            assert_eq!(converter.time(old), seeing.converter().time(old));
+            assert!(laps < 0.9 || converter.time(old).is_none());
+            assert_eq!(blind.time(old), seeing.time(old));
+        }
         Ok(())
     }
 

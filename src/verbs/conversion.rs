@@ -17,6 +17,13 @@ pub(super) struct Scale {
     pub(super) mask: u64,
 }
 
+impl Scale {
+    /// The last count up to `ticks` that has the bits of the kernel's reading.
+    pub(super) fn reading_before(self, ticks: u64) -> u64 {
+        ticks.wrapping_sub(ticks.wrapping_sub(self.ticks) & self.mask)
+    }
+}
+
 /// Converts a burst of stamps with one look at the kernel's page. Take a new one from
 /// [`Clock::converter`](super::Clock::converter) for each burst, to follow the PTP daemon.
 #[derive(Clone, Copy, Debug)]
@@ -54,8 +61,6 @@ impl Converter {
 
     /// When the card made that stamp, or `None` if it is too old to convert: more than
     /// 2<sup>40</sup> ticks, which is 18 minutes at 1 GHz. A real-time stamp is never too old.
-    ///
-    /// With pages above 4 KiB the kernel hides the card's counter, and age cannot be seen.
     #[inline(always)]
     pub fn time(&self, stamp: Timestamp) -> Option<PtpTime> {
         (self.past_oldest(stamp) <= self.scale.mask).then(|| self.extrapolate(stamp))

@@ -15,6 +15,7 @@ pub mod loan;
 pub mod memory;
 pub mod qp;
 pub(crate) mod queue_memory;
+mod reckoning;
 mod registers;
 pub mod srq;
 mod user_indices;
