@@ -6,7 +6,7 @@ use super::endpoint::TagEndpoint;
 use super::engine::Engine;
 use super::event::PeerFault;
 use super::lists::Slot;
-use super::peer::PeerId;
+use super::peer::{Peer, PeerId};
 use crate::types::{Error, Result};
 use crate::verbs::waiting::{Sources, Waitable, block};
 
@@ -14,6 +14,9 @@ use crate::verbs::waiting::{Sources, Waitable, block};
 struct Closing<'a> {
     endpoint: &'a mut TagEndpoint,
     only: Option<Slot>,
+    /// The peers that were busy at the last look at all of them. The next is due once each has been
+    /// seen idle, so that a wake-up does not cost a visit to every peer.
+    busy: Vec<Slot>,
 }
 
 impl TagEndpoint {
@@ -55,6 +58,7 @@ impl TagEndpoint {
         Ok(Closing {
             endpoint: self,
             only: only.map(PeerId::slot),
+            busy: Vec::new(),
         })
     }
 }
@@ -64,10 +68,10 @@ impl Waitable for Closing<'_> {
     const OPERATION: &'static str = "close a tag connection";
 
     fn attempt(&mut self) -> Result<Option<()>> {
-        let only = self.only;
+        let (only, busy) = (self.only, &mut self.busy);
         let outcome = self.endpoint.attempt_with(|endpoint| {
             endpoint.catch_up();
-            endpoint.engine.close_if_flushed(only)
+            endpoint.engine.close_if_flushed(only, busy)
         });
         outcome?.transpose()
     }
@@ -78,13 +82,19 @@ impl Waitable for Closing<'_> {
 }
 
 impl Engine {
-    fn close_if_flushed(&mut self, only: Option<Slot>) -> Option<Result<()>> {
+    fn close_if_flushed(&mut self, only: Option<Slot>, busy: &mut Vec<Slot>) -> Option<Result<()>> {
+        let is_idle = |slot: &mut Slot| self.peers.at(*slot).is_none_or(Peer::is_idle);
+        while busy.pop_if(is_idle).is_some() {}
+        if !busy.is_empty() {
+            return None;
+        }
         let is_wanted = |&slot: &Slot| self.peers.at(slot).is_some_and(|it| !it.is_removed());
         let slots: Vec<_> = match only {
             Some(slot) => [slot].into_iter().filter(is_wanted).collect(),
             None => self.peers.slots().filter(is_wanted).collect(),
         };
-        if slots.iter().filter(|&&slot| !self.flush(slot)).count() != 0 {
+        busy.extend(slots.iter().filter(|&&slot| !self.flush(slot)));
+        if !busy.is_empty() {
             return None;
         }
         let mut outcome = Ok(());

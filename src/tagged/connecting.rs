@@ -168,7 +168,7 @@ impl TagEndpoint {
     }
 
     pub(super) fn free_removed_peers(&mut self) {
-        if !self.engine.removed.is_empty() {
+        if self.engine.removed != 0 {
             self.catch_up();
             self.engine.free_removed();
         }

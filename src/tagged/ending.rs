@@ -7,6 +7,8 @@
 //!    destroyed, and what still waits for it fails.
 //! 4. Its end is reported, after the receives that its messages took.
 
+use std::mem;
+
 use super::endpoint::TagEndpoint;
 use super::engine::Engine;
 use super::event::{Failed, PeerFault, TagError};
@@ -31,7 +33,7 @@ impl Engine {
             fault,
             error: error.clone(),
             silence: Silence::Running,
-            reported: false,
+            is_over: false,
             removed: false,
         });
         self.stop(slot, false);
@@ -121,10 +123,14 @@ impl Engine {
         let peer = &mut self.peers[slot];
         if let State::Ended(ending) = &mut peer.state
             && peer.matched.is_empty()
-            && !(ending.reported || ending.removed)
+            && !mem::replace(&mut ending.is_over, true)
         {
-            ending.reported = true;
-            peer.end_notice = Some(self.operations.announce(Stage::PeerEnded(peer.id)));
+            match ending.removed {
+                true => self.to_free.push(slot),
+                false => {
+                    peer.end_notice = Some(self.operations.announce(Stage::PeerEnded(peer.id)))
+                }
+            }
         }
     }
 
@@ -133,6 +139,7 @@ impl Engine {
         let peer = &mut self.peers[slot];
         if let State::Ended(ending) = &mut peer.state {
             ending.removed = true;
+            self.to_free.extend(ending.is_over.then_some(slot));
         }
         for notice in [peer.hold_notice.take(), peer.end_notice.take()] {
             notice.inspect(|&notice| self.operations.retract(notice));
@@ -145,20 +152,13 @@ impl Engine {
             self.release(message, None);
         }
         self.balance(slot);
-        self.removed.push(slot);
+        self.removed += 1;
     }
 
     /// Frees the places of the removed peers that have nothing under way.
     pub(super) fn free_removed(&mut self) {
-        let peers = &mut self.peers;
-        self.removed.retain(|&slot| {
-            let peer = &peers[slot];
-            let is_over = peer.is_quiet() && peer.is_idle();
-            if is_over {
-                peers.remove(slot);
-            }
-            !is_over
-        });
+        self.removed -= self.to_free.len();
+        (self.to_free.drain(..)).for_each(|slot| self.peers.remove(slot));
     }
 }
 

@@ -36,8 +36,10 @@ pub(super) struct Engine {
     pub(super) starved_links: Links,
     /// The peers whose queue pairs have stopped since the CQ was last emptied.
     pub(super) stopping: Vec<Slot>,
-    /// Those that the caller has removed, but whose requests the card may still have.
-    pub(super) removed: Vec<Slot>,
+    /// How many have been removed by the caller, but still have their places.
+    pub(super) removed: usize,
+    /// Those of them that have nothing under way any more.
+    pub(super) to_free: Vec<Slot>,
     /// The most buffers to keep posted, which stands in for the credits of a lone foreign peer.
     pub(super) throttle: u32,
     pub(super) held_back: u32,
@@ -73,7 +75,8 @@ impl Engine {
             starved: List::default(),
             starved_links: Links::new(peers)?,
             stopping: reserved(peers)?,
-            removed: reserved(peers)?,
+            removed: 0,
+            to_free: reserved(peers)?,
             throttle: UNTHROTTLED,
             held_back: 0,
             card_matches: 0,

@@ -8,6 +8,8 @@ use zerocopy::FromZeros;
 use super::lists::{Slot, Table, out_of_memory};
 use crate::types::Result;
 
+pub(super) const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+
 /// What a receive looks at: some bits of the tag, and perhaps the sender.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Shape {
@@ -117,10 +119,9 @@ impl KeyedQueues {
     /// Tags that count up get neighbouring buckets, and so share cache lines.
     #[inline(always)]
     fn bucket(&self, key: Pattern) -> u32 {
-        const GOLDEN_RATIO: u128 = 0x9e37_79b9_7f4a_7c15;
         const RUN: u64 = 256;
         let fold = |word: u64| {
-            let product = u128::from(word) * GOLDEN_RATIO;
+            let product = u128::from(word) * u128::from(GOLDEN_RATIO);
             (product >> 64) as u64 ^ product as u64
         };
         let shape = key.mask ^ key.peer.map_or(0, Slot::id);

@@ -1,13 +1,16 @@
 //! What an endpoint keeps for each peer.
 
+use std::collections::HashMap;
 use std::fmt;
+use std::hash::{BuildHasherDefault, Hasher};
 use std::num::{NonZeroU32, NonZeroU64};
 use std::ops::{Index, IndexMut};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::credits::{Account, Allowance};
 use super::event::{Failed, PeerFault};
-use super::lists::{Link, List, Slab, Slot, linked, reserved};
+use super::keyed::GOLDEN_RATIO;
+use super::lists::{Link, List, Slab, Slot, linked};
 use super::outbox::{Outbox, Purpose};
 use super::payloads::Copied;
 use crate::mlx5::completion::Completion;
@@ -74,8 +77,8 @@ pub(super) struct Ending {
     /// What its operations fail with.
     pub(super) error: Failed,
     pub(super) silence: Silence,
-    /// Its end has been queued as an event.
-    pub(super) reported: bool,
+    /// Nothing of its is under way any more, and its end has been queued as an event unless it was removed.
+    pub(super) is_over: bool,
     pub(super) removed: bool,
 }
 
@@ -202,10 +205,31 @@ struct Seat {
 
 linked!(Seat);
 
+/// The card chooses QP numbers, and no peer does, so one multiplication spreads them well enough.
+#[derive(Default)]
+struct NumberHasher(u64);
+
+impl Hasher for NumberHasher {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) {
+        bytes.iter().for_each(|&byte| self.write_u32(byte.into()));
+    }
+
+    #[inline]
+    fn write_u32(&mut self, number: u32) {
+        self.0 = (self.0 ^ u64::from(number)).wrapping_mul(GOLDEN_RATIO);
+    }
+
+    #[inline]
+    fn finish(&self) -> u64 {
+        self.0.rotate_left(32)
+    }
+}
+
 pub(super) struct Peers {
     seats: Slab<Seat>,
-    /// Sorted. It serves the receives of a tag-matching SRQ, whose completions have no context.
-    by_queue_pair: Vec<(QpNumber, PeerId)>,
+    /// It serves the receives of a tag-matching SRQ, whose completions have no context.
+    by_queue_pair: HashMap<QpNumber, PeerId, BuildHasherDefault<NumberHasher>>,
     /// What that last gave, since messages come in runs.
     latest: Option<(QpNumber, PeerId)>,
 }
@@ -214,7 +238,7 @@ impl Peers {
     pub(super) fn new(capacity: usize) -> Result<Self> {
         Ok(Self {
             seats: Slab::new(capacity)?,
-            by_queue_pair: reserved(2 * capacity)?,
+            by_queue_pair: HashMap::default(),
             latest: None,
         })
     }
@@ -232,18 +256,13 @@ impl Peers {
     pub(super) fn insert(&mut self, make: impl FnOnce(PeerId) -> Result<Peer>) -> Result<PeerId> {
         let (slot, _) = self.seats.allocate();
         let peer = make(PeerId::new(slot)).inspect_err(|_| _ = self.seats.free(slot))?;
-        for entry in peer.queue_pairs() {
-            let at = self.by_queue_pair.partition_point(|&other| other < entry);
-            self.by_queue_pair.insert(at, entry);
-        }
+        self.by_queue_pair.extend(peer.queue_pairs());
         Ok(self.seats[slot].peer.insert(peer).id)
     }
 
     pub(super) fn remove(&mut self, slot: Slot) {
-        for entry in self[slot].queue_pairs() {
-            if let Ok(at) = self.by_queue_pair.binary_search(&entry) {
-                self.by_queue_pair.remove(at);
-            }
+        for (number, _) in self[slot].queue_pairs() {
+            self.by_queue_pair.remove(&number);
         }
         self.latest = None;
         self.seats.free(slot).peer = None;
@@ -292,8 +311,9 @@ impl Peers {
 
     #[inline(never)]
     fn look_up(&mut self, queue_pair: QpNumber) -> Option<PeerId> {
-        let found = (self.by_queue_pair).binary_search_by_key(&queue_pair, |&(number, _)| number);
-        Some(self.latest.insert(self.by_queue_pair[found.ok()?]).1)
+        let peer = *self.by_queue_pair.get(&queue_pair)?;
+        self.latest = Some((queue_pair, peer));
+        Some(peer)
     }
 }
 
