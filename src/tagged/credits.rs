@@ -160,26 +160,32 @@ impl Account {
         self.borrowed = loan;
     }
 
-    /// Charges for a message that has to wait. The credit that it spent covers it, if it had one.
+    /// Charges for a message that has to wait. The credit that it spent covers it.
+    #[inline(always)]
+    pub(super) fn charge_credited(&mut self, blocks: u64) {
+        self.used += blocks;
+    }
+
+    /// The same for any peer. One that keeps no credits may have no room.
     #[inline(always)]
     pub(super) fn charge(&mut self, blocks: u64, budget: &mut Budget) -> Result<(), PeerFault> {
         if !self.keeps_credits && blocks > self.room(budget) {
             return Err(PeerFault::Flooded);
         }
-        self.used += blocks;
+        self.charge_credited(blocks);
         if !self.keeps_credits {
             self.settle(budget);
         }
         Ok(())
     }
 
-    /// Undoes a charge. Says whether the reserve may have grown.
+    /// Undoes a charge. Says whether this peer may be waiting for the room, or one that `has_starved`.
     #[inline(always)]
-    pub(super) fn refund(&mut self, blocks: u64, budget: &mut Budget) -> bool {
+    pub(super) fn refund(&mut self, blocks: u64, budget: &mut Budget, has_starved: bool) -> bool {
         let repaid = blocks.min(self.borrowed);
         (self.used, self.borrowed) = (self.used - blocks, self.borrowed - repaid);
         budget.reserve += repaid;
-        repaid != 0
+        self.is_low() || !self.keeps_credits || (has_starved && repaid != 0)
     }
 
     /// Gives back what was borrowed for credits that have been spent since.

@@ -128,7 +128,8 @@ impl Engine {
             match ending.removed {
                 true => self.to_free.push(slot),
                 false => {
-                    peer.end_notice = Some(self.operations.announce(Stage::PeerEnded(peer.id)))
+                    peer.end_notice =
+                        Some(self.operations.announce(Stage::PeerEnded, Some(peer.id)))
                 }
             }
         }

@@ -9,7 +9,8 @@ use super::inbox::{Inbox, Spare};
 use super::offload::Offload;
 use super::options::{TagMode, TagOptions};
 use crate::mlx5::completion::Completion;
-use crate::types::refusal::unlikely;
+use crate::mlx5::cq::{Message, MessageReader};
+use crate::mlx5::user_index::Mode;
 use crate::types::{Op, Result};
 use crate::verbs::ProtectionDomain;
 use crate::verbs::cq::CompletionQueue;
@@ -148,6 +149,9 @@ impl TagEndpoint {
     #[doc(alias = "ucp_worker_progress")]
     pub fn poll(&mut self) -> Option<Event> {
         if self.engine.operations.done.is_empty() {
+            if !self.cq.is_ready() && self.engine.stopping.is_empty() {
+                return None;
+            }
             self.work_until_event();
         }
         self.engine.next_event()
@@ -155,7 +159,10 @@ impl TagEndpoint {
 
     #[inline(never)]
     fn work_until_event(&mut self) {
-        while self.take_completions() && self.engine.operations.done.is_empty() {}
+        while self.take_completions()
+            && self.engine.operations.done.is_empty()
+            && self.cq.is_ready()
+        {}
         if !self.engine.stopping.is_empty() {
             self.catch_up();
         }
@@ -180,50 +187,34 @@ impl TagEndpoint {
     }
 
     /// Deals with the next few completions, and says whether there were any.
-    #[inline(never)]
+    #[inline(always)]
     fn take_completions(&mut self) -> bool {
+        match self.engine.offload {
+            Some(_) => self.take_batch::<true>(),
+            None => self.take_batch::<false>(),
+        }
+    }
+
+    #[inline(never)]
+    fn take_batch<const HAS_LIST: bool>(&mut self) -> bool {
         let (engine, Inbox { srq, spare, .. }) = (&mut self.engine, &mut self.inbox);
         // Each message may lower the limit by one.
-        let taken = if engine.inbox_limit() >= Inbox::MAX_DEPTH + BATCH {
-            self.cq.poll_in_place(
-                srq,
-                BATCH as usize,
-                #[inline(always)]
-                |shown| {
-                    if is_message(&shown) {
-                        engine.on_arrival(&shown);
-                        if let Ok(salvaged) = shown.into_completion() {
-                            spare.take_back(unlikely(salvaged));
-                        }
-                        return;
-                    }
-                    match shown.into_completion() {
-                        Ok(done) if done.is_ok() && is_request(&done) => {
-                            engine.on_request_done(done)
-                        }
-                        Ok(other) => handle(engine, spare, other),
-                        Err(reposted) => {
-                            engine.on_bad_arrival(reposted.queue_pair(), reposted.status())
-                        }
-                    }
-                },
-            )
-        } else {
-            (self.cq.poll()).map_or(0, |completion| {
-                handle(engine, spare, completion);
-                1
-            })
+        let has_taken = match engine.inbox_limit() < Inbox::MAX_DEPTH + BATCH {
+            true => take_one(&mut self.cq, engine, spare),
+            false => (self.cq).poll_messages(srq, BATCH, &mut Reader::<HAS_LIST> { engine, spare }),
         };
-        if taken != 0 {
+        if has_taken {
             self.tend();
         }
-        taken != 0
+        has_taken
     }
 
     /// Edits the card's list and posts spare buffers, after anything that may call for either.
     #[inline(always)]
     pub(super) fn tend(&mut self) {
-        self.engine.tend_list();
+        if self.engine.offload.is_some() {
+            self.engine.tend_list();
+        }
         self.refill();
     }
 
@@ -235,18 +226,35 @@ impl TagEndpoint {
     }
 }
 
-/// Whether a message has arrived in one of the endpoint's own buffers.
-#[inline(always)]
-fn is_message(completion: &Completion) -> bool {
-    matches!(completion.op(), Op::Receive | Op::Unexpected) && completion.is_ok()
+/// Takes a completion with its memory, so that a buffer is posted again only if the limit allows.
+#[cold]
+#[inline(never)]
+fn take_one(cq: &mut CompletionQueue, engine: &mut Engine, spare: &mut Spare) -> bool {
+    cq.poll().map(|it| handle(engine, spare, it)).is_some()
 }
 
-#[inline(always)]
-fn is_request(completion: &Completion) -> bool {
-    matches!(
-        completion.op(),
-        Op::Send | Op::Read | Op::Nop | Op::Bind | Op::Invalidate
-    )
+struct Reader<'a, const HAS_LIST: bool> {
+    engine: &'a mut Engine,
+    spare: &'a mut Spare,
+}
+
+impl<const HAS_LIST: bool> MessageReader for Reader<'_, HAS_LIST> {
+    const MODE: Mode = if HAS_LIST { Mode::Tagged } else { Mode::Plain };
+
+    #[inline(always)]
+    fn on_message(&mut self, message: Message<'_>) {
+        self.engine.on_arrival::<HAS_LIST>(message);
+    }
+
+    #[inline(always)]
+    fn on_request(&mut self, completion: Completion) {
+        self.engine.on_request_done(completion);
+    }
+
+    #[inline(always)]
+    fn on_other(&mut self, completion: Completion) {
+        handle(self.engine, self.spare, completion);
+    }
 }
 
 /// Deals with any completion that has its memory with it.
@@ -255,16 +263,29 @@ fn handle(engine: &mut Engine, spare: &mut Spare, completion: Completion) {
     match completion.op() {
         Op::TagMatched | Op::TagReceive | Op::TagRendezvous => engine.on_listed(completion),
         Op::Receive | Op::Unexpected | Op::WriteReceived => {
-            match is_message(&completion) {
-                true => engine.on_arrival(&completion),
-                false => engine.on_bad_arrival(completion.queue_pair(), completion.status()),
-            }
-            spare.take_back(completion);
+            handle_receive(engine, spare, completion)
         }
-        _ if is_request(&completion) && completion.is_ok() => engine.on_request_done(completion),
-        _ if is_request(&completion) => engine.on_request_failed(completion),
+        Op::Send | Op::Read | Op::Nop | Op::Bind | Op::Invalidate => match completion.is_ok() {
+            true => engine.on_request_done(completion),
+            false => engine.on_request_failed(completion),
+        },
         _ => engine.on_list_operation(&completion),
     }
+}
+
+#[inline(never)]
+fn handle_receive(engine: &mut Engine, spare: &mut Spare, completion: Completion) {
+    if completion.is_ok() && completion.op() != Op::WriteReceived {
+        engine.on_arrival::<true>(Message {
+            bytes: completion.data(),
+            context: completion.context(),
+            queue_pair: completion.queue_pair(),
+            is_unexpected: completion.op() == Op::Unexpected,
+        });
+    } else {
+        engine.on_bad_arrival(completion.queue_pair(), completion.status());
+    }
+    spare.take_back(completion);
 }
 
 impl fmt::Debug for TagEndpoint {

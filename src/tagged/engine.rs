@@ -4,10 +4,10 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::credits::Budget;
-use super::event::{Event, Failed, PeerFault, TagError};
+use super::event::{Event, Failed, PeerFault, TagCompletion, TagError};
 use super::lists::{Links, List, Slot, Table, reserved};
 use super::offload::Offload;
-use super::operation::{Operations, RoomNotice, Stage};
+use super::operation::{Operation, Operations, RoomNotice, Stage};
 use super::options::TagOptions;
 use super::peer::{PeerId, Peers};
 use super::posted::Receives;
@@ -96,18 +96,18 @@ impl Engine {
         Some(match operation.stage {
             Stage::Received => {
                 operations.receives -= 1;
-                Event::Received(operation.take_completion())
+                Event::Received(TagCompletion::take_from(&mut operation.outcome, true))
             }
             Stage::Sending => {
                 operations.sends -= 1;
-                Event::Sent(operation.take_completion())
+                Event::Sent(TagCompletion::take_from(&mut operation.outcome, false))
             }
             Stage::RoomToSend => {
                 operations.room_notice = RoomNotice::Unwanted;
                 Event::RoomToSend
             }
             // A call that made the event would keep every event in memory.
-            _ => match take_notice(&mut self.peers, &operation.stage) {
+            _ => match take_notice(&mut self.peers, operation) {
                 (peer, None) => Event::PeerHeldBack(peer),
                 (peer, Some(&fault)) => Event::PeerFailed(peer, fault),
             },
@@ -160,7 +160,7 @@ impl Engine {
             }
         }
         for slot in self.operations.slab.slots() {
-            if let Stage::Pending | Stage::Cancelling | Stage::Claimed(_) | Stage::Filling =
+            if let Stage::Pending | Stage::Cancelling | Stage::Claimed | Stage::Filling =
                 self.operations.slab[slot].stage
             {
                 self.fail_receive(slot, TagError::Stopped.into());
@@ -172,14 +172,15 @@ impl Engine {
 
 /// The peer that a notice is about, with its fault if that is the news.
 #[cold]
-fn take_notice<'a>(peers: &'a mut Peers, notice: &Stage) -> (PeerId, Option<&'a PeerFault>) {
-    match *notice {
-        Stage::HeldBack(id) => {
-            peers[id.slot()].hold_notice = None;
+fn take_notice<'a>(peers: &'a mut Peers, notice: &Operation) -> (PeerId, Option<&'a PeerFault>) {
+    let id = notice.envelope().peer;
+    let peer = &mut peers[id.slot()];
+    match notice.stage {
+        Stage::HeldBack => {
+            peer.hold_notice = None;
             (id, None)
         }
-        Stage::PeerEnded(id) => {
-            let peer = &mut peers[id.slot()];
+        Stage::PeerEnded => {
             peer.end_notice = None;
             (id, peer.fault())
         }

@@ -1,10 +1,12 @@
 //! What an endpoint reports.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use super::memory::Span;
 use super::peer::PeerId;
+use crate::mlx5::lease::Lease;
 use crate::mlx5::tm::BadTagHeader;
 use crate::types::refusal::unlikely;
 use crate::types::{Failure, Refusal};
@@ -61,9 +63,8 @@ pub struct Envelope {
 /// A failure, which several operations may share. It keeps a completion small.
 pub(super) type Failed = Arc<TagError>;
 
-/// The result of one send or receive, with its memory. Dropping it returns a buffer to its pool.
-#[must_use = "a completion may report a failure"]
-pub struct TagCompletion {
+/// What there is to report of a send or receive.
+pub(super) struct Outcome {
     pub(super) span: Span,
     pub(super) id: u64,
     /// With `tag` and `len`, the envelope.
@@ -72,21 +73,82 @@ pub struct TagCompletion {
     /// Any failure but a truncation, which shows as a `len` beyond the span's.
     pub(super) error: Option<Failed>,
     pub(super) len: u32,
-    pub(super) is_receive: bool,
+}
+
+impl Outcome {
+    #[inline(always)]
+    pub(super) fn envelope(&self) -> Option<Envelope> {
+        Some(Envelope {
+            peer: self.peer?,
+            tag: self.tag,
+            len: self.len as usize,
+        })
+    }
+
+    /// Moves the memory and the error out.
+    #[inline(always)]
+    fn take(&mut self) -> Self {
+        Self {
+            span: self.span.take(),
+            error: self.error.take(),
+            ..*self
+        }
+    }
+}
+
+/// The result of one send or receive, with its memory. Dropping it returns a buffer to its pool.
+#[must_use = "a completion may report a failure"]
+pub struct TagCompletion {
+    outcome: ManuallyDrop<Outcome>,
+    is_receive: bool,
+}
+
+/// As one call, this is inlined where a panic unwinds too, so the caller can keep a completion in
+/// registers. That saves a copy of it.
+impl Drop for TagCompletion {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[allow(unsafe_code)]
+        // SAFETY: the field is not used again.
+        let Outcome { span, error, .. } = unsafe { ManuallyDrop::take(&mut self.outcome) };
+        release(span.into_lease(), error);
+    }
+}
+
+#[inline(never)]
+fn release(lease: Lease, error: Option<Failed>) {
+    #[cold]
+    #[inline(never)]
+    fn release_failed(_: Lease, _: Failed) {}
+
+    match error {
+        Some(error) => release_failed(lease, error),
+        None => lease.release_inline(),
+    }
 }
 
 impl TagCompletion {
+    /// It leaves `outcome` with no memory and no error.
+    #[inline(always)]
+    pub(super) fn take_from(outcome: &mut Outcome, is_receive: bool) -> Self {
+        let outcome = ManuallyDrop::new(outcome.take());
+        Self {
+            outcome,
+            is_receive,
+        }
+    }
+
     /// The id that the operation was posted with.
     #[inline]
     pub fn id(&self) -> u64 {
-        self.id
+        self.outcome.id
     }
 
     /// Success, or what went wrong.
     #[inline]
     pub fn status(&self) -> Result<(), TagError> {
-        let (needed, capacity) = (self.len as usize, self.span.len() as usize);
-        match &self.error {
+        let (needed, capacity) = (self.outcome.len as usize, self.outcome.span.len() as usize);
+        match &self.outcome.error {
             Some(error) => Err(**unlikely(error)),
             None if needed > capacity => Err(unlikely(TagError::Truncated { needed, capacity })),
             None => Ok(()),
@@ -96,18 +158,18 @@ impl TagCompletion {
     /// The message's peer, tag and length. Only a receive that took no message has none.
     #[inline]
     pub fn envelope(&self) -> Option<Envelope> {
-        Some(Envelope {
-            peer: self.peer?,
-            tag: self.tag,
-            len: self.len as usize,
-        })
+        self.outcome.envelope()
     }
 
     /// The message, if the operation succeeded and its memory is a buffer. Otherwise it is empty.
     #[inline]
     pub fn data(&self) -> &[u8] {
-        match self.error {
-            None => self.span.bytes(self.len).unwrap_or_default(),
+        match self.outcome.error {
+            None => self
+                .outcome
+                .span
+                .bytes(self.outcome.len)
+                .unwrap_or_default(),
             Some(_) => &[],
         }
     }
@@ -116,8 +178,14 @@ impl TagCompletion {
     /// [`TagError::Stopped`], if the card would not let go of it.
     #[inline]
     pub fn into_memory(self) -> Option<Held> {
-        let filled = if self.status().is_ok() { self.len } else { 0 };
-        (self.span).into_held((self.is_receive && self.peer.is_some()).then_some(filled))
+        let filled = if self.status().is_ok() {
+            self.outcome.len
+        } else {
+            0
+        };
+        let has_message = self.is_receive && self.outcome.peer.is_some();
+        let Outcome { span, .. } = ManuallyDrop::new(self).outcome.take();
+        span.into_held(has_message.then_some(filled))
     }
 
     /// The operation's [`Buffer`], if it held one. After a receive it ends where the message does.
@@ -133,10 +201,10 @@ impl TagCompletion {
 impl fmt::Debug for TagCompletion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("TagCompletion")
-            .field("id", &self.id)
+            .field("id", &self.outcome.id)
             .field("status", &self.status())
             .field("envelope", &self.envelope())
-            .field("memory", &self.span)
+            .field("memory", &self.outcome.span)
             .finish()
     }
 }

@@ -1,11 +1,12 @@
 //! Returning credits, and holding back the peers whose waiting messages leave no room for more.
 
 use super::engine::{Engine, UNTHROTTLED};
-use super::event::{Envelope, PeerFault};
+use super::event::PeerFault;
 use super::lists::Slot;
 use super::operation::Stage;
 use super::outbox::Purpose;
 use super::payloads::Copied;
+use super::peer::Peer;
 use super::store::Contents;
 use crate::mlx5::tm::{TagHeader, TagOpcode};
 use crate::types::Refusal;
@@ -15,6 +16,7 @@ use crate::verbs::srq::TagSrq;
 pub(super) const CREDIT_TAG: u64 = u64::from_be_bytes(*b"m5credit");
 
 impl Engine {
+    #[inline(always)]
     pub(super) fn post_credits(&mut self, peer: Slot, count: u32) -> Result<(), Refusal> {
         let peer = &mut self.peers[peer];
         let header = TagHeader {
@@ -27,37 +29,34 @@ impl Engine {
         Ok(())
     }
 
-    /// Copies a message into the store, at its sender's cost.
+    /// Charges a peer for a message that goes into the store.
     #[inline(always)]
-    pub(super) fn keep(
-        &mut self,
-        envelope: Envelope,
-        contents: Contents,
-    ) -> Result<Slot, PeerFault> {
-        let peer = envelope.peer.slot();
+    pub(super) fn charge(&mut self, peer: Slot, contents: Contents) -> Result<(), PeerFault> {
         let account = &mut self.peers[peer].account;
         account.charge(contents.blocks(), &mut self.budget)?;
         if !account.keeps_credits() {
             self.review(peer);
         }
-        Ok(self.waiting.store.keep(envelope, contents))
+        Ok(())
     }
 
     /// Frees a stored message. An eager one first goes to `receive`, if there is one.
     pub(super) fn release(&mut self, message: Slot, receive: Option<Slot>) {
         let receive = receive.map(|slot| &mut self.operations.slab[slot]);
         let (peer, blocks) = self.waiting.store.release(message, receive);
-        self.refund(peer.slot(), blocks);
+        let has_starved = !self.starved.is_empty();
+        if (self.peers[peer.slot()].account).refund(blocks, &mut self.budget, has_starved) {
+            self.follow_refund(peer.slot());
+        }
     }
 
-    #[inline(always)]
-    pub(super) fn refund(&mut self, peer: Slot, blocks: u64) {
-        let account = &mut self.peers[peer].account;
-        let repaid = account.refund(blocks, &mut self.budget);
-        if account.is_low() || !account.keeps_credits() {
-            self.balance(peer);
-        } else if repaid && !self.starved.is_empty() {
-            self.feed_starved();
+    /// Hands out the room that a refund has made.
+    #[inline(never)]
+    pub(super) fn follow_refund(&mut self, peer: Slot) {
+        let account = &self.peers[peer].account;
+        match account.is_low() || !account.keeps_credits() {
+            true => self.balance(peer),
+            false => self.feed_starved(),
         }
     }
 
@@ -65,8 +64,16 @@ impl Engine {
     #[inline(never)]
     pub(super) fn balance(&mut self, peer: Slot) {
         self.peers[peer].account.repay(&mut self.budget);
-        self.feed_starved();
-        self.serve(peer);
+        if !self.starved.is_empty() {
+            self.feed_starved();
+        }
+        let Peer {
+            unserved, account, ..
+        } = &self.peers[peer];
+        let due = account.due(&self.budget);
+        if *unserved || due.is_some_and(|count| self.post_credits(peer, count).is_err()) {
+            self.serve(peer);
+        }
         self.review(peer);
     }
 
@@ -81,7 +88,17 @@ impl Engine {
     }
 
     /// Notes whether a peer is held back now, and tells the caller if that is news.
+    #[inline(always)]
     pub(super) fn review(&mut self, slot: Slot) {
+        let peer = &self.peers[slot];
+        let has_credits = peer.account.keeps_credits() && !peer.account.is_spent();
+        if !has_credits || peer.held_back || peer.reported_use.is_some() {
+            self.review_closely(slot);
+        }
+    }
+
+    #[inline(never)]
+    fn review_closely(&mut self, slot: Slot) {
         let is_alone = self.peers.len() == 1;
         let peer = &mut self.peers[slot];
         let (account, is_connected) = (&peer.account, peer.is_connected());
@@ -101,7 +118,7 @@ impl Engine {
         peer.reported_use = (peer.reported_use).filter(|&then| account.used() > then / 2);
         if held_back && peer.reported_use.is_none() {
             peer.reported_use = Some(account.used());
-            let announce = || self.operations.announce(Stage::HeldBack(peer.id));
+            let announce = || self.operations.announce(Stage::HeldBack, Some(peer.id));
             peer.hold_notice.get_or_insert_with(announce);
         }
         if std::mem::replace(&mut peer.held_back, held_back) == held_back {

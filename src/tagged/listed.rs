@@ -21,11 +21,13 @@ impl Engine {
         envelope: Envelope,
         contents: Contents,
     ) -> Result<(), PeerFault> {
-        let message = self.keep(envelope, contents)?;
+        self.charge(envelope.peer.slot(), contents)?;
+        let (message, _) = self.waiting.store.keep(envelope, contents);
         self.software_matches += 1;
         self.withdraw(slot);
         self.assign(slot, envelope);
-        self.operations.slab[slot].stage = Stage::Claimed(message);
+        let receive = &mut self.operations.slab[slot];
+        (receive.stage, receive.claim) = (Stage::Claimed, message);
         if let Some(offload) = &mut self.offload {
             offload.queue_removal(&mut self.operations, slot);
         }
@@ -58,7 +60,7 @@ impl Engine {
             let (id, len) = (peer.id, completion.byte_len());
             receive.stage = Stage::Received;
             receive.set_envelope(Envelope { peer: id, tag, len });
-            receive.completion.span.reclaim(completion);
+            receive.outcome.span.reclaim(completion);
             self.receives.withdraw(&mut operations.slab, slot);
             operations.report(slot);
             (offload.listed, self.card_matches) = (offload.listed - 1, self.card_matches + 1);
@@ -92,14 +94,14 @@ impl Engine {
             offload.forget_removal(operations, slot);
         } else {
             offload.unlist(operations, slot);
-            operations.slab[slot].completion.span.reclaim(completion);
+            operations.slab[slot].outcome.span.reclaim(completion);
         }
         if let Some(tag) = new_tag
             && let Err(error) = self.on_card_match(slot, tag, sender)
         {
             return self.halt(error);
         }
-        let envelope = self.operations.slab[slot].completion.envelope();
+        let envelope = self.operations.slab[slot].outcome.envelope();
         match (failure, envelope) {
             (None, _) if op == Op::TagMatched => {}
             (None, Some(known)) if op == Op::TagRendezvous => self.on_request(slot, known, len),
@@ -162,7 +164,7 @@ impl Engine {
     /// The card has put a rendezvous request of `len` bytes in the receive's memory.
     fn on_request(&mut self, slot: Slot, Envelope { peer, .. }: Envelope, len: usize) {
         let mut bytes = [0; TagHeader::BYTES + RendezvousHeader::BYTES];
-        (self.operations.slab[slot].completion.span).read(&mut bytes);
+        (self.operations.slab[slot].outcome.span).read(&mut bytes);
         let parsed = TagHeader::parse(bytes.get(..len).unwrap_or(&bytes))
             .and_then(|(header, rest)| Rendezvous::parse(header, rest));
         match parsed {
@@ -178,7 +180,9 @@ impl Engine {
     #[inline(never)]
     fn on_entry_failed(&mut self, slot: Slot, failure: Failure, sender: Option<PeerId>) {
         let error = match (failure.cause, self.operations.slab[slot].stage, sender) {
-            (Cause::Removed, Stage::Claimed(message), _) => return self.deliver(slot, message),
+            (Cause::Removed, Stage::Claimed, _) => {
+                return self.deliver(slot, self.operations.slab[slot].claim);
+            }
             (Cause::Removed, ..) => self.cancelled.clone(),
             (.., Some(peer)) => self.fail_peer(peer.slot(), self.fault_of(failure)),
             (Cause::Stopped, ..) => TagError::Stopped.into(),

@@ -47,6 +47,13 @@ impl Slot {
     }
 }
 
+/// For a field that is stale until it is first set.
+impl Default for Slot {
+    fn default() -> Self {
+        Self::FIRST
+    }
+}
+
 /// A value for each slot that has been used.
 pub(super) struct Table<T>(Vec<T>);
 
@@ -86,6 +93,12 @@ impl<T> Table<T> {
         self.0.get_mut(slot.index())
     }
 
+    /// An id that names no slot gives `None` or the default value.
+    #[inline(always)]
+    pub(super) fn get_by_id(&mut self, id: u64) -> Option<&mut T> {
+        self.0.get_mut(id as usize)
+    }
+
     /// Every slot that has been used.
     pub(super) fn slots(&self) -> impl Iterator<Item = Slot> + use<T> {
         (1..self.0.len() as u64).filter_map(Slot::from_id)
@@ -123,10 +136,21 @@ impl<T: Default + Linked> Slab<T> {
         })
     }
 
-    /// The caller keeps to the capacity.
+    /// The slot that `allocate` gives next. The caller keeps to the capacity.
+    #[inline(always)]
+    pub(super) fn next_free(&mut self) -> Slot {
+        self.free.unwrap_or_else(|| self.grow())
+    }
+
     #[inline(always)]
     pub(super) fn allocate(&mut self) -> (Slot, &mut T) {
-        let slot = self.free.unwrap_or_else(|| self.grow());
+        let slot = self.next_free();
+        self.allocate_at(slot)
+    }
+
+    /// `slot` is what `next_free` has just given.
+    #[inline(always)]
+    pub(super) fn allocate_at(&mut self, slot: Slot) -> (Slot, &mut T) {
         let value = &mut self.values[slot];
         self.free = value.link_mut().next;
         (slot, value)
@@ -139,6 +163,7 @@ impl<T: Default + Linked> Slab<T> {
         debug_assert!(values.len() < values.capacity(), "the slab is full");
         let slot = Slot::from_id(values.len() as u64).expect("the options limit every capacity");
         self.values.entry(slot);
+        self.free = Some(slot);
         slot
     }
 
@@ -181,7 +206,7 @@ impl<T> DerefMut for Slab<T> {
 pub(super) struct List {
     first: Option<Slot>,
     /// It is stale while the list is empty.
-    last: Option<Slot>,
+    last: Slot,
 }
 
 impl List {
@@ -192,7 +217,7 @@ impl List {
 
     #[inline]
     pub(super) fn last(&self) -> Option<Slot> {
-        self.first.and(self.last)
+        self.first.and(Some(self.last))
     }
 
     #[inline]
@@ -203,7 +228,7 @@ impl List {
     /// The first half of a push, for a caller that has the slot's value at hand.
     #[inline(always)]
     pub(super) fn append(&mut self, slot: Slot, value: &mut impl Linked) -> Appended {
-        let previous = self.last.replace(slot);
+        let previous = mem::replace(&mut self.last, slot);
         *value.link_mut() = Link {
             previous,
             next: None,
@@ -212,7 +237,7 @@ impl List {
             self.first = Some(slot);
             return Appended(None, slot);
         }
-        Appended(previous, slot)
+        Appended(Some(previous), slot)
     }
 
     /// Pops the first member, whose value is at hand.
@@ -229,7 +254,7 @@ pub(super) struct Appended(Option<Slot>, Slot);
 #[derive(Clone, Copy, Default)]
 pub(super) struct Link {
     /// It is stale in a list's first member, so that a pop touches no other.
-    previous: Option<Slot>,
+    previous: Slot,
     pub(super) next: Option<Slot>,
 }
 
@@ -285,8 +310,8 @@ impl<T: Default + Linked> Table<T> {
         let next = list.first.replace(slot);
         self.entry(slot).link_mut().next = next;
         match next {
-            Some(next) => self[next].link_mut().previous = Some(slot),
-            None => list.last = Some(slot),
+            Some(next) => self[next].link_mut().previous = slot,
+            None => list.last = slot,
         }
     }
 
@@ -303,9 +328,7 @@ impl<T: Default + Linked> Table<T> {
     #[inline]
     fn remove_later(&mut self, list: &mut List, slot: Slot) {
         let Link { previous, next } = self[slot].link();
-        self[previous.expect("a member of the list")]
-            .link_mut()
-            .next = next;
+        self[previous].link_mut().next = next;
         match next {
             Some(next) => self[next].link_mut().previous = previous,
             None => list.last = previous,
@@ -325,7 +348,7 @@ impl<T: Default + Linked> Table<T> {
     }
 
     pub(super) fn before(&self, list: &List, slot: Slot) -> Option<Slot> {
-        (self[slot].link().previous).filter(|_| list.first != Some(slot))
+        Some(self[slot].link().previous).filter(|_| list.first != Some(slot))
     }
 
     pub(super) fn members(&self, list: &List) -> impl Iterator<Item = Slot> + use<'_, T> {

@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::ptr::{self, NonNull};
-use std::{fmt, mem, slice};
+use std::{fmt, hint, mem, slice};
 
 use crate::mlx5::completion::Completion;
 use crate::mlx5::lease::{Lease, OwnerKind};
@@ -22,6 +22,9 @@ pub trait TagTarget: Lent {}
 
 /// Host memory in one piece. This trait is not nameable outside the crate.
 pub trait Lent: Memory {
+    /// Whether it is a pool's, which no peer writes.
+    const IS_POOLED: bool;
+
     /// The bytes that a send takes, with the key of [`domain`](Self::domain).
     fn source(&self) -> DataSegment;
 
@@ -49,6 +52,8 @@ fn within<M>(part: &Part<M>, whole: DataSegment) -> DataSegment {
 }
 
 impl Lent for Buffer {
+    const IS_POOLED: bool = true;
+
     #[inline]
     fn source(&self) -> DataSegment {
         let mut segment = self.target();
@@ -68,6 +73,8 @@ impl Lent for Buffer {
 }
 
 impl Lent for Frozen {
+    const IS_POOLED: bool = true;
+
     #[inline]
     fn source(&self) -> DataSegment {
         only_segment(self)
@@ -80,8 +87,10 @@ impl Lent for Frozen {
 }
 
 macro_rules! lent_part {
-    ($kind:ident, $part:ident => $source:expr) => {
+    ($kind:ident, pooled: $is_pooled:literal, $part:ident => $source:expr) => {
         impl Lent for Part<$kind> {
+            const IS_POOLED: bool = $is_pooled;
+
             #[inline]
             fn source(&self) -> DataSegment {
                 let $part = self;
@@ -98,15 +107,34 @@ macro_rules! lent_part {
     };
 }
 
-lent_part!(Buffer, part => within(part, part.get_ref().target()));
-lent_part!(Frozen, part => within(part, part.get_ref().source()));
-lent_part!(Region, part => only_segment(part));
+lent_part!(Buffer, pooled: true, part => within(part, part.get_ref().target()));
+lent_part!(Frozen, pooled: true, part => within(part, part.get_ref().source()));
+lent_part!(Region, pooled: false, part => only_segment(part));
 
 impl TagSource for Buffer {}
 impl TagSource for Frozen {}
 impl TagTarget for Buffer {}
 impl TagTarget for Part<Buffer> {}
 impl TagTarget for Part<Region> {}
+
+/// The bytes that a send takes, if they can be had as a slice.
+#[inline(always)]
+pub(super) fn bytes_of<S: TagSource>(source: &S) -> Option<&[u8]> {
+    let segment = source.source();
+    // SAFETY: the segment lies in a buffer that `source` holds, which nothing writes while it is borrowed.
+    S::IS_POOLED.then(|| unsafe { slice_at(segment.address(), segment.len()) })
+}
+
+/// # Safety
+/// As for `slice::from_raw_parts`.
+#[inline(always)]
+unsafe fn slice_at<'a>(address: u64, len: u32) -> &'a [u8] {
+    // SAFETY: no slice is at address zero. Saying so spares an `Option` of it a test.
+    unsafe {
+        hint::assert_unchecked(address != 0);
+        slice::from_raw_parts(ptr::with_exposed_provenance(address as usize), len as usize)
+    }
+}
 
 /// The range of some memory that an operation uses. The unsafe code here rests on three rules:
 ///
@@ -170,7 +198,7 @@ impl Span {
     pub(super) fn bytes(&self, len: u32) -> Option<&[u8]> {
         let is_sliceable = self.lease.kind() == Some(OwnerKind::Pooled) && len <= self.len();
         // SAFETY: the bytes are a pool's (rule 1), which no peer writes, nor the card now (rule 2).
-        is_sliceable.then(|| unsafe { slice::from_raw_parts(self.start_of(0, 0), len as usize) })
+        is_sliceable.then(|| unsafe { slice_at(self.address, len) })
     }
 
     /// Copies `bytes` into a receive's span, from `at` on.
@@ -233,6 +261,11 @@ impl Span {
             // What it replaces is nothing (rule 2).
             mem::forget(mem::replace(&mut self.lease, completion.lease));
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn into_lease(self) -> Lease {
+        self.lease
     }
 
     /// The whole memory. A buffer that has `received` a message ends where that does.

@@ -117,7 +117,7 @@ impl Offload {
             && let Some(slot) = receives.next_for_card(&mut operations.slab)
         {
             let receive = &mut operations.slab[slot];
-            let (pattern, span) = (receive.posted.pattern, &mut receive.completion.span);
+            let (pattern, span) = (receive.posted.pattern, &mut receive.outcome.span);
             let options = ListOptions {
                 signalled: self.until_notice == 0,
                 handled: Some(self.count()),

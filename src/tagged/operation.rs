@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use super::event::{Envelope, Failed, TagCompletion};
+use super::event::{Envelope, Failed, Outcome};
 use super::lists::{Link, Links, List, Slab, Slot, linked};
 use super::memory::Span;
 use super::peer::PeerId;
@@ -29,8 +29,8 @@ pub(super) enum Stage {
     Pending,
     /// A listed receive whose removal races with the card's matching.
     Cancelling,
-    /// A listed receive that software has matched. This stored message waits for its removal.
-    Claimed(Slot),
+    /// A listed receive that software has matched. Its stored message waits for its removal.
+    Claimed,
     /// A receive that has a message, whose data is on its way.
     Filling,
     /// A receive whose read waits for room in the send queue, or is in that queue.
@@ -43,10 +43,10 @@ pub(super) enum Stage {
     Unbinding,
     /// The copy of an injected message, which is queued.
     Injecting,
-    /// No operation, but the news that a peer is held back.
-    HeldBack(PeerId),
-    /// No operation, but the news of a peer's end.
-    PeerEnded(PeerId),
+    /// No operation, but the news that its peer is held back.
+    HeldBack,
+    /// No operation, but the news of its peer's end.
+    PeerEnded,
     /// No operation, but the news that a refused send would be taken.
     RoomToSend,
 }
@@ -54,7 +54,7 @@ pub(super) enum Stage {
 pub(super) struct Operation {
     /// For the pending receives, the events, or one of a peer's lists of sends or matched receives.
     link: Link,
-    /// Tells this use of the slot from every other, of any endpoint. A later one has a greater.
+    /// Tells a receive from every other, of any endpoint. A later one has a greater.
     pub(super) serial: u64,
     pub(super) stage: Stage,
     pub(super) posted: Posted,
@@ -62,12 +62,14 @@ pub(super) struct Operation {
     pub(super) entry: Option<TagHandle>,
     /// Whether its removal from that list waits to be posted.
     pub(super) to_remove: bool,
+    /// The stored message of a claimed receive.
+    pub(super) claim: Slot,
     /// The request of a long message.
     pub(super) rendezvous: Rendezvous,
     /// A long send's. It is declared first, so that it is destroyed before the source is freed.
     pub(super) window: Option<Box<Window>>,
     /// In a free slot it has neither memory nor an error.
-    pub(super) completion: TagCompletion,
+    pub(super) outcome: Outcome,
 }
 
 linked!(Operation);
@@ -81,39 +83,46 @@ impl Default for Operation {
             posted: Posted::default(),
             entry: None,
             to_remove: false,
+            claim: Slot::default(),
             rendezvous: Rendezvous::NONE,
             window: None,
-            completion: TagCompletion {
+            outcome: Outcome {
                 span: Span::default(),
                 id: 0,
                 peer: None,
                 tag: 0,
                 error: None,
                 len: 0,
-                is_receive: false,
             },
         }
     }
 }
 
 impl Operation {
+    #[inline(always)]
+    fn begin(&mut self, id: u64, stage: Stage, span: Span) {
+        (self.stage, self.outcome.id) = (stage, id);
+        // A free slot holds no memory, so there is nothing to drop.
+        mem::forget(mem::replace(&mut self.outcome.span, span));
+    }
+
     /// The message of a send, or of a receive that has one.
     #[inline(always)]
     pub(super) fn envelope(&self) -> Envelope {
-        (self.completion.envelope()).expect("an operation with a message")
+        (self.outcome.envelope()).expect("an operation with a message")
     }
 
     #[inline(always)]
     pub(super) fn set_envelope(&mut self, Envelope { peer, tag, len }: Envelope) {
-        let completion = &mut self.completion;
-        (completion.peer, completion.tag, completion.len) = (Some(peer), tag, len as u32);
+        let outcome = &mut self.outcome;
+        (outcome.peer, outcome.tag, outcome.len) = (Some(peer), tag, len as u32);
     }
 
     /// Gives a receive a message. If that fits, this is where it goes.
     #[inline(always)]
     pub(super) fn accept(&mut self, envelope: Envelope) -> Option<&mut Span> {
         self.set_envelope(envelope);
-        let span = &mut self.completion.span;
+        let span = &mut self.outcome.span;
         (envelope.len <= span.len() as usize).then_some(span)
     }
 
@@ -127,18 +136,7 @@ impl Operation {
     }
 
     pub(super) fn fail(&mut self, error: Failed) {
-        self.completion.error = Some(error);
-    }
-
-    /// What the poll gives, of an operation that is over.
-    #[inline(always)]
-    pub(super) fn take_completion(&mut self) -> TagCompletion {
-        let completion = &mut self.completion;
-        TagCompletion {
-            span: completion.span.take(),
-            error: completion.error.take(),
-            ..*completion
-        }
+        self.outcome.error = Some(error);
     }
 }
 
@@ -179,14 +177,15 @@ impl Operations {
     }
 
     #[inline(always)]
+    pub(super) fn next_serial(&mut self) -> u64 {
+        self.next_serial = self.next_serial.wrapping_add(1);
+        self.next_serial
+    }
+
+    #[inline(always)]
     fn begin(&mut self, id: u64, stage: Stage, span: Span) -> (Slot, &mut Operation) {
-        let serial = self.next_serial;
-        self.next_serial = serial.wrapping_add(1);
         let (slot, operation) = self.slab.allocate();
-        (operation.serial, operation.completion.id) = (serial, id);
-        operation.stage = stage;
-        // A free slot holds no memory, so there is nothing to drop.
-        mem::forget(mem::replace(&mut operation.completion.span, span));
+        operation.begin(id, stage, span);
         (slot, operation)
     }
 
@@ -198,20 +197,51 @@ impl Operations {
         envelope: Envelope,
         span: Span,
     ) -> (Slot, &mut Operation) {
+        let slot = self.slab.next_free();
+        self.begin_send_at(slot, id, stage, envelope, span)
+    }
+
+    /// `slot` is the slab's next.
+    #[inline(always)]
+    pub(super) fn begin_send_at(
+        &mut self,
+        slot: Slot,
+        id: u64,
+        stage: Stage,
+        envelope: Envelope,
+        span: Span,
+    ) -> (Slot, &mut Operation) {
         self.sends += 1;
-        let (slot, send) = self.begin(id, stage, span);
+        let (slot, send) = self.slab.allocate_at(slot);
+        send.begin(id, stage, span);
         send.set_envelope(envelope);
-        send.completion.is_receive = false;
         (slot, send)
     }
 
     #[inline(always)]
     pub(super) fn begin_receive(&mut self, id: u64, span: Span) -> (Slot, &mut Operation) {
         self.receives += 1;
+        let serial = self.next_serial();
         let (slot, receive) = self.begin(id, Stage::Pending, span);
-        let completion = &mut receive.completion;
-        (completion.peer, completion.len, completion.is_receive) = (None, 0, true);
+        receive.serial = serial;
+        receive.outcome.peer = None;
         (slot, receive)
+    }
+
+    /// Begins a receive that `fill` ends at once.
+    #[inline(always)]
+    pub(super) fn receive_at_once(
+        &mut self,
+        id: u64,
+        span: Span,
+        fill: impl FnOnce(&mut Operation),
+    ) {
+        self.receives += 1;
+        let (slot, receive) = self.slab.allocate();
+        receive.begin(id, Stage::Received, span);
+        fill(receive);
+        let appended = self.done.append(slot, receive);
+        self.slab.chain(appended);
     }
 
     /// Whether every operation has been polled.
@@ -226,8 +256,9 @@ impl Operations {
     }
 
     /// Queues an event that ends no operation.
-    pub(super) fn announce(&mut self, news: Stage) -> Slot {
-        let (slot, _) = self.begin(0, news, Span::default());
+    pub(super) fn announce(&mut self, news: Stage, peer: Option<PeerId>) -> Slot {
+        let (slot, notice) = self.begin(0, news, Span::default());
+        notice.outcome.peer = peer;
         self.report(slot);
         slot
     }
@@ -277,7 +308,7 @@ impl Operations {
         self.slab.free(slot);
         if self.room_notice == RoomNotice::Wanted {
             self.room_notice = RoomNotice::Queued;
-            self.announce(Stage::RoomToSend);
+            self.announce(Stage::RoomToSend, None);
         }
     }
 

@@ -3,6 +3,7 @@
 //! Most requests that hold no memory give no completion. Fewer than a queue's worth of those go in a
 //! row, so a full queue always ends in a completion that resumes the work.
 
+use std::num::NonZeroU32;
 use std::ops::Deref;
 
 use super::lists::Slot;
@@ -174,9 +175,15 @@ impl Outbox {
         self.silent = 0;
     }
 
-    /// Counts the completion of the request that had this id.
+    /// Counts the success of the request that had this id, and gives its operation if it has one.
     #[inline(always)]
-    pub(super) fn complete(&mut self, id: u64) -> Purpose {
+    pub(super) fn complete(&mut self, id: u64) -> Option<Slot> {
+        self.awaited -= 1;
+        NonZeroU32::new(id as u32).map(Slot)
+    }
+
+    /// Counts its failure, which even a silent request reports.
+    pub(super) fn fail(&mut self, id: u64) -> Purpose {
         self.awaited -= u32::from(id & Purpose::SILENT == 0);
         match Slot::from_id(id) {
             Some(slot) => Purpose::Operation(slot),

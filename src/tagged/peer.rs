@@ -286,16 +286,24 @@ impl Peers {
     }
 
     #[inline(always)]
-    fn with_context(&mut self, context: u64) -> Option<&mut Peer> {
-        let slot = Slot::from_id(context >> PeerId::SERIAL_BITS)?;
-        (self.seats.get_mut(slot)?.peer.as_mut()).filter(|peer| peer.id.context() == context)
+    pub(super) fn with_context(&mut self, context: u64) -> Option<&mut Peer> {
+        let seat = (self.seats).get_by_id(context >> PeerId::SERIAL_BITS)?;
+        match &mut seat.peer {
+            Some(peer) if peer.id.context() == context => Some(peer),
+            _ => None,
+        }
     }
 
     /// The peer whose queue pair gave a completion, unless it has lost its place since.
     #[inline(always)]
     pub(super) fn of(&mut self, completion: &Completion) -> Option<&mut Peer> {
-        let context = match completion.context() {
-            0 => self.owner_of(completion.queue_pair())?.context(),
+        self.sender(completion.context(), completion.queue_pair())
+    }
+
+    #[inline(always)]
+    pub(super) fn sender(&mut self, context: u64, queue_pair: QpNumber) -> Option<&mut Peer> {
+        let context = match context {
+            0 => self.owner_of(queue_pair)?.context(),
             context => context,
         };
         self.with_context(context)

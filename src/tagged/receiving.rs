@@ -14,9 +14,10 @@ use super::peer::{Contact, PeerId};
 use super::posted::{MAX_UNINDEXED, Place};
 use super::rendezvous::Rendezvous;
 use super::store::Contents;
-use crate::mlx5::completion::Completion;
+use crate::mlx5::cq::Message;
 use crate::mlx5::tm::{TagHeader, TagOpcode};
-use crate::types::{Cause, Failure, Op, QpNumber};
+use crate::types::refusal::unlikely;
+use crate::types::{Cause, Failure, QpNumber};
 
 const EAGER: u8 = TagOpcode::Eager as u8;
 
@@ -94,20 +95,34 @@ impl TagEndpoint {
         let engine = &mut self.engine;
         engine.software_matches += 1;
         engine.waiting.withdraw(message);
-        let is_eager = engine.waiting.store.rendezvous(message).is_none();
-        let (slot, receive) = engine.operations.begin_receive(id, span);
-        let serial = receive.serial;
-        if is_eager {
-            let (peer, blocks) = engine.waiting.store.release(message, Some(receive));
+        let handle = ReceiveHandle {
+            slot: Slot::FIRST,
+            // No pending receive has it, so a cancel finds that it is too late.
+            serial: engine.operations.next_serial(),
+        };
+        let store = &mut engine.waiting.store;
+        let sender = store.envelope(message).peer.slot();
+        let peer = &mut engine.peers[sender];
+        if store.rendezvous(message).is_none() && peer.matched.is_empty() {
+            let mut blocks = 0;
             // First, so that it comes before any news of its peer that the refund brings.
-            (engine.operations).end_in_turn(slot, &mut engine.peers[peer.slot()].matched);
-            engine.refund(peer.slot(), blocks);
+            (engine.operations).receive_at_once(
+                id,
+                span,
+                #[inline(always)]
+                |receive| blocks = store.release(message, Some(receive)).1,
+            );
+            if peer
+                .account
+                .refund(blocks, &mut engine.budget, !engine.starved.is_empty())
+            {
+                engine.follow_refund(sender);
+            }
         } else {
-            engine.assign(slot, engine.waiting.store.envelope(message));
-            engine.deliver(slot, message);
+            engine.receive_in_turn(id, span, message);
         }
         self.refill();
-        ReceiveHandle { slot, serial }
+        handle
     }
 
     /// Asks for a receive to end as [`TagError::Cancelled`](super::TagError::Cancelled). It returns `false` if that is known to
@@ -154,6 +169,14 @@ impl TagEndpoint {
 }
 
 impl Engine {
+    /// Begins a receive for a stored message that has to be read, or to wait for its peer's earlier ones.
+    #[inline(never)]
+    fn receive_in_turn(&mut self, id: u64, span: Span, message: Slot) {
+        let (slot, _) = self.operations.begin_receive(id, span);
+        self.assign(slot, self.waiting.store.envelope(message));
+        self.deliver(slot, message);
+    }
+
     /// Why no message can come for such a receive any more, if that is so.
     #[inline(always)]
     fn closed_to(&self, pattern: Pattern) -> Option<TagRefusal> {
@@ -207,43 +230,52 @@ impl Engine {
 
     /// A message has arrived in one of the endpoint's own buffers.
     #[inline(always)]
-    pub(super) fn on_arrival(&mut self, completion: &Completion) {
+    pub(super) fn on_arrival<const MAY_HAVE_LIST: bool>(&mut self, message: Message) {
         // The card may not have counted a failed message. Too low a count only stops its matching,
         // but too high a count would let messages overtake.
-        if completion.op() == Op::Unexpected
+        if message.is_unexpected
             && let Some(offload) = &mut self.offload
         {
             offload.count_unexpected();
         }
-        let bytes = completion.data();
-        let Some(peer) = self.peers.of(completion) else {
+        let bytes = message.bytes;
+        let peer = match MAY_HAVE_LIST {
+            true => self.peers.sender(message.context, message.queue_pair),
+            false => self.peers.with_context(message.context),
+        };
+        let Some(peer) = peer else {
             return;
         };
         peer.contact = Contact::Recent;
         let id = peer.id;
-        let (Some((header, data)), Some(&EAGER), false) = (
-            bytes.split_first_chunk::<{ TagHeader::BYTES }>(),
-            bytes.first(),
-            peer.account.is_spent(),
-        ) else {
+        let eager = bytes.split_first_chunk::<{ TagHeader::BYTES }>();
+        let Some((header @ [EAGER, ..], data)) = eager else {
             return self.on_other_message(id, bytes);
         };
+        if peer.account.is_spent() {
+            return self.reject(id.slot(), PeerFault::Credits);
+        }
         let tag = u64::from_be_bytes(*header.last_chunk().expect("a header ends in its tag"));
-        let is_low = peer.account.count_arrival();
+        peer.account.count_arrival();
         let operations = &mut self.operations;
         if peer.matched.is_empty()
             && let Some((slot, receive)) = self.receives.take_plain(&mut operations.slab, tag)
         {
             receive.stage = Stage::Received;
-            let appended = operations.done.append(slot, receive);
             receive.fill(id, tag, data);
+            let appended = operations.done.append(slot, receive);
             operations.slab.chain(appended);
             self.software_matches += 1;
+        } else if self.receives.is_empty() && peer.account.keeps_credits() {
+            let (contents, len) = (Contents::Eager(data), data.len());
+            peer.account.charge_credited(contents.blocks());
+            self.waiting.keep(Envelope { peer: id, tag, len }, contents);
         } else {
-            self.match_eager(id, tag, data);
+            return self.match_eager(id, tag, data);
         }
-        if is_low {
-            self.balance(id.slot());
+        if peer.account.is_low() {
+            let peer = unlikely(peer).id.slot();
+            self.balance(peer);
         }
     }
 
@@ -285,9 +317,12 @@ impl Engine {
         if let Err(fault) = self.match_message(peer, tag, Contents::Eager(data)) {
             self.reject(peer.slot(), fault);
         }
+        if self.peers[peer.slot()].account.is_low() {
+            self.balance(peer.slot());
+        }
     }
 
-    /// Deals with anything but an eager message that has a credit.
+    /// Deals with anything but an eager message.
     #[inline(never)]
     fn on_other_message(&mut self, peer: PeerId, bytes: &[u8]) {
         if let Err(fault) = self.read_other_message(peer, bytes) {
@@ -299,7 +334,7 @@ impl Engine {
     fn read_other_message(&mut self, peer: PeerId, bytes: &[u8]) -> Result<(), PeerFault> {
         let (header, rest) = TagHeader::parse(bytes).map_err(PeerFault::Malformed)?;
         match header.opcode {
-            TagOpcode::Eager => Err(PeerFault::Credits),
+            TagOpcode::Eager => unreachable!("`on_arrival` has taken it"),
             TagOpcode::Rendezvous => {
                 let request = Rendezvous::parse(header, rest).map_err(PeerFault::Malformed)?;
                 let account = &mut self.peers[peer.slot()].account;
@@ -315,8 +350,11 @@ impl Engine {
             }
             TagOpcode::Finished => self.on_fin(peer.slot(), header.context),
             TagOpcode::NoTag if header.tag == CREDIT_TAG => {
-                self.peers[peer.slot()].allowance.regain(header.context)?;
-                self.serve(peer.slot());
+                let sender = &mut self.peers[peer.slot()];
+                sender.allowance.regain(header.context)?;
+                if !sender.queued.is_empty() {
+                    self.serve(peer.slot());
+                }
                 Ok(())
             }
             TagOpcode::NoTag => Err(PeerFault::Untagged),
@@ -330,8 +368,8 @@ impl Engine {
         let envelope = Envelope { peer: id, tag, len };
         match self.receives.find(&mut self.operations.slab, tag, peer) {
             None => {
-                let message = self.keep(envelope, contents)?;
-                self.waiting.push(message);
+                self.charge(peer, contents)?;
+                self.waiting.keep(envelope, contents);
             }
             Some(slot) if self.operations.slab[slot].entry.is_some() => {
                 self.claim(slot, envelope, contents)?;
@@ -391,8 +429,8 @@ impl Engine {
         }
         self.operations.slab[slot].fail(error);
         self.end_receive(slot);
-        if let Stage::Claimed(message) = stage {
-            self.release(message, None);
+        if let Stage::Claimed = stage {
+            self.release(self.operations.slab[slot].claim, None);
         }
     }
 
@@ -401,7 +439,7 @@ impl Engine {
     pub(super) fn end_receive(&mut self, slot: Slot) {
         let operations = &mut self.operations;
         let receive = &mut operations.slab[slot];
-        match receive.completion.peer {
+        match receive.outcome.peer {
             Some(peer) => operations.end_matched(slot, &mut self.peers[peer.slot()].matched),
             None => {
                 receive.stage = Stage::Received;

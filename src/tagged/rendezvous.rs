@@ -16,7 +16,7 @@ use super::peer::Peer;
 use crate::mlx5::tm::{BadTagHeader, RendezvousHeader, TagHeader, TagOpcode};
 use crate::types::{Refusal, RemoteKey};
 
-/// A rendezvous's context word has its slot in the low bits, and some of its serial above them.
+/// A rendezvous's context word has its slot in the low bits, and some of a serial number above them.
 const SLOT_BITS: u32 = 23;
 
 fn context_of(slot: Slot, serial: u64) -> u32 {
@@ -53,7 +53,7 @@ impl Rendezvous {
 impl Operation {
     #[inline(always)]
     fn post_headers(&self, opcode: TagOpcode, outbox: &mut Outbox) -> Result<(), Refusal> {
-        let (Rendezvous { context, source }, tag) = (self.rendezvous, self.completion.tag);
+        let (Rendezvous { context, source }, tag) = (self.rendezvous, self.outcome.tag);
         let header = TagHeader {
             opcode,
             context,
@@ -71,7 +71,7 @@ impl Operation {
 
     #[inline(always)]
     fn post_read(&mut self, slot: Slot, outbox: &mut Outbox) -> Result<(), Refusal> {
-        let (span, source) = (&mut self.completion.span, self.rendezvous.source);
+        let (span, source) = (&mut self.outcome.span, self.rendezvous.source);
         let read = outbox.read(
             Purpose::Operation(slot),
             span.lend(source.len),
@@ -101,15 +101,12 @@ impl Engine {
     #[inline(never)]
     pub(super) fn offer(&mut self, at: Slot, slot: Slot) -> Result<(), Refusal> {
         let (peer, operations) = (&mut self.peers[at], &mut self.operations);
+        let context = context_of(slot, operations.next_serial());
         let send = &mut operations.slab[slot];
         let window = send.window.as_mut().expect("a long send's window");
         send.rendezvous = Rendezvous {
-            context: context_of(slot, send.serial),
-            source: (self.windows).bind(
-                window,
-                send.completion.span.segment(),
-                &mut peer.outbox,
-            )?,
+            context,
+            source: (self.windows).bind(window, send.outcome.span.segment(), &mut peer.outbox)?,
         };
         peer.allowance.spend();
         let appended = peer.offered.append(slot, send);
@@ -122,9 +119,20 @@ impl Engine {
         Ok(())
     }
 
-    /// A send's unbind has completed.
+    /// A receive's read or a send's unbind has completed.
     #[inline(never)]
-    pub(super) fn on_unbound(&mut self, peer: Slot, slot: Slot) {
+    pub(super) fn on_rendezvous_step(&mut self, peer: Slot, slot: Slot) {
+        match self.operations.slab[slot].stage {
+            Stage::Fetching => self.acknowledge(peer, slot),
+            _ => self.on_unbound(peer, slot),
+        }
+        if self.peers[peer].unserved {
+            self.serve(peer);
+        }
+    }
+
+    #[inline(always)]
+    fn on_unbound(&mut self, peer: Slot, slot: Slot) {
         let operations = &mut self.operations;
         operations.slab.remove(&mut self.peers[peer].offered, slot);
         let send = &mut operations.slab[slot];
@@ -159,7 +167,7 @@ impl Engine {
             let send = &mut self.operations.slab[slot];
             // A bind that may still run must not reach a new window with this one's index.
             if !(has_stopped && self.windows.destroy(&mut send.window)) {
-                mem::forget((send.window.take(), send.completion.span.take()));
+                mem::forget((send.window.take(), send.outcome.span.take()));
             }
         }
     }
@@ -170,7 +178,7 @@ impl Engine {
         if let Some(slot) = Slot::from_id((context % (1 << SLOT_BITS)).into())
             && let Some(send) = self.operations.slab.get_mut(slot)
             && (matches!(send.stage, Stage::Offered) && send.rendezvous.context == context)
-            && send.completion.peer == Some(peer.id)
+            && send.outcome.peer == Some(peer.id)
         {
             send.stage = Stage::Unbinding;
             if !peer.posts_at_once(
@@ -189,8 +197,8 @@ impl Engine {
     #[inline(never)]
     pub(super) fn fetch(&mut self, at: Slot, slot: Slot, rendezvous: &Rendezvous) {
         let receive = &mut self.operations.slab[slot];
-        (receive.rendezvous, receive.completion.len) = (*rendezvous, rendezvous.source.len);
-        if rendezvous.source.len > receive.completion.span.len() {
+        (receive.rendezvous, receive.outcome.len) = (*rendezvous, rendezvous.source.len);
+        if rendezvous.source.len > receive.outcome.span.len() {
             return self.acknowledge(at, slot);
         }
         receive.stage = Stage::Fetching;
@@ -204,7 +212,7 @@ impl Engine {
 
     /// Ends a receive whose read is over, with a FIN.
     #[inline(never)]
-    pub(super) fn acknowledge(&mut self, at: Slot, slot: Slot) {
+    fn acknowledge(&mut self, at: Slot, slot: Slot) {
         let (peer, receive) = (&mut self.peers[at], &mut self.operations.slab[slot]);
         if peer.posts_at_once(
             #[inline(always)]

@@ -2,9 +2,9 @@
 
 use super::endpoint::TagEndpoint;
 use super::engine::Engine;
-use super::event::{Envelope, PeerFault, TagCompletion, TagRefusal, TagRefused};
+use super::event::{Envelope, Outcome, PeerFault, TagRefusal, TagRefused};
 use super::lists::Slot;
-use super::memory::{Span, TagSource};
+use super::memory::{Span, TagSource, bytes_of};
 use super::operation::Stage;
 use super::outbox::{MAX_INLINE, Purpose};
 use super::payloads::{Copied, Headed};
@@ -43,38 +43,32 @@ impl TagEndpoint {
     ) -> Result<(), TagRefused<S>> {
         let (engine, len) = (&mut self.engine, source.source().len() as usize);
         let envelope = Envelope { peer, tag, len };
-        let reason = 'refused: {
-            let has_room = engine.operations.sends != engine.options.sends;
-            let Some(to) = engine.peers.get_mut(peer).filter(|_| has_room) else {
-                break 'refused engine.refuse_send(peer);
-            };
-            let (goes_now, limit) = (to.takes_message(), to.eager_limit);
-            if !goes_now && !to.is_connected() {
-                break 'refused engine.refuse_send(peer);
-            } else if *source.domain() != engine.domain {
-                break 'refused TagRefusal::WrongDomain;
-            } else if len <= limit as usize {
+        if engine.operations.sends != engine.options.sends
+            && let Some(to) = engine.peers.get_mut(peer)
+            && (to.takes_message() && len <= to.eager_limit as usize)
+            && *source.domain() == engine.domain
+        {
+            let (bytes, operations) = (bytes_of(&source), &mut engine.operations);
+            let slot = operations.slab.next_free();
+            if len <= Self::MAX_INJECT
+                && let Some(bytes) = bytes
+            {
+                // The doorbell comes first, and the books are kept while the card works.
+                if to.post_copy(slot, tag, bytes).is_ok() {
+                    let span = Span::of_source(source);
+                    operations.begin_send_at(slot, id, Stage::Sending, envelope, span);
+                    return Ok(());
+                }
+            } else {
                 let span = Span::of_source(source);
-                let (slot, send) =
-                    (engine.operations).begin_send(id, Stage::Sending, envelope, span);
-                if !(goes_now && to.post_eager(slot, &mut send.completion).is_ok()) {
+                let (_, send) = operations.begin_send_at(slot, id, Stage::Sending, envelope, span);
+                if to.post_span(slot, tag, &mut send.outcome.span).is_err() {
                     unlikely(engine).queue(peer.slot(), slot);
                 }
-            } else if let Some(window) = engine.windows.take() {
-                let span = Span::of_source(source);
-                let (slot, send) =
-                    (engine.operations).begin_send(id, Stage::Binding, envelope, span);
-                send.window = Some(window);
-                engine.begin_offer(peer.slot(), slot, goes_now);
-            } else {
-                break 'refused TagRefusal::NotReadable { len, limit };
+                return Ok(());
             }
-            return Ok(());
-        };
-        Err(TagRefused {
-            reason,
-            buffer: source,
-        })
+        }
+        engine.send_long_or_later(id, peer, tag, source)
     }
 
     /// Sends a copy of up to [`MAX_INJECT`](Self::MAX_INJECT) bytes to `peer`. It needs no buffer,
@@ -98,18 +92,20 @@ impl TagEndpoint {
     }
 }
 
+/// Each spends a credit on an eager send.
 impl Peer {
-    /// Spends a credit on an eager send that is in no list.
     #[inline(always)]
-    fn post_eager(&mut self, slot: Slot, send: &mut TagCompletion) -> Result<(), Refusal> {
-        let (header, purpose) = (TagHeader::eager(send.tag, 0), Purpose::Operation(slot));
-        let (span, len) = (&mut send.span, send.len);
-        if len as usize <= TagEndpoint::MAX_INJECT
-            && let Some(bytes) = span.bytes(len)
-        {
-            let copied = self.outbox.send(purpose, Copied(header, bytes));
-            copied.map_err(|refused| refused.reason)?;
-        } else if let Err(refused) = self.outbox.send(purpose, Headed(header, span.lend(len))) {
+    fn post_copy(&mut self, send: Slot, tag: u64, bytes: &[u8]) -> Result<(), Refusal> {
+        let message = Copied(TagHeader::eager(tag, 0), bytes);
+        (self.outbox.send(Purpose::Operation(send), message)).map_err(|refused| refused.reason)?;
+        self.allowance.spend();
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn post_span(&mut self, send: Slot, tag: u64, span: &mut Span) -> Result<(), Refusal> {
+        let message = Headed(TagHeader::eager(tag, 0), span.lend(span.len()));
+        if let Err(refused) = self.outbox.send(Purpose::Operation(send), message) {
             span.restore(refused.buffer);
             return Err(refused.reason);
         }
@@ -119,6 +115,49 @@ impl Peer {
 }
 
 impl Engine {
+    #[inline(never)]
+    fn send_long_or_later<S: TagSource>(
+        &mut self,
+        id: u64,
+        peer: PeerId,
+        tag: u64,
+        source: S,
+    ) -> Result<(), TagRefused<S>> {
+        let len = source.source().len() as usize;
+        let (envelope, has_room) = (
+            Envelope { peer, tag, len },
+            self.operations.sends != self.options.sends,
+        );
+        let reason = match self.peers.get_mut(peer) {
+            Some(to) if to.is_connected() && has_room => {
+                let (goes_now, limit) = (to.takes_message(), to.eager_limit);
+                if *source.domain() != self.domain {
+                    TagRefusal::WrongDomain
+                } else if len <= limit as usize {
+                    let span = Span::of_source(source);
+                    let (slot, _) =
+                        (self.operations).begin_send(id, Stage::Sending, envelope, span);
+                    self.queue(peer.slot(), slot);
+                    return Ok(());
+                } else if let Some(window) = self.windows.take() {
+                    let span = Span::of_source(source);
+                    let (slot, send) =
+                        (self.operations).begin_send(id, Stage::Binding, envelope, span);
+                    send.window = Some(window);
+                    self.begin_offer(peer.slot(), slot, goes_now);
+                    return Ok(());
+                } else {
+                    TagRefusal::NotReadable { len, limit }
+                }
+            }
+            _ => self.refuse_send(peer),
+        };
+        Err(TagRefused {
+            reason,
+            buffer: source,
+        })
+    }
+
     #[cold]
     fn refuse_send(&mut self, id: PeerId) -> TagRefusal {
         match self.peers.get(id).map(|peer| &peer.state) {
@@ -187,7 +226,15 @@ impl Engine {
                 (peer.inject(tag, bytes)).map(|()| operations.end_injection(slot))
             }
             Stage::Binding => self.offer(at, slot),
-            _ => peer.post_eager(slot, &mut send.completion),
+            _ => {
+                let Outcome { span, tag, len, .. } = &mut send.outcome;
+                match span.bytes(*len) {
+                    Some(bytes) if bytes.len() <= TagEndpoint::MAX_INJECT => {
+                        peer.post_copy(slot, *tag, bytes)
+                    }
+                    _ => peer.post_span(slot, *tag, span),
+                }
+            }
         };
         posted.inspect_err(|_| (self.operations.slab).push_front(&mut self.peers[at].queued, slot))
     }
@@ -226,29 +273,29 @@ impl Engine {
     /// A request of a peer's send queue has succeeded.
     #[inline(always)]
     pub(super) fn on_request_done(&mut self, completion: Completion) {
-        let Some(peer) = self.peers.of(&completion) else {
+        let Some(peer) = self.peers.with_context(completion.context()) else {
             return;
         };
-        let purpose = peer.outbox.complete(completion.id());
+        let slot = peer.outbox.complete(completion.id());
         if peer.contact == Contact::Never && matches!(completion.op(), Op::Send | Op::Read) {
-            peer.contact = Contact::Recent;
+            unlikely(&mut *peer).contact = Contact::Recent;
         }
-        let (id, is_unserved) = (peer.id, peer.unserved);
-        if let Purpose::Operation(slot) = purpose {
-            let operations = &mut self.operations;
+        let operations = &mut self.operations;
+        if let Some(slot) = slot {
             let operation = &mut operations.slab[slot];
-            operation.completion.span.reclaim(completion);
-            match operation.stage {
-                Stage::Sending => {
-                    let appended = operations.done.append(slot, operation);
-                    operations.slab.chain(appended);
-                }
-                Stage::Fetching => self.acknowledge(id.slot(), slot),
-                _ => self.on_unbound(id.slot(), slot),
+            operation.outcome.span.reclaim(completion);
+            if !matches!(operation.stage, Stage::Sending) {
+                let peer = peer.id.slot();
+                return self.on_rendezvous_step(peer, slot);
             }
+            let appended = operations.done.append(slot, operation);
+            operations.slab.chain(appended);
+        } else {
+            drop(unlikely(completion));
         }
-        if is_unserved {
-            self.serve(id.slot());
+        if peer.unserved {
+            let peer = unlikely(peer).id.slot();
+            self.serve(peer);
         }
     }
 
@@ -257,7 +304,7 @@ impl Engine {
         let Some(peer) = self.peers.of(&completion) else {
             return;
         };
-        let (peer, purpose) = (peer.id.slot(), peer.outbox.complete(completion.id()));
+        let (peer, purpose) = (peer.id.slot(), peer.outbox.fail(completion.id()));
         let fault = (completion.status()).map_or_else(PeerFault::Card, |()| PeerFault::Stopped);
         let error = self.fail_peer(peer, fault);
         // A send whose unbind has failed has arrived, and ends with the peer's other offers.
@@ -265,7 +312,7 @@ impl Engine {
         self.peers[peer].undelivered |= is_loss;
         if let (Purpose::Operation(slot), true) = (purpose, is_loss) {
             let operation = &mut self.operations.slab[slot];
-            operation.completion.span.reclaim(completion);
+            operation.outcome.span.reclaim(completion);
             match operation.stage {
                 Stage::Fetching => self.fail_receive(slot, error),
                 _ => self.operations.fail_send(slot, error),

@@ -114,7 +114,7 @@ impl Store {
     }
 
     #[inline(always)]
-    pub(super) fn keep(&mut self, envelope: Envelope, contents: Contents) -> Slot {
+    pub(super) fn keep(&mut self, envelope: Envelope, contents: Contents) -> (Slot, &mut Record) {
         let (slot, record) = self.records.allocate();
         record.envelope = envelope;
         record.body = match contents {
@@ -125,7 +125,7 @@ impl Store {
             Contents::Eager(data) => Body::Long(chain(&mut self.blocks, data)),
             Contents::Rendezvous(rendezvous) => Body::Rendezvous(rendezvous),
         };
-        slot
+        (slot, record)
     }
 
     #[inline(always)]

@@ -3,9 +3,10 @@
 //! A short queue that is received in order needs no index. The indexes are filled when a receive
 //! passes over the oldest message or the queue grows long, and are kept up until it is empty again.
 
+use super::event::Envelope;
 use super::keyed::{KeyedQueues, Pattern, Shape};
 use super::lists::{List, Slot};
-use super::store::Store;
+use super::store::{Contents, Store};
 use super::{ANY, EXACT};
 use crate::types::Result;
 
@@ -88,10 +89,12 @@ impl Waiting {
         self.len
     }
 
-    /// Queues a message of the store's.
+    /// Copies a message into the store, and queues it.
     #[inline(always)]
-    pub(super) fn push(&mut self, message: Slot) {
-        self.store.records.push(&mut self.arrivals, message);
+    pub(super) fn keep(&mut self, envelope: Envelope, contents: Contents) {
+        let (message, record) = self.store.keep(envelope, contents);
+        let appended = self.arrivals.append(message, record);
+        self.store.records.chain(appended);
         self.len += 1;
         if self.indexed {
             self.index(message);
@@ -126,11 +129,13 @@ impl Waiting {
         if takes(pattern, &self.store, oldest) {
             return Some(oldest);
         }
-        self.search(pattern)
+        self.search(pattern.tag, pattern.mask, pattern.peer)
     }
 
+    /// It takes a pattern's fields, which so stay in its caller's registers.
     #[inline(never)]
-    fn search(&mut self, pattern: Pattern) -> Option<Slot> {
+    fn search(&mut self, tag: u64, mask: u64, peer: Option<Slot>) -> Option<Slot> {
+        let pattern = Pattern { tag, mask, peer };
         if !self.indexed {
             self.index_all();
         }
@@ -193,8 +198,7 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    use super::super::store::Contents;
-    use super::super::{Envelope, PeerId};
+    use super::super::PeerId;
     use super::*;
 
     proptest! {
@@ -210,9 +214,8 @@ mod tests {
                 let peer = Slot::from_id(peer);
                 if let (0..3, Some(peer)) = (action, peer) {
                     let envelope = Envelope { peer: PeerId::new(peer), tag, len: 0 };
-                    let message = waiting.store.keep(envelope, Contents::Eager(&[]));
-                    waiting.push(message);
-                    plain.push((message, tag, peer));
+                    waiting.keep(envelope, Contents::Eager(&[]));
+                    plain.push((waiting.arrivals.last().unwrap(), tag, peer));
                     continue;
                 }
                 let pattern = Pattern::new(tag, if mask == 7 { EXACT } else { mask }, peer);

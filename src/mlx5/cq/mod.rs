@@ -6,6 +6,7 @@
 mod entries;
 mod frames;
 mod in_place;
+mod messages;
 mod receives;
 pub(super) mod sends;
 
@@ -17,6 +18,7 @@ use entries::CqeReader;
 pub(crate) use entries::{CqLayout, Mark};
 pub(crate) use frames::{FrameBuffers, FrameReader, Landed, Stop, StrideGeometry};
 pub use in_place::Shown;
+pub(crate) use messages::{Message, MessageReader};
 use receives::Unreleased;
 pub(crate) use receives::abandon_receives;
 use sends::Oldest;

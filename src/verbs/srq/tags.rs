@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::handle::{CREATE, CommandQp, Home, SrqPlan};
 use super::{Srq, SrqHandle, SrqOptions};
+use crate::mlx5::cq::MessageReader;
 use crate::mlx5::payload::Target;
 use crate::mlx5::request::Class;
 use crate::mlx5::sq::SendRing;
@@ -16,7 +17,7 @@ use crate::mlx5::wqe::{DS_PER_WQEBB, SendGeometry};
 use crate::types::{Error, PortNumber, QpType, Refusal, Refused, Result, setters};
 use crate::uverbs_ioctl::SrqKind;
 use crate::verbs::connect::LocalPath;
-use crate::verbs::cq::CqHandle;
+use crate::verbs::cq::{CompletionQueue, CqHandle};
 use crate::verbs::qp::QpOptions;
 use crate::verbs::queue_memory::QueueMemory;
 use crate::verbs::{ConnectOptions, GidChoice, ProtectionDomain};
@@ -300,5 +301,19 @@ impl fmt::Debug for TagList {
             .field("srq", &self.handle)
             .field("capacity", &self.capacity())
             .finish()
+    }
+}
+
+impl CompletionQueue {
+    /// The tag endpoint's poll. It gives `reader` up to `most` completions, with the messages of `srq`
+    /// lent in place, and says whether there were any.
+    #[inline(always)]
+    pub(crate) fn poll_messages(
+        &mut self,
+        srq: &mut Srq,
+        most: u32,
+        reader: &mut impl MessageReader,
+    ) -> bool {
+        self.ring.poll_messages(&mut srq.ring, most, reader)
     }
 }
