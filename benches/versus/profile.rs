@@ -48,6 +48,10 @@ pub fn listing(steps: &[usize], messages: u64) -> Result<String> {
     let mut symbols = BTreeMap::<String, Symbol>::new();
     for run in addresses.chunk_by(|a, b| b - a < GAP) {
         let (file, base) = locate(run[0])?;
+        // The kernel's vDSO is no file.
+        if !file.exists() {
+            continue;
+        }
         let output = Command::new("objdump")
             .args(["-dCw", "-Mintel", "--no-show-raw-insn"])
             .arg(format!("--start-address={}", run[0] - base))

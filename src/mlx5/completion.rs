@@ -7,7 +7,7 @@ use zerocopy::{FromZeros, transmute};
 
 use super::cqe::{Cqe, CqeSummary, ErrorCodes, FrameInfo, PacketFields, RawQp, TagFields};
 use super::lease::Lease;
-use super::shim::Segment;
+use super::shim::{self, Segment};
 use super::slot::Posted;
 use super::status::{Has, Status};
 use super::tm::UnexpectedCount;
@@ -59,7 +59,10 @@ impl Completion {
     /// A success that `cqe` ends. That may be a later request's.
     #[inline]
     pub(crate) fn ended_by(request: Posted, op: Op, cqe: &Cqe, context: u64) -> Self {
-        Self::new(request, op, U32::ZERO, context).with_summary(cqe.summary())
+        let mut done = Self::new(request, op, U32::ZERO, context).with_summary(cqe.summary());
+        let (immediate, fields) = shim::any_bits();
+        (done.immediate, done.fields) = (transmute!(immediate), fields);
+        done
     }
 
     /// The CQE that ended it is its own.
@@ -71,7 +74,8 @@ impl Completion {
     /// A successful receive, with the status that [`Status::of_receive`] gave for its CQE.
     #[inline]
     pub(crate) fn received(request: Posted, status: Status, cqe: &Cqe, context: u64) -> Self {
-        let mut done = Self::ended_by(request, Op::Receive, cqe, context);
+        let mut done =
+            Self::new(request, Op::Receive, U32::ZERO, context).with_summary(cqe.summary());
         done.status = status;
         done.immediate = cqe.immediate;
         done.fields = Segment::from_bytes(transmute!(cqe.packet));

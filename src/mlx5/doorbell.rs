@@ -75,6 +75,28 @@ impl Written {
     }
 }
 
+/// The start of a WQE that was stored a DS at a time, kept in registers for BlueFlame.
+#[derive(Clone, Copy)]
+pub(crate) struct WqeCopy {
+    first: WqebbCopy,
+    /// If it is only one DS, as a datagram's or a DC request's data segment is.
+    second: Option<WqebbCopy>,
+}
+
+impl WqeCopy {
+    /// # Safety
+    /// The WQE is the poster's (rule 2), and all of its `ds` have been written.
+    #[inline(always)]
+    pub(crate) unsafe fn of(wqe: WqeWriter, ds: u32) -> Self {
+        // SAFETY: only the poster writes those WQEBBs.
+        let copy = |number, ds| unsafe { WqebbCopy::of_segments(wqe.wqebb(number).cast(), ds) };
+        Self {
+            first: copy(0, ds),
+            second: (ds == DS_PER_WQEBB + 1).then(|| copy(1, 1)),
+        }
+    }
+}
+
 /// A send ring's doorbell record and register. Only the newest copy may ring.
 #[derive(Clone, Copy)]
 pub(crate) struct Doorbell {
@@ -86,10 +108,13 @@ pub(crate) struct Doorbell {
     /// The WQEs that have been staged since the last doorbell.
     staged: u32,
     /// The WQEBB that follows a UMR, until the WQE that goes there has been given its fence.
-    unfenced: Option<u16>,
+    /// Otherwise it is `NONE_UNFENCED`.
+    unfenced: u32,
 }
 
 impl Doorbell {
+    const NONE_UNFENCED: u32 = u32::MAX;
+
     /// # Safety
     /// The register stays mapped while the result is used. If it has halves, nothing else uses it.
     pub(crate) unsafe fn new(record: DoorbellRecord, register: Register) -> Self {
@@ -98,7 +123,7 @@ impl Doorbell {
             register,
             blueflame_ds: register.blueflame_ds(),
             staged: 0,
-            unfenced: None,
+            unfenced: Self::NONE_UNFENCED,
         }
     }
 
@@ -137,15 +162,17 @@ impl Doorbell {
     /// `umr` is the last WQE that has been staged.
     #[inline(always)]
     pub(crate) unsafe fn follow_with_fence(&mut self, wqes: Ring<Wqebb>, umr: Written) {
-        if let Some(wqebb) = self.unfenced.replace(umr.end() as u16) {
+        if self.owes_fence() {
             // SAFETY: that WQE is `umr` or an earlier one, and a doorbell for it would have fenced it.
-            unsafe { WqeWriter::new(wqes, unlikely(wqebb).into()).fence_after_umr() }
+            unsafe { WqeWriter::new(wqes, unlikely(self.unfenced)).fence_after_umr() }
         }
+        self.unfenced = umr.end();
     }
 
     /// Whether the next WQE follows a UMR, so that `ring_with` may not ring for it.
+    #[inline]
     pub(crate) fn owes_fence(&self) -> bool {
-        self.unfenced.is_some()
+        self.unfenced != Self::NONE_UNFENCED
     }
 
     #[inline]
@@ -160,17 +187,11 @@ impl Doorbell {
     }
 
     /// Rings for one new WQE, and for what is staged. A lone WQE that fits goes by BlueFlame.
-    /// `first` is its first WQEBB, if the poster still has that in registers.
     ///
     /// # Safety
     /// Those WQEs are complete (rule 6), and nobody writes `last` before this returns.
     #[inline(always)]
-    pub(crate) unsafe fn ring(
-        &mut self,
-        wqes: Ring<Wqebb>,
-        last: Written,
-        first: Option<WqebbCopy>,
-    ) {
+    pub(crate) unsafe fn ring(&mut self, wqes: Ring<Wqebb>, last: Written, kept: Option<WqeCopy>) {
         if !Self::fits(last.ds, self.blueflame_ds) {
             // SAFETY: the WQEs are complete (rule 6).
             return unsafe { unlikely(self).ring_plainly(wqes, last) };
@@ -182,17 +203,18 @@ impl Doorbell {
                 last,
                 #[inline(always)]
                 |register| {
-                    first
-                        .unwrap_or_else(|| WqebbCopy::of_words(wqe.wqebb(0).cast(), last.ds))
-                        .store(register);
-                    for number in 1..last.wqebbs() {
-                        // Counting a single DS as such pays only where the size is a constant.
-                        let ds = match first {
-                            Some(_) if last.ds == number * DS_PER_WQEBB + 1 => 1,
-                            _ => DS_PER_WQEBB,
-                        };
-                        WqebbCopy::of_segments(wqe.wqebb(number).cast(), ds)
-                            .store(register.add(number as usize * WQEBB_BYTES));
+                    let first = || WqebbCopy::of_words(wqe.wqebb(0).cast(), last.ds);
+                    kept.map_or_else(first, |it| it.first).store(register);
+                    if last.ds <= DS_PER_WQEBB {
+                        return;
+                    }
+                    // Most WQEs end in the second WQEBB, which as a loop's first turn costs 10 more.
+                    let load =
+                        |number| WqebbCopy::of_segments(wqe.wqebb(number).cast(), DS_PER_WQEBB);
+                    let second = kept.and_then(|it| it.second).unwrap_or_else(|| load(1));
+                    second.store(register.add(WQEBB_BYTES));
+                    for number in 2..last.wqebbs() {
+                        load(unlikely(number)).store(register.add(number as usize * WQEBB_BYTES));
                     }
                 },
             )
@@ -205,7 +227,7 @@ impl Doorbell {
     /// As for `ring`.
     #[inline(always)]
     pub(crate) unsafe fn ring_staged(&mut self, wqes: Ring<Wqebb>, last: Written) {
-        if self.staged == 1 && self.unfenced.is_none() {
+        if self.staged == 1 && !self.owes_fence() {
             (self.staged, self.blueflame_ds) = (0, self.register.blueflame_ds());
         }
         // SAFETY: the WQEs are complete (rule 6).
@@ -223,11 +245,11 @@ impl Doorbell {
         // unfenced one on have not been rung for.
         unsafe {
             match self.unfenced {
-                None => {}
-                Some(wqebb) if u32::from(wqebb) == last.end() => self.blueflame_ds = 0,
-                Some(wqebb) => {
-                    self.unfenced = None;
-                    WqeWriter::new(wqes, wqebb.into()).fence_after_umr();
+                Self::NONE_UNFENCED => {}
+                wqebb if wqebb == last.end() => self.blueflame_ds = 0,
+                wqebb => {
+                    self.unfenced = Self::NONE_UNFENCED;
+                    WqeWriter::new(wqes, wqebb).fence_after_umr();
                 }
             }
             let doorbell = shim::ring_read(wqes.at(last.wqebb as usize).cast());

@@ -14,6 +14,14 @@ pub struct PayloadLimits {
     pub(crate) frames: FrameRules,
 }
 
+impl PayloadLimits {
+    #[inline(always)]
+    pub(crate) fn with_header(mut self, bytes: usize) -> Self {
+        self.frames.inline_header = bytes as u8;
+        self
+    }
+}
+
 /// Registered memory, as data segments. This trait is not nameable outside the crate.
 pub trait Memory {
     /// The segments that a send, write or read uses. None is empty.
@@ -69,6 +77,8 @@ pub trait Payload: Sized {
     type Returned;
     /// Whether `write` stores each DS whole.
     const IS_IN_SEGMENTS: bool = false;
+    /// Whether its shape depends on the inline header that the port demands.
+    const IS_FRAME: bool = false;
 
     fn byte_len(&self) -> u64;
 

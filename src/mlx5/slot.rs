@@ -102,6 +102,15 @@ impl Occupied<'_> {
         request
     }
 
+    /// As `take`, for a slot that only [holds](Slot::hold) memory.
+    #[inline]
+    pub(crate) fn take_memory(self) -> Lease {
+        // SAFETY: the pointer came from `into_raw`, and the slot gives it up just below.
+        let lease = unsafe { Lease::from_raw(self.lease) };
+        self.vacate();
+        lease
+    }
+
     /// Whether the request holds one pooled buffer, which nobody else can be using.
     #[inline]
     pub(crate) fn is_lone_buffer(&self) -> bool {

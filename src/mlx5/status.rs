@@ -116,7 +116,7 @@ impl Status {
     /// There is no room here for the syndrome of [`Cause::Unknown`], so the caller keeps that.
     #[inline]
     pub(super) fn cause(self, syndrome: u8) -> Option<Cause> {
-        let variant = ((self.0 >> Self::CAUSE_SHIFT) as u8).checked_sub(1)?;
+        let variant = (self.0.checked_sub(1 << Self::CAUSE_SHIFT)? >> Self::CAUSE_SHIFT) as u8;
         // SAFETY: only `failed` sets the top byte, from a variant. Any byte may follow that number.
         Some(unsafe { std::mem::transmute::<[u8; 2], Cause>([variant, syndrome]) })
     }

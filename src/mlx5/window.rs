@@ -4,9 +4,11 @@
 use super::lease::Lease;
 use super::payload::NoData;
 use super::request::{Class, Operation, Request};
+use super::ring::Ring;
 use super::shim::{AtomicU32, Ordering};
 use super::wqe::umr::{KeyContext, Scope, UmrControl, WindowRights};
 use super::wqe::{ControlSegment, DataSegment, Opcode, WqeWriter, ds_of};
+use crate::types::refusal::unlikely;
 use crate::types::{Op, QpNumber, RemoteKey};
 
 /// A window's key: the card's index for it, and below that a tag which each bind changes.
@@ -31,7 +33,7 @@ impl WindowKey {
     pub(crate) fn next(self) -> Self {
         let key = self.0.get();
         Self(RemoteKey::new(match self.tag() {
-            Self::TAGS => key - u32::from(Self::TAGS - 1),
+            Self::TAGS => unlikely(key) - u32::from(Self::TAGS - 1),
             _ => key + 1,
         }))
     }
@@ -103,7 +105,7 @@ impl Operation for Bind {
         unsafe {
             wqe.put(first, UmrControl::bind(self.scope));
             wqe.put(context, self.context);
-            wqe.put(list, self.segment);
+            wqe.put_copy(list, &self.segment);
             wqe.put(list + 1, [0_u128; UmrControl::LIST_DS as usize - 1]);
         }
     }
@@ -158,48 +160,80 @@ impl Operation for Invalidate {
 /// safe code may keep one until its key comes round again.
 pub(crate) struct InvalidatedKeys {
     /// A hash table by the key's index, which a power of two of cells leaves at least half empty.
-    cells: Box<[KeyCell]>,
+    cells: Ring<KeyCell>,
+    _storage: Box<[KeyCell]>,
 }
 
-#[derive(Default)]
+// SAFETY: `cells` points into `_storage`, which any thread may drop.
+unsafe impl Send for InvalidatedKeys {}
+// SAFETY: only the cells' atomics change.
+unsafe impl Sync for InvalidatedKeys {}
+
 struct KeyCell {
-    index: Option<u32>,
+    index: u32,
     invalidated: AtomicU32,
 }
 
+impl KeyCell {
+    /// An index has 24 bits.
+    const EMPTY: u32 = u32::MAX;
+}
+
+/// A window's cell in the [`InvalidatedKeys`].
+#[derive(Clone, Copy)]
+pub(crate) struct KeyPlace(u32);
+
 impl InvalidatedKeys {
     pub(crate) fn new(keys: impl ExactSizeIterator<Item = WindowKey>) -> Self {
-        let cells = (0..(2 * keys.len()).next_power_of_two()).map(|_| KeyCell::default());
-        let mut table = Self {
-            cells: cells.collect(),
-        };
+        let mut indices = vec![KeyCell::EMPTY; (2 * keys.len()).next_power_of_two()];
+        let mask = indices.len() - 1;
         for key in keys {
-            table.cells[table.place(key)].index = Some(key.index());
+            let KeyPlace(place) = Self::probe(key, |place| indices[place as usize & mask]);
+            indices[place as usize & mask] = key.index();
         }
-        table
+        let cell = |index| KeyCell {
+            index,
+            invalidated: AtomicU32::new(0),
+        };
+        let storage: Box<[_]> = indices.into_iter().map(cell).collect();
+        Self {
+            // SAFETY: the storage is on the heap, and lives as long as `cells`.
+            cells: unsafe { Ring::over(&storage) },
+            _storage: storage,
+        }
+    }
+
+    #[inline(always)]
+    fn probe(key: WindowKey, index_at: impl Fn(u32) -> u32) -> KeyPlace {
+        let mut place = key.index();
+        while index_at(place) != key.index() && index_at(unlikely(place)) != KeyCell::EMPTY {
+            place += 1;
+        }
+        KeyPlace(place)
+    }
+
+    #[inline(always)]
+    fn cell(&self, KeyPlace(place): KeyPlace) -> &KeyCell {
+        // SAFETY: the cells are only ever shared, and are this table's own.
+        unsafe { self.cells.get(place as usize) }
     }
 
     /// The cell of that key's window, or an empty one.
-    #[inline]
-    pub(crate) fn place(&self, key: WindowKey) -> usize {
-        let (index, mask) = (key.index(), self.cells.len() - 1);
-        let mut place = index as usize & mask;
-        while self.cells[place].index.is_some_and(|it| it != index) {
-            place = (place + 1) & mask;
-        }
-        place
+    #[inline(always)]
+    pub(crate) fn place(&self, key: WindowKey) -> KeyPlace {
+        Self::probe(key, |place| self.cell(KeyPlace(place)).index)
     }
 
     /// Called by the poller for a send with invalidate. A stranger's key lands in an empty cell.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn record(&self, key: WindowKey) {
         // The peer's writes, which came before this CQE, come before the lender's reads.
-        (self.cells[self.place(key)].invalidated).store(key.0.get(), Ordering::Release);
+        (self.cell(self.place(key)).invalidated).store(key.0.get(), Ordering::Release);
     }
 
     #[inline]
-    pub(crate) fn is_last(&self, place: usize, key: WindowKey) -> bool {
+    pub(crate) fn is_last(&self, place: KeyPlace, key: WindowKey) -> bool {
         // Pairs with `record`.
-        self.cells[place].invalidated.load(Ordering::Acquire) == key.0.get()
+        self.cell(place).invalidated.load(Ordering::Acquire) == key.0.get()
     }
 }

@@ -7,14 +7,13 @@
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
-use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::mlx5::lease::Lease;
 use crate::mlx5::payload::{Memory, Source, Target};
 use crate::mlx5::sq::SendRing;
-use crate::mlx5::window::{Bind, Invalidate, InvalidatedKeys, WindowKey};
+use crate::mlx5::window::{Bind, Invalidate, InvalidatedKeys, KeyPlace, WindowKey};
 use crate::mlx5::wqe::umr::WindowRights;
 use crate::os::lock;
 use crate::types::refusal::unlikely;
@@ -55,21 +54,36 @@ struct Window {
     /// Of its latest bind.
     key: WindowKey,
     lent: Option<Lease>,
-    /// Its place in the [`InvalidatedKeys`].
-    place: u32,
+    place: KeyPlace,
+    /// While it is free, the window that was freed after it.
+    next_free: u32,
     /// Its binds since the last one that the peer was seen to end, or since it was made. That
     /// invalidation was polled after every earlier one. Once the tags have gone round without such a
     /// proof, an invalidation of this very key may be an old one.
-    binds_since_proof: u8,
+    binds_since_proof: u64,
 }
 
 /// The poster's books.
 struct Ledger {
     windows: Box<[Window]>,
-    /// Oldest first, which keeps each old key dead for longest.
-    free: VecDeque<u32>,
+    /// The ends of the free windows' list. The oldest goes out first, which keeps each old key dead
+    /// for longest. The list is empty if `first_free` is past the last window.
+    first_free: u32,
+    last_free: u32,
     /// That of the first window. No other QP of this process has had any of them.
     first_serial: u64,
+}
+
+impl Ledger {
+    #[inline(always)]
+    fn free(&mut self, index: u32) {
+        self.windows[index as usize].next_free = u32::MAX;
+        match (self.first_free as usize) < self.windows.len() {
+            true => self.windows[self.last_free as usize].next_free = index,
+            false => self.first_free = index,
+        }
+        self.last_free = index;
+    }
 }
 
 /// A QP's windows. They live with its queues, so what is lent is freed only after the card has let go.
@@ -121,16 +135,18 @@ impl Windows {
         let (objects, keys): (Vec<_>, Vec<_>) = made.collect::<Result<_>>()?;
         let keys = keys.into_iter().map(WindowKey);
         let invalidated = InvalidatedKeys::new(keys.clone());
-        let unused = |key| Window {
+        let unused = |(key, next_free)| Window {
             key,
             lent: None,
-            place: invalidated.place(key) as u32,
+            place: invalidated.place(key),
+            next_free,
             binds_since_proof: 0,
         };
         Ok(Self {
             ledger: UnsafeCell::new(Ledger {
-                windows: keys.map(unused).collect(),
-                free: (0..count).collect(),
+                windows: keys.zip(1..).map(unused).collect(),
+                first_free: 0,
+                last_free: count - 1,
                 first_serial: SERIALS.fetch_add(count.into(), Ordering::Relaxed),
             }),
             invalidated,
@@ -183,15 +199,18 @@ impl<'a> Lender<'a> {
         if rights == WindowRights::WRITE && !memory.is_writable() {
             return Err(unlikely(Refusal::ReadOnly));
         }
-        let &index = self.ledger.free.front().ok_or(Refusal::NoWindow)?;
-        let window = &mut self.ledger.windows[index as usize];
-        let request = Bind::request(id, window.key, qp, segment, rights);
+        let index = self.ledger.first_free;
+        let window = (self.ledger.windows.get_mut(index as usize)).ok_or(Refusal::NoWindow)?;
+        let (request, key) = (
+            Bind::request(id, window.key, qp, segment, rights),
+            window.key.next(),
+        );
         self.ring.stage_umr(request).map_err(|it| it.reason)?;
-        self.ledger.free.pop_front();
-        window.key = window.key.next();
-        window.binds_since_proof = window.binds_since_proof.saturating_add(1);
+        self.ledger.first_free = window.next_free;
+        window.key = key;
+        window.binds_since_proof += 1;
         let loan = Loan {
-            remote: RemoteSlice::new(segment.address(), segment.len().into(), window.key.0),
+            remote: RemoteSlice::new(segment.address(), segment.len().into(), key.0),
             window: self.ledger.first_serial + u64::from(index),
         };
         Ok((loan, window))
@@ -206,21 +225,21 @@ impl<'a> Lender<'a> {
             .filter(|it| it.key == key)
             .ok_or(Refusal::StaleLoan)?;
         let lent = window.lent.take().ok_or(Refusal::StaleLoan)?;
-        let is_dead = self.invalidated.is_last(window.place as usize, key)
-            && window.binds_since_proof < WindowKey::TAGS;
-        let reclaimed = if is_dead || self.ring.has_stopped() {
+        let is_dead = self.invalidated.is_last(window.place, key)
+            && window.binds_since_proof < WindowKey::TAGS.into();
+        if is_dead || self.ring.has_stopped() {
             window.binds_since_proof = 0;
-            Reclaimed::Now(Held::new(lent, None))
-        } else if let Err(refused) = self.ring.stage_umr(Invalidate::request(id, key, lent)) {
+            self.ledger.free(index as u32);
+            return Ok(Reclaimed::Now(Held::new(lent, None)));
+        }
+        if let Err(refused) = self.ring.stage_umr(Invalidate::request(id, key, lent)) {
             window.lent = Some(refused.buffer);
             return Err(refused.reason);
-        } else {
-            self.ring.ring_staged();
-            Reclaimed::Later
-        };
+        }
+        self.ring.ring_staged();
         // The ring runs a later bind of this window after its invalidation.
-        self.ledger.free.push_back(index as u32);
-        Ok(reclaimed)
+        self.ledger.free(index as u32);
+        Ok(Reclaimed::Later)
     }
 }
 

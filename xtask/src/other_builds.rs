@@ -21,10 +21,12 @@ const SHORT_PROPERTY_TESTS: &str = "1500";
 
 const LEAKS_ON_PURPOSE: &str = "a_forgotten_batch_or_a_qp_that_will_not_die_keeps_its_buffers";
 
-const NOT_UNDER_QEMU: [&str; 4] = [
+const NOT_UNDER_QEMU: [&str; 5] = [
     // These read /proc/self/pagemap, where qemu-user does not show what they populated.
     "pools_and_regions_are_faulted_in",
     "ordinary_memory_needs_no_look_at_the_list_of_mappings",
+    // qemu-user refuses MCAST_JOIN_GROUP.
+    "groups_share_sockets_and_a_source_narrows_no_other_join",
     // These take minutes to emulate.
     "a_hundred_thousand_receives_pass_through_a_list_of_127",
     "the_card_still_matches_past_16_384_and_65_536_unexpected_messages",

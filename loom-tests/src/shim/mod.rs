@@ -86,9 +86,21 @@ impl Segment {
         Self(bytes)
     }
 
+    pub(crate) fn from_fields(bytes: [u8; 16]) -> Self {
+        Self(bytes)
+    }
+
     pub(crate) fn bytes(self) -> [u8; 16] {
         self.0
     }
+
+    pub(crate) fn or_low(self, bits: u64) -> Self {
+        Self((u128::from_le_bytes(self.0) | u128::from(bits)).to_le_bytes())
+    }
+}
+
+pub(crate) fn any_bits() -> (u32, Segment) {
+    (u32::MAX, Segment([0xff; 16]))
 }
 
 pub(crate) struct Shared<T>(loom::cell::UnsafeCell<T>);

@@ -265,13 +265,29 @@ impl CqeReader {
     /// Moves past the CQE that `peek` gave.
     #[inline]
     pub(super) fn advance(&mut self) {
+        // SAFETY: that is the next CQE.
+        unsafe { self.advance_past(self.place()) }
+    }
+
+    /// Where the next CQE lies.
+    #[inline]
+    pub(super) fn place(&self) -> NonNull<Cqe> {
+        self.next
+    }
+
+    /// As `advance`, for a caller that has kept the place in a register.
+    ///
+    /// # Safety
+    /// `place` is that of the next CQE.
+    #[inline]
+    pub(super) unsafe fn advance_past(&mut self, place: NonNull<Cqe>) {
         self.index = self.index.wrapping_add(1);
-        if self.next == self.last {
+        if place == self.last {
             self.next = unlikely(self.layout.first);
             self.owner_bit ^= op_own::OWNER;
         } else {
             // SAFETY: the CQE was not the ring's last.
-            self.next = unsafe { self.next.byte_add(self.layout.stride) };
+            self.next = unsafe { place.byte_add(self.layout.stride) };
         }
     }
 

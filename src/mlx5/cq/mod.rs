@@ -142,6 +142,7 @@ impl CompletionRing {
         // SAFETY: only `finish` publishes, once the CQE has been decoded (rule 4). The table outlives
         // the ring, and this is the poller with that key (rule 5).
         unsafe {
+            let place = self.cqes.place();
             if let Some((cqe, kind)) = self.cqes.peek_kind() {
                 let queues = self.queues.find(cqe.user_index());
                 if kind.is_plain_request() {
@@ -153,7 +154,7 @@ impl CompletionRing {
                         if step == Step::Stays {
                             return Some(finish(&self.cqes, Polled::owned(completion), false));
                         }
-                        self.cqes.advance();
+                        self.cqes.advance_past(place);
                         return Some(finish(&self.cqes, Polled::owned(completion), true));
                     }
                 } else if let Some(view) = queues.receive.view(self.key, Mode::Plain)
@@ -164,7 +165,7 @@ impl CompletionRing {
                         Status::of_receive(kind),
                     )
                 {
-                    self.cqes.advance();
+                    self.cqes.advance_past(place);
                     return Some(finish(&self.cqes, polled, true));
                 }
             } else if self.salvaged.is_empty() {

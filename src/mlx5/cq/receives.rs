@@ -11,7 +11,7 @@ use crate::mlx5::completion::Completion;
 use crate::mlx5::cqe::{Cqe, CqeOpcode, TagCode};
 use crate::mlx5::rq::ReceiveQueue;
 use crate::mlx5::shim;
-use crate::mlx5::slot::{Occupied, Slot};
+use crate::mlx5::slot::{Occupied, Posted, Slot};
 use crate::mlx5::status::Status;
 use crate::mlx5::tm::{self, TagEntries};
 use crate::mlx5::user_index::{Mode, PollerKey, ReceiveView, SendSide, Side};
@@ -31,7 +31,34 @@ pub(crate) struct Unreleased<'a> {
     pub(super) request: Occupied<'a>,
 }
 
-impl Unreleased<'_> {
+impl<'a> Unreleased<'a> {
+    /// The receive that a CQE names.
+    #[inline(always)]
+    unsafe fn find(view: &'a ReceiveView, cqe: &Cqe) -> Option<Self> {
+        let entry = view.queue.slots.position(cqe.entry() as usize) as u32;
+        // SAFETY: the card names each entry in one CQE, so no other poller empties this slot (rule 3).
+        let request = unsafe { view.queue.slot(entry).occupied() }?;
+        Some(Self {
+            view,
+            entry,
+            request,
+        })
+    }
+
+    /// Pairs it with the completion that `describe` makes from a copy of its request.
+    #[inline(always)]
+    fn described(self, describe: impl FnOnce(Posted) -> Completion) -> Polled<'a> {
+        // SAFETY: a `Polled` drops that copy only once the slot has given up its own.
+        let done = describe(unsafe { self.request.copy() });
+        Polled {
+            completion: ManuallyDrop::new(match self.view.kind.frames {
+                None => done,
+                Some(qp) => done.on_raw_qp(qp),
+            }),
+            receive: Some(self),
+        }
+    }
+
     /// Gives the entry back to its poster. The completion then has the only hold on the memory.
     #[inline(always)]
     pub(super) fn release(self) {
@@ -43,30 +70,6 @@ impl Unreleased<'_> {
     }
 }
 
-/// Finds the receive that a CQE names, and has `describe` make its completion.
-#[inline(always)]
-unsafe fn find<'a>(
-    view: &'a ReceiveView,
-    cqe: &Cqe,
-    describe: impl FnOnce(&Occupied<'_>) -> Completion,
-) -> Option<Polled<'a>> {
-    let entry = view.queue.slots.position(cqe.entry() as usize) as u32;
-    // SAFETY: the card names each entry in one CQE, so no other poller empties this slot (rule 3).
-    let request = unsafe { view.queue.slot(entry).occupied() }?;
-    let done = describe(&request);
-    Some(Polled {
-        completion: ManuallyDrop::new(match view.kind.frames {
-            None => done,
-            Some(qp) => done.on_raw_qp(qp),
-        }),
-        receive: Some(Unreleased {
-            view,
-            entry,
-            request,
-        }),
-    })
-}
-
 /// A successful receive, with the `status` of its CQE. It is `None` for any other CQE.
 #[inline(always)]
 pub(super) unsafe fn decode<'a>(
@@ -75,22 +78,19 @@ pub(super) unsafe fn decode<'a>(
     cqe: &Cqe,
     status: Status,
 ) -> Option<Polled<'a>> {
-    // SAFETY: the caller is the view's poller. The completion's copy of the request is dropped only
-    // once the slot has given up its own.
-    unsafe {
-        if !status.is_plain_receive() && !finish_delivery(cqes, unlikely(view), cqe) {
-            return None;
-        }
-        find(view, cqe, |request| {
-            Completion::received(request.copy(), status, cqe, side.context())
-        })
+    // SAFETY: the caller is the view's poller.
+    let receive = unsafe { Unreleased::find(view, cqe) }?;
+    if !status.is_plain_receive() && !finish_delivery(cqes, unlikely(cqe), &receive) {
+        return None;
     }
+    Some(receive.described(|request| Completion::received(request, status, cqe, side.context())))
 }
 
-/// Does what the card has left to software, and says whether the CQE is then a successful receive's.
-/// Doing it twice changes nothing.
-#[inline(never)]
-unsafe fn finish_delivery(cqes: &CqeReader, view: &ReceiveView, cqe: &Cqe) -> bool {
+/// Does what the card has left to software, and says whether the CQE that names `receive` is then a
+/// success. Doing it twice changes nothing.
+#[inline(always)]
+fn finish_delivery(cqes: &CqeReader, cqe: &Cqe, receive: &Unreleased<'_>) -> bool {
+    let (view, entry) = (receive.view, receive.entry);
     if cqe.opcode() == CqeOpcode::SEND_INVALIDATE {
         if let Some(keys) = view.invalidated {
             // SAFETY: the table lives as long as the view (rule 5).
@@ -99,8 +99,24 @@ unsafe fn finish_delivery(cqes: &CqeReader, view: &ReceiveView, cqe: &Cqe) -> bo
     } else if !cqe.opcode().has_packet() {
         return false;
     }
-    // SAFETY: the caller is the view's poller.
-    !cqe.holds_data() || unsafe { scatter(cqes, &view.queue, cqe) }
+    // The card has left the scatter to software, if it has put a small message in the CQE.
+    let Some(message) = cqes.message_in(cqe).filter(|_| view.queue.cpu_may_write) else {
+        return !cqe.holds_data();
+    };
+    // SAFETY: the slot is full, so its WQE is as it was posted, and it owns the memory that the WQE
+    // names (rule 3). That is host memory (rule 7). A peer may be writing any but a pooled buffer.
+    unsafe {
+        let first = view.queue.first_segment(entry);
+        match NonNull::new(start_of(first)) {
+            Some(buffer)
+                if receive.request.is_lone_buffer() && message.len() <= first.len() as usize =>
+            {
+                shim::ring_write_bytes(buffer, message);
+                true
+            }
+            _ => scatter_racily(&view.queue, entry, message),
+        }
+    }
 }
 
 /// Any receive, good or failed. It is reported as `op`, unless it is a write's.
@@ -126,7 +142,7 @@ pub(super) unsafe fn decode_any<'a>(
     Some(Step::Consumed)
 }
 
-/// A receive that the card failed, or whose message `scatter` could not deliver.
+/// A receive that the card failed, or whose message could not be delivered.
 #[cold]
 #[inline(never)]
 unsafe fn decode_failure<'a>((side, view): OpenSide<'a>, cqe: &Cqe, op: Op) -> Option<Polled<'a>> {
@@ -134,13 +150,10 @@ unsafe fn decode_failure<'a>((side, view): OpenSide<'a>, cqe: &Cqe, op: Op) -> O
     if error.is_none() && !cqe.opcode().has_packet() {
         return None;
     }
-    // SAFETY: the caller is the view's poller. The completion's copy of the request is dropped only
-    // once the slot has given up its own.
-    let receive = unsafe {
-        find(view, cqe, |it| {
-            Completion::new(it.copy(), op, cqe.qp_word, side.context())
-        })
-    }?;
+    // SAFETY: the caller is the view's poller.
+    let receive = unsafe { Unreleased::find(view, cqe) }?;
+    let receive =
+        receive.described(|request| Completion::new(request, op, cqe.qp_word, side.context()));
     if let Some(codes) =
         error.filter(|it| it.cause() != Cause::Flushed && !view.survives(it.cause()))
     {
@@ -162,31 +175,6 @@ unsafe fn overflows(queue: &ReceiveQueue, cqe: &Cqe) -> bool {
     u64::from(cqe.byte_count.get()) > segments.map(|segment| u64::from(segment.len())).sum()
 }
 
-/// Does the scatter that the card left to software by putting a small message in the CQE. It says
-/// whether it could.
-#[inline(always)]
-unsafe fn scatter(cqes: &CqeReader, queue: &ReceiveQueue, cqe: &Cqe) -> bool {
-    // SAFETY: the caller is the poller that the card has named this entry to (rule 3).
-    let request = unsafe { queue.slot(cqe.entry()).occupied() };
-    let (Some(message), Some(request), true) = (cqes.message_in(cqe), request, queue.cpu_may_write)
-    else {
-        return false;
-    };
-    // SAFETY: the slot is full, so its WQE is as it was posted, and it owns the memory that the WQE
-    // names (rule 3). That is host memory (rule 7). A peer may be writing any but a pooled buffer.
-    unsafe {
-        let first = queue.first_segment(cqe.entry());
-        if request.is_lone_buffer()
-            && message.len() <= first.len() as usize
-            && let Some(buffer) = NonNull::new(start_of(first))
-        {
-            shim::ring_write_bytes(buffer, message);
-            return true;
-        }
-        scatter_racily(queue, cqe.entry(), message)
-    }
-}
-
 #[inline]
 fn start_of(segment: DataSegment) -> *mut u8 {
     ptr::with_exposed_provenance_mut(segment.address() as usize)
@@ -194,6 +182,7 @@ fn start_of(segment: DataSegment) -> *mut u8 {
 
 /// # Safety
 /// The entry's slot is full (rule 3), and its memory is the host's (rule 7).
+#[cold]
 #[inline(never)]
 unsafe fn scatter_racily(queue: &ReceiveQueue, entry: u32, mut message: &[u8]) -> bool {
     // SAFETY: the WQE is as it was posted, and the slot owns the memory that it names.
@@ -220,13 +209,13 @@ pub(super) unsafe fn decode_tagged<'a>(
     // SAFETY: the entries live as long as the view (rule 5), and the caller is their one poller.
     unsafe {
         let entries = side.1.kind.tags?.as_ref();
+        // The usual match. As a constant, its code folds most of the tests away.
+        if cqe.is_whole_match() && cqe.opcode().has_packet() {
+            return entries.matched(TagCode::MatchedAndArrived, cqe, outlet);
+        }
         let op = match cqe.tag_code() {
             Some(TagCode::Unexpected) => Op::Unexpected,
             Some(TagCode::Untagged) => Op::Receive,
-            // The usual match. As a constant, its code folds most of the tests away.
-            Some(code @ TagCode::MatchedAndArrived) if cqe.opcode().has_packet() => {
-                return entries.matched(code, cqe, outlet);
-            }
             Some(TagCode::ListOperation) if cqe.error().is_none() => {
                 let slots = *commands.side.view(poller, Mode::Tagged)?;
                 return tm::finished_operation(commands, slots, entries, cqe, outlet);

@@ -111,7 +111,7 @@ unsafe fn drop_frames(first: Posted, slots: Ring<SendSlot>, start: u64, places: 
     for place in start + 1..start + places {
         // SAFETY: the slots outlive the open side (rule 5), and this is their poller.
         if let Some(frame) = unsafe { slots.get(place as usize).request.occupied() } {
-            frame.take().lease.release_inline();
+            frame.take_memory().release_inline();
         }
     }
     Posted::without_memory(id)

@@ -200,6 +200,7 @@ pub(crate) struct Cqe {
 
 impl Cqe {
     const TAG_MATCHING: u8 = 1;
+    const MATCHED_AND_ARRIVED: u8 = 0xa;
 
     #[inline]
     pub(crate) fn kind(&self) -> CqeKind {
@@ -248,6 +249,12 @@ impl Cqe {
         self.application == Self::TAG_MATCHING
     }
 
+    /// Whether its code is [`TagCode::MatchedAndArrived`].
+    #[inline]
+    pub(crate) fn is_whole_match(&self) -> bool {
+        [self.application, self.application_op] == [Self::TAG_MATCHING, Self::MATCHED_AND_ARRIVED]
+    }
+
     #[inline]
     pub(crate) fn tag_code(&self) -> Option<TagCode> {
         Some(match [self.application, self.application_op] {
@@ -257,7 +264,7 @@ impl Cqe {
             [Self::TAG_MATCHING, 4] => TagCode::Untagged,
             [Self::TAG_MATCHING, 5..=7] => TagCode::ListOperation,
             [Self::TAG_MATCHING, 9] => TagCode::MatchedRendezvous,
-            [Self::TAG_MATCHING, 0xa] => TagCode::MatchedAndArrived,
+            [Self::TAG_MATCHING, Self::MATCHED_AND_ARRIVED] => TagCode::MatchedAndArrived,
             [Self::TAG_MATCHING, 0xb] => TagCode::Rendezvous,
             [Self::TAG_MATCHING, 0xc] => TagCode::Cancelled,
             _ => return None,

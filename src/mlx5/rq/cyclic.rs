@@ -63,17 +63,6 @@ impl ReceiveRing {
         Ok(())
     }
 
-    #[inline]
-    fn admit(&mut self, target: &impl Target) -> Result<(), Refusal> {
-        if !self.is_open {
-            self.open()?;
-        }
-        if !self.has_room() {
-            return Err(unlikely(Refusal::Full));
-        }
-        self.queue.check(target)
-    }
-
     /// Counts the receives that have not been polled. They are the newest, so this can bisect.
     pub(crate) fn outstanding(&self) -> u32 {
         let (mut full, mut most) = (0, self.queue.slots.len() as u32);
@@ -108,15 +97,22 @@ impl ReceivePoster for ReceiveRing {
 
     #[inline(always)]
     fn write<T: Target>(&mut self, id: u64, target: T) -> Result<(), Refused<T>> {
-        if let Err(reason) = self.admit(&target) {
-            return Err(Refused {
-                reason,
-                buffer: target,
-            });
+        let refuse = |reason, buffer| Err(unlikely(Refused { reason, buffer }));
+        if !self.is_open
+            && let Err(reason) = self.open()
+        {
+            return refuse(reason, target);
         }
-        let head = self.head;
+        // Read before the slot is, since nothing stays in a register across that load.
+        let (queue, head) = (self.queue, self.head);
+        if !queue.slot(head).is_vacant() {
+            return refuse(Refusal::Full, target);
+        }
+        if let Err(reason) = queue.check(&target) {
+            return refuse(reason, target);
+        }
         // SAFETY: the slot is vacant (rule 2), and the target has been checked.
-        unsafe { self.queue.put_target(head, id, target) };
+        unsafe { queue.put_target(head, id, target) };
         self.head = head.wrapping_add(1);
         Ok(())
     }

@@ -96,3 +96,15 @@ pub(super) fn or_low(vector: Vector, bits: u64) -> Vector {
         transmute::<[u64; 2], Vector>([low | bits, high])
     }
 }
+
+#[inline(always)]
+pub(super) fn from_words(low: u64, high: u64) -> Vector {
+    // SAFETY: any two words are a vector.
+    unsafe { std::mem::transmute([low, high]) }
+}
+
+/// Zeros cost nothing here.
+#[inline(always)]
+pub(super) fn any_bits() -> (u32, Vector) {
+    (0, from_words(0, 0))
+}

@@ -118,11 +118,14 @@ pub(crate) unsafe fn ring_write_bytes(at: NonNull<u8>, bytes: &[u8]) {
     // Two moves that may overlap cost less than a call, when the length is not a constant.
     // SAFETY: the card has given the destination back, so no slice that the caller holds overlaps it.
     unsafe {
-        match len {
-            8..=16 => copy_both_ends::<8>(from, to, len),
-            17..=32 => copy_both_ends::<16>(from, to, len),
-            33..=64 => copy_both_ends::<32>(from, to, len),
-            _ => ptr::copy_nonoverlapping(from, to, len),
+        if len.wrapping_sub(8) > 64 - 8 {
+            ptr::copy_nonoverlapping(from, to, len);
+        } else if len > 32 {
+            copy_both_ends::<32>(from, to, len);
+        } else if len >= 16 {
+            copy_both_ends::<16>(from, to, len);
+        } else {
+            copy_both_ends::<8>(from, to, len);
         }
     }
 }
@@ -133,10 +136,8 @@ pub(crate) unsafe fn ring_write_bytes(at: NonNull<u8>, bytes: &[u8]) {
 unsafe fn copy_both_ends<const WIDTH: usize>(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: both copies lie inside the first `len` bytes.
     unsafe {
-        let (front, back): ([u8; WIDTH], [u8; WIDTH]) =
-            (*from.cast(), *from.add(len - WIDTH).cast());
-        *to.cast() = front;
-        *to.add(len - WIDTH).cast() = back;
+        ptr::copy_nonoverlapping(from, to, WIDTH);
+        ptr::copy_nonoverlapping(from.add(len).sub(WIDTH), to.add(len).sub(WIDTH), WIDTH);
     }
 }
 
@@ -277,6 +278,17 @@ impl Segment {
         unsafe { std::mem::transmute(bytes) }
     }
 
+    /// As `from_bytes`, for fields that have just been worked out. It puts them together in ordinary
+    /// registers, where a vector would take three instructions for each.
+    #[inline(always)]
+    pub(crate) fn from_fields(bytes: [u8; 16]) -> Self {
+        let [low, high]: [[u8; 8]; 2] = zerocopy::transmute!(bytes);
+        Self(arch::from_words(
+            u64::from_ne_bytes(low),
+            u64::from_ne_bytes(high),
+        ))
+    }
+
     #[inline(always)]
     pub(crate) fn bytes(self) -> [u8; 16] {
         // SAFETY: a vector has no padding.
@@ -288,4 +300,11 @@ impl Segment {
     pub(crate) fn or_low(self, bits: u64) -> Self {
         Self(arch::or_low(self.0, bits))
     }
+}
+
+/// Values for fields that nobody will read.
+#[inline(always)]
+pub(crate) fn any_bits() -> (u32, Segment) {
+    let (word, vector) = arch::any_bits();
+    (word, Segment(vector))
 }

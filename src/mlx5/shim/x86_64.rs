@@ -99,6 +99,28 @@ pub(crate) unsafe fn racy_copy(to: *mut u8, from: *const u8, len: usize) {
 #[inline(always)]
 pub(super) fn or_low(vector: Vector, bits: u64) -> Vector {
     use std::arch::x86_64::{_mm_cvtsi64_si128, _mm_or_si128};
+    // SAFETY: every x86-64 processor has SSE2, and the assembly has no instruction.
+    unsafe {
+        let mut low = _mm_cvtsi64_si128(bits as i64);
+        // Otherwise the compiler takes the vector apart again, at five instructions a post.
+        asm!("/* {} */", inout(xmm_reg) low, options(pure, nomem, nostack, preserves_flags));
+        _mm_or_si128(vector, low)
+    }
+}
+
+#[inline(always)]
+pub(super) fn from_words(low: u64, high: u64) -> Vector {
     // SAFETY: every x86-64 processor has SSE2.
-    unsafe { _mm_or_si128(vector, _mm_cvtsi64_si128(bits as i64)) }
+    unsafe { std::arch::x86_64::_mm_set_epi64x(high as i64, low as i64) }
+}
+
+/// Whatever two registers hold. For fields that nobody will read, it saves a poll clearing them.
+#[inline(always)]
+pub(super) fn any_bits() -> (u32, Vector) {
+    let (word, vector);
+    // SAFETY: no instruction is emitted, and any bits are valid for both.
+    unsafe {
+        asm!("/* {:e} {} */", out(reg) word, out(xmm_reg) vector, options(nomem, nostack, preserves_flags));
+    }
+    (word, vector)
 }

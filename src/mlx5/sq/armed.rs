@@ -174,7 +174,7 @@ impl SendRing {
         unsafe {
             writer.put(
                 0,
-                ControlSegment::words(queue.qp, 0, control.opcode, ds, flags, control.immediate),
+                ControlSegment::encode(queue.qp, 0, control.opcode, ds, flags, control.immediate),
             )
         };
         macro_rules! sized {

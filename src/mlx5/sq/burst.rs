@@ -151,6 +151,8 @@ impl SendRing {
         frames: &mut impl Iterator<Item = F>,
         checksums: bool,
     ) -> Result<usize, PartlyPosted<F>> {
+        // Both loops draw from it, and what follows a `None` was not meant to be sent.
+        let frames = &mut frames.fuse();
         let permitted = self.queue.permits(Class::Frame);
         let room = match permitted {
             Ok(()) => self.queue.depth.saturating_sub(self.occupied().into()),
@@ -192,7 +194,7 @@ impl SendRing {
                         burst
                             .ring
                             .queue
-                            .write_wqe(&mut burst.cursor, &request, ds, false)
+                            .write_wqe(limits, &mut burst.cursor, &request, ds, false)
                     };
                     burst.hold(place, request.payload.lease());
                     Ok(())

@@ -9,6 +9,7 @@ mod armed;
 mod batch;
 mod burst;
 mod queue;
+mod run;
 mod shared;
 
 #[cfg(not(loom_models))]
@@ -17,11 +18,10 @@ pub(crate) use batch::SendBatch;
 pub(crate) use queue::{Cursor, Room, SendQueue, SendRules};
 pub(crate) use shared::SharedSendRing;
 
-use super::doorbell::{Doorbell, Register, Written};
-use super::payload::{Memory, Payload, RunPiece};
+use super::doorbell::{Doorbell, Register, WqeCopy, Written};
+use super::payload::{Payload, PayloadLimits};
 use super::request::{Addressing, Class, Operation, Request};
-use super::shim::WqebbCopy;
-use super::slot::{Posted, SendFlags, SendInfo};
+use super::wqe::ethernet::SHORTEST_FRAME;
 use crate::types::refusal::{unlikely, unpacked};
 use crate::types::{Op, Refusal, Refused};
 
@@ -32,7 +32,7 @@ pub(crate) struct SendRing {
     /// stands for the room in the queue, the QP's state and its type.
     admitted_below: [u64; Class::COUNT],
     pub(super) queue: SendQueue,
-    doorbell: Doorbell,
+    pub(super) doorbell: Doorbell,
     /// The last WQE that was staged. It matters only until the next doorbell.
     staged: Written,
 }
@@ -93,16 +93,37 @@ impl SendRing {
         self.reserve_slowly(class, head)
     }
 
-    /// Looks at the QP's state and the poller's tail, and raises the class's limit.
     #[cold]
     #[inline(never)]
     fn reserve_slowly(&mut self, class: Class, head: u64) -> Result<Room, Refusal> {
+        let tail = self.raise_limit(class)?;
+        self.queue.admit((head + 1).saturating_sub(tail))
+    }
+
+    /// Looks at the QP's state and the poller's tail, raises the class's limit, and gives that tail.
+    #[inline(always)]
+    fn raise_limit(&mut self, class: Class) -> Result<u64, Refusal> {
         self.queue.permits(class)?;
         let tail = self.queue.tail();
         if class != Class::Any || !self.doorbell.owes_fence() {
             self.admitted_below[class as usize] = tail + self.queue.places - 1;
         }
-        self.queue.admit((head + 1).saturating_sub(tail))
+        Ok(tail)
+    }
+
+    /// Keeps a post on the inlined path when its class's limit is all that it lacks, as is so for
+    /// every post to a queue that is kept full.
+    #[inline(always)]
+    fn look_for_room(&mut self, class: Class) {
+        #[cold]
+        #[inline(never)]
+        fn look(ring: &mut SendRing, class: Class) {
+            // The slower path finds a refusal again.
+            let _ = ring.raise_limit(class);
+        }
+        if !self.is_admitted(class, self.cursor.head) {
+            look(self, class);
+        }
     }
 
     /// Whether a request is admitted at once, has the usual shape, and is due no forced signal. Only
@@ -145,10 +166,39 @@ impl SendRing {
         cursor: &mut Cursor,
         request: Request<O, P, A>,
         signalled: bool,
-    ) -> Result<(Written, Option<WqebbCopy>), Refused<P::Returned>> {
-        match request.measure(self.queue.limits) {
+    ) -> Result<(Written, Option<WqeCopy>), Refused<P::Returned>> {
+        let limits = self.queue.limits;
+        // SAFETY: the place was admitted for this request. The arms are the same, but in the first two
+        // a frame's inline header is a constant, which saves a third of its post.
+        unsafe {
+            match limits.frames.inline_header.into() {
+                0 if P::IS_FRAME => {
+                    self.place_within(limits.with_header(0), cursor, request, signalled)
+                }
+                SHORTEST_FRAME if P::IS_FRAME => self.place_within(
+                    limits.with_header(SHORTEST_FRAME),
+                    cursor,
+                    request,
+                    signalled,
+                ),
+                _ => self.place_within(limits, cursor, request, signalled),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for `place`, and the limits are the queue's.
+    #[inline(always)]
+    unsafe fn place_within<O: Operation, P: Payload, A: Addressing>(
+        &self,
+        limits: PayloadLimits,
+        cursor: &mut Cursor,
+        request: Request<O, P, A>,
+        signalled: bool,
+    ) -> Result<(Written, Option<WqeCopy>), Refused<P::Returned>> {
+        match request.measure(limits) {
             // SAFETY: the place was admitted for this request, and `ds` is its measure.
-            Ok(ds) => Ok(unsafe { self.queue.write(cursor, request, ds, signalled) }),
+            Ok(ds) => Ok(unsafe { self.queue.write(limits, cursor, request, ds, signalled) }),
             Err(reason) => Err(request.refuse(reason)),
         }
     }
@@ -158,7 +208,7 @@ impl SendRing {
     /// # Safety
     /// `last` is the WQE just before the cursor, and has not been rung for.
     #[inline(always)]
-    pub(super) unsafe fn ring(&mut self, last: Written) {
+    unsafe fn ring(&mut self, last: Written) {
         // SAFETY: the cursor only moves past complete WQEs, and this is their poster (rule 6).
         unsafe { self.doorbell.ring(self.queue.wqes, last, None) }
     }
@@ -203,6 +253,7 @@ impl SendRing {
         request: Request<O, P, A>,
     ) -> Result<(), Refused<P::Returned>> {
         let asked = request.control.signalled.unwrap_or(true);
+        self.look_for_room(Request::<O, P, A>::CLASS);
         if self.is_usual(&self.cursor, &request, asked) {
             // SAFETY: a usual request has been admitted.
             return unsafe { self.submit_admitted::<RINGS, O, P, A>(request, asked) };
@@ -235,11 +286,7 @@ impl SendRing {
         let (wqes, mut cursor, is_quiet) = (self.queue.wqes, self.cursor, request.control.quiet);
         // SAFETY: the place was admitted.
         let (last, first) = unsafe { self.place(&mut cursor, request, signalled) }?;
-        (self.cursor.head, self.cursor.wqebb) = (cursor.head, cursor.wqebb);
-        if signalled {
-            self.cursor.signalled = cursor.head;
-        }
-        self.cursor.quiet += u64::from(is_quiet);
+        self.move_cursor(cursor, signalled, is_quiet);
         if RINGS {
             // SAFETY: that WQE has just been written, and so has every one before it (rule 6).
             unsafe { self.doorbell.ring(wqes, last, first) };
@@ -248,6 +295,16 @@ impl SendRing {
             self.doorbell.stage();
         }
         Ok(())
+    }
+
+    /// Takes over a copy of the cursor that has passed one WQE. It stores only what that has changed.
+    #[inline(always)]
+    pub(super) fn move_cursor(&mut self, to: Cursor, signalled: bool, is_quiet: bool) {
+        (self.cursor.head, self.cursor.wqebb) = (to.head, to.wqebb);
+        if signalled {
+            self.cursor.signalled = to.head;
+        }
+        self.cursor.quiet += u64::from(is_quiet);
     }
 
     /// As `stage`, for a request that changes a key.
@@ -287,86 +344,6 @@ impl SendRing {
             // SAFETY: only `stage` moves the cursor without ringing.
             unsafe { self.doorbell.ring_staged(self.queue.wqes, self.staged) }
         }
-    }
-
-    /// Posts a WQE for each segment of `memory`, with one doorbell, one CQE and one completion.
-    /// `request` makes each WQE's request from its segment's index and the segment.
-    #[inline(always)]
-    pub(crate) fn post_run<M: Memory, O: Operation, A: Addressing>(
-        &mut self,
-        id: u64,
-        memory: M,
-        request: impl Fn(usize, RunPiece<'_>) -> Request<O, RunPiece<'_>, A>,
-    ) -> Result<(), Refused<M>> {
-        let mut cursor = self.cursor;
-        let (last, info) = match self.write_run(&mut cursor, &memory, request) {
-            Ok(written) => written,
-            Err(reason) => {
-                return Err(Refused {
-                    reason,
-                    buffer: memory,
-                });
-            }
-        };
-        let lease = memory.into_lease();
-        // SAFETY: the run's places were admitted, and `last` ends it.
-        unsafe {
-            (self.queue).fill(self.cursor.head, info, Posted { id, lease });
-            self.ring_up_to(cursor, last);
-        }
-        Ok(())
-    }
-
-    /// After a refusal the WQEs that it has written are never rung for.
-    #[inline(always)]
-    fn write_run<O: Operation, A: Addressing>(
-        &mut self,
-        cursor: &mut Cursor,
-        memory: &impl Memory,
-        request: impl Fn(usize, RunPiece<'_>) -> Request<O, RunPiece<'_>, A>,
-    ) -> Result<(Written, SendInfo), Refusal> {
-        let segments = memory.segments();
-        let (count, class) = (segments.len(), Request::<O, RunPiece<'_>, A>::CLASS);
-        let Some(first) = segments.first() else {
-            return Err(unlikely(Refusal::UnevenRun));
-        };
-        self.reserve(class, cursor.head + count as u64 - 1)
-            .map_err(|reason| self.refuse_run(reason, count))?;
-        let (queue, mut last) = (self.queue, Written::default());
-        for (index, segment) in segments.iter().enumerate() {
-            let request = request(index, RunPiece(segment));
-            let ds = request.measure(queue.limits)?;
-            // SAFETY: the run's last place was admitted for this class, and so were those before it.
-            last = unsafe { queue.write_wqe(cursor, &request, ds, false) };
-        }
-        // SAFETY: the card has not been told of that WQE.
-        unsafe { queue.writer(last.wqebb).signal() };
-        cursor.signalled = cursor.head;
-        let op = request(0, RunPiece(first)).control.op;
-        let info = SendInfo {
-            detail: count as u16,
-            ..SendInfo::new(last.wqebb, op, SendFlags::RUN)
-        };
-        Ok((last, info))
-    }
-
-    /// Why a run of `count` was not admitted. If that is `Full`, polls will make room for it.
-    #[cold]
-    #[inline(never)]
-    fn refuse_run(&mut self, reason: Refusal, count: usize) -> Refusal {
-        let limit = self.queue.depth as u32;
-        if reason != Refusal::Full {
-            return reason;
-        } else if count > limit as usize {
-            return Refusal::TooManySegments { count, limit };
-        }
-        // Up to half the depth may be unsignalled requests that no CQE will free, and a run can need
-        // more than the other half. A refusal must not send what is staged, though.
-        let unsignalled = self.cursor.head - self.cursor.signalled;
-        if unsignalled + count as u64 > self.queue.depth && !self.has_staged() {
-            self.flush();
-        }
-        reason
     }
 
     /// Rings for what is staged, and follows an unsignalled request with a signalled no-op.

@@ -2,11 +2,11 @@
 
 use std::ptr::NonNull;
 
-use crate::mlx5::doorbell::Written;
+use crate::mlx5::doorbell::{WqeCopy, Written};
 use crate::mlx5::payload::{Inline, Payload, PayloadLimits};
 use crate::mlx5::request::{Addressing, Class, Control, Operation, Request, shape};
 use crate::mlx5::ring::Ring;
-use crate::mlx5::shim::{Ordering, WqebbCopy};
+use crate::mlx5::shim::Ordering;
 use crate::mlx5::slot::{Posted, SendFlags, SendInfo, SendSlot};
 use crate::mlx5::user_index::{QueueState, SendSide};
 use crate::mlx5::wqe::ethernet::FrameRules;
@@ -198,9 +198,9 @@ impl SendQueue {
             immediate,
             ..
         } = control;
-        let words = ControlSegment::words(self.qp, wqebb, opcode, ds, flags, immediate);
+        let segment = ControlSegment::encode(self.qp, wqebb, opcode, ds, flags, immediate);
         // SAFETY: the WQE is the poster's (rule 2).
-        unsafe { wqe.put(0, words) };
+        unsafe { wqe.put_copy(0, &segment) };
         let written = Written { wqebb, ds };
         cursor.pass(written, signalled, control.quiet);
         written
@@ -227,10 +227,12 @@ impl SendQueue {
     /// Writes a request's WQE at `cursor` and moves past it, but leaves its slot alone.
     ///
     /// # Safety
-    /// The place at `cursor` was admitted for the request's class, and `ds` is its measure.
+    /// The place at `cursor` was admitted for the request's class, and `ds` is its measure within
+    /// `limits`, which are the queue's.
     #[inline(always)]
     pub(super) unsafe fn write_wqe<O: Operation, P: Payload, A: Addressing>(
         &self,
+        limits: PayloadLimits,
         cursor: &mut Cursor,
         request: &Request<O, P, A>,
         ds: u32,
@@ -240,12 +242,12 @@ impl SendQueue {
         control.flags.set(ControlFlags::SIGNALLED, signalled);
         // SAFETY: an admitted place has room for the longest WQE of any class that the queue takes.
         unsafe {
-            request.write_body(self.limits, wqe);
+            request.write_body(limits, wqe);
             self.seal(cursor, wqe, control, ds, signalled)
         }
     }
 
-    /// Writes a whole request at `cursor`, and moves past it. With it comes a copy of its first WQEBB,
+    /// Writes a whole request at `cursor`, and moves past it. With it comes a copy for BlueFlame,
     /// where the compiler can make one from what it has just stored.
     ///
     /// # Safety
@@ -253,20 +255,21 @@ impl SendQueue {
     #[inline(always)]
     pub(super) unsafe fn write<O: Operation, P: Payload, A: Addressing>(
         &self,
+        limits: PayloadLimits,
         cursor: &mut Cursor,
         request: Request<O, P, A>,
         ds: u32,
         signalled: bool,
-    ) -> (Written, Option<WqebbCopy>) {
+    ) -> (Written, Option<WqeCopy>) {
         let Control { id, op, quiet, .. } = request.control;
         let mut flags = SendFlags::empty();
         flags.set(SendFlags::QUIET, quiet);
         let (place, info) = (cursor.head, SendInfo::new(cursor.wqebb, op, flags));
-        let wqebb = self.wqes.at(cursor.wqebb as usize).cast();
+        let wqe = self.writer(cursor.wqebb);
         // SAFETY: the place was admitted for this request, and `ds` is its measure.
         unsafe {
-            let written = self.write_wqe(cursor, &request, ds, signalled);
-            let first = P::IS_IN_SEGMENTS.then(|| WqebbCopy::of_segments(wqebb, ds));
+            let written = self.write_wqe(limits, cursor, &request, ds, signalled);
+            let first = P::IS_IN_SEGMENTS.then(|| WqeCopy::of(wqe, ds));
             let lease = request.payload.lease();
             self.fill(place, info, Posted { id, lease });
             (written, first)
@@ -284,7 +287,7 @@ impl SendQueue {
         // SAFETY: the place is the poster's (rule 2), and a no-op is only its header.
         unsafe {
             self.fill(cursor.head, info, Posted::without_memory(0));
-            self.write_wqe(cursor, &request, FLUSH_DS, true)
+            self.write_wqe(self.limits, cursor, &request, FLUSH_DS, true)
         }
     }
 }

@@ -225,7 +225,7 @@ impl SharedSendRing {
             self.publish(claim, |cursor| {
                 let asked = request.control.signalled.unwrap_or(true);
                 let signalled = queue.signals(cursor, asked, claim.room);
-                queue.write(cursor, request, ds, signalled).0
+                queue.write(queue.limits, cursor, request, ds, signalled).0
             })
         };
         Ok(())

@@ -13,6 +13,7 @@ use crate::mlx5::shim::{AtomicU32, Ordering, Shared};
 use crate::mlx5::slot::{Occupied, Posted, SendFlags, SendInfo, SendSlot, Slot, vacant_slots};
 use crate::mlx5::status::Status;
 use crate::mlx5::user_index::SendSide;
+use crate::types::refusal::unlikely;
 use crate::types::{Cause, Op};
 
 /// What the first step of a match said, since the second repeats none of it.
@@ -131,22 +132,25 @@ impl TagEntries {
             return Some(outlet.put_last(notice.with_tag_fields(cqe.tag)));
         }
         let fits = cqe.byte_count.get() <= entry.capacity.load(Ordering::Relaxed);
-        let earlier = announced.take();
-        let receive = self.take(cqe.tag_entry(), receive);
         let status = Status::of_receive(cqe.kind()).with_op(op);
-        let received = |receive| Completion::received(receive, status, cqe, 0);
+        let received =
+            |receive| Completion::received(receive, status, cqe, 0).with_tag_fields(cqe.tag);
+        // A tag-matching queue's QPs are made so that the card puts no data in their CQEs.
+        let succeeded = error.is_none() && code != TagCode::Cancelled && fits && !cqe.holds_data();
+        if succeeded && announced.is_none() {
+            return Some(outlet.put_last(received(self.take(cqe.tag_entry(), receive))));
+        }
+        let earlier = unlikely(announced).take();
+        let receive = self.take(cqe.tag_entry(), receive);
         let nothing_received = |receive| Completion::new(receive, op, cqe.qp_word, 0);
         let done = match error {
+            None if succeeded => received(receive),
             Some(codes) => nothing_received(receive).failed_on_card(codes),
             None if code == TagCode::Cancelled => {
                 nothing_received(receive).failed(Cause::MatchCancelled)
             }
-            None if !fits => received(receive)
-                .with_tag_fields(cqe.tag)
-                .failed(Cause::LocalLength),
-            // A tag-matching queue's QPs are made so that the card puts no data in their CQEs.
-            None if cqe.holds_data() => nothing_received(receive).failed(Cause::Malformed),
-            None => received(receive).with_tag_fields(cqe.tag),
+            None if !fits => received(receive).failed(Cause::LocalLength),
+            None => nothing_received(receive).failed(Cause::Malformed),
         };
         Some(outlet.put_last(match earlier {
             Some(earlier) => done.with_tag_fields(earlier.header).announced(),

@@ -4,6 +4,7 @@ use std::ptr::NonNull;
 
 use super::UnexpectedCount;
 use super::entries::TagEntries;
+use crate::mlx5::doorbell::WqeCopy;
 use crate::mlx5::payload::Target;
 use crate::mlx5::request::{Class, Control};
 use crate::mlx5::rq::check_target;
@@ -97,13 +98,13 @@ impl TagListRing {
     /// Takes the entry that has been free for longest. One that an unfinished removal names holds
     /// back the others, but only until that removal's CQE, which is on its way, has been polled.
     #[inline]
-    fn take_free_entry(&self) -> Result<u32, Refusal> {
+    fn take_free_entry(&self, entries: &TagEntries) -> Result<u32, Refusal> {
         let is_unnamed = |index| {
             // SAFETY: only the poster touches a generation.
-            let Generation(named_until) = unsafe { self.entries().get(index).generation.get() };
+            let Generation(named_until) = unsafe { entries.get(index).generation.get() };
             named_until <= 0 || named_until as u64 <= self.commands.queue.tail()
         };
-        (self.entries().returns.take_if(is_unnamed)).ok_or_else(|| unlikely(Refusal::TagListFull))
+        (entries.returns.take_if(is_unnamed)).ok_or_else(|| unlikely(Refusal::TagListFull))
     }
 
     #[inline(always)]
@@ -115,8 +116,13 @@ impl TagListRing {
         target: T,
         options: ListOptions,
     ) -> Result<TagHandle, Refused<T>> {
-        let admitted = check_target(&target, 1, false)
-            .and_then(|()| Ok((self.reserve(options.signalled)?, self.take_free_entry()?)));
+        let entries = self.entries();
+        let admitted = check_target(&target, 1, false).and_then(|()| {
+            Ok((
+                self.reserve(options.signalled)?,
+                self.take_free_entry(entries)?,
+            ))
+        });
         let (gets_cqe, next) = match admitted {
             Ok(admitted) => admitted,
             Err(reason) => {
@@ -129,7 +135,7 @@ impl TagListRing {
         let index = std::mem::replace(&mut self.spare, next);
         let generation = Generation((self.generation_bits | self.commands.cursor.head) as i64);
         let segment = *target.landing().first().unwrap_or(&DataSegment::END);
-        let entry = self.entries().get(index);
+        let entry = entries.get(index);
         // SAFETY: only the poster touches a generation.
         *unsafe { entry.generation.borrow_mut() } = generation;
         let lease = target.into_landing_lease();
@@ -150,7 +156,7 @@ impl TagListRing {
         unsafe {
             self.post(operation, gets_cqe, |wqe| {
                 wqe.put(TAG_DS, compared);
-                wqe.put(DATA_DS, segment);
+                wqe.put_copy(DATA_DS, &segment);
                 DATA_DS + ds_of::<DataSegment>()
             });
         }
@@ -230,7 +236,8 @@ impl TagListRing {
         gets_cqe: bool,
         rest: impl FnOnce(WqeWriter) -> u32,
     ) {
-        let (queue, cursor) = (&self.commands.queue, &mut self.commands.cursor);
+        // Copies, since after any store the originals would be loaded again.
+        let (queue, mut cursor) = (self.commands.queue, self.commands.cursor);
         let mut list_flags = ListFlags::empty();
         list_flags.set(ListFlags::SIGNALLED, gets_cqe);
         list_flags.set(ListFlags::COUNT_IS_VALID, options.handled.is_some());
@@ -260,14 +267,16 @@ impl TagListRing {
             let ds = rest(wqe);
             wqe.put(LIST_DS, segment);
             let last = queue.seal(
-                cursor,
+                &mut cursor,
                 wqe,
                 Control::new(id, op, Opcode::TagList),
                 ds,
                 gets_cqe,
             );
+            let first = WqeCopy::of(wqe, ds);
             queue.fill(place, info, Posted::without_memory(id));
-            self.commands.ring(last);
+            self.commands.move_cursor(cursor, gets_cqe, false);
+            (self.commands.doorbell).ring(queue.wqes, last, Some(first));
         }
     }
 }

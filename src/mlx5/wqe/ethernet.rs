@@ -102,6 +102,8 @@ impl FrameRules {
 /// A frame's bytes, as the CPU may read them (rule 7).
 #[derive(Clone, Copy)]
 pub enum FrameBytes<'a> {
+    /// One segment that nothing is writing. As a copy it stays in registers while the WQE is stored.
+    Lone(DataSegment),
     /// Memory that nothing is writing.
     Still(&'a [DataSegment]),
     /// Memory that a peer may be writing.
@@ -136,9 +138,10 @@ pub trait BurstFrame: Source<Returned = Self> + HeaderMemory {}
 impl<M: HeaderMemory> Split for M {
     #[inline]
     fn frame_bytes(&self) -> FrameBytes<'_> {
-        match M::IS_STILL {
-            true => FrameBytes::Still(self.segments()),
-            false => FrameBytes::Racy(self.segments()),
+        match self.segments() {
+            &[only] if M::IS_STILL => FrameBytes::Lone(only),
+            list if M::IS_STILL => FrameBytes::Still(list),
+            list => FrameBytes::Racy(list),
         }
     }
 
@@ -176,8 +179,10 @@ impl FrameBytes<'_> {
     /// The DS that hold what is left of a frame of `len` bytes once `header` are taken off.
     #[inline]
     fn ds_past(self, header: usize, len: usize) -> u32 {
-        let (Self::Still(segments) | Self::Racy(segments)) = self else {
-            return inline_ds(len - header);
+        let segments = match self {
+            Self::Lone(_) => return (len > header).into(),
+            Self::Still(segments) | Self::Racy(segments) => segments,
+            Self::Slice(_) | Self::Slices(_) => return inline_ds(len - header),
         };
         let mut end = 0;
         let reaches_past = |segment: &&DataSegment| {
@@ -197,30 +202,35 @@ impl FrameBytes<'_> {
         let mut data_ds = first + EthernetSegment::ds(header);
         let mut offset = first as usize * DS_BYTES + EthernetSegment::HEADER_OFFSET;
         let header_end = offset + header;
+        let mut split = |segment: DataSegment, share: usize, offset| {
+            let mut from = ptr::with_exposed_provenance(segment.address() as usize);
+            let mut copy = [const { std::mem::MaybeUninit::<u8>::uninit() }; 256];
+            // SAFETY: the request holds the segment's memory, which is the host's (rule 7).
+            // The share lies inside it, and a header has fewer than 256 bytes.
+            unsafe {
+                if matches!(self, Self::Racy(_)) {
+                    shim::racy_copy(copy.as_mut_ptr().cast(), from, share);
+                    from = copy.as_ptr().cast();
+                }
+                wqe.put_bytes(offset, slice::from_raw_parts(from, share));
+            }
+            // A segment of no bytes would mean 2 GiB.
+            if let rest @ 1.. = segment.len() - share as u32 {
+                // SAFETY: `ds_past` counted each segment that has bytes left.
+                unsafe { wqe.put(data_ds, segment.part(share as u64, rest)) };
+                data_ds += 1;
+            }
+        };
         let parts = match &self {
             Self::Slice(bytes) => slice::from_ref(bytes),
             Self::Slices(parts) => parts,
+            // A header is never longer than its frame.
+            &Self::Lone(segment) => return split(segment, header, offset),
             Self::Still(segments) | Self::Racy(segments) => {
-                for segment in *segments {
+                for &segment in *segments {
                     let share = (segment.len() as usize).min(header_end - offset);
-                    let mut from = ptr::with_exposed_provenance(segment.address() as usize);
-                    let mut copy = [const { std::mem::MaybeUninit::<u8>::uninit() }; 256];
-                    // SAFETY: the request holds the segment's memory, which is the host's (rule 7).
-                    // The share lies inside it, and a header has fewer than 256 bytes.
-                    unsafe {
-                        if matches!(self, Self::Racy(_)) {
-                            shim::racy_copy(copy.as_mut_ptr().cast(), from, share);
-                            from = copy.as_ptr().cast();
-                        }
-                        wqe.put_bytes(offset, slice::from_raw_parts(from, share));
-                    }
+                    split(segment, share, offset);
                     offset += share;
-                    // A segment of no bytes would mean 2 GiB.
-                    if let rest @ 1.. = segment.len() - share as u32 {
-                        // SAFETY: `ds_past` counted each segment that has bytes left.
-                        unsafe { wqe.put(data_ds, segment.part(share as u64, rest)) };
-                        data_ds += 1;
-                    }
                 }
                 return;
             }
@@ -284,6 +294,7 @@ impl<S: FrameSource> Framed<S> {
 
 impl<S: FrameSource> Payload for Framed<S> {
     type Returned = S::Returned;
+    const IS_FRAME: bool = true;
 
     #[inline]
     fn byte_len(&self) -> u64 {
@@ -292,7 +303,8 @@ impl<S: FrameSource> Payload for Framed<S> {
 
     #[inline]
     fn is_unusual(&self, limits: PayloadLimits) -> bool {
-        usize::from(limits.frames.inline_header) > SHORTEST_FRAME || self.source.is_unusual(limits)
+        !matches!(limits.frames.inline_header.into(), 0 | SHORTEST_FRAME)
+            || self.source.is_unusual(limits)
     }
 
     #[inline(always)]
@@ -324,13 +336,9 @@ impl<S: FrameSource> Payload for Framed<S> {
                 (self.source).write(limits, wqe, first + ds_of::<EthernetSegment>());
                 wqe.put(first, segment);
             } else {
-                wqe.put(first, segment);
                 let bytes = self.source.frame_bytes();
-                match header {
-                    // What nearly all such ports demand. As a constant, it makes the copy two stores.
-                    SHORTEST_FRAME => bytes.write_split(wqe, first, SHORTEST_FRAME, len as usize),
-                    _ => bytes.write_split(wqe, first, header, len as usize),
-                }
+                wqe.put(first, segment);
+                bytes.write_split(wqe, first, header, len as usize);
             }
         }
     }

@@ -6,6 +6,7 @@ use std::mem::offset_of;
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromZeros, Immutable, IntoBytes, transmute};
 
+use crate::mlx5::shim::Segment;
 use crate::types::{LocalKey, QpNumber, RemoteKey, SrqNumber};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,25 +81,26 @@ impl ControlSegment {
 
     /// The segment of the WQE that starts at `wqebb`, which is below 2^16.
     #[inline(always)]
-    pub(crate) fn words(
+    pub(crate) fn encode(
         qp: QpField,
         wqebb: u32,
         opcode: Opcode,
         ds: u32,
         flags: ControlFlags,
         immediate: u32,
-    ) -> [u64; 2] {
+    ) -> [u8; 16] {
         debug_assert!(wqebb <= u16::MAX.into());
-        let [first, second]: [u64; 2] = transmute!(Self {
+        // This part is most often a constant.
+        let request = Segment::from_fields(transmute!(Self {
             opcode: opcode as u8,
             ds: ds as u8,
             flags: flags.bits(),
             immediate: immediate.into(),
             ..Self::new_zeroed()
-        });
-        // The slot has the same swapped word, and `wqe_index` is one byte further up in it.
+        }));
+        // A slot's counter is this same swapped word, and `wqe_index` lies a byte before it.
         let wqe_index = wqebb.to_be() >> (8 * (2 - offset_of!(Self, wqe_index)));
-        [first | qp.0 | u64::from(wqe_index), second]
+        request.or_low(qp.0 | u64::from(wqe_index)).bytes()
     }
 }
 

@@ -64,16 +64,27 @@ impl WqeWriter {
     #[inline(always)]
     pub(crate) unsafe fn put<T: IntoBytes + Immutable>(self, ds: u32, segment: T) {
         // SAFETY: those DS are the poster's (rule 2).
-        unsafe { self.put_copy(ds, &segment) }
+        unsafe { self.put_each(ds, &segment, Segment::from_fields) }
     }
 
-    /// As `put`, for a segment that lies in memory.
+    /// As `put`, for a segment that is ready in memory or in a vector.
     #[inline(always)]
     pub(crate) unsafe fn put_copy<T: IntoBytes + Immutable>(self, ds: u32, segment: &T) {
+        // SAFETY: those DS are the poster's (rule 2).
+        unsafe { self.put_each(ds, segment, Segment::from_bytes) }
+    }
+
+    #[inline(always)]
+    unsafe fn put_each<T: IntoBytes + Immutable>(
+        self,
+        ds: u32,
+        segment: &T,
+        vector: impl Fn([u8; DS_BYTES]) -> Segment,
+    ) {
         const { assert!(size_of::<T>().is_multiple_of(DS_BYTES)) };
         for (ds, bytes) in (ds..).zip(segment.as_bytes().as_chunks::<DS_BYTES>().0) {
             // SAFETY: this DS is the poster's (rule 2).
-            unsafe { ring_write(self.segment(ds), Segment::from_bytes(*bytes)) }
+            unsafe { ring_write(self.segment(ds), vector(*bytes)) }
         }
     }
 
@@ -89,13 +100,13 @@ impl WqeWriter {
         }
     }
 
-    /// Stores bytes from `offset` bytes into the WQE on.
+    /// Stores bytes from `offset` bytes into the WQE on, which is past its control segment.
     #[inline]
     pub(crate) unsafe fn put_bytes(self, offset: usize, bytes: &[u8]) {
-        let end = offset + bytes.len();
+        let last = self.index + (offset + bytes.len() - 1) / WQEBB_BYTES;
         // SAFETY: these bytes are the poster's (rule 2), and the test keeps them before the ring's end.
         unsafe {
-            if end <= WQEBB_BYTES || end <= (self.ring.len() - self.index) * WQEBB_BYTES {
+            if last <= self.ring.position(usize::MAX) {
                 ring_write_bytes(self.first.cast().add(offset), bytes);
             } else {
                 put_round_the_end(self.ring, self.index * WQEBB_BYTES + offset, bytes);
@@ -142,16 +153,19 @@ impl WqeWriter {
         let last =
             u64::from_le_bytes(*back).wrapping_shr(8u32.wrapping_mul(end.wrapping_neg() as u32));
         // SAFETY: the segment is the poster's (rule 2). It ends in the first WQEBB, on a whole DS.
+        // Each word that is read lies in the slice.
         unsafe {
             ring_write(words, zerocopy::transmute!([header, *front]));
             ring_write(words.add((end - 1) / WORD), last);
             // A constant bound, so that this is unrolled and does not become a call.
             for index in 0..WQEBB_BYTES / WORD {
-                if rest.len() <= (index + 1) * WORD {
+                let Some([word @ .., _next]) = rest.get(index * WORD..=(index + 1) * WORD) else {
                     break;
-                }
-                let word = rest.as_chunks::<WORD>().0[index];
-                ring_write(words.add(1 + index), u64::from_ne_bytes(word));
+                };
+                ring_write(
+                    words.add(1 + index),
+                    word.as_ptr().cast::<u64>().read_unaligned(),
+                );
             }
         }
     }

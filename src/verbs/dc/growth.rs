@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::DcPool;
-use super::pool::{Initiator, Peer};
+use super::pool::Initiator;
 use crate::mlx5::cqe::Cqe;
 use crate::types::Result;
 use crate::verbs::waiting::Deadline;
@@ -52,7 +52,7 @@ impl DcPool {
     /// Doubles them at most, so that a long line of stalled peers is soon through and a healthy one costs little.
     fn grow(&mut self) -> Result<()> {
         let count = self.initiators.len();
-        let more = (self.line.len().min(count)).min(usize::from(Peer::CLOSED) - count);
+        let more = (self.line.len().min(count)).min(usize::from(u16::MAX) - count);
         let room = (more as u32).saturating_mul(self.options.depth);
         if self.cq.unreserved() < room {
             self.cq.resize(self.cq.capacity().saturating_add(room))?;

@@ -11,6 +11,7 @@ mod options;
 mod polling;
 mod pool;
 mod posting;
+mod route;
 mod target;
 mod turns;
 

@@ -5,6 +5,7 @@ use std::fmt;
 use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::route::{Route, RoutedQp};
 use super::{DcAddress, DcPoolOptions};
 use crate::mlx5::dc::{DcDestination, ParkedList, Parking};
 use crate::types::{Cause, Error, QpAttributes, QpNumber, QpState, QpType, Result};
@@ -33,8 +34,8 @@ pub(super) struct Peer {
     /// `None` once it has been removed.
     pub(super) serial: Option<NonZeroU64>,
     pub(super) context: u64,
-    /// The initiator that it holds, if its next request may go straight there.
-    pub(super) open: u16,
+    /// It is open if its next request may go straight to the initiator that it holds.
+    pub(super) route: Route,
     pub(super) held: Option<u16>,
     pub(super) parked: ParkedList,
     /// It is among the pool's `cancelled`.
@@ -43,13 +44,8 @@ pub(super) struct Peer {
     path: Option<AddressHandle>,
 }
 
-impl Peer {
-    /// No initiator has this index.
-    pub(super) const CLOSED: u16 = u16::MAX;
-}
-
 pub(super) struct Initiator {
-    pub(super) qp: QueuePair,
+    pub(super) qp: RoutedQp,
     pub(super) holder: Option<u32>,
     /// It flushes whatever it is given, until it has been restarted.
     pub(super) has_failed: bool,
@@ -67,7 +63,7 @@ impl Initiator {
         let qp = domain.create_qp_of_any_type(options, cq, cq)?;
         start(&qp, &steps[1..])?;
         Ok(Self {
-            qp,
+            qp: RoutedQp::new(qp),
             holder: None,
             has_failed: false,
             is_failing: false,
@@ -226,7 +222,7 @@ impl DcPool {
             destination: DcDestination(path.vector().with_key(address.target, address.key.get())),
             serial: Some(serial),
             context,
-            open: Peer::CLOSED,
+            route: Route::CLOSED,
             held: None,
             parked: ParkedList::default(),
             is_cancelled: false,

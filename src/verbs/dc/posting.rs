@@ -1,25 +1,13 @@
 //! Posting to a pool's peers.
 
-use super::pool::Peer;
 use super::{DcPeer, DcPool};
-use crate::mlx5::dc::DcDestination;
 use crate::mlx5::payload::{Inline, Payload, Source, Target};
 use crate::mlx5::request::shape::Connected;
 use crate::mlx5::request::{Operation, Post, Request};
-use crate::mlx5::sq::SendRing;
-use crate::types::refusal::{unlikely, unpacked};
+use crate::types::refusal::unlikely;
 use crate::types::{PartlyPosted, Refusal, Refused, RemoteSlice};
 
 impl DcPool {
-    /// The ring that a peer's requests may go straight to, and their address.
-    #[inline(always)]
-    fn ring_for(&mut self, peer: DcPeer) -> Option<(&mut SendRing, &DcDestination)> {
-        let state = (self.peers.get(peer.index as usize))
-            .filter(|it| it.serial == Some(peer.serial) && self.line.is_empty())?;
-        let initiator = self.initiators.get_mut(usize::from(state.open))?;
-        Some((&mut initiator.qp.sender().ring, &state.destination))
-    }
-
     /// Posts for a peer that has no initiator open.
     #[inline(never)]
     fn open_and_post<O: Operation, P: Payload>(
@@ -36,7 +24,7 @@ impl DcPool {
 
     #[inline(always)]
     fn open_for(&mut self, peer: DcPeer) {
-        if (self.peer(peer)).is_some_and(|it| it.open == Peer::CLOSED) {
+        if (self.peer(peer)).is_some_and(|it| it.route.is_closed()) {
             self.open(peer.index);
         }
     }
@@ -72,9 +60,10 @@ impl DcPool {
     ) -> Result<(), Refused<R::Returned>> {
         let request = request.into_request();
         match self.ring_for(peer) {
-            Some((ring, destination)) => ring.post(request.signalled().addressed(destination)),
-            None => unpacked(unlikely(self).open_and_post(peer, request.moved())),
+            Some((ring, destination)) => ring.post(request.signalled().addressed(destination))?,
+            None => unlikely(self).open_and_post(peer, request.moved())?,
         }
+        Ok(())
     }
 
     /// Posts requests of one shape to `peer`, with one doorbell and one CQE, and returns how many. It

@@ -3,7 +3,8 @@
 //! 1. **A peer's requests are on at most one initiator, which has no other peer's.** That keeps its
 //!    order, and confines its failures. It keeps an idle initiator until another peer needs it.
 //! 2. **While anyone is in line, every new request is parked.** So each holder drains, and then goes to
-//!    the back of the line. A turn is all that the peer has parked, with one doorbell.
+//!    the back of the line. A turn is all that the peer has parked, with one doorbell. Every route
+//!    is closed meanwhile, so a post need not look at the line.
 //! 3. **A peer has at most `depth` requests, parked or not.** So its parked ones always fit its ring.
 //! 4. **A peer parks only fewer requests than the backlog has free entries.** So busy peers leave room
 //!    for quiet ones.
@@ -12,7 +13,8 @@
 //! 6. **A line that has stood still for too long gets [more initiators](super::growth).**
 
 use super::DcPool;
-use super::pool::{Initiator, Peer};
+use super::pool::Initiator;
+use super::route::Route;
 use crate::mlx5::completion::Completion;
 use crate::mlx5::slot::Posted;
 use crate::types::{Cause, Op, QpNumber};
@@ -43,11 +45,17 @@ impl Initiator {
 }
 
 impl DcPool {
-    /// Opens an initiator to a peer that has none open, if nobody is in line and one is idle.
-    #[inline(never)]
+    /// Opens an initiator to a peer that has none open, if nobody is in line and it holds one or one is idle.
+    #[inline]
     pub(super) fn open(&mut self, peer: u32) {
         let state = &self.peers[peer as usize];
-        if state.held.is_some() || state.is_cancelled || !self.line.is_empty() {
+        if state.parked.len() != 0 || state.is_cancelled || !self.line.is_empty() {
+            return;
+        }
+        if let Some(held) = state.held.map(usize::from) {
+            if !self.initiators[held].has_failed {
+                self.let_in(peer, held);
+            }
             return;
         }
         let (count, mut index) = (self.initiators.len(), self.next_to_lend);
@@ -60,7 +68,8 @@ impl DcPool {
                 && !initiator.holder.is_some_and(is_awaited)
             {
                 self.next_to_lend = next;
-                return self.lend(index, peer);
+                self.lend(index, peer);
+                return self.let_in(peer, index);
             }
             index = next;
         }
@@ -72,7 +81,26 @@ impl DcPool {
         let (initiator, state) = (&mut self.initiators[index], &mut self.peers[peer as usize]);
         initiator.holder = Some(peer);
         initiator.qp.sender().ring.set_context(state.context);
-        (state.held, state.open) = (Some(index as u16), index as u16);
+        state.held = Some(index as u16);
+    }
+
+    #[inline]
+    fn let_in(&mut self, peer: u32, initiator: usize) {
+        let state = &mut self.peers[peer as usize];
+        if let Some(serial) = state.serial {
+            state.route = self.initiators[initiator].qp.route(serial);
+        }
+    }
+
+    /// The first to join closes every holder (rule 2).
+    #[inline]
+    fn join_line(&mut self, peer: u32) {
+        if self.line.is_empty() {
+            for holder in self.initiators.iter().filter_map(|it| it.holder) {
+                self.peers[holder as usize].route = Route::CLOSED;
+            }
+        }
+        self.line.push_back(peer);
     }
 
     /// Parts an initiator from its holder, who joins the line if it has parked requests.
@@ -80,9 +108,9 @@ impl DcPool {
     pub(super) fn take_back(&mut self, index: usize) {
         if let Some(holder) = self.initiators[index].holder.take() {
             let state = &mut self.peers[holder as usize];
-            (state.held, state.open) = (None, Peer::CLOSED);
+            (state.held, state.route) = (None, Route::CLOSED);
             if state.parked.len() != 0 && !state.is_cancelled {
-                self.line.push_back(holder);
+                self.join_line(holder);
             }
         }
     }
@@ -104,9 +132,9 @@ impl DcPool {
     /// Called after each request that a peer parks.
     pub(super) fn note_parked(&mut self, peer: u32) {
         let state = &mut self.peers[peer as usize];
-        state.open = Peer::CLOSED;
+        state.route = Route::CLOSED;
         if state.held.is_none() && !state.is_cancelled && state.parked.len() == 1 {
-            self.line.push_back(peer);
+            self.join_line(peer);
         }
         self.needs_service = true;
     }
@@ -117,8 +145,9 @@ impl DcPool {
         while let Some(peer) = self.cancelled.pop_if(|_| self.given_back == 0) {
             let state = &mut self.peers[peer as usize];
             state.is_cancelled = false;
-            let is_waiting = state.held.is_none() && state.parked.len() != 0;
-            self.line.extend(is_waiting.then_some(peer));
+            if state.held.is_none() && state.parked.len() != 0 {
+                self.join_line(peer);
+            }
         }
         let (mut idle, mut failed, mut beyond_repair) = (0, 0, 0);
         for index in 0..self.initiators.len() {
@@ -184,7 +213,7 @@ impl DcPool {
         let had_failed = std::mem::replace(&mut initiator.has_failed, true);
         (self.needs_service, self.polls_to_service) = (true, 0); // Rule 5.
         if let Some(holder) = initiator.holder.filter(|_| !had_failed) {
-            self.peers[holder as usize].open = Peer::CLOSED;
+            self.peers[holder as usize].route = Route::CLOSED;
             self.post_parked(index, holder);
         }
     }
@@ -219,7 +248,7 @@ impl DcPool {
         self.cq.ring.salvaged().push_back(done.failed(cause));
         self.given_back += 1;
         let state = &mut self.peers[peer as usize];
-        state.open = Peer::CLOSED;
+        state.route = Route::CLOSED;
         if !std::mem::replace(&mut state.is_cancelled, true) {
             self.cancelled.push(peer);
         }

@@ -26,6 +26,9 @@ impl Held {
     pub(crate) fn new(lease: Lease, received: Option<usize>) -> Option<Self> {
         // SAFETY: each arm has checked the kind.
         Some(unsafe {
+            if lease.is_exclusive() {
+                return Some(Self::Buffer(Buffer::returned(lease, received)));
+            }
             match lease.kind()? {
                 OwnerKind::Pooled if Descriptor::of(&lease).is_frozen() => {
                     Self::Frozen(Frozen(lease))

@@ -8,6 +8,7 @@ use super::buffer::Descriptor;
 use crate::mlx5::lease::{Header, HeapHeader, Lease, OwnerKind};
 use crate::mlx5::payload::{Memory, Source, Target};
 use crate::mlx5::wqe::DataSegment;
+use crate::types::refusal::unlikely;
 use crate::types::{Refusal, Refused};
 
 #[repr(C)]
@@ -33,6 +34,18 @@ pub struct BufferList(Box<Contents>);
 unsafe fn release(header: NonNull<Header>) {
     // SAFETY: the caller gives up the hold that `into_lease` made.
     drop(unsafe { BufferList::from_lease(Lease::from_raw(header)) });
+}
+
+/// # Safety
+/// The vector has room for one more.
+#[inline(always)]
+unsafe fn push_in_room<T>(vector: &mut Vec<T>, value: T) {
+    let (start, len) = (vector.as_mut_ptr(), vector.len());
+    // SAFETY: that place is allocated, and is initialised before anything reads it.
+    unsafe {
+        vector.set_len(len + 1);
+        start.add(len).write(value);
+    }
 }
 
 impl BufferList {
@@ -65,22 +78,29 @@ impl BufferList {
     #[inline]
     pub fn push<M: Memory>(&mut self, piece: M) -> Result<(), Refused<M>> {
         let contents = &mut *self.0;
-        let count =
-            (contents.leases.len() + 1).max(contents.segments.len() + piece.segments().len());
+        let (pieces, segments) = (contents.leases.len(), piece.segments());
+        let count = (pieces + 1).max(contents.segments.len() + segments.len());
         if count > contents.capacity {
-            return Err(Refused {
+            return Err(unlikely(Refused {
                 reason: Refusal::TooManySegments {
                     count,
                     limit: contents.capacity as u32,
                 },
                 buffer: piece,
-            });
+            }));
         }
-        contents.segments.extend_from_slice(piece.segments());
-        contents.is_uneven |= piece.segments().len() != 1;
         contents.writable &= piece.is_writable();
         contents.is_host_memory &= piece.is_host_memory();
-        contents.leases.push(piece.into_lease());
+        // SAFETY: both vectors were made with room for `capacity`, which `count` is within.
+        unsafe {
+            if let &[only] = segments {
+                push_in_room(&mut contents.segments, only);
+            } else {
+                unlikely(&mut contents.segments).extend_from_slice(segments);
+                contents.is_uneven = true;
+            }
+            push_in_room(&mut contents.leases, piece.into_lease());
+        }
         Ok(())
     }
 
@@ -116,10 +136,7 @@ impl BufferList {
     /// Empties the list, and gives back the memory of its pieces in order. Raw segments have none.
     #[inline]
     pub fn drain(&mut self) -> impl Iterator<Item = Held> + '_ {
-        self.0.segments.clear();
-        self.0.writable = true;
-        self.0.is_host_memory = true;
-        self.0.is_uneven = false;
+        self.forget_segments();
         self.0
             .leases
             .drain(..)
@@ -129,7 +146,22 @@ impl BufferList {
     /// Empties the list, and drops its pieces.
     #[inline]
     pub fn clear(&mut self) {
-        drop(self.drain());
+        self.forget_segments();
+        // The first piece goes back last, and so is the first to be taken again.
+        while let Some(lease) = self.0.leases.pop() {
+            lease.release_inline();
+        }
+    }
+
+    #[inline]
+    fn forget_segments(&mut self) {
+        let contents = &mut *self.0;
+        contents.segments.clear();
+        (
+            contents.writable,
+            contents.is_host_memory,
+            contents.is_uneven,
+        ) = (true, true, false);
     }
 }
 

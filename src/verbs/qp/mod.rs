@@ -49,6 +49,8 @@ use crate::verbs::cq::CqHandle;
 /// polled, by the next health check at the latest.
 #[doc(alias = "ibv_qp", alias = "ibv_destroy_qp")]
 #[derive(Debug)]
+// The send ring comes first here and in the sender, which saves a post an addition.
+#[repr(C)]
 pub struct QueuePair {
     sender: Sender,
     receiver: Receiver,

@@ -59,6 +59,7 @@ pub(super) use shorthands;
 /// A post moves its memory into the queue, and the request's completion moves it back. A refused
 /// post hands it back at once. Posting is wait-free, uses no locked instruction, and never
 /// allocates or enters the kernel.
+#[repr(C)]
 pub struct Sender {
     pub(crate) ring: SendRing,
     pub(super) handle: QpHandle,

@@ -116,6 +116,23 @@ fn a_refusal_or_a_panic_sends_the_frames_before_it() -> Outcome {
 }
 
 #[test]
+fn a_burst_ends_at_the_first_none_of_its_iterator() -> Outcome {
+    on_ethernet(|rig| {
+        let packet = Packet::unique();
+        let mut from = active(&rig.b, &raw())?;
+        let mut pool = rig.b.pd.create_pool(8, 256)?;
+        let frame = |n| (n != 2).then(|| filled(&mut pool, &packet.frame(n, 64)));
+        let sent = from
+            .qp
+            .sender()
+            .send_frames(7, &mut (0..5).map_while(frame))?;
+        assert_eq!(sent, 2);
+        drop(expect(&mut from.cq, 7));
+        Ok(())
+    })
+}
+
+#[test]
 fn a_burst_that_fails_or_is_dropped_loses_no_memory() -> Outcome {
     for features in [EthernetFeatures::all(), EthernetFeatures::empty()] {
         on_stepped(Profile::roce().ethernet_features(features), |rig| {

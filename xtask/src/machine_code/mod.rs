@@ -81,26 +81,28 @@ enum Role {
     SlowPoll,
 }
 
-const BOTH: &[Doorbell] = &[Doorbell::Plain, Doorbell::Burst];
+/// A post that has BlueFlame inlined calls `ring_plainly` for any other doorbell.
+const BURST: &[Doorbell] = &[Doorbell::Burst];
 const PLAIN: &[Doorbell] = &[Doorbell::Plain];
 
 /// The probes, and the functions to which they leave all but the usual case, by how their names
 /// end. Each has to be in the listing, and every instance of a generic one is checked.
 const ROLES: &[(&str, Role)] = &[
-    ("probe_send", Role::Post(BOTH)),
-    ("probe_write", Role::Post(BOTH)),
-    ("::post_unusual", Role::UnusualPost),
-    ("probe_batch", Role::Post(PLAIN)),
-    ("probe_burst", Role::Post(BOTH)),
-    ("Drop>::drop::end", Role::Post(BOTH)),
-    ("probe_run", Role::Post(BOTH)),
+    ("probe_send", Role::Post(BURST)),
+    ("probe_write", Role::Post(BURST)),
+    ("::submit_unusual", Role::UnusualPost),
+    ("::ring_plainly", Role::Post(PLAIN)),
+    ("probe_batch", Role::PartOfPost),
+    ("probe_burst", Role::Post(BURST)),
+    ("Drop>::drop::end", Role::Post(BURST)),
+    ("probe_run", Role::Post(BURST)),
     ("probe_frames", Role::PartOfPost),
-    ("::Burst>", Role::Post(BOTH)),
+    ("::Burst>", Role::Post(BURST)),
     ("::place_unusual", Role::PartOfPost),
     ("probe_fire", Role::PartOfPost),
-    ("::fire_sized", Role::Post(&[Doorbell::Burst])),
-    ("::fire_any", Role::Post(BOTH)),
-    ("probe_tag_add", Role::Post(BOTH)),
+    ("::fire_sized", Role::Post(BURST)),
+    ("::fire_any", Role::Post(BURST)),
+    ("probe_tag_add", Role::Post(BURST)),
     ("probe_shared_send", Role::SharedPost),
     ("::ring_for_others", Role::SharedPost),
     ("CompletionQueue>::arm", Role::Arm),
@@ -129,7 +131,7 @@ fn check(function: &Function, architecture: Architecture) -> Result<()> {
 
     let wanted = match role {
         Role::Post(wanted) => wanted,
-        Role::UnusualPost | Role::SharedPost => BOTH,
+        Role::UnusualPost | Role::SharedPost => BURST,
         Role::Arm => PLAIN,
         Role::PartOfPost | Role::Receive | Role::Poll | Role::SlowPoll => &[],
     };

@@ -200,8 +200,6 @@ pub fn owner_before_body(function: &Function, architecture: Architecture) -> Res
 
     // The poller's own fields come through the first argument, which is saved across calls.
     let poller = match architecture {
-        // The address of the result comes before it.
-        Architecture::X86_64 if function.name.ends_with(SLOW_POLL) => "rsi",
         Architecture::X86_64 => "rdi",
         Architecture::Aarch64 => "x0",
     };
