@@ -220,30 +220,18 @@ impl SendRing {
         }
     }
 
-    /// Fills the slot for a copy of `order` at the cursor, and moves past it.
+    /// Fills the slot of place number `place` for a copy of `order`.
     ///
     /// # Safety
-    /// The place at the cursor has been admitted, and the copy has `ds`.
+    /// That place has been admitted, and the copy is `written`.
     #[inline(always)]
-    unsafe fn account_for(
-        &mut self,
-        order: &Armed,
-        ds: u32,
-        signalled: bool,
-        quiet: bool,
-    ) -> Written {
-        let (place, wqebb) = (self.cursor.head, self.cursor.wqebb);
-        let written = Written { wqebb, ds };
-        self.cursor.pass(written, signalled, quiet);
+    unsafe fn fill_for(&self, order: &Armed, place: u64, written: Written) {
+        let (info, posted) = (
+            order.info.at(written.wqebb),
+            Posted::without_memory(order.id),
+        );
         // SAFETY: an admitted place's slot is the poster's (rule 2).
-        unsafe {
-            (self.queue).fill(
-                place,
-                order.info.at(wqebb),
-                Posted::without_memory(order.id),
-            )
-        };
-        written
+        unsafe { self.queue.fill(place, info, posted) }
     }
 }
 
@@ -267,7 +255,12 @@ fn fire_any(ring: &mut SendRing, order: &Armed) -> Outcome {
     // SAFETY: the place was admitted on the queue that the order was measured for, so the WQE is the
     // poster's (rule 2). The order's own WQE is aligned, and starts with a control segment.
     unsafe {
-        let written = ring.account_for(order, order.ds, signalled, order.is_quiet);
+        let written = Written {
+            wqebb: ring.cursor.wqebb,
+            ds: order.ds,
+        };
+        ring.fill_for(order, ring.cursor.head, written);
+        ring.cursor.pass(written, signalled, order.is_quiet);
         for (number, wqebb) in (0..order.ds.div_ceil(DS_PER_WQEBB)).zip(wqebbs) {
             shim::ring_write(wqe.wqebb(number).cast(), *wqebb);
         }
@@ -308,20 +301,24 @@ unsafe fn fire_sized<const DS: u32, const SIGNALLED: bool>(
     if !ring.is_admitted(Class::Any, ring.cursor.head) {
         return look_for_room(ring, order);
     }
-    let wqe = ring.queue.writer(ring.cursor.wqebb);
+    if ring.has_staged() {
+        return fire_any(unlikely(ring), order);
+    }
+    let (place, wqebb) = (ring.cursor.head, ring.cursor.wqebb);
+    let (wqe, written) = (ring.queue.writer(wqebb), Written { wqebb, ds: DS });
     if !wqe.is_in_one_piece(DS)
-        || ring.has_staged()
         || ring.queue.signals(&ring.cursor, SIGNALLED, Room::Some) != SIGNALLED
     {
         return fire_any(unlikely(ring), order);
     }
+    (ring.cursor).pass(written, SIGNALLED, !SIGNALLED && order.is_quiet);
+    // A control segment has its index a byte before a slot does, so one swap serves both.
+    let index = u64::from(wqebb.to_be() >> 8);
     let segments = NonNull::from(&order.wqe).cast::<u128>();
     let mut copy = BlueFlameCopy([shim::Segment::ZERO; _]);
     // SAFETY: the place was admitted on the queue that the order was measured for, so the WQE is the
     // poster's (rule 2), and it is in one piece. The reads lie in the order's own WQE, which is aligned.
     unsafe {
-        let written = ring.account_for(order, DS, SIGNALLED, !SIGNALLED && order.is_quiet);
-        let [index, _] = ControlSegment::at([0; 2], written.wqebb as u16);
         for ds in 0..DS.next_multiple_of(DS_PER_WQEBB) as usize {
             copy.0[ds] = match ds {
                 0 => shim::Segment::load(segments).or_low(index),
@@ -333,6 +330,7 @@ unsafe fn fire_sized<const DS: u32, const SIGNALLED: bool>(
                 shim::ring_write(wqe.wqebb(0).cast().add(ds), copy.0[ds]);
             }
         }
+        ring.fill_for(order, place, written);
         ring.doorbell.ring_with(written, |register| {
             for at in (0..DS.div_ceil(DS_PER_WQEBB) as usize).map(|it| it * WQEBB_BYTES) {
                 shim::blueflame_next(register.add(at), NonNull::from(&copy).cast().add(at));
