@@ -176,12 +176,31 @@ impl DcPool {
             self.lend(index, peer);
             self.post_parked(index, peer);
         }
+        if self.line.is_empty() && self.parking.len() != 0 {
+            self.extend_turns();
+        }
         self.polls_to_service = self.initiators.len() as u32;
         if beyond_repair == self.initiators.len() {
             self.fail_all_parked();
             self.polls_to_service = 0; // Rule 5.
         }
         self.needs_service = failed != 0 || self.parking.len() != 0 || !self.cancelled.is_empty();
+    }
+
+    /// With nobody in line, holders need not drain first. A stalled one never would, and what it has
+    /// parked would fill the backlog for good.
+    #[inline(never)]
+    fn extend_turns(&mut self) {
+        for index in 0..self.initiators.len() {
+            let initiator = &self.initiators[index];
+            if let Some(holder) = initiator.holder.filter(|_| !initiator.has_failed)
+                && let state = &self.peers[holder as usize]
+                && state.parked.len() != 0
+                && !state.is_cancelled
+            {
+                self.post_parked(index, holder);
+            }
+        }
     }
 
     pub(super) fn post_parked(&mut self, index: usize, peer: u32) {

@@ -350,6 +350,31 @@ fn any_number_of_stalled_peers_hold_up_no_other_and_lose_nothing() -> Outcome {
 }
 
 #[test]
+fn stalled_peers_that_go_on_posting_do_not_keep_the_backlog() -> Outcome {
+    stepped(|rig| {
+        let (stalled, server) = (Server::without_receives(&rig.b)?, Server::new(&rig.b)?);
+        let mut pool = pool_of(&rig.a, &sized(1, 8).backlog(4))?;
+        let mut holders = Vec::new();
+        for context in 0..12 {
+            let newcomer = stalled.add_to(&mut pool, context);
+            pool.send_inline(newcomer, 0, b"stuck")?;
+            // It is in line, so these are parked too.
+            for &holder in &holders {
+                while pool.send_inline(holder, 0, b"stuck").is_ok() {}
+            }
+            holders.push(newcomer);
+            let idle = pool.wait_timeout(Duration::from_millis(250));
+            assert!(matches!(idle, Err(Error::TimedOut { .. })));
+        }
+        let healthy = server.add_to(&mut pool, HEALTHY);
+        // Its share of an empty backlog.
+        (0..2).try_for_each(|id| pool.send_inline(healthy, id, b"healthy"))?;
+        assert_eq!(done(&mut pool).context(), HEALTHY);
+        Ok(())
+    })
+}
+
+#[test]
 fn a_caller_that_is_slow_to_poll_makes_no_more_initiators() -> Outcome {
     stepped(|rig| {
         let (server, fabric) = (Server::new(&rig.b)?, rig.a.card().fabric());
