@@ -176,28 +176,25 @@ pub unsafe extern "C" fn mlx5d_send_frames(
         *posted = 0;
         // SAFETY: the array is as long as its count says (rule 1).
         let spans = unsafe { slice(spans, count, "spans") }?;
-        let mut stop = None;
-        let mut frames = spans
-            .iter()
-            .map_while(|span| {
-                // SAFETY: the buffer is the caller's to give (rule 2), and a refusal leaves it there.
-                unsafe { span.to_buffer() }
-                    .map_err(|status| stop = Some(status))
-                    .ok()
-            })
-            .fuse();
+        // SAFETY: each buffer is the caller's to give (rule 2), and a refusal leaves it there.
+        let buffer = |span: &mlx5d_span| unsafe { span.to_buffer() };
+        let frames = || spans.iter().map_while(|span| buffer(span).ok());
         let sent = match flags {
-            0 => qp.0.send_frames(id, &mut frames),
-            MLX5D_CHECKSUMS => qp.0.send_frames_with_checksums(id, &mut frames),
+            0 => qp.0.send_frames(id, &mut frames()),
+            MLX5D_CHECKSUMS => qp.0.send_frames_with_checksums(id, &mut frames()),
             _ => return Err(unknown("flags", flags)),
         };
         *posted = sent.map_err(|refused| {
             *posted = refused.posted;
             leave(refused.into())
         })?;
-        match *posted == count {
-            true => Ok(()),
-            false => Err(stop.unwrap_or_else(|| Refusal::Full.into())),
+        match spans.get(*posted) {
+            None => Ok(()),
+            // If that span is sound, it was room that ran out.
+            Some(unsent) => Err(leave(Refused {
+                reason: Refusal::Full,
+                buffer: buffer(unsent)?,
+            })),
         }
     })
 }
