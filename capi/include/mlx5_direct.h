@@ -1211,8 +1211,8 @@ enum mlx5d_status mlx5d_cq_wait(struct mlx5d_cq *cq,
                                 size_t size);
 
 /**
- * Changes the capacity, to no less than its queues' depths add up to. They go on running, and the
- * completions that wait keep their order.
+ * Gives it at least that capacity, which may be less than before if its queues still fit. They go
+ * on running, and the completions that wait keep their order.
  *
  * Memory: nothing changes hands.
  * Threads: one at a time for `cq`.
