@@ -1,6 +1,6 @@
 //! Asynchronous events, and what they say about the device's health.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap};
 use std::mem;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -62,8 +62,9 @@ pub(super) struct Events {
 #[derive(Debug, Default)]
 struct State {
     objects: HashMap<UserHandle, LiveObject>,
-    /// Events that were read on the way to a health verdict.
-    unread: VecDeque<verbs::AsyncEvent>,
+    /// Events that were read on the way to a health verdict, by their turn.
+    unread: BTreeMap<u64, verbs::AsyncEvent>,
+    next_turn: u64,
 }
 
 #[derive(Debug)]
@@ -73,6 +74,8 @@ struct LiveObject {
     overran: bool,
     /// A QP takes no more receives from its SRQ, and has completed those that it had.
     reached_last_receive: bool,
+    /// Where that event was put aside, so that dropping many QPs takes no search for each.
+    last_receive_turn: Option<u64>,
     /// The event that put a QP in the error state.
     fault: Option<AsyncEvent>,
 }
@@ -112,6 +115,7 @@ impl Events {
                 number,
                 overran: false,
                 reached_last_receive: false,
+                last_receive_turn: None,
                 fault: None,
             },
         );
@@ -171,21 +175,26 @@ impl Events {
             // The counter is zero, so this cannot fail.
             let _ = self.set_aside.write(1);
         } else if state.unread.len() == MAX_UNREAD {
-            state.unread.pop_front();
+            state.unread.pop_first();
         }
-        state.unread.push_back(raw);
+        state.next_turn += 1;
+        state.unread.insert(state.next_turn, raw);
+        if raw.event_type == LAST_RECEIVE
+            && let Some(qp) = state.objects.get_mut(&UserHandle(raw.element))
+        {
+            qp.last_receive_turn = Some(state.next_turn);
+        }
     }
 
     /// Whether a QP's last-receive event has been read since the last call. It is used up.
     pub(super) fn take_last_receive(&self, user_handle: UserHandle) -> bool {
         let state = &mut *self.lock();
-        let reached = (state.objects.get_mut(&user_handle))
-            .is_some_and(|qp| mem::take(&mut qp.reached_last_receive));
-        let is_it = |raw: &verbs::AsyncEvent| {
-            (raw.event_type, raw.element) == (LAST_RECEIVE, user_handle.0)
+        let Some(qp) = state.objects.get_mut(&user_handle) else {
+            return false;
         };
-        if reached && let Some(index) = state.unread.iter().rposition(is_it) {
-            self.take_aside(state, index);
+        let reached = mem::take(&mut qp.reached_last_receive);
+        if let Some(turn) = qp.last_receive_turn.take() {
+            self.take_aside(state, turn);
         }
         reached
     }
@@ -199,8 +208,13 @@ impl Events {
         (self.lock().objects.get_mut(&qp)).map_or_else(T::default, |qp| change(&mut qp.fault))
     }
 
-    fn take_aside(&self, state: &mut State, index: usize) -> Option<verbs::AsyncEvent> {
-        let raw = state.unread.remove(index)?;
+    fn take_oldest(&self, state: &mut State) -> Option<verbs::AsyncEvent> {
+        let turn = *state.unread.keys().next()?;
+        self.take_aside(state, turn)
+    }
+
+    fn take_aside(&self, state: &mut State, turn: u64) -> Option<verbs::AsyncEvent> {
+        let raw = state.unread.remove(&turn)?;
         if state.unread.is_empty() {
             // The counter is one, so this cannot fail.
             let _ = self.set_aside.read();
@@ -273,7 +287,7 @@ impl Context {
         self.check_owner("read an asynchronous event")?;
         let state = &mut *self.events.lock();
         loop {
-            let raw = match self.events.take_aside(state, 0) {
+            let raw = match self.events.take_oldest(state) {
                 Some(raw) => raw,
                 None => match self.events.read(state)? {
                     Some(raw) => raw,
