@@ -23,7 +23,11 @@ impl TagEndpoint {
     /// A removed peer counts against [`TagOptions::peers`](field@super::TagOptions::peers) until
     /// the card has given its requests back.
     pub fn create_peer(&mut self) -> Result<PeerId> {
-        self.engine.failure.clone().map_or(Ok(()), Err)?;
+        self.engine
+            .failure
+            .as_deref()
+            .cloned()
+            .map_or(Ok(()), Err)?;
         self.part_with_peers();
         self.free_removed_peers();
         // No completion of a destroyed queue pair may remain when its number is used again.

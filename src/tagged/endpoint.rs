@@ -198,8 +198,13 @@ impl TagEndpoint {
     #[inline(never)]
     fn take_batch<const HAS_LIST: bool>(&mut self) -> bool {
         let (engine, Inbox { srq, spare, .. }) = (&mut self.engine, &mut self.inbox);
+        let limit = if HAS_LIST {
+            engine.inbox_limit()
+        } else {
+            engine.throttle
+        };
         // Each message may lower the limit by one.
-        let has_taken = match engine.inbox_limit() < Inbox::MAX_DEPTH + BATCH {
+        let has_taken = match limit < Inbox::MAX_DEPTH + BATCH {
             true => take_one(&mut self.cq, engine, spare),
             false => (self.cq).poll_messages(srq, BATCH, &mut Reader::<HAS_LIST> { engine, spare }),
         };

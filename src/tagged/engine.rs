@@ -45,7 +45,7 @@ pub(super) struct Engine {
     pub(super) held_back: u32,
     pub(super) card_matches: u64,
     pub(super) software_matches: u64,
-    pub(super) failure: Option<Error>,
+    pub(super) failure: Option<Box<Error>>,
     /// Made beforehand, so that a cancel does not allocate.
     pub(super) cancelled: Failed,
     pub(super) domain: ProtectionDomain,
@@ -153,7 +153,7 @@ impl Engine {
         if self.failure.is_some() {
             return;
         }
-        self.failure = Some(error);
+        self.failure = Some(Box::new(error));
         for slot in self.peers.slots() {
             if self.peers.at(slot).is_some() {
                 self.fail_peer(slot, PeerFault::Stopped);

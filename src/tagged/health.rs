@@ -123,7 +123,7 @@ impl TagEndpoint {
             engine.test_connections();
         }
         rounds.next_check = Rounds::next_check(&engine.domain, &engine.options);
-        engine.failure.clone().map_or(verdict, Err)
+        engine.failure.as_deref().cloned().map_or(verdict, Err)
     }
 
     /// Stops the endpoint if the card has failed, and tries again to stop the peers that have.
@@ -190,7 +190,7 @@ impl TagEndpoint {
             return Ok(Some(found));
         }
         verdict?;
-        match &self.engine.failure {
+        match self.engine.failure.as_deref() {
             // Until then, requests that are being flushed still have events to come.
             Some(error) if self.engine.operations.is_empty() => Err(error.clone()),
             _ => Ok(None),

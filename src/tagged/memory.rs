@@ -171,6 +171,15 @@ impl Span {
         Self::new(source.source(), source.into_lease())
     }
 
+    /// For a source whose bytes have been posted as a copy. The card never sees it, so it needs no key.
+    #[inline(always)]
+    pub(super) fn of_copied(source: impl TagSource) -> Self {
+        Self {
+            key: EMPTY.key(),
+            ..Self::of_source(source)
+        }
+    }
+
     #[inline(always)]
     pub(super) fn of_target(target: impl TagTarget) -> Self {
         Self::new(target.target(), target.into_landing_lease())

@@ -7,9 +7,10 @@ use zerocopy::transmute;
 use super::memory::Piece;
 use crate::mlx5::lease::Lease;
 use crate::mlx5::payload::{InlineSource, Memory, Payload, PayloadLimits, Source};
+use crate::mlx5::shim::ring_write_bytes;
 use crate::mlx5::tm::TagHeader;
 use crate::mlx5::wqe::{
-    DS_BYTES, DS_PER_WQEBB, InlineHeader, WqeWriter, inline_capacity, inline_ds,
+    DS_BYTES, DS_PER_WQEBB, InlineHeader, WQEBB_BYTES, WqeWriter, inline_capacity, inline_ds,
 };
 use crate::types::Refusal;
 use crate::types::refusal::unlikely;
@@ -73,8 +74,14 @@ impl Payload for Copied<'_> {
 
     #[inline(always)]
     unsafe fn write(&self, _: PayloadLimits, wqe: WqeWriter, first: u32) {
-        // SAFETY: `measure` counted this inline segment.
-        unsafe { wqe.put_bytes(put_header(wqe, first, self.0, self.1.len()), self.1) }
+        // SAFETY: `measure` counted this inline segment. No WQEBB straddles the end of the ring.
+        unsafe {
+            let offset = put_header(wqe, first, self.0, self.1.len());
+            match offset + self.1.len() <= WQEBB_BYTES {
+                true => ring_write_bytes(wqe.wqebb(0).cast().add(offset), self.1),
+                false => wqe.put_bytes(offset, self.1),
+            }
+        }
     }
 
     #[inline(always)]

@@ -256,16 +256,17 @@ impl Engine {
             return self.reject(id.slot(), PeerFault::Credits);
         }
         let tag = u64::from_be_bytes(*header.last_chunk().expect("a header ends in its tag"));
-        peer.account.count_arrival();
+        let is_low = peer.account.count_arrival();
         let operations = &mut self.operations;
         if peer.matched.is_empty()
             && let Some((slot, receive)) = self.receives.take_plain(&mut operations.slab, tag)
         {
             receive.stage = Stage::Received;
-            receive.fill(id, tag, data);
             let appended = operations.done.append(slot, receive);
             operations.slab.chain(appended);
             self.software_matches += 1;
+            // Last, so that little has to outlive the call that a long copy makes.
+            operations.slab[slot].fill(id, tag, data);
         } else if self.receives.is_empty() && peer.account.keeps_credits() {
             let (contents, len) = (Contents::Eager(data), data.len());
             peer.account.charge_credited(contents.blocks());
@@ -273,9 +274,8 @@ impl Engine {
         } else {
             return self.match_eager(id, tag, data);
         }
-        if peer.account.is_low() {
-            let peer = unlikely(peer).id.slot();
-            self.balance(peer);
+        if is_low {
+            unlikely(self).balance(id.slot());
         }
     }
 

@@ -55,7 +55,7 @@ impl TagEndpoint {
             {
                 // The doorbell comes first, and the books are kept while the card works.
                 if to.post_copy(slot, tag, bytes).is_ok() {
-                    let span = Span::of_source(source);
+                    let span = Span::of_copied(source);
                     operations.begin_send_at(slot, id, Stage::Sending, envelope, span);
                     return Ok(());
                 }
