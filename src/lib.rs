@@ -42,8 +42,9 @@ pub mod verbs;
 pub use ethernet::{Flow, Subscription};
 pub use mlx5::completion::Completion;
 pub use mlx5::cqe::{Checksum, FrameInfo, VlanTag};
+pub use mlx5::operation::shape;
 pub use mlx5::payload::{Inline, InlineParts, Source, Target};
-pub use mlx5::request::{Request, shape};
+pub use mlx5::request::Request;
 pub use mlx5::tm::{
     BadTagHeader, ListOptions, RendezvousHeader, TagHandle, TagHeader, TagOpcode, UnexpectedCount,
 };

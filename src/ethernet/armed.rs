@@ -1,6 +1,7 @@
 //! Orders that are built ahead of time and fired later.
 
-use crate::mlx5::request::{Addressing, Operation, Request};
+use crate::mlx5::operation::{Addressing, Operation};
+use crate::mlx5::request::Request;
 use crate::mlx5::sq::{Armable, Armed};
 use crate::types::Refusal;
 use crate::verbs::qp::Sender;

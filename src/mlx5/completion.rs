@@ -26,7 +26,7 @@ pub struct Completion {
     status: Status,
     // The rest is kept as the CQE has it, since few callers read all of it. A poll holds each
     // `Segment` in a vector register. After a time-out all but the QP's number is the two GIDs.
-    /// After a failure, the syndrome of [`Cause::Unknown`].
+    /// Or a frame's QP number, or the syndrome of [`Cause::Unknown`].
     immediate: U32,
     /// [`PacketFields`], or in tag matching [`TagFields`].
     fields: Segment,
@@ -102,10 +102,11 @@ impl Completion {
 
     /// Makes a receive one of a raw packet QP, whose CQEs do not have its number.
     #[inline]
-    pub(crate) fn on_raw_qp(self, qp: RawQp) -> Self {
+    pub(crate) fn on_raw_qp(mut self, qp: RawQp) -> Self {
         let mut has = Has::FRAME;
         has.set(Has::VERDICTS, qp.checks_checksums);
-        self.with_qp_word(qp.number).with(has)
+        self.immediate = qp.number;
+        self.with(has)
     }
 
     /// Adds what a tag-matching CQE says: a match's header, or a list operation's count.
@@ -133,11 +134,11 @@ impl Completion {
     /// Makes it a failure that the driver found.
     #[inline]
     pub(crate) fn failed(mut self, cause: Cause) -> Self {
+        let qp_word = self.queue_pair().get().into();
         self.status = self.status.failed(cause);
         if let Cause::Unknown(syndrome) = cause {
             self.immediate = U32::from_bytes([syndrome; 4]);
         }
-        let qp_word = self.queue_pair().get().into();
         self.with_qp_word(qp_word)
     }
 
@@ -257,7 +258,11 @@ impl Completion {
     #[doc(alias = "ibv_wc_read_qp_num")]
     #[inline]
     pub fn queue_pair(&self) -> QpNumber {
-        QpNumber::new(self.summary().qp_word.get() & 0xff_ffff)
+        let word = match self.has(Has::FRAME) {
+            true => self.immediate,
+            false => self.summary().qp_word,
+        };
+        QpNumber::new(word.get() & 0xff_ffff)
     }
 
     /// What the card found in the frame, for a successful receive on a raw packet QP.

@@ -3,8 +3,9 @@
 use std::ptr::NonNull;
 
 use super::lease::Lease;
+use super::operation::{Addressing, Class, Operation};
 use super::payload::{Payload, PayloadLimits};
-use super::request::{Addressing, Class, Control, Operation, Request};
+use super::request::{Control, Request};
 use super::ring::Ring;
 use super::slot::Posted;
 use super::sq::SendRing;

@@ -33,6 +33,7 @@ pub(crate) mod doorbell;
 #[cfg(all(test, not(loom_models)))]
 mod doorbell_tests;
 pub(crate) mod lease;
+pub(crate) mod operation;
 pub(crate) mod payload;
 pub(crate) mod request;
 pub(crate) mod ring;

@@ -2,8 +2,9 @@
 //! peer has invalidated one.
 
 use super::lease::Lease;
+use super::operation::{Class, Operation};
 use super::payload::NoData;
-use super::request::{Class, Operation, Request};
+use super::request::Request;
 use super::ring::Ring;
 use super::shim::{AtomicU32, Ordering};
 use super::wqe::umr::{KeyContext, Scope, UmrControl, WindowRights};

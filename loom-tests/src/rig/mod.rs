@@ -13,7 +13,7 @@ use crate::explore::{keep, until};
 use crate::mlx5::completion::Completion;
 use crate::mlx5::cq::{CompletionRing, CqLayout};
 use crate::mlx5::doorbell::{Doorbell, DoorbellRecord, Register};
-use crate::mlx5::request::Class;
+use crate::mlx5::operation::Class;
 use crate::mlx5::ring::Ring;
 use crate::mlx5::rq::{Backlog, ReceiveQueue as Queue, ReceiveRing, SharedReceiveRing, SrqFeeds};
 use crate::mlx5::slot::{SendSlot, Slot, vacant_slots};

@@ -83,13 +83,8 @@ impl CompletionRing {
     #[inline(always)]
     unsafe fn take_request(&mut self, cqe: &Cqe) -> Option<Completion> {
         // SAFETY: the table outlives the ring, and this is the poller with that key (rule 5).
-        let oldest = unsafe {
-            let send = &self.queues.find(cqe.user_index()).send;
-            Oldest::of(send, *send.side.view(self.key, Mode::Plain)?)?
-        };
-        if !oldest.info().flags.is_empty() {
-            return None;
-        }
+        let oldest =
+            unsafe { Oldest::if_plain(&self.queues.find(cqe.user_index()).send, self.key) }?;
         let (completion, step) = oldest.succeed(cqe);
         if step == Step::Consumed {
             self.cqes.advance();
@@ -112,12 +107,10 @@ impl CompletionRing {
         if kind.opcode() != CqeOpcode::SEND {
             return None;
         }
-        let is_unexpected = mode == Mode::Tagged
-            && match cqe.tag_code()? {
-                TagCode::Unexpected => true,
-                TagCode::Untagged => false,
-                _ => return None,
-            };
+        let is_unexpected = mode == Mode::Tagged && cqe.has_code(TagCode::Unexpected);
+        if mode == Mode::Tagged && !is_unexpected && !cqe.has_code(TagCode::Untagged) {
+            return None;
+        }
         // SAFETY: the table outlives the ring, and this is the poller with that key (rule 5). The card
         // names each entry in one CQE, so no other poller empties this slot, and its WQE is as it was
         // posted (rule 3). A lone buffer is host memory that only the card writes, and the card has

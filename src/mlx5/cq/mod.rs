@@ -146,10 +146,7 @@ impl CompletionRing {
             if let Some((cqe, kind)) = self.cqes.peek_kind() {
                 let queues = self.queues.find(cqe.user_index());
                 if kind.is_plain_request() {
-                    if let Some(&slots) = queues.send.side.view(self.key, Mode::Plain)
-                        && let Some(oldest) = Oldest::of(&queues.send, slots)
-                        && oldest.info().flags.is_empty()
-                    {
+                    if let Some(oldest) = Oldest::if_plain(&queues.send, self.key) {
                         let (completion, step) = oldest.succeed(cqe);
                         if step == Step::Stays {
                             return Some(finish(&self.cqes, Polled::owned(completion), false));

@@ -196,6 +196,34 @@ unsafe fn scatter_racily(queue: &ReceiveQueue, entry: u32, mut message: &[u8]) -
     message.is_empty()
 }
 
+/// What a tag-matching SRQ gives for nearly every message: a match in one step, or a plain success
+/// in an untagged receive. `status` is the CQE's.
+#[inline(always)]
+pub(super) unsafe fn decode_usual_tagged<'a>(
+    (side, view): OpenSide<'a>,
+    cqe: &Cqe,
+    status: Status,
+) -> Option<Polled<'a>> {
+    if !status.is_plain_receive() {
+        return unlikely(None);
+    }
+    // SAFETY: the entries live as long as the view (rule 5), and the caller is the poller of both.
+    unsafe {
+        let status = if cqe.has_code(TagCode::MatchedAndArrived) {
+            let entries = view.kind.tags?.as_ref();
+            return entries.matched_at_once(cqe, status).map(Polled::owned);
+        } else if cqe.has_code(TagCode::Unexpected) && status.op() == Op::Receive {
+            status.with_op(Op::Unexpected)
+        } else if cqe.has_code(TagCode::Untagged) {
+            status
+        } else {
+            return unlikely(None);
+        };
+        let describe = |request| Completion::received(request, status, cqe, side.context());
+        Some(Unreleased::find(view, cqe)?.described(describe))
+    }
+}
+
 /// Any CQE on the receive side of a tag-matching SRQ. `commands` is the send side of the same user
 /// index, which is the command queue's if that is the SRQ's own.
 #[inline(always)]
@@ -209,9 +237,9 @@ pub(super) unsafe fn decode_tagged<'a>(
     // SAFETY: the entries live as long as the view (rule 5), and the caller is their one poller.
     unsafe {
         let entries = side.1.kind.tags?.as_ref();
-        // The usual match. As a constant, its code folds most of the tests away.
-        if cqe.is_whole_match() && cqe.opcode().has_packet() {
-            return entries.matched(TagCode::MatchedAndArrived, cqe, outlet);
+        if let Some(usual) = decode_usual_tagged(side, cqe, Status::of_receive(cqe.kind())) {
+            outlet.0 = Some(usual);
+            return Some(Step::Consumed);
         }
         let op = match cqe.tag_code() {
             Some(TagCode::Unexpected) => Op::Unexpected,
@@ -221,7 +249,7 @@ pub(super) unsafe fn decode_tagged<'a>(
                 return tm::finished_operation(commands, slots, entries, cqe, outlet);
             }
             Some(code) if code != TagCode::ListOperation => {
-                return entries.matched_in_steps(code, cqe, outlet);
+                return entries.matched(code, cqe, outlet);
             }
             _ if cqe.error().is_some() || !cqe.is_tag_matching() => Op::Receive,
             _ => return None,

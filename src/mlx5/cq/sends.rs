@@ -13,7 +13,7 @@ use crate::mlx5::cqe::{Cqe, ErrorCodes};
 use crate::mlx5::ring::Ring;
 use crate::mlx5::shim::Ordering;
 use crate::mlx5::slot::{Occupied, PackedInfo, Posted, SendFlags, SendInfo, SendSlot};
-use crate::mlx5::user_index::SendSide;
+use crate::mlx5::user_index::{Mode, PollerKey, SendSide};
 use crate::types::{Cause, QpNumber};
 
 /// The oldest request of a send queue that the poller has not taken.
@@ -44,6 +44,15 @@ impl<'a> Oldest<'a> {
             request,
             info,
         })
+    }
+
+    /// The oldest request, if the queue is a live QP's of that poller, and the request has one place
+    /// and a completion. A poll inlines only this case.
+    #[inline(always)]
+    pub(super) unsafe fn if_plain(side: &'a SendSide, poller: PollerKey) -> Option<Self> {
+        // SAFETY: the caller is the poller with that key (rule 5).
+        let oldest = unsafe { Self::of(side, *side.side.view(poller, Mode::Plain)?) }?;
+        oldest.info().flags.is_empty().then_some(oldest)
     }
 
     #[inline(always)]

@@ -94,19 +94,20 @@ impl CqeKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum TagCode {
     /// An entry matched, and its data is still to come.
-    Matched,
+    Matched = 1,
     /// As `Matched`, for a rendezvous that software has to finish.
-    MatchedRendezvous,
+    MatchedRendezvous = 9,
     /// The data of an entry that matched earlier.
-    Arrived,
-    MatchedAndArrived,
+    Arrived = 2,
+    MatchedAndArrived = 0xa,
     /// The entry's buffer holds the headers of a rendezvous that software has to finish.
-    Rendezvous,
+    Rendezvous = 0xb,
     /// The card has given up on an entry that matched.
-    Cancelled,
-    Unexpected,
-    Untagged,
-    ListOperation,
+    Cancelled = 0xc,
+    Unexpected = 3,
+    Untagged = 4,
+    /// Also 6 and 7.
+    ListOperation = 5,
 }
 
 /// The first 16 bytes of a tag-matching CQE.
@@ -200,7 +201,6 @@ pub(crate) struct Cqe {
 
 impl Cqe {
     const TAG_MATCHING: u8 = 1;
-    const MATCHED_AND_ARRIVED: u8 = 0xa;
 
     #[inline]
     pub(crate) fn kind(&self) -> CqeKind {
@@ -249,26 +249,29 @@ impl Cqe {
         self.application == Self::TAG_MATCHING
     }
 
-    /// Whether its code is [`TagCode::MatchedAndArrived`].
+    /// As a test of `tag_code`, with one comparison. It knows only one of a list operation's values.
     #[inline]
-    pub(crate) fn is_whole_match(&self) -> bool {
-        [self.application, self.application_op] == [Self::TAG_MATCHING, Self::MATCHED_AND_ARRIVED]
+    pub(crate) fn has_code(&self, code: TagCode) -> bool {
+        [self.application, self.application_op] == [Self::TAG_MATCHING, code as u8]
     }
 
     #[inline]
     pub(crate) fn tag_code(&self) -> Option<TagCode> {
-        Some(match [self.application, self.application_op] {
-            [Self::TAG_MATCHING, 1] => TagCode::Matched,
-            [Self::TAG_MATCHING, 2] => TagCode::Arrived,
-            [Self::TAG_MATCHING, 3] => TagCode::Unexpected,
-            [Self::TAG_MATCHING, 4] => TagCode::Untagged,
-            [Self::TAG_MATCHING, 5..=7] => TagCode::ListOperation,
-            [Self::TAG_MATCHING, 9] => TagCode::MatchedRendezvous,
-            [Self::TAG_MATCHING, Self::MATCHED_AND_ARRIVED] => TagCode::MatchedAndArrived,
-            [Self::TAG_MATCHING, 0xb] => TagCode::Rendezvous,
-            [Self::TAG_MATCHING, 0xc] => TagCode::Cancelled,
-            _ => return None,
-        })
+        use TagCode::*;
+        const ALL: [TagCode; 8] = [
+            Matched,
+            MatchedRendezvous,
+            Arrived,
+            MatchedAndArrived,
+            Rendezvous,
+            Cancelled,
+            Unexpected,
+            Untagged,
+        ];
+        match [self.application, self.application_op] {
+            [Self::TAG_MATCHING, 5..=7] => Some(ListOperation),
+            _ => ALL.into_iter().find(|&code| self.has_code(code)),
+        }
     }
 
     #[inline]

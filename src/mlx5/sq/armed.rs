@@ -8,8 +8,9 @@ use std::ptr::NonNull;
 
 use super::{Room, SendRing};
 use crate::mlx5::doorbell::Written;
+use crate::mlx5::operation::{Addressing, Class, Operation};
 use crate::mlx5::payload::{Inline, InlineParts, InlineSource, Payload, PayloadLimits};
-use crate::mlx5::request::{Addressing, Class, Operation, Request};
+use crate::mlx5::request::Request;
 use crate::mlx5::ring::Ring;
 use crate::mlx5::shim;
 use crate::mlx5::slot::{Posted, SendFlags, SendInfo};

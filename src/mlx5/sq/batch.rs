@@ -4,8 +4,9 @@ use std::mem::ManuallyDrop;
 
 use super::{Cursor, SendRing};
 use crate::mlx5::doorbell::Written;
+use crate::mlx5::operation::{Addressing, Operation};
 use crate::mlx5::payload::Payload;
-use crate::mlx5::request::{Addressing, Operation, Post, Request};
+use crate::mlx5::request::{Post, Request};
 use crate::types::refusal::unlikely;
 use crate::types::{PartlyPosted, Refusal, Refused};
 

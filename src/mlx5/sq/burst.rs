@@ -6,8 +6,9 @@
 use super::{Cursor, SendRing};
 use crate::mlx5::doorbell::Written;
 use crate::mlx5::lease::Lease;
+use crate::mlx5::operation::Class;
 use crate::mlx5::payload::Payload;
-use crate::mlx5::request::{Class, Control, Request};
+use crate::mlx5::request::{Control, Request};
 use crate::mlx5::shim;
 use crate::mlx5::slot::{Posted, SendFlags, SendInfo};
 use crate::mlx5::wqe::ethernet::{

@@ -19,8 +19,9 @@ pub(crate) use queue::{Cursor, Room, SendQueue, SendRules};
 pub(crate) use shared::SharedSendRing;
 
 use super::doorbell::{Doorbell, Register, WqeCopy, Written};
+use super::operation::{Addressing, Class, Operation};
 use super::payload::{Payload, PayloadLimits};
-use super::request::{Addressing, Class, Operation, Request};
+use super::request::Request;
 use super::wqe::ethernet::SHORTEST_FRAME;
 use crate::types::refusal::{unlikely, unpacked};
 use crate::types::{Op, Refusal, Refused};

@@ -3,8 +3,9 @@
 use std::ptr::NonNull;
 
 use crate::mlx5::doorbell::{WqeCopy, Written};
+use crate::mlx5::operation::{Addressing, Class, Operation, shape};
 use crate::mlx5::payload::{Inline, Payload, PayloadLimits};
-use crate::mlx5::request::{Addressing, Class, Control, Operation, Request, shape};
+use crate::mlx5::request::{Control, Request};
 use crate::mlx5::ring::Ring;
 use crate::mlx5::shim::Ordering;
 use crate::mlx5::slot::{Posted, SendFlags, SendInfo, SendSlot};

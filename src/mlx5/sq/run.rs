@@ -2,8 +2,9 @@
 
 use super::{Cursor, SendRing};
 use crate::mlx5::doorbell::Written;
+use crate::mlx5::operation::{Addressing, Operation};
 use crate::mlx5::payload::{Memory, RunPiece};
-use crate::mlx5::request::{Addressing, Operation, Request};
+use crate::mlx5::request::Request;
 use crate::mlx5::slot::{Posted, SendFlags, SendInfo};
 use crate::types::refusal::unlikely;
 use crate::types::{Op, Refusal, Refused};

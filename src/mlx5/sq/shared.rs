@@ -8,8 +8,9 @@
 use super::queue::FLUSH_DS;
 use super::{Cursor, Room, SendRing};
 use crate::mlx5::doorbell::{Doorbell, Register, Written};
+use crate::mlx5::operation::{Addressing, Class, Operation};
 use crate::mlx5::payload::Payload;
-use crate::mlx5::request::{Addressing, Class, Operation, Request};
+use crate::mlx5::request::Request;
 use crate::mlx5::shim::{self, AtomicU32, AtomicU64, Ordering, Shared};
 use crate::mlx5::slot::vacant_slots;
 use crate::types::refusal::unlikely;

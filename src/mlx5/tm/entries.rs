@@ -42,6 +42,12 @@ impl Entry {
         self.capacity.store(capacity, Ordering::Relaxed);
         self.slot.fill(receive);
     }
+
+    /// Whether the CQE's message fits its receive.
+    #[inline]
+    fn holds(&self, cqe: &Cqe) -> bool {
+        cqe.byte_count.get() <= self.capacity.load(Ordering::Relaxed)
+    }
 }
 
 /// A tag list's receives. The index of each is the card's.
@@ -92,20 +98,26 @@ impl TagEntries {
         receive
     }
 
-    /// As `matched`, out of line.
-    #[inline(never)]
-    pub(crate) unsafe fn matched_in_steps(
-        &self,
-        code: TagCode,
-        cqe: &Cqe,
-        outlet: &mut Outlet<'_>,
-    ) -> Option<Step> {
-        // SAFETY: the caller is the list's poller.
-        unsafe { self.matched(code, cqe, outlet) }
+    /// A match that had no earlier step, and whose message is all there. `status` is its CQE's, which
+    /// is a plain receive's.
+    #[inline(always)]
+    pub(crate) unsafe fn matched_at_once(&self, cqe: &Cqe, status: Status) -> Option<Completion> {
+        let index = cqe.tag_entry();
+        let entry = self.get(index);
+        // SAFETY: only the list's poller empties a slot (rule 3), or touches an announcement.
+        let (receive, announced) = unsafe { (entry.slot.occupied()?, entry.announced.borrow()) };
+        if announced.is_some() || !entry.holds(cqe) {
+            return unlikely(None);
+        }
+        Some(received(
+            self.take(index, receive),
+            status.with_op(Op::TagReceive),
+            cqe,
+        ))
     }
 
     /// Any step of a match, good or failed.
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) unsafe fn matched(
         &self,
         code: TagCode,
@@ -131,32 +143,30 @@ impl TagEntries {
             let notice = Completion::ended_by(notice, Op::TagMatched, cqe, 0).stamped();
             return Some(outlet.put_last(notice.with_tag_fields(cqe.tag)));
         }
-        let fits = cqe.byte_count.get() <= entry.capacity.load(Ordering::Relaxed);
-        let status = Status::of_receive(cqe.kind()).with_op(op);
-        let received =
-            |receive| Completion::received(receive, status, cqe, 0).with_tag_fields(cqe.tag);
-        // A tag-matching queue's QPs are made so that the card puts no data in their CQEs.
-        let succeeded = error.is_none() && code != TagCode::Cancelled && fits && !cqe.holds_data();
-        if succeeded && announced.is_none() {
-            return Some(outlet.put_last(received(self.take(cqe.tag_entry(), receive))));
-        }
-        let earlier = unlikely(announced).take();
+        let (fits, earlier) = (entry.holds(cqe), announced.take());
         let receive = self.take(cqe.tag_entry(), receive);
+        let status = Status::of_receive(cqe.kind()).with_op(op);
         let nothing_received = |receive| Completion::new(receive, op, cqe.qp_word, 0);
         let done = match error {
-            None if succeeded => received(receive),
             Some(codes) => nothing_received(receive).failed_on_card(codes),
             None if code == TagCode::Cancelled => {
                 nothing_received(receive).failed(Cause::MatchCancelled)
             }
-            None if !fits => received(receive).failed(Cause::LocalLength),
-            None => nothing_received(receive).failed(Cause::Malformed),
+            None if !fits => received(receive, status, cqe).failed(Cause::LocalLength),
+            // A tag-matching queue's QPs are made so that the card puts no data in their CQEs.
+            None if cqe.holds_data() => nothing_received(receive).failed(Cause::Malformed),
+            None => received(receive, status, cqe),
         };
         Some(outlet.put_last(match earlier {
             Some(earlier) => done.with_tag_fields(earlier.header).announced(),
             None => done,
         }))
     }
+}
+
+#[inline(always)]
+fn received(receive: Posted, status: Status, cqe: &Cqe) -> Completion {
+    Completion::received(receive, status, cqe, 0).with_tag_fields(cqe.tag)
 }
 
 /// Pairs an operation's CQE with the oldest operation that asked for one, since its counter is undefined.

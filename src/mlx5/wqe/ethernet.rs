@@ -9,10 +9,11 @@ use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 use super::{DS_BYTES, DataSegment, Opcode, WqeWriter, ds_of, inline_ds};
 use crate::mlx5::lease::Lease;
+use crate::mlx5::operation::{Class, Operation};
 use crate::mlx5::payload::{
     Inline, InlineParts, InlineSource, Memory, Payload, PayloadLimits, Source,
 };
-use crate::mlx5::request::{Class, Operation, Request};
+use crate::mlx5::request::Request;
 use crate::mlx5::shim;
 use crate::types::refusal::unlikely;
 use crate::types::{EthernetCapabilities, Op, Refusal};

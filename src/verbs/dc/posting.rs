@@ -1,9 +1,10 @@
 //! Posting to a pool's peers.
 
 use super::{DcPeer, DcPool};
+use crate::mlx5::operation::Operation;
+use crate::mlx5::operation::shape::Connected;
 use crate::mlx5::payload::{Inline, Payload, Source, Target};
-use crate::mlx5::request::shape::Connected;
-use crate::mlx5::request::{Operation, Post, Request};
+use crate::mlx5::request::{Post, Request};
 use crate::types::refusal::unlikely;
 use crate::types::{PartlyPosted, Refusal, Refused, RemoteSlice};
 

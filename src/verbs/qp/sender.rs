@@ -5,8 +5,9 @@ use std::ops::Deref;
 use std::panic::RefUnwindSafe;
 
 use super::QpHandle;
+use crate::mlx5::operation::{Addressing, Operation};
 use crate::mlx5::payload::{Inline, InlineSource, Payload, Source, Target};
-use crate::mlx5::request::{Addressing, Operation, Post, Request};
+use crate::mlx5::request::{Post, Request};
 use crate::mlx5::sq::{SendBatch, SendRing};
 use crate::types::{PartlyPosted, Refused, RemoteSlice};
 use crate::verbs::loan::Lender;

@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use super::sender::shorthands;
 use super::{QpHandle, Sender};
+use crate::mlx5::operation::{Addressing, Operation};
 use crate::mlx5::payload::{Inline, InlineSource, Payload, Source, Target};
-use crate::mlx5::request::{Addressing, Operation, Post, Request};
+use crate::mlx5::request::{Post, Request};
 use crate::mlx5::sq::SharedSendRing;
 use crate::types::{Refused, RemoteSlice};
 

@@ -1,9 +1,10 @@
 //! What is particular to each transport's queues.
 
 use crate::mlx5::dc::DcDestination;
+use crate::mlx5::operation::shape::{Connected, Nop, Send, SendIpoib, Write};
+use crate::mlx5::operation::{Addressing, Class, Operation};
 use crate::mlx5::payload::Inline;
-use crate::mlx5::request::shape::{Connected, Nop, Send, SendIpoib, Write};
-use crate::mlx5::request::{Addressing, Class, Operation, Request};
+use crate::mlx5::request::Request;
 use crate::mlx5::wqe::Destination;
 use crate::mlx5::wqe::ethernet::{EthernetSegment, SHORTEST_FRAME};
 use crate::types::{Capabilities, QpType, SrqNumber};
