@@ -12,7 +12,7 @@ use std::mem::offset_of;
 use zerocopy::FromZeros;
 
 use super::CqeReader;
-use crate::mlx5::cqe::{CQE_BYTES, Cqe, MiniCqe, StrideCount, op_own};
+use crate::mlx5::cqe::{CQE_BYTES, Cqe, MiniCqe, StrideCount};
 use crate::mlx5::shim::{self, Ordering};
 use crate::types::refusal::unlikely;
 
@@ -105,11 +105,10 @@ impl CqeReader {
         let count = session.title.expand(session.minis[place]);
         if CONSUMES {
             // An array ends in part of a length, and a skipped entry has the last lap's owner bit.
-            // Either could pass for a CQE on the next lap.
-            let spent = op_own::UNWRITTEN & !op_own::OWNER | self.owner_bit;
+            // Either could pass for a CQE on the next lap, as this lap's owner bit cannot.
             // SAFETY: the poller owns the entry until it publishes (rule 4).
             unsafe { shim::owner_byte(self.next.cast().add(offset_of!(Cqe, op_own))) }
-                .store(spent, Ordering::Relaxed);
+                .store(self.owner_bit, Ordering::Relaxed);
         }
         Some((&session.title, count))
     }
