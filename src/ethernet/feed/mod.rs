@@ -5,6 +5,7 @@ mod packet;
 mod table;
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -72,11 +73,17 @@ impl FeedOptions {
 }
 
 /// Names a line of one [`Feed`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LineId {
     /// No other feed of this process has had it.
     feed: u64,
     index: usize,
+}
+
+impl fmt::Debug for LineId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("LineId").field(&self.index).finish()
+    }
 }
 
 impl LineId {
