@@ -25,7 +25,7 @@ pub trait Lent: Memory {
     /// Whether it is a pool's, which no peer writes.
     const IS_POOLED: bool;
 
-    /// The bytes that a send takes, with the key of [`domain`](Self::domain).
+    /// The bytes that a send takes, with the key of the domain that it [is in](Self::is_in).
     fn source(&self) -> DataSegment;
 
     /// The bytes that a receive may fill.
@@ -34,7 +34,7 @@ pub trait Lent: Memory {
         self.source()
     }
 
-    fn domain(&self) -> &ProtectionDomain;
+    fn is_in(&self, domain: &ProtectionDomain) -> bool;
 }
 
 /// No bytes, at an address that an empty slice may have.
@@ -67,8 +67,8 @@ impl Lent for Buffer {
     }
 
     #[inline]
-    fn domain(&self) -> &ProtectionDomain {
-        Self::domain(self)
+    fn is_in(&self, domain: &ProtectionDomain) -> bool {
+        Self::is_in(self, domain)
     }
 }
 
@@ -81,8 +81,8 @@ impl Lent for Frozen {
     }
 
     #[inline]
-    fn domain(&self) -> &ProtectionDomain {
-        Self::domain(self)
+    fn is_in(&self, domain: &ProtectionDomain) -> bool {
+        Self::is_in(self, domain)
     }
 }
 
@@ -98,8 +98,8 @@ macro_rules! lent_part {
             }
 
             #[inline]
-            fn domain(&self) -> &ProtectionDomain {
-                self.get_ref().domain()
+            fn is_in(&self, domain: &ProtectionDomain) -> bool {
+                self.get_ref().domain() == domain
             }
         }
 

@@ -75,7 +75,7 @@ impl TagEndpoint {
         let limit = engine.options.receives;
         let reason = if engine.operations.receives == limit {
             TagRefusal::Full { limit }
-        } else if *target.domain() != engine.domain {
+        } else if !target.is_in(&engine.domain) {
             TagRefusal::WrongDomain
         } else if let Some(message) = engine.waiting.find(pattern) {
             return Ok(self.take_waiting(id, Span::of_target(target), message));

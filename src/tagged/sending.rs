@@ -46,7 +46,7 @@ impl TagEndpoint {
         if engine.operations.sends != engine.options.sends
             && let Some(to) = engine.peers.get_mut(peer)
             && (to.takes_message() && len <= to.eager_limit as usize)
-            && *source.domain() == engine.domain
+            && source.is_in(&engine.domain)
         {
             let (bytes, operations) = (bytes_of(&source), &mut engine.operations);
             let slot = operations.slab.next_free();
@@ -131,7 +131,7 @@ impl Engine {
         let reason = match self.peers.get_mut(peer) {
             Some(to) if to.is_connected() && has_room => {
                 let (goes_now, limit) = (to.takes_message(), to.eager_limit);
-                if *source.domain() != self.domain {
+                if !source.is_in(&self.domain) {
                     TagRefusal::WrongDomain
                 } else if len <= limit as usize {
                     let span = Span::of_source(source);

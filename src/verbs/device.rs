@@ -199,6 +199,14 @@ impl ProtectionDomain {
     }
 }
 
+impl ProtectionDomain {
+    /// A number that no other domain has while this one lives.
+    #[inline]
+    pub(crate) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+}
+
 impl PartialEq for ProtectionDomain {
     #[inline]
     fn eq(&self, other: &Self) -> bool {

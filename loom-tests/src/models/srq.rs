@@ -1,13 +1,19 @@
 //! A shared receive queue's free list, with its poster, its pollers and the card on their own threads.
 
+use std::ptr::NonNull;
+
 use crate::explore::{reached, spawn, until};
-use crate::mlx5::cq::Shown;
-use crate::mlx5::rq::ReceivePoster;
+use crate::mlx5::completion::Completion;
+use crate::mlx5::cq::{CompletionRing, Message, MessageReader, Shown};
+use crate::mlx5::rq::{ReceivePoster, SharedReceiveRing};
+use crate::mlx5::user_index::Mode;
 use crate::rig::{Buffer, Rig, next_success, post_when_room, user_index};
+use crate::shim::ring_read;
 
 list! {
     srq_entry_reuse: BOTH, 3;
     srq_in_place_beside_a_poller: BOTH, 2;
+    srq_messages_beside_a_poller: BOTH, 2;
     srq_with_two_pollers: SOFTWARE, 3, "in order", "out of order";
 }
 
@@ -86,8 +92,44 @@ fn srq_with_two_pollers() {
     assert_eq!(srq.receiver.outstanding(), 0);
 }
 
-/// One CQ's poller posts its entry again in place, while another's gives one back.
 fn srq_in_place_beside_a_poller() {
+    lent_beside_a_poller(|poller, srq, byte| {
+        let each = |shown: Shown<'_>| assert_eq!((shown.id(), Buffer::byte_in(&shown)), (0, byte));
+        poller.poll_in_place(srq, 1, true, each) == 1
+    });
+}
+
+fn srq_messages_beside_a_poller() {
+    struct Expecting(Option<u8>);
+
+    impl MessageReader for Expecting {
+        const MODE: Mode = Mode::Plain;
+
+        fn on_message(&mut self, message: Message<'_>) {
+            // SAFETY: the message has a byte, and loom judges the read.
+            let byte = unsafe { ring_read(NonNull::from(&message.bytes[0])) };
+            assert_eq!(Some(byte), self.0.take());
+        }
+
+        fn on_request(&mut self, completion: Completion) {
+            self.on_other(completion);
+        }
+
+        fn on_other(&mut self, completion: Completion) {
+            panic!("{completion:?} is no message");
+        }
+    }
+
+    lent_beside_a_poller(|poller, srq, byte| {
+        let mut reader = Expecting(Some(byte));
+        poller.poll_messages(srq, 1, &mut reader);
+        reader.0.is_none()
+    });
+}
+
+/// One CQ's poller posts its entry again in place, while another's gives one back. `take` polls
+/// once, and says whether it read that byte.
+fn lent_beside_a_poller(take: fn(&mut CompletionRing, &mut SharedReceiveRing, u8) -> bool) {
     let rig = Rig::<3>::new();
     let (mut srq, feeds) = rig.srq(2);
     for id in 0..2 {
@@ -106,8 +148,7 @@ fn srq_in_place_beside_a_poller() {
     let poller = spawn(move || assert_eq!(next_success(&mut other.poller).id(), 1));
 
     for byte in [10, 12] {
-        let each = |shown: Shown<'_>| assert_eq!((shown.id(), Buffer::byte_in(&shown)), (0, byte));
-        until(|| (own.poller.poll_in_place(&mut srq.receiver, 1, true, each) == 1).then_some(()));
+        until(|| take(&mut own.poller, &mut srq.receiver, byte).then_some(()));
     }
     post_when_room(rig.buffers[2].take(), |buffer| srq.receiver.post(2, buffer));
     card.join();

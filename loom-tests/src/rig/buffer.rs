@@ -52,7 +52,7 @@ impl Home {
         };
         let (unfilled, memory) = (Unfilled::new(count).expect("room"), Arc::new(()));
         // SAFETY: a descriptor is `repr(C)`, and begins with its node.
-        let free = unsafe { unfilled.fill(Arc::clone(&memory), describe) };
+        let free = unsafe { unfilled.fill(Arc::clone(&memory), 0, describe) };
         keep(Self {
             free: RefCell::new(Some(free)),
             orphan: Cell::new(None),

@@ -1,7 +1,8 @@
 //! Polling for a protocol that only reads its messages. Each is lent where the card has put it, which
 //! may be in its CQE, and no completion is made for it.
 
-use std::{ptr, slice};
+use std::ptr::{self, NonNull};
+use std::slice;
 
 use super::sends::Oldest;
 use super::{CompletionRing, Outlet, Step, Unpublished};
@@ -56,9 +57,10 @@ impl CompletionRing {
         for _ in (0..most.min(POLL_BATCH)).rev() {
             // SAFETY: nothing is published until the reader has returned (rule 4).
             unsafe {
+                let place = ring.cqes.place();
                 if let Some((cqe, kind)) = ring.cqes.peek_kind() {
                     if kind.is_plain_request() {
-                        if let Some(done) = ring.take_request(cqe) {
+                        if let Some(done) = ring.take_request(cqe, place) {
                             reader.on_request(done);
                             continue;
                         }
@@ -79,15 +81,16 @@ impl CompletionRing {
     }
 
     /// # Safety
-    /// `cqe` is the next CQE, and a successful request's.
+    /// `cqe` is the next CQE, which lies at `place`, and a successful request's.
     #[inline(always)]
-    unsafe fn take_request(&mut self, cqe: &Cqe) -> Option<Completion> {
+    unsafe fn take_request(&mut self, cqe: &Cqe, place: NonNull<Cqe>) -> Option<Completion> {
         // SAFETY: the table outlives the ring, and this is the poller with that key (rule 5).
         let oldest =
             unsafe { Oldest::if_plain(&self.queues.find(cqe.user_index()).send, self.key) }?;
         let (completion, step) = oldest.succeed(cqe);
         if step == Step::Consumed {
-            self.cqes.advance();
+            // SAFETY: that is the next CQE's place.
+            unsafe { self.cqes.advance_past(place) };
         }
         Some(completion)
     }

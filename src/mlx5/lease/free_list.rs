@@ -55,13 +55,15 @@ impl<T: Send + Sync + 'static> Unfilled<T> {
         NonNull::new(self.descriptors.as_mut_ptr()).expect("a vector is never at address zero")
     }
 
-    /// Makes every buffer free, on the calling thread's lane. `kept` is dropped with the last one.
+    /// Makes every buffer free, on the calling thread's lane. `kept` is dropped with the last one,
+    /// and any holder can read `label`.
     ///
     /// # Safety
     /// `T` is `repr(C)`, and `describe` puts the node in its first field.
     pub(crate) unsafe fn fill<K: Send + Sync + 'static>(
         mut self,
         kept: K,
+        label: usize,
         mut describe: impl FnMut(&K, Node) -> T,
     ) -> FreeList<T> {
         let (thread, count) = (thread_pointer(), self.count);
@@ -96,6 +98,7 @@ impl<T: Send + Sync + 'static> Unfilled<T> {
                     top: in_first_lane(lane, top_from(0)),
                     floor: Shared::default(),
                     home,
+                    label,
                 }),
                 threads: std::array::from_fn(|lane| in_first_lane(lane, thread)),
                 closing: AtomicU64::new(0),

@@ -36,6 +36,8 @@ pub(super) struct Lane {
     /// The taker has collected everything from here down. Only the taker uses this.
     pub(super) floor: Shared<Top>,
     pub(super) home: NonNull<Home>,
+    /// The same in every lane, since that is one load from a node.
+    pub(super) label: usize,
 }
 
 impl Lane {
@@ -160,6 +162,16 @@ impl Node {
     pub(crate) unsafe fn set_offset(&self, offset: usize) {
         // SAFETY: rule 1.
         unsafe { self.link.set(offset as u64) }
+    }
+
+    /// What the free list was given as its label.
+    ///
+    /// # Safety
+    /// The caller holds the buffer.
+    #[inline(always)]
+    pub(crate) unsafe fn label(&self) -> usize {
+        // SAFETY: a held buffer keeps its home alive (rule 4).
+        unsafe { self.lane.get().as_ref() }.label
     }
 
     /// What the free list was given to keep alive.

@@ -89,6 +89,12 @@ impl Descriptor {
         unsafe { self.node.kept::<Self, Arc<PoolMemory>>() }
     }
 
+    #[inline(always)]
+    fn is_in(&self, domain: &ProtectionDomain) -> bool {
+        // SAFETY: the buffer is held.
+        unsafe { self.node.label() == domain.identity() }
+    }
+
     fn remote(&self) -> Option<RemoteSlice> {
         let (window, key) = (self.window(), self.pool().readable_key()?);
         Some(RemoteSlice::new(window.address(), window.len().into(), key))
@@ -197,6 +203,12 @@ impl Buffer {
     #[inline]
     pub fn domain(&self) -> &ProtectionDomain {
         self.descriptor().pool().registration.domain()
+    }
+
+    /// Whether that is its [`domain`](Self::domain), in fewer loads.
+    #[inline(always)]
+    pub(crate) fn is_in(&self, domain: &ProtectionDomain) -> bool {
+        self.descriptor().is_in(domain)
     }
 
     /// How a peer can read these bytes, if the pool allows that. The key opens the whole pool.
@@ -322,6 +334,12 @@ impl Frozen {
     #[inline]
     pub fn domain(&self) -> &ProtectionDomain {
         self.descriptor().pool().registration.domain()
+    }
+
+    /// Whether that is its [`domain`](Self::domain), in fewer loads.
+    #[inline(always)]
+    pub(crate) fn is_in(&self, domain: &ProtectionDomain) -> bool {
+        self.descriptor().is_in(domain)
     }
 
     /// How a peer can read these bytes, if the pool allows that. The key opens the whole pool.

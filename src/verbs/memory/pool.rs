@@ -175,7 +175,7 @@ impl ProtectionDomain {
         ));
         // SAFETY: a descriptor is `repr(C)`, and begins with its node.
         let free = unsafe {
-            unfilled.fill(memory, |memory, node| {
+            unfilled.fill(memory, self.identity(), |memory, node| {
                 let offset = node.index() as usize * stride;
                 Descriptor::new(
                     node,
