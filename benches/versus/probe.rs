@@ -23,6 +23,7 @@ struct Round {
 pub struct Probe {
     meter: Meter,
     overhead: f64,
+    counted_rounds: usize,
     rounds: Vec<Round>,
     calls: Vec<f64>,
     pub notes: Notes,
@@ -33,6 +34,7 @@ impl Probe {
         Self {
             meter,
             overhead: meter.overhead(),
+            counted_rounds: COUNTED_ROUNDS,
             rounds: Vec::new(),
             calls: Vec::new(),
             notes: Notes::new(),
@@ -44,11 +46,16 @@ impl Probe {
         self.overhead = self.meter.overhead_to_stop();
     }
 
+    /// For a loop that repeats itself only after that many rounds.
+    pub fn count_rounds(&mut self, rounds: usize) {
+        self.counted_rounds = rounds;
+    }
+
     /// How many rounds make a mean, and how many means there are.
     fn plan(&self) -> (usize, usize) {
         match self.meter {
             Meter::Ticks => (RUN, RUNS_IN_A_PASS),
-            _ => (COUNTED_ROUNDS, 1),
+            _ => (self.counted_rounds, 1),
         }
     }
 

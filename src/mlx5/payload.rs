@@ -183,7 +183,7 @@ pub trait InlineSource: Source<Returned = ()> {}
 fn measure_inline(len: u64, limits: PayloadLimits) -> Result<u32, Refusal> {
     let (len, limit) = (len as usize, limits.max_inline);
     // What every ring takes needs no test, so that of a short constant length vanishes.
-    if len > inline_capacity(SendGeometry::MIN_DATA_DS) as usize && len > limit as usize {
+    if len > limit as usize && unlikely(len) > inline_capacity(SendGeometry::MIN_DATA_DS) as usize {
         return Err(unlikely(Refusal::InlineTooLong { len, limit }));
     }
     Ok(inline_ds(len))

@@ -51,6 +51,10 @@ impl Traffic {
         let header = usize::from(setup.transport == Transport::Ud) * Datagram::HEADER_BYTES;
         let mut unanswered = vec![VecDeque::new(); qps];
         let (mut sum, mut word, mut lagging) = (0, 0, 0);
+        if self == Self::Echoes {
+            // A lean server signals one reply in 64, which on each of 8 QPs is one in 8 rounds.
+            probe.count_rounds(8);
+        }
         while probe.next_round(ARRIVALS as u64) {
             let mut order: Vec<_> = (0..ARRIVALS).map(|at| at % qps).collect();
             card.shuffle(&mut order);

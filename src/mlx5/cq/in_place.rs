@@ -11,6 +11,7 @@ use crate::mlx5::rq::{self, ReceivePoster};
 use crate::mlx5::shim::POLL_BATCH;
 use crate::mlx5::user_index::ReceiveView;
 use crate::types::Cause;
+use crate::types::refusal::unlikely;
 
 /// A completion that [`poll_in_place`](crate::CompletionQueue::poll_in_place) shows. It derefs to
 /// the [`Completion`].
@@ -52,7 +53,7 @@ impl Drop for Showing<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         if !self.0.is_lent {
-            drop(self.0.completion.moved());
+            drop(unlikely(self).0.completion.moved());
         }
     }
 }

@@ -53,7 +53,8 @@ impl<'a> Unreleased<'a> {
         Polled {
             completion: ManuallyDrop::new(match self.view.kind.frames {
                 None => done,
-                Some(qp) => done.on_raw_qp(qp),
+                // As a branch this costs every other queue two instructions, and as a selection ten.
+                Some(qp) => done.on_raw_qp(unlikely(qp)),
             }),
             receive: Some(self),
         }

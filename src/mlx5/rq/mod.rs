@@ -144,7 +144,7 @@ impl ReceiveQueue {
         unsafe {
             match self.max_segments {
                 1 => self.put(to, [self.first_segment(from)]),
-                _ => self.put(to, self.segments(from)),
+                _ => self.put(to, self.segments(unlikely(from))),
             }
         }
         self.slot(to).fill(request.take());

@@ -216,6 +216,10 @@ impl WqebbCopy {
     pub(crate) unsafe fn of_words(wqebb: NonNull<u8>, ds: u32) -> Self {
         // SAFETY: the loads lie in the WQEBB.
         unsafe {
+            if ds > 4 {
+                // Data that leaves the first WQEBB is never stored in words.
+                return Self::of_segments(wqebb, ds);
+            }
             let (first, second) = (wqebb.cast().read(), arch::load::<16>(wqebb));
             Self(match ds {
                 ..=2 => [first, second, second, second],

@@ -25,7 +25,11 @@ impl SendBatch<'_> {
         request: Request<O, P, A>,
     ) -> Result<(), Refused<P::Returned>> {
         let asked = request.control.signalled.unwrap_or(false);
-        if self.ring.is_usual(&self.cursor, &request, asked) {
+        if self
+            .ring
+            .is_admitted(Request::<O, P, A>::CLASS, self.cursor.head)
+            && self.ring.is_usual(&self.cursor, &request, asked)
+        {
             // SAFETY: a usual request has been admitted.
             (self.last, _) = unsafe { self.ring.place(&mut self.cursor, request, asked) }?;
         } else {

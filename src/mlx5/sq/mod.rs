@@ -112,22 +112,20 @@ impl SendRing {
         Ok(tail)
     }
 
-    /// Keeps a post on the inlined path when its class's limit is all that it lacks, as is so for
-    /// every post to a queue that is kept full.
+    /// Whether the place at the cursor is admitted. A stale limit does not take a post off the inlined
+    /// path, since in a queue that is kept full every post finds one.
     #[inline(always)]
-    fn look_for_room(&mut self, class: Class) {
+    fn look_for_room(&mut self, class: Class) -> bool {
         #[cold]
         #[inline(never)]
-        fn look(ring: &mut SendRing, class: Class) {
+        fn look(ring: &mut SendRing, class: Class) -> bool {
             // The slower path finds a refusal again.
-            let _ = ring.raise_limit(class);
+            ring.raise_limit(class).is_ok() && ring.is_admitted(class, ring.cursor.head)
         }
-        if !self.is_admitted(class, self.cursor.head) {
-            look(self, class);
-        }
+        self.is_admitted(class, self.cursor.head) || look(self, class)
     }
 
-    /// Whether a request is admitted at once, has the usual shape, and is due no forced signal. Only
+    /// Whether a request that is admitted at once has the usual shape, and is due no forced signal. Only
     /// such a post is inlined. Both kinds run the same code, but in this one most of it folds away,
     /// which saves about 20 instructions.
     #[inline(always)]
@@ -137,8 +135,7 @@ impl SendRing {
         request: &Request<O, P, A>,
         asked: bool,
     ) -> bool {
-        self.is_admitted(Request::<O, P, A>::CLASS, cursor.head)
-            && !request.payload.is_unusual(self.queue.limits)
+        !request.payload.is_unusual(self.queue.limits)
             && (asked || !self.queue.signals(cursor, false, Room::Some))
     }
 
@@ -254,8 +251,9 @@ impl SendRing {
         request: Request<O, P, A>,
     ) -> Result<(), Refused<P::Returned>> {
         let asked = request.control.signalled.unwrap_or(true);
-        self.look_for_room(Request::<O, P, A>::CLASS);
-        if self.is_usual(&self.cursor, &request, asked) {
+        if self.look_for_room(Request::<O, P, A>::CLASS)
+            && self.is_usual(&self.cursor, &request, asked)
+        {
             // SAFETY: a usual request has been admitted.
             return unsafe { self.submit_admitted::<RINGS, O, P, A>(request, asked) };
         }
