@@ -119,3 +119,20 @@ fn a_refusal_hands_the_buffer_back_and_leaves_no_gap() -> Outcome {
         Ok(())
     })
 }
+
+#[test]
+fn a_flush_sends_staged_requests_that_fill_the_queue() -> Outcome {
+    on_any_card(|rig| {
+        let (mut a, _b) = rig.pair_with(&QpOptions::default().send_depth(4))?;
+        let (mut sender, _receiver) = a.qp.split();
+        let staged = (0..)
+            .take_while(|&id| sender.stage(Request::nop(id)).is_ok())
+            .count();
+        let sender = sender.into_shared();
+        sender.flush();
+        (0..staged as u64).for_each(|id| drop(expect(&mut a.cq, id)));
+        sender.post(Request::nop(9))?;
+        drop(expect(&mut a.cq, 9));
+        Ok(())
+    })
+}

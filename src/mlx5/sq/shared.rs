@@ -241,14 +241,49 @@ impl SharedSendRing {
                 .then_some(Room::None)
                 .ok_or(Refusal::Full)
         };
-        // A refusal means a stopped queue, or one with no room, which ends in a signal already.
-        if distance(signalled, self.claims().place().head) != 0
-            && self.occupied() != 0
-            && let Ok(claim) = self.claim(Class::Any, FLUSH_DS, admit)
-        {
-            // SAFETY: the claimed place is this producer's (rule 2).
-            unsafe { self.publish(claim, |cursor| queue.write_flush(cursor)) }
+        if distance(signalled, self.claims().place().head) == 0 || self.occupied() == 0 {
+            return;
         }
+        match self.claim(Class::Any, FLUSH_DS, admit) {
+            // SAFETY: the claimed place is this producer's (rule 2).
+            Ok(claim) => unsafe { self.publish(claim, |cursor| queue.write_flush(cursor)) },
+            // A queue with no room ends in a signal already, but all of it may be staged.
+            Err(Refusal::Full) if self.ring.has_staged() => self.ring_staged(),
+            Err(_) => {}
+        }
+    }
+
+    /// Rings for what was staged before the ring was shared, unless a producer has or is about to.
+    #[cold]
+    fn ring_staged(&self) {
+        let seen = self.claims();
+        if !seen.has_baton() || self.move_claims(seen, seen.place()).is_err() {
+            return;
+        }
+        // SAFETY: the doorbell comes with the baton (rule 6). If it has staged WQEs, nothing has been
+        // posted since, so the ring's last staged WQE is the last of all.
+        unsafe {
+            let doorbell = self.contended.doorbell.borrow_mut();
+            if doorbell.has_staged() {
+                doorbell.ring_plainly(self.ring.queue.wqes, self.ring.staged);
+            }
+            if !self.lay_baton_down(seen.place()) {
+                self.ring_for_others(seen.place());
+            }
+        }
+    }
+
+    /// Makes `next` the next free place, and takes the baton if it lies in the claim word. It fails
+    /// with the word that it finds, unless that is `seen`.
+    #[inline(always)]
+    fn move_claims(&self, seen: ClaimWord, next: Place) -> Result<u64, u64> {
+        // If the baton comes with the claim, so does the doorbell as its last holder left it.
+        (self.contended.claims).compare_exchange(
+            seen.0,
+            ClaimWord::new(next).0,
+            Ordering::Acquire,
+            Ordering::Relaxed,
+        )
     }
 
     /// Reserves the next place. `admit` is told how many would then be in use.
@@ -270,13 +305,7 @@ impl SharedSendRing {
             }
             let (at, has_baton) = (seen.place(), seen.has_baton());
             seen = match admit(self.used_with(at.head)) {
-                // If the baton comes with the claim, so does the doorbell as its last holder left it.
-                Ok(room) => match self.contended.claims.compare_exchange(
-                    seen.0,
-                    ClaimWord::new(at.after(ds)).0,
-                    Ordering::Acquire,
-                    Ordering::Relaxed,
-                ) {
+                Ok(room) => match self.move_claims(seen, at.after(ds)) {
                     Ok(_) => {
                         return Ok(Claim {
                             at,
