@@ -1,11 +1,13 @@
 //! The QPs of one link, which are flushed together when it ends.
 
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use super::devices::Ends;
 use crate::os::lock;
+use crate::os::namespace::Namespace;
 use crate::types::{Error, QpAttributes, QpState, Result};
 use crate::uverbs_ioctl::cm::CmId;
 use crate::uverbs_ioctl::hangups::Connected;
@@ -58,7 +60,18 @@ impl Unflushed {
             .then(|| self.id.path())
             .transpose()?;
         let connection = Arc::downgrade(self) as Weak<dyn Connected>;
-        Ok((context.peer_hosts()).watch([ends.local, ends.peer], path, timeout, connection))
+        let mut addresses = [ends.local, ends.peer];
+        // The kernel gives an accepted connection's addresses no scope, and binds none without.
+        if let [SocketAddr::V6(local), SocketAddr::V6(peer)] = &mut addresses
+            && local.ip().is_unicast_link_local()
+            && local.scope_id() == 0
+            && let Ok(namespace) = Namespace::current()
+            && let Some(interface) = namespace.holder_of((*local.ip()).into())
+        {
+            local.set_scope_id(interface);
+            peer.set_scope_id(interface);
+        }
+        Ok((context.peer_hosts()).watch(addresses, path, timeout, connection))
     }
 
     pub(super) fn has_lost_peer(&self) -> bool {

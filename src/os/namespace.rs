@@ -54,6 +54,15 @@ impl Namespace {
         self.0.get(name).map(|link| link.index)
     }
 
+    /// The interface that has that address.
+    pub(crate) fn holder_of(&self, address: IpAddr) -> Option<u32> {
+        let link = self
+            .0
+            .values()
+            .find(|it| it.gids.contains(&address.into()))?;
+        Some(link.index)
+    }
+
     /// Whether this directory of `/sys/class/net` is that of an interface here, and not a namesake's.
     pub(crate) fn shows_in(&self, directory: &Path) -> Result<bool> {
         let name = directory.file_name().and_then(|name| name.to_str());

@@ -52,7 +52,8 @@ pub struct TagOptions {
     /// memory in which that many of the longest eager messages, or more of shorter ones, can wait for
     /// a receive.
     pub credits: u32,
-    /// How many requests each peer's send queue holds: 64. A value above 8,192 counts as that.
+    /// How many requests each peer's send queue holds: 64. It may be up to 16,384, though a value above
+    /// 8,192 counts as that.
     pub send_depth: u32,
     /// The size to ask of the card's list: 127. The card may give fewer, and zero asks for
     /// [`TagMode::Software`].

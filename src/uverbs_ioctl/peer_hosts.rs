@@ -27,6 +27,10 @@ const ROUNDS_PER_TIMEOUT: u32 = 5;
 /// A host is lost after this many rounds without an answer. They allow for the first probe after an
 /// outage, whose address and route may each take a round.
 const SILENT_ROUNDS: u32 = ROUNDS_PER_TIMEOUT + 2;
+/// The hosts that one round probes. Any more take turns. On RoCE each probe keeps an entry in the
+/// kernel's neighbour table for five seconds, and by default that holds 1,024. A full one would look
+/// like silence, and would stop the host's other traffic.
+const HOSTS_PER_ROUND: usize = 256;
 /// With no pause at all, a wait would never sleep.
 const SHORTEST_ROUND: Duration = Duration::from_millis(1);
 
@@ -44,9 +48,18 @@ struct Host {
     /// On InfiniBand, the way there.
     path: Option<IbPath>,
     /// Oldest first.
-    probes: VecDeque<CmId>,
+    probes: VecDeque<Probe>,
+    /// Only the rounds in which it has a turn count.
     rounds_left: u32,
+    last_turn: Duration,
     due: Duration,
+}
+
+#[derive(Debug)]
+struct Probe {
+    id: CmId,
+    /// Its connection request has left.
+    is_sent: bool,
 }
 
 #[derive(Debug, Default)]
@@ -107,6 +120,7 @@ impl PeerHosts {
             path,
             probes: VecDeque::new(),
             rounds_left: 0,
+            last_turn: Duration::ZERO,
             due: next_round(self.clock.now(), round),
         });
         // A handshake is an answer too, and has the newest path.
@@ -175,13 +189,24 @@ impl PeerHosts {
         }
         self.open_channel(state);
         let State { hosts, channel, .. } = state;
-        for host in hosts.values_mut().filter(|host| host.due <= now) {
-            host.rounds_left = host.rounds_left.saturating_sub(1);
+        let mut turns = Vec::new();
+        for (&key, host) in hosts.iter_mut().filter(|(_, host)| host.due <= now) {
+            host.due = next_round(now, key.round);
+            turns.push((host.last_turn, key));
+        }
+        turns.sort_unstable();
+        turns.truncate(HOSTS_PER_ROUND);
+        for (_, key) in &turns {
+            hosts.entry(*key).and_modify(|host| {
+                (host.last_turn, host.rounds_left) = (now, host.rounds_left.saturating_sub(1));
+            });
         }
         // A channel is of no more use once the process has changed its user.
         channel.take_if(|channel| read_events(channel, hosts).is_err());
-        for (key, host) in hosts.iter_mut().filter(|(_, host)| host.due <= now) {
-            host.due = next_round(now, key.round);
+        for (_, key) in &turns {
+            let host = hosts
+                .get_mut(key)
+                .expect("a host goes only after its round");
             match channel {
                 None => host.excuse(),
                 Some(_) if host.rounds_left == 0 => {
@@ -191,7 +216,7 @@ impl PeerHosts {
                 }
                 Some(channel) => {
                     if let Err(error) = host.start_probe(key, channel) {
-                        host.note_error(&error);
+                        host.note_error(&error, false);
                     }
                 }
             }
@@ -211,7 +236,11 @@ fn next_round(now: Duration, round: Duration) -> Duration {
 /// Moves each probe on as far as the kernel has got.
 fn read_events(channel: &CmChannel, hosts: &mut BTreeMap<HostKey, Host>) -> Result<()> {
     let owners: HashMap<u32, HostKey> = (hosts.iter())
-        .flat_map(|(&key, host)| host.probes.iter().map(move |probe| (probe.number(), key)))
+        .flat_map(|(&key, host)| {
+            host.probes
+                .iter()
+                .map(move |probe| (probe.id.number(), key))
+        })
         .collect();
     while let Some((number, event)) = channel.next_event(Service::Connected)? {
         if let Some((key, host)) =
@@ -228,26 +257,27 @@ impl Host {
         if self.probes.len() >= SILENT_ROUNDS as usize {
             self.probes.pop_front();
         }
-        // With a path, any address on the port will do. Ours needs neither IPoIB nor the subnet
-        // manager, whose failures leave a connection working.
+        // With a path, any address on the port will do. Ours needs no answer from IPoIB or the
+        // subnet manager, whose failures leave a connection working.
         let address = self.path.map_or(key.peer, |_| key.local);
-        let probe = channel.create_id(Service::Connected)?;
-        probe.resolve_address(Some(key.local), address, key.round)?;
-        self.probes.push_back(probe);
+        let id = channel.create_id(Service::Connected)?;
+        id.resolve_address(Some(key.local), address, key.round)?;
+        self.probes.push_back(Probe { id, is_sent: false });
         Ok(())
     }
 
     fn react(&mut self, key: &HostKey, number: u32, event: CmEvent) {
-        let Some(place) = self.probes.iter().position(|it| it.number() == number) else {
+        let Some(place) = self.probes.iter().position(|it| it.id.number() == number) else {
             return;
         };
-        let probe = &self.probes[place];
+        let Probe { id: probe, is_sent } = &mut self.probes[place];
         let step = match (event, &self.path) {
             (CmEvent::AddressResolved, Some(path)) => probe.set_path(path),
             (CmEvent::AddressResolved, None) => probe.resolve_route(key.round),
             // No connection has QP 0, so the peer takes none for a stale one.
             (CmEvent::RouteResolved, _) => {
-                probe.connect(&Parameters::datagram(QpNumber::new(0), PrivateData::new()))
+                let request = Parameters::datagram(QpNumber::new(0), PrivateData::new());
+                probe.connect(&request).inspect(|()| *is_sent = true)
             }
             (CmEvent::Rejected { .. } | CmEvent::Response(_), _) => {
                 tracing::debug!(peer = %key.peer.ip(), "a peer's host answered");
@@ -258,13 +288,15 @@ impl Host {
             _ => Ok(()),
         };
         if let Err(error) = step {
+            let was_sent = *is_sent;
             self.probes.remove(place);
-            self.note_error(&error);
+            self.note_error(&error, was_sent);
         }
     }
 
-    /// A probe that this host could not send says nothing of the peer.
-    fn note_error(&mut self, error: &Error) {
+    /// A probe that this host could not send says nothing of the peer. On RoCE, though, finding the
+    /// peer's address already asks it, or its router.
+    fn note_error(&mut self, error: &Error, was_sent: bool) {
         tracing::debug!(%error, "a probe failed");
         let is_silence = matches!(
             error.errno(),
@@ -276,7 +308,7 @@ impl Host {
                     | libc::ENETDOWN
             )
         );
-        if !is_silence {
+        if !is_silence || self.path.is_some() && !was_sent {
             self.excuse();
         }
     }

@@ -227,8 +227,15 @@ impl KernelQp {
     pub(crate) fn leave_srq(&self) -> bool {
         let steps_taken = self.steps_taken.load(Ordering::Relaxed);
         // Any of a target's handles may have connected it.
+        let target_state = (self.qp_type == QpType::XrcTarget)
+            .then(|| self.state().ok())
+            .flatten();
         let may_have_run = steps_taken >= steps_to(QpState::ReadyToReceive)
-            || self.qp_type == QpType::XrcTarget && self.state().is_ok_and(|it| steps_to(it) > 1);
+            || target_state.is_some_and(|it| steps_to(it) > 1);
+        // Another handle's reset may have left its event here, which is not this failure's.
+        if target_state.is_some_and(|it| it != QpState::Error) {
+            self.has_left_srq();
+        }
         // A datagram is one packet, so it is never left half way.
         may_have_run
             && self

@@ -44,6 +44,9 @@ pub(super) struct Peer {
     path: Option<AddressHandle>,
 }
 
+// The manual gives this figure.
+const _: () = assert!(size_of::<Peer>() == 112);
+
 pub(super) struct Initiator {
     pub(super) qp: RoutedQp,
     pub(super) holder: Option<u32>,

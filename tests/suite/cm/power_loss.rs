@@ -151,6 +151,54 @@ fn a_live_peer_is_not_blamed_for_a_short_outage_a_bad_path_or_our_own_trouble() 
 }
 
 #[test]
+fn many_hosts_take_turns_and_the_lost_one_is_found() -> Outcome {
+    let fabric = Fabric::stepped(1);
+    on_fabric(fabric.clone(), Profile::roce(), |rig| {
+        let net = Net::ipv4(rig)?;
+        // A fabric has too few cards, but each time-out has probes of its own too.
+        let options =
+            |n| (net.server_options()).peer_timeout(Some(15 * SECOND + Duration::from_micros(n)));
+        let quiet = net.client_options().peer_timeout(None);
+        let pairs = (0..300).map(|n| net.pair_by_steps(&options(n), &quiet));
+        let mut live = Result::<Vec<_>>::from_iter(pairs)?;
+        let card = fabric.add_card(Profile::roce());
+        let far = Options::on(&mlx5_direct::Device::open_sim(&card)?.create_pd()?);
+        let (mut server, _client) = net.pair_by_steps(&options(300), &far)?;
+        card.inject(Fault::PowerLoss)?;
+        let mut rounds = 0;
+        let lost = loop {
+            fabric.advance(4 * SECOND);
+            fabric.start_command_log();
+            if let Err(lost) = server.check_health() {
+                break lost;
+            }
+            let log = fabric.take_command_log();
+            assert_eq!(
+                log.iter().filter(|it| it.name == "CM_CREATE_ID").count(),
+                256
+            );
+            rounds += 1;
+            assert!(rounds < 14);
+        };
+        assert_lost::<()>(Err(lost));
+        (live.iter_mut()).try_for_each(|(server, _)| Ok(server.check_health()?))
+    })
+}
+
+#[test]
+fn on_infiniband_a_probe_that_cannot_leave_blames_no_peer() -> Outcome {
+    let fabric = Fabric::stepped(1);
+    on_fabric(fabric.clone(), Profile::infiniband(), |rig| {
+        let (mut server, mut client) = default_pair(&Net::ipv4(rig)?)?;
+        // As when this host's IPoIB interface is down.
+        (0..20).for_each(|_| fabric.fail_next("CM_RESOLVE_IP", libc::ENETUNREACH));
+        assert_idle(server.wait_timeout(200 * SECOND));
+        assert_eq!(fabric.cancel_failures(), 0);
+        deliver(&mut client, &mut server, b"still here")
+    })
+}
+
+#[test]
 fn without_a_peer_timeout_nothing_is_asked() -> Outcome {
     on_stepped_net(|net, fabric| {
         let options = net.server_options().peer_timeout(None);

@@ -224,8 +224,10 @@ fn so_it_does_in_a_shared_domain_whichever_handle_is_the_last() -> Outcome {
                 handles[0].modify(&QpAttributes::for_state(QpState::Reset))?;
                 // The other open of the device cannot see this one's CQ.
                 if creator_is_last {
-                    let refusal = handles[0].connect(&sender.qp.endpoint()?).unwrap_err();
-                    assert!(refusal.to_string().contains("poll its SRQ's CQ"));
+                    for handle in [&handles[0], &ours.open_target(number, &options)?] {
+                        let refusal = handle.connect(&sender.qp.endpoint()?).unwrap_err();
+                        assert!(refusal.to_string().contains("poll its SRQ's CQ"));
+                    }
                 }
             } else {
                 handles.clear();

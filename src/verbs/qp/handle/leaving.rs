@@ -73,8 +73,9 @@ impl QpHandle {
     /// disown them. Instead the QP gets no new peer until they have been polled.
     pub(super) fn check_last_peers_receives(&self, control: &Control) -> Result<()> {
         let cqs = match (&self.0.target, &self.options().srq) {
-            _ if !control.has_been_reset => return Ok(()),
+            // Any of its handles may have reset it.
             (Some(target), _) => target.domain.departures().0.cqs(),
+            _ if !control.has_been_reset => return Ok(()),
             (None, srq) => Vec::from_iter(srq.iter().filter_map(|srq| srq.cq().cloned())),
         };
         let is_ours = |cqe: Cqe| {
