@@ -137,8 +137,12 @@ pub unsafe extern "C" fn mlx5d_cq_poll_in_place(
         let each = inlined(
             #[inline(always)]
             |shown| unsafe {
-                match (on_message, shown.data(), shown.immediate()) {
-                    (Some(on_message), data @ [_, ..], None) => {
+                let data = match shown.immediate() {
+                    None => shown.data(),
+                    Some(_) => &[],
+                };
+                match on_message {
+                    Some(on_message) if !data.is_empty() => {
                         on_message(user, shown.context(), data.as_ptr(), data.len())
                     }
                     _ => on_completion(

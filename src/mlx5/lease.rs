@@ -137,14 +137,26 @@ impl Lease {
     /// Drops it, with no call if it is a buffer that last came back on this thread. It is for loops.
     #[inline(always)]
     pub(crate) fn release_inline(self) {
-        if self
-            .header()
-            .is_some_and(|it| it.state() == thread_pointer())
-        {
-            // SAFETY: a header that names this thread begins a node with one holder and this thread's lane.
-            unsafe { Node::push(self.into_raw().cast()) }
-        } else {
-            drop(crate::types::refusal::unlikely(self));
+        if self.0 != Self::NOTHING {
+            // SAFETY: it holds something.
+            unsafe { self.release_held() }
+        }
+    }
+
+    /// As `release_inline`.
+    ///
+    /// # Safety
+    /// It holds something.
+    #[inline(always)]
+    pub(crate) unsafe fn release_held(self) {
+        let header = self.into_raw();
+        // SAFETY: a held header is live. One that names this thread begins a node with one holder and
+        // this thread's lane.
+        unsafe {
+            match header.as_ref().state() == thread_pointer() {
+                true => Node::push(header.cast()),
+                false => release(crate::types::refusal::unlikely(header)),
+            }
         }
     }
 }

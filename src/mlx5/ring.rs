@@ -61,6 +61,21 @@ impl<T> Ring<T> {
         unsafe { self.first.add(self.position(index)) }
     }
 
+    /// `count` entries from `index` on, or a lap if that is fewer: those before the array's end, and
+    /// those after its start. A loop over each part needs no mask.
+    ///
+    /// # Safety
+    /// As for `get`.
+    #[inline]
+    pub(crate) unsafe fn stretch<'a>(self, index: usize, count: usize) -> [&'a [T]; 2] {
+        // SAFETY: those are the entries that `new` was given, and nobody has one exclusively.
+        let all = unsafe { NonNull::slice_from_raw_parts(self.first, self.len()).as_ref() };
+        let (wrapped, ahead) = all.split_at(self.position(index));
+        let before_end = count.min(ahead.len());
+        let after_start = (count - before_end).min(wrapped.len());
+        [&ahead[..before_end], &wrapped[..after_start]]
+    }
+
     /// # Safety
     /// The entries are only ever shared, as slots are, and outlive `'a`.
     #[inline]

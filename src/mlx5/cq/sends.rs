@@ -117,10 +117,15 @@ impl<'a> Oldest<'a> {
 unsafe fn drop_frames(first: Posted, slots: Ring<SendSlot>, start: u64, places: u64) -> Posted {
     let Posted { id, lease } = first;
     drop(lease);
-    for place in start + 1..start + places {
-        // SAFETY: the slots outlive the open side (rule 5), and this is their poller.
-        if let Some(frame) = unsafe { slots.get(place as usize).request.occupied() } {
-            frame.take_memory().release_inline();
+    // SAFETY: the slots outlive the open side (rule 5), and this is their poller. Every frame of a
+    // burst is in a pooled buffer.
+    unsafe {
+        for part in slots.stretch(start as usize + 1, places as usize - 1) {
+            for slot in part {
+                if let Some(frame) = slot.request.occupied() {
+                    frame.take_memory().release_held();
+                }
+            }
         }
     }
     Posted::without_memory(id)

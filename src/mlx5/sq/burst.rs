@@ -71,7 +71,7 @@ impl Burst<'_> {
             .min(room as usize) as u32;
         let slots = queue.slots.at(head as usize);
         // SAFETY: each place has a WQEBB (rule 2), so the WQE has room for `most` frames. Those and
-        // their slots lie before the ends of the rings.
+        // their slots lie before the ends of the rings. A frame that is long enough has a segment.
         unsafe {
             let segments = wqe
                 .wqebb(0)
@@ -92,7 +92,8 @@ impl Burst<'_> {
                         buffer: frame,
                     }));
                 }
-                shim::ring_write(segments.add(self.packed as usize), frame.segments()[0]);
+                let segment = *frame.segments().first().unwrap_unchecked();
+                shim::ring_write(segments.add(self.packed as usize), segment);
                 (slots.add(self.packed as usize).as_ref().request).hold(frame.into_lease());
                 self.packed += 1;
             }
