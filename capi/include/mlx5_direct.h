@@ -1055,6 +1055,16 @@ enum mlx5d_status mlx5d_route_pd(struct mlx5d_route *route, struct mlx5d_pd **pd
 enum mlx5d_status mlx5d_route_data(struct mlx5d_route *route, const uint8_t **data, size_t *len);
 
 /**
+ * Sets how long the peer's host may be silent before the connection fails, which is 15 s by default.
+ * With `MLX5D_FOREVER` that host is never probed.
+ *
+ * Memory: nothing changes hands.
+ * Threads: one at a time for `route`.
+ */
+enum mlx5d_status mlx5d_route_peer_timeout(struct mlx5d_route *route,
+                                           int64_t timeout_ns);
+
+/**
  * Asks for the connection or accepts it, for a new RC queue pair, without waiting. Post receives
  * first. The peer gets up to 56 bytes of `data` in a request, or 196 in an acceptance. It uses the
  * route up.

@@ -3,9 +3,10 @@
 use std::ffi::{c_char, c_void};
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
 
+use mlx5_direct::Error;
 use mlx5_direct::cm::{Event, Link, Listener, Options, Request, Route};
-use mlx5_direct::{Error, Result};
 
 use crate::arguments::{close, handle, slice, text, timeout};
 use crate::device::{
@@ -19,7 +20,10 @@ use crate::status::{Outcome, guard, invalid, mlx5d_status};
 pub struct mlx5d_listener(Listener);
 
 /// The way to a peer that has no connection yet: one that was resolved, or one that asked a listener.
-pub struct mlx5d_route(Option<Way>);
+pub struct mlx5d_route {
+    way: Option<Way>,
+    pub(crate) peer_timeout: Option<Duration>,
+}
 
 pub(crate) enum Way {
     Out(Route),
@@ -30,16 +34,23 @@ pub(crate) enum Way {
 pub struct mlx5d_link(Link);
 
 impl mlx5d_route {
+    fn new(way: Way) -> Self {
+        Self {
+            way: Some(way),
+            peer_timeout: Options::default().peer_timeout,
+        }
+    }
+
     fn used() -> mlx5d_status {
         invalid("the route has been used; close it")
     }
 
     fn way(&self) -> Outcome<&Way> {
-        self.0.as_ref().ok_or_else(Self::used)
+        self.way.as_ref().ok_or_else(Self::used)
     }
 
     pub(crate) fn take(&mut self) -> Outcome<Way> {
-        self.0.take().ok_or_else(Self::used)
+        self.way.take().ok_or_else(Self::used)
     }
 }
 
@@ -63,13 +74,15 @@ fn resolve(address: &str, options: &Options) -> Outcome<Route> {
     Err(last.map_or_else(|| unknown(&"it has no address"), Into::into))
 }
 
-fn prepare(way: Way, qp: &mlx5d_qp, data: &[u8]) -> Result<Link> {
-    let mut options = Options::default().private_data(data);
+fn prepare(route: &mut mlx5d_route, qp: &mlx5d_qp, data: &[u8]) -> Outcome<Link> {
+    let mut options = Options::default()
+        .private_data(data)
+        .peer_timeout(route.peer_timeout);
     options.qp = qp.0.options().clone();
-    match way {
+    Ok(match route.take()? {
         Way::Out(route) => route.prepare_qp(&qp.0, &options),
         Way::In(request) => request.prepare_qp(&qp.0, &options),
-    }
+    }?)
 }
 
 pub(crate) fn event_code(event: Option<Event>) -> u32 {
@@ -97,10 +110,10 @@ pub unsafe extern "C" fn mlx5d_resolve(
         cleared!(route);
         // SAFETY: the string ends in a NUL (rule 1).
         let address = unsafe { text(address, "address") }?;
-        *route = handle(mlx5d_route(Some(Way::Out(resolve(
+        *route = handle(mlx5d_route::new(Way::Out(resolve(
             address,
             &options_on(pd),
-        )?))));
+        )?)));
         Ok(())
     })
 }
@@ -157,9 +170,9 @@ pub extern "C" fn mlx5d_listener_next(
     guard(|| {
         cleared!(route);
         given!(listener);
-        *route = handle(mlx5d_route(Some(Way::In(
+        *route = handle(mlx5d_route::new(Way::In(
             listener.0.request_timeout(timeout(timeout_ns))?,
-        ))));
+        )));
         Ok(())
     })
 }
@@ -233,6 +246,24 @@ pub extern "C" fn mlx5d_route_data(
     })
 }
 
+/// Sets how long the peer's host may be silent before the connection fails, which is 15 s by default.
+/// With `MLX5D_FOREVER` that host is never probed.
+///
+/// Memory: nothing changes hands.
+/// Threads: one at a time for `route`.
+#[unsafe(no_mangle)]
+pub extern "C" fn mlx5d_route_peer_timeout(
+    route: Option<&mut mlx5d_route>,
+    timeout_ns: i64,
+) -> mlx5d_status {
+    guard(|| {
+        given!(route);
+        route.way()?;
+        route.peer_timeout = (timeout_ns >= 0).then(|| timeout(timeout_ns));
+        Ok(())
+    })
+}
+
 /// Asks for the connection or accepts it, for a new RC queue pair, without waiting. Post receives
 /// first. The peer gets up to 56 bytes of `data` in a request, or 196 in an acceptance. It uses the
 /// route up.
@@ -252,7 +283,7 @@ pub unsafe extern "C" fn mlx5d_route_start(
         given!(route, qp);
         // SAFETY: the array is as long as its count says (rule 1).
         let data = unsafe { slice(data.cast(), len, "data") }?;
-        let mut started = prepare(route.take()?, qp, data)?;
+        let mut started = prepare(route, qp, data)?;
         started.start()?;
         *link = handle(mlx5d_link(started));
         Ok(())

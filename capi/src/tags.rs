@@ -250,7 +250,7 @@ pub extern "C" fn mlx5d_tags_start(
     guard(|| {
         cleared!(link);
         given!(tags, route, peer);
-        let options = Options::on(tags.0.protection_domain());
+        let options = Options::on(tags.0.protection_domain()).peer_timeout(route.peer_timeout);
         let started = match route.take()? {
             Way::Out(route) => route.start_tagged(&mut tags.0, &options),
             Way::In(request) => request.start_tagged(&mut tags.0, &options),

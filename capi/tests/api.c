@@ -468,7 +468,9 @@ static void connections_carry_private_data_and_access(void)
 	CHECK(mlx5d_listener_next(listener, 0, &in) == MLX5D_TIMED_OUT && !in);
 	FAILS(INVALID, "cannot resolve", mlx5d_resolve(a.pd, "192.0.2.2", &out));
 	OK(mlx5d_resolve(a.pd, " 192.0.2.2:7000\n", &out));
+	OK(mlx5d_route_peer_timeout(out, MLX5D_FOREVER));
 	OK(mlx5d_route_start(out, a.qp, "hello", 5, &client));
+	FAILS(INVALID, "used", mlx5d_route_peer_timeout(out, 1000));
 	FAILS(INVALID, "used", mlx5d_route_start(out, a.qp, NULL, 0, &again));
 	CHECK(is_readable(fd));
 	OK(mlx5d_listener_next(listener, 0, &in));
