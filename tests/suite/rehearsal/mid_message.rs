@@ -197,6 +197,36 @@ fn an_xrc_queue_keeps_the_entry_that_a_stopped_target_was_filling() -> Outcome {
 }
 
 #[test]
+fn the_event_of_another_handles_reset_does_not_end_the_creators_wait() -> Outcome {
+    stepped(1, |rig, fabric| {
+        let (file, options) = (tempfile::tempfile()?, ConnectOptions::default());
+        let ours = rig.b.device.open_xrc_domain(&file, XrcOpen::CreateNew)?;
+        let theirs = Device::open_sim(rig.b.card())?.open_xrc_domain(&file, XrcOpen::Existing)?;
+        let created = ours.create_target(&options)?;
+        let opened = theirs.open_target(created.number(), &options)?;
+        let peer = rig
+            .a
+            .end(&QpOptions::new(QpType::XrcInitiator))?
+            .qp
+            .endpoint()?;
+        let reset = QpAttributes::for_state(QpState::Reset);
+        created.connect(&peer)?;
+        opened.modify(&reset)?;
+        fabric.run_until_idle();
+        opened.connect(&peer)?;
+
+        rig.b.card().hold_last_wqe_events(true);
+        let waited = created.modify(&reset);
+        assert!(
+            matches!(waited, Err(mlx5_direct::Error::TimedOut { .. })),
+            "{waited:?}"
+        );
+        rig.b.card().hold_last_wqe_events(false);
+        Ok(created.modify(&reset)?)
+    })
+}
+
+#[test]
 fn so_it_does_in_a_shared_domain_whichever_handle_is_the_last() -> Outcome {
     for (creator_is_last, resets) in [(true, false), (false, false), (true, true), (false, true)] {
         stepped(1, |rig, fabric| {
