@@ -224,7 +224,7 @@ mod tests {
             let store = "mov QWORD PTR [rax],rcx";
             let mut lines = vec!["mov DWORD PTR [rbx],ecx", "sfence", store, "sfence"];
             lines.extend(std::iter::repeat_n(store, stores).chain(["ret"]));
-            fault_in("probe_batch", Architecture::X86_64, &lines)
+            fault_in("Sender::ring_plainly", Architecture::X86_64, &lines)
         };
         assert_eq!(followed_by(1), None);
         assert!(followed_by(2).unwrap().contains("another store"));
