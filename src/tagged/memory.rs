@@ -23,7 +23,7 @@ pub trait TagTarget: Lent {}
 /// Host memory in one piece. This trait is not nameable outside the crate.
 pub trait Lent: Memory {
     /// Whether it is a pool's, which no peer writes.
-    const IS_POOLED: bool;
+    fn is_pooled(&self) -> bool;
 
     /// The bytes that a send takes, with the key of the domain that it [is in](Self::is_in).
     fn source(&self) -> DataSegment;
@@ -52,7 +52,10 @@ fn within<M>(part: &Part<M>, whole: DataSegment) -> DataSegment {
 }
 
 impl Lent for Buffer {
-    const IS_POOLED: bool = true;
+    #[inline]
+    fn is_pooled(&self) -> bool {
+        true
+    }
 
     #[inline]
     fn source(&self) -> DataSegment {
@@ -73,7 +76,10 @@ impl Lent for Buffer {
 }
 
 impl Lent for Frozen {
-    const IS_POOLED: bool = true;
+    #[inline]
+    fn is_pooled(&self) -> bool {
+        true
+    }
 
     #[inline]
     fn source(&self) -> DataSegment {
@@ -89,7 +95,10 @@ impl Lent for Frozen {
 macro_rules! lent_part {
     ($kind:ident, pooled: $is_pooled:literal, $part:ident => $source:expr) => {
         impl Lent for Part<$kind> {
-            const IS_POOLED: bool = $is_pooled;
+            #[inline]
+            fn is_pooled(&self) -> bool {
+                $is_pooled
+            }
 
             #[inline]
             fn source(&self) -> DataSegment {
@@ -119,10 +128,12 @@ impl TagTarget for Part<Region> {}
 
 /// The bytes that a send takes, if they can be had as a slice.
 #[inline(always)]
-pub(super) fn bytes_of<S: TagSource>(source: &S) -> Option<&[u8]> {
+pub(super) fn bytes_of(source: &impl TagSource) -> Option<&[u8]> {
     let segment = source.source();
     // SAFETY: the segment lies in a buffer that `source` holds, which nothing writes while it is borrowed.
-    S::IS_POOLED.then(|| unsafe { slice_at(segment.address(), segment.len()) })
+    source
+        .is_pooled()
+        .then(|| unsafe { slice_at(segment.address(), segment.len()) })
 }
 
 /// # Safety
