@@ -71,6 +71,7 @@ fn creating_a_qp_races_a_stray_cqe() {
     let mut cq = rig.cq(0, 2);
     cq.card
         .write(CqeImage::new(CqeImage::SEND, user_index(1), 0));
+    let end = cq.layout.mark(None);
     let poller = spawn(move || match cq.poller.poll() {
         Some(done) => {
             assert_eq!(done.status().unwrap_err().cause, Cause::Malformed);
@@ -80,6 +81,9 @@ fn creating_a_qp_races_a_stray_cqe() {
     });
 
     let queue = rig.receive_queue(cq.key, 1, 1);
+    // The poller may first see the entry in any of the modes of a QP's life.
+    rig.entry(1).disown_until(cq.key, end);
+    rig.entry(1).stop_disowning(cq.key, end);
     rig.entry(1).receive.retire(cq.key);
     poller.join();
     queue.slots.free();
