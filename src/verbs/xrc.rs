@@ -5,15 +5,18 @@ mod holders;
 use std::collections::HashMap;
 use std::fmt;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 pub(super) use self::holders::Hold;
 use self::holders::Holders;
+use crate::mlx5::user_index::UserIndex;
 use crate::os::lock;
 use crate::types::{Error, QpNumber, QpType, Result};
 use crate::uverbs_ioctl::{Handle, KernelQp, Object, XrcdSource, kind, not_an_xrc_target};
+use crate::verbs::cq::CqHandle;
 use crate::verbs::departures::Departures;
 use crate::verbs::qp::{QpHandle, QpOptions, WeakQp, XrcRole, XrcTarget};
+use crate::verbs::queue_memory::QueueMemory;
 use crate::verbs::{ConnectOptions, Device};
 
 /// Whether a shared [`XrcDomain`] must be new, must exist, or may be either.
@@ -41,6 +44,8 @@ struct Shared {
     kernel: Object<kind::Xrcd>,
     device: Device,
     targets: Targets,
+    /// The user index of each of its SRQs, which is that SRQ's for as long as the memory lives.
+    srqs: Mutex<Vec<(UserIndex, Weak<QueueMemory>)>>,
 }
 
 /// How a domain knows which handle to a target is the last.
@@ -87,6 +92,7 @@ impl XrcDomain {
     fn new(device: &Device, source: XrcdSource<'_>, targets: Targets) -> Result<Self> {
         let shared = Shared {
             targets,
+            srqs: Mutex::default(),
             kernel: device.context().open_xrcd(source)?,
             device: device.clone(),
         };
@@ -99,6 +105,22 @@ impl XrcDomain {
     /// Where a dropped target waits, and what it has to keep meanwhile.
     pub(super) fn departures(&self) -> (&Arc<Departures>, Arc<dyn Send + Sync>) {
         (&self.departures, Arc::clone(&self.shared) as _)
+    }
+
+    /// Records a new SRQ, which completes on `cq`.
+    pub(super) fn add_srq(&self, memory: &Arc<QueueMemory>, cq: &CqHandle) {
+        self.departures.complete_on(cq);
+        let mut srqs = lock(&self.shared.srqs);
+        srqs.retain(|(_, memory)| memory.strong_count() != 0);
+        srqs.push((memory.user_index(), Arc::downgrade(memory)));
+    }
+
+    /// The user indices that its targets' receives carry.
+    pub(super) fn user_indices(&self) -> Vec<UserIndex> {
+        (lock(&self.shared.srqs).iter())
+            .filter(|(_, memory)| memory.strong_count() != 0)
+            .map(|&(index, _)| index)
+            .collect()
     }
 
     /// The device that it belongs to.

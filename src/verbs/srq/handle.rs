@@ -11,7 +11,7 @@ use super::{Srq, SrqOptions};
 use crate::mlx5::completion::Completion;
 use crate::mlx5::cq::abandon_receives;
 use crate::mlx5::tm::TagEntries;
-use crate::mlx5::user_index::{Mode, PollerKey, QueueState};
+use crate::mlx5::user_index::{Mode, PollerKey, QueueState, UserIndex};
 use crate::mlx5::wqe::{ReceiveGeometry, SendGeometry};
 use crate::os::lock;
 use crate::types::{Error, Op, QpNumber, Refusal, Result, SrqNumber};
@@ -259,6 +259,11 @@ impl SrqHandle {
 
     pub(super) fn tag_entries(&self) -> Option<&TagEntries> {
         self.shared.memory.tags.as_ref()
+    }
+
+    /// An XRC or tag-matching SRQ has one of its own.
+    pub(in crate::verbs) fn user_index(&self) -> Option<UserIndex> {
+        (self.shared.home.as_ref()).map(|home| home.memory.user_index())
     }
 
     /// Where a dropped queue pair waits, and what it has to keep meanwhile.

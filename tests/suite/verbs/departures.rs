@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use mlx5_direct::sim::{Fabric, Profile};
 use mlx5_direct::{
-    Access, Cause, Completion, InlineParts, Op, QpOptions, QueuePair, RendezvousHeader, SrqOptions,
-    TagHeader, TagOpcode, TagSrqOptions,
+    Access, Cause, Completion, ConnectOptions, InlineParts, Op, QpOptions, QpType, QueuePair,
+    RendezvousHeader, SrqOptions, TagHeader, TagOpcode, TagSrqOptions,
 };
 
 use super::{is_readable, refused};
@@ -124,5 +124,27 @@ fn on_a_tag_matching_srq_they_are_polled_before_the_next_peer_comes() -> Outcome
         refused(qp.connect(&successor), "poll its SRQ's CQ first");
         while cq.poll().is_some() {}
         Ok(qp.connect(&successor)?)
+    })
+}
+
+#[test]
+fn a_dropped_qps_receive_does_not_hold_up_an_xrc_target_with_its_number() -> Outcome {
+    on_fabric(Fabric::new(), Profile::infiniband(), |rig| {
+        let mut old = rig.b.end(&QpOptions::default())?;
+        let mut peer = rig.a.end(&QpOptions::default())?;
+        connect(&peer.qp, &old.qp)?;
+        (old.qp.receiver()).recv(1, old.pool.take().expect("a buffer"))?;
+        peer.qp.sender().send_inline(2, b"unpolled")?;
+        expect(&mut peer.cq, 2).status()?;
+        let number = old.qp.number();
+        drop(old.qp);
+
+        let domain = rig.b.device.create_xrc_domain()?;
+        let _srq = (rig.b.pd).create_xrc_srq(&domain, &SrqOptions::new(1), &old.cq)?;
+        rig.a.card().fabric().set_next_qp_number(number.get())?;
+        let target = domain.create_target(&ConnectOptions::default())?;
+        assert_eq!(target.number(), number);
+        let initiator = rig.a.end(&QpOptions::new(QpType::XrcInitiator))?;
+        Ok(connect(&initiator.qp, &target)?)
     })
 }

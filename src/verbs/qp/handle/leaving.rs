@@ -13,6 +13,7 @@ use crate::types::{Error, QpAttributes, QpState, Result};
 use crate::verbs::XrcDomain;
 use crate::verbs::departures::{Awaits, Departure};
 use crate::verbs::qp::body::{Body, Control};
+use crate::verbs::srq::SrqHandle;
 use crate::verbs::waiting::{Deadline, until};
 use crate::verbs::xrc::Hold;
 
@@ -72,14 +73,23 @@ impl QpHandle {
     /// The CQEs of an XRC or tag-matching SRQ need not name the QP's table entry, so a reset cannot
     /// disown them. Instead the QP gets no new peer until they have been polled.
     pub(super) fn check_last_peers_receives(&self, control: &Control) -> Result<()> {
-        let cqs = match (&self.0.target, &self.options().srq) {
+        let srq = self.options().srq.as_ref();
+        let (cqs, indices) = match &self.0.target {
             // Any of its handles may have reset it.
-            (Some(target), _) => target.domain.departures().0.cqs(),
-            _ if !control.has_been_reset => return Ok(()),
-            (None, srq) => Vec::from_iter(srq.iter().filter_map(|srq| srq.cq().cloned())),
+            Some(XrcTarget { domain, .. }) => (domain.departures().0.cqs(), domain.user_indices()),
+            None if !control.has_been_reset => return Ok(()),
+            None => {
+                let own = self.queues().map(|queues| queues.memory.user_index());
+                let indices = srq.and_then(SrqHandle::user_index).into_iter().chain(own);
+                let cq = srq.and_then(SrqHandle::cq).cloned();
+                (Vec::from_iter(cq), indices.collect())
+            }
         };
+        // The number alone could be a dropped QP's, or a frame's flow tag.
         let is_ours = |cqe: Cqe| {
-            !cqe.opcode().is_send_side() && cqe.qp_word.get() & 0xff_ffff == self.number().get()
+            !cqe.opcode().is_send_side()
+                && cqe.qp_word.get() & 0xff_ffff == self.number().get()
+                && indices.contains(&cqe.user_index())
         };
         if cqs.iter().any(|cq| cq.unpolled().any(is_ours)) {
             let reason = "has receives from before its reset, which would look like the new peer's: poll its SRQ's CQ first";
