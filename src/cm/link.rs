@@ -301,12 +301,15 @@ impl Link {
         self.timeout
     }
 
-    fn notice_lost_peer(&mut self) -> Result<()> {
-        if self.state == State::Closed || !self.unflushed.has_lost_peer() {
-            return Ok(());
-        }
+    /// The failure of an open connection whose peer's host the probes have given up.
+    fn lost_peer(&self) -> Option<Error> {
         let (peer, errno) = (self.ends.peer, libc::ETIMEDOUT);
-        Err(self.fail(Error::Unreachable { peer, errno }))
+        (self.state != State::Closed && self.unflushed.has_lost_peer())
+            .then_some(Error::Unreachable { peer, errno })
+    }
+
+    fn notice_lost_peer(&mut self) -> Result<()> {
+        self.lost_peer().map_or(Ok(()), |lost| Err(self.fail(lost)))
     }
 
     fn notice_failure(&mut self) -> Result<()> {
@@ -326,7 +329,7 @@ impl Link {
     }
 
     /// Reads all events, and fails if the connection has closed: with [`Error::Disconnected`]
-    /// after an orderly end.
+    /// if either side ended it, as a [`Connection`](super::Connection) does when a request fails.
     pub fn check_health(&mut self) -> Result<()> {
         while self.next_event()?.is_some() {}
         self.verdict()
@@ -336,6 +339,8 @@ impl Link {
     /// for those that must arrive first, as [`Connection::close`](super::Connection::close) does.
     /// Doing it again does nothing.
     pub fn disconnect(&mut self) -> Result<()> {
+        // A caller that ends it on seeing its requests flushed must still be able to learn why they were.
+        self.failure = self.failure.take().or_else(|| self.lost_peer());
         let flushed = self.flush();
         self.host_watch = None;
         match std::mem::replace(&mut self.state, State::Closed) {

@@ -199,6 +199,23 @@ fn on_infiniband_a_probe_that_cannot_leave_blames_no_peer() -> Outcome {
 }
 
 #[test]
+fn a_flush_that_is_polled_first_does_not_pass_for_an_orderly_end() -> Outcome {
+    on_stepped_net(|net, fabric| {
+        let (mut server, _client) = default_pair(net)?;
+        post_receive(&mut server)?;
+        net.client.card().inject(Fault::PowerLoss)?;
+        for _ in 0..LATEST.as_secs() {
+            fabric.advance(SECOND);
+            net.server.device.next_event()?;
+        }
+        fabric.run_until_idle();
+        assert_flushed(server.poll().context("the receive")?);
+        assert_lost(server.check_health());
+        Ok(())
+    })
+}
+
+#[test]
 fn without_a_peer_timeout_nothing_is_asked() -> Outcome {
     on_stepped_net(|net, fabric| {
         let options = net.server_options().peer_timeout(None);
