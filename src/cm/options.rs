@@ -44,7 +44,8 @@ pub struct Options {
     pub backlog: u32,
     /// How long the peer's host may be silent, as after a loss of power, before the connection fails
     /// as [`Error::Unreachable`]: 15 s. Waits and health checks on the device ask the host's kernel five
-    /// times in that time. They use no QP, and the peer's program sees nothing. `None` never asks.
+    /// times in that time, and give up after seven rounds, at 21 to 24 s. They use no QP, and the
+    /// peer's program sees nothing. `None` never asks.
     pub peer_timeout: Option<Duration>,
     /// How often a [`Connection`](super::Connection)'s waits and health checks also test the peer's
     /// QP: never by default. That finds a host which has restarted between two probes.
