@@ -277,7 +277,7 @@ fn options_reach_both_ends_of_the_path() {
     assert_eq!(active.qp_attributes(3).unwrap()[134], 9);
 
     let query = |what: u32, len| active.ask(19, &bytes![active.id, what], len).unwrap();
-    let (addresses, path) = (query(0, 280), query(1, 80));
+    let (addresses, path) = (query(0, 280), query(1, 152));
     assert_eq!(
         (at(&addresses, 12), &addresses[144..160]),
         ([16u16; 2], &sockaddr((pair.far.ipv4(), PORT))[..16])

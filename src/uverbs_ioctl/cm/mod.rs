@@ -236,15 +236,16 @@ impl CmId {
 
     /// The path of an id that has one.
     pub(crate) fn path(&self) -> Result<IbPath> {
+        /// Most kernels leave out a path that would fit exactly, so this has room for one more.
         #[derive(FromBytes, IntoBytes)]
         #[repr(C)]
-        struct OnePath(abi::PathResponse, abi::PathData);
+        struct Paths(abi::PathResponse, [abi::PathData; 2]);
         let request = |response| abi::Query {
             response,
             id: self.id,
             option: abi::query::PATH,
         };
-        let OnePath(_, path) = self.ask("query a path", command::QUERY, request)?;
+        let Paths(_, [path, _]) = self.ask("query a path", command::QUERY, request)?;
         Ok(IbPath(path))
     }
 

@@ -86,7 +86,8 @@ pub(super) fn query(cm: &mut ConnectionManager, request: &mut Request<'_>) -> Re
     if what == PATH {
         request.needs_room(offset_of!(PathResponse, flags))?;
         let response = path_response(cm, id);
-        let whole = id.route.is_some() && request.out_len >= size_of::<PathResponse>();
+        // Kernels from before late 2026 leave out a path that would fit exactly.
+        let whole = id.route.is_some() && request.out_len > size_of::<PathResponse>();
         let len = if whole {
             size_of::<PathResponse>()
         } else {
