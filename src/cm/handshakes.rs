@@ -8,6 +8,7 @@ use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
 use super::{Connection, failure};
+use crate::os::fork::Origin;
 use crate::os::watched::Watched;
 use crate::types::{Error, Result};
 use crate::verbs::waiting::{Deadline, Sources, Timebase, Waitable};
@@ -43,6 +44,7 @@ pub(super) struct Handshakes {
     /// Those of the running handshakes, each under its key.
     descriptors: Watched<Descriptors>,
     next_key: u64,
+    origin: Origin,
 }
 
 fn refused(errno: Errno) -> Error {
@@ -56,6 +58,7 @@ impl Handshakes {
             running: BTreeMap::new(),
             descriptors: Watched::new(Descriptors(epoll)),
             next_key: 0,
+            origin: Origin::here(),
         })
     }
 
@@ -111,6 +114,13 @@ impl Handshakes {
 
     /// The next connection whose peer has confirmed. Those that failed or ran out of time are dropped.
     pub(super) fn next_established(&mut self) -> Result<Option<Connection>> {
+        // The kernel refuses a forked child's commands, so it would take each handshake for a failed
+        // one, and out of the epoll set that it shares with its parent.
+        if !self.origin.is_here() {
+            return Err(Error::CredentialsChanged {
+                operation: OPERATION,
+            });
+        }
         let mut ready = [EpollEvent::empty()];
         while !self.running.is_empty()
             && (self

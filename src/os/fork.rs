@@ -37,11 +37,21 @@ fn install_handler() -> Result<(), Errno> {
     }
 }
 
-/// Differs between a process and the children that it forks later. It makes no system call.
-pub(crate) fn generation() -> usize {
-    // If this fails, so does opening any device.
-    let _ = install_handler();
-    FORKS.load(Ordering::Relaxed)
+/// The process that made a value whose descriptors a forked child would share.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Origin(usize);
+
+impl Origin {
+    pub(crate) fn here() -> Self {
+        // If this fails, so does opening any device.
+        let _ = install_handler();
+        Self(FORKS.load(Ordering::Relaxed))
+    }
+
+    /// False in a child of the C library's `fork`. It makes no system call.
+    pub(crate) fn is_here(self) -> bool {
+        self.0 == FORKS.load(Ordering::Relaxed)
+    }
 }
 
 fn places() -> impl Iterator<Item = &'static Place> {

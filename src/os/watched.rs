@@ -104,7 +104,7 @@ mod runtime {
         fd: Option<AsyncFd<RawFd>>,
         _copy: Option<OwnedFd>,
         runtime: Id,
-        fork_generation: usize,
+        origin: fork::Origin,
     }
 
     impl Registration {
@@ -118,7 +118,7 @@ mod runtime {
                 fd: Some(fd),
                 _copy: copy,
                 runtime,
-                fork_generation: fork::generation(),
+                origin: fork::Origin::here(),
             })
         }
     }
@@ -126,7 +126,7 @@ mod runtime {
     impl Drop for Registration {
         fn drop(&mut self) {
             // A forked child shares the runtime's epoll set, and would take the parent's entry out.
-            if self.fork_generation != fork::generation() {
+            if !self.origin.is_here() {
                 mem::forget(self.fd.take());
             }
         }

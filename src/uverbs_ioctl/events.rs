@@ -55,7 +55,7 @@ pub(super) struct Events {
     #[cfg(feature = "tokio")]
     pub(super) readers: Mutex<Vec<super::event_reader::EventReader>>,
     pub(super) port_watches: super::port_watch::PortWatches,
-    fork_generation: usize,
+    origin: fork::Origin,
     state: Mutex<State>,
 }
 
@@ -99,7 +99,7 @@ impl Events {
             #[cfg(feature = "tokio")]
             readers: Mutex::default(),
             port_watches: Default::default(),
-            fork_generation: fork::generation(),
+            origin: fork::Origin::here(),
             state: Mutex::default(),
         })
     }
@@ -334,7 +334,7 @@ impl Context {
     /// Probes the peers' hosts, if that is due. The caller holds no QP's lock.
     pub(crate) fn probe_peers(&self) {
         // A forked child would set its parent's timer.
-        if self.events.fork_generation == fork::generation() {
+        if self.events.origin.is_here() {
             self.events.peer_hosts.serve();
         }
     }
@@ -346,7 +346,7 @@ impl Context {
 
     /// As [`Self::check_owner`] with no system call, and so only for the C library's `fork`.
     pub(crate) fn check_not_forked(&self, operation: &'static str) -> Result<()> {
-        if self.events.fork_generation == fork::generation() {
+        if self.events.origin.is_here() {
             Ok(())
         } else {
             Err(Error::Forked { operation })

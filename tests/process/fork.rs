@@ -3,11 +3,16 @@
 use std::fmt::Debug;
 use std::os::fd::AsFd;
 use std::process::Command;
+use std::time::Duration;
 use std::{env, fs, thread};
 
 use anyhow::ensure;
 use mlx5_direct::cm::{self, Listener, Options};
-use mlx5_direct::{Error, QpOptions, QpState, Wake};
+use mlx5_direct::ethernet::{Feed, FeedEvent, FeedOptions, FrameQueue, FrameQueueOptions};
+use mlx5_direct::sim::{Fabric, Profile};
+use mlx5_direct::tagged::TagOptions;
+use mlx5_direct::verbs::dc::DcPoolOptions;
+use mlx5_direct::{Device, Error, Inline, QpOptions, QpState, Request, Wake};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::harness::{
@@ -18,6 +23,10 @@ use crate::{alone, exchange, in_child};
 fn refused<T: Debug>(result: Result<T, Error>) -> Outcome {
     ensure!(matches!(result, Err(Error::Forked { .. })), "{result:?}");
     Ok(())
+}
+
+fn is_readable(fd: &dyn AsFd, timeout: PollTimeout) -> bool {
+    poll(&mut [PollFd::new(fd.as_fd(), PollFlags::POLLIN)], timeout) == Ok(1)
 }
 
 /// Counts the writable mappings of a card's registers, but not the embedded card's own large one.
@@ -91,9 +100,6 @@ fn a_child_can_neither_give_commands_nor_take_events() -> Outcome {
     on_any_card(|rig| {
         let (mut a, mut b) = rig.pair()?;
         let roomy = rig.a.device.create_cq(1024)?;
-        let is_readable = |fd: &dyn AsFd, timeout: PollTimeout| {
-            poll(&mut [PollFd::new(fd.as_fd(), PollFlags::POLLIN)], timeout) == Ok(1)
-        };
         b.cq.arm(Wake::Any)?;
         exchange(&mut a, &mut b, b"wakes")?;
         b.cq.arm(Wake::Any)?;
@@ -182,5 +188,93 @@ fn a_child_that_drops_a_connection_does_not_end_it() -> Outcome {
         let end = server.wait_timeout(PATIENCE);
         ensure!(matches!(end, Err(Error::Disconnected { .. })), "{end:?}");
         Ok(())
+    })
+}
+
+#[test]
+fn a_child_that_uses_a_feed_is_told_and_leaves_it_to_the_parent() -> Outcome {
+    let _turn = alone();
+    let fabric = Fabric::new();
+    let card = fabric.add_card(Profile::roce());
+    let device = Device::open_sim(&card)?;
+    let mut feed = Feed::new(&FeedOptions::default().depth(16))?;
+    let line = feed.add_line(&device, card.interface_name())?;
+    let key = feed.subscribe(line, "233.252.0.1:30001".parse()?, 7)?;
+    fabric.run_until_idle();
+    in_child(|| {
+        let event = feed.next_event();
+        let is_told = matches!(event, Some(FeedEvent::Failed(_, Error::Forked { .. })));
+        ensure!(is_told && feed.next_event().is_none(), "{event:?}");
+        refused(feed.wait_timeout(PATIENCE))?;
+        refused(feed.unsubscribe(key))?;
+        refused(feed.statistics(line))
+    })?;
+
+    feed.arm();
+    let mut frame = Vec::new();
+    etherparse::PacketBuilder::ethernet2([2; 6], [1, 0, 0x5e, 0x7c, 0, 1])
+        .ipv4([192, 0, 2, 9], [233, 252, 0, 1], 1)
+        .udp(1, 30001)
+        .write(&mut frame, b"tick")?;
+    card.inject_frame(&frame);
+    fabric.run_until_idle();
+    ensure!(is_readable(&feed, PollTimeout::ZERO), "no wake-up");
+    assert_eq!(feed.poll(8, |it| assert_eq!(it.payload(), b"tick")), 1);
+    Ok(())
+}
+
+#[test]
+fn a_child_that_accepts_leaves_the_parents_handshakes_alone() -> Outcome {
+    let _turn = alone();
+    let fabric = Fabric::new();
+    let card = fabric.add_card(Profile::roce());
+    let options = Options::on(&Device::open_sim(&card)?.create_pd()?).timeout(PATIENCE);
+    let mut listener = Listener::bind_with((card.ipv4(), 0), &options)?;
+    let mut client = cm::Route::resolve(listener.local_addr(), &options)?.prepare(&options)?;
+    client.start()?;
+    let slow = listener.accept_timeout(Duration::from_millis(1));
+    ensure!(matches!(slow, Err(Error::TimedOut { .. })), "{slow:?}");
+    client.establish()?;
+    fabric.run_until_idle();
+    in_child(|| {
+        let end = listener.accept();
+        ensure!(
+            matches!(end, Err(Error::CredentialsChanged { .. })),
+            "{end:?}"
+        );
+        Ok(())
+    })?;
+    assert_eq!(
+        listener.accept_timeout(PATIENCE)?.peer_addr(),
+        client.local_addr()
+    );
+    Ok(())
+}
+
+/// Each is what the manual has a busy loop call now and then, or a sleeping one call always.
+#[test]
+fn every_loop_of_a_child_ends_in_an_error() -> Outcome {
+    let _turn = alone();
+    let fabric = Fabric::new();
+    let device = Device::open_sim(&fabric.add_card(Profile::roce()))?;
+    let (pd, mut cq) = (device.create_pd()?, device.create_cq(256)?);
+    let mut qp = pd.create_qp(&QpOptions::default(), &cq, &cq)?;
+    qp.connect(&qp.endpoint()?)?;
+    let mut tags = pd.create_tag_endpoint(&TagOptions::default().peers(1))?;
+    let mut frames = FrameQueue::new(&device, &FrameQueueOptions::default().depth(16))?;
+    let options = DcPoolOptions::default().initiators(1);
+    let mut pool = pd.create_dc_pool(&options, device.create_cq(options.cq_capacity())?)?;
+    fabric.run_until_idle();
+    in_child(|| {
+        while qp.sender().inject(Request::send(0, Inline(b"x"))).is_ok() {}
+        refused(cq.wait_for_room(qp.sender()))?;
+        refused(qp.check_health())?;
+        refused(qp.reset())?;
+        refused(tags.check_health())?;
+        refused(tags.wait())?;
+        refused(frames.check_health())?;
+        refused(frames.wait_timeout(PATIENCE))?;
+        refused(pool.check_health())?;
+        refused(pool.wait())
     })
 }

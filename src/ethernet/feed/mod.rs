@@ -17,11 +17,14 @@ use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 pub use packet::Packet;
 
+use crate::os::fork::Origin;
 use crate::os::memberships::Channel;
 use crate::os::watched::Watched;
 use crate::types::{Error, PortNumber, Result, setters};
 use crate::verbs::Device;
 use crate::verbs::waiting::{Sources, Timebase, Waitable, block};
+
+const USE: &str = "use a feed";
 
 /// How a [`Feed`] makes its lines.
 #[derive(Clone, Debug)]
@@ -129,6 +132,7 @@ pub struct Feed {
     events: VecDeque<FeedEvent>,
     /// Watches each line's CQ, link and device.
     wakers: Watched<Wakers>,
+    origin: Origin,
 }
 
 impl Feed {
@@ -143,12 +147,22 @@ impl Feed {
             options: options.clone(),
             events: VecDeque::new(),
             wakers: Watched::new(Wakers(wakers)),
+            origin: Origin::here(),
         })
+    }
+
+    /// A forked child shares the parent's epoll set and its sockets' memberships, and must change neither.
+    fn check_not_forked(&self) -> Result<()> {
+        match self.origin.is_here() {
+            true => Ok(()),
+            false => Err(Error::Forked { operation: USE }),
+        }
     }
 
     /// Adds a line on `interface`, which is the card's own or one on top of it, such as a VLAN.
     /// It needs an Ethernet port and `CAP_NET_RAW`.
     pub fn add_line(&mut self, device: &Device, interface: &str) -> Result<LineId> {
+        self.check_not_forked()?;
         let id = LineId {
             feed: self.identity,
             index: self.lines.len(),
@@ -175,7 +189,8 @@ impl Feed {
     }
 
     fn line(&mut self, id: LineId) -> Result<&mut Line> {
-        let foreign = || Error::invalid("use a feed", "the line", "is another feed's");
+        self.check_not_forked()?;
+        let foreign = || Error::invalid(USE, "the line", "is another feed's");
         (self.lines.get_mut(id.index).filter(|line| line.id == id)).ok_or_else(foreign)
     }
 
@@ -251,6 +266,14 @@ impl Feed {
     }
 
     fn gather_events(&mut self) {
+        if let Err(error) = self.check_not_forked() {
+            for line in self.lines.iter_mut().filter(|line| !line.has_failed) {
+                line.has_failed = true;
+                self.events
+                    .push_back(FeedEvent::Failed(line.id, error.clone()));
+            }
+            return;
+        }
         for line in &mut self.lines {
             let id = line.id;
             // This reads the device's events, and the ring remembers a failure.
@@ -312,6 +335,7 @@ impl Waitable for Feed {
     const OPERATION: &'static str = "wait for a feed";
 
     fn attempt(&mut self) -> Result<Option<()>> {
+        self.check_not_forked()?;
         if !self.has_news() {
             self.arm();
         }

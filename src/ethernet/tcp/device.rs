@@ -243,6 +243,8 @@ impl SessionDevice {
     /// Takes up any change in the kernel's tables. It enters the kernel. The old path stays while
     /// the kernel has no route, which is an error, or lacks the next hop's address.
     pub fn follow(&mut self) -> Result<()> {
+        // A forked child would take the parent's news from their netlink socket.
+        (self.cq.device().context()).check_not_forked("follow a session's path")?;
         let Some(kernel) = &self.kernel else {
             return Ok(());
         };

@@ -255,8 +255,11 @@ impl Session {
     /// A retransmission may mean that the next hop has moved, or that the card has gone.
     #[cold]
     fn look_for_trouble(&mut self) {
-        // The device remembers its failure. A missing route may come back before the time-out.
-        drop(self.device.check_health());
+        // The device remembers its failure, as it does in a forked child.
+        if self.device.check_health().is_err() {
+            return;
+        }
+        // A missing route may come back before the time-out.
         drop(self.device.kernel.as_ref().map(path::KernelPath::solicit));
         drop(self.follow());
     }

@@ -231,6 +231,7 @@ pub(crate) fn until(
     let timebase = device.context().timebase();
     let (deadline, mut nap) = (Deadline::after(timebase.clone(), timeout), FIRST_NAP);
     while !is_done()? {
+        device.context().check_not_forked(operation)?;
         if deadline.has_passed() {
             return Err(Error::TimedOut { operation });
         }
