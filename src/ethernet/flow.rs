@@ -70,6 +70,8 @@ impl CountedFlow {
     }
 
     /// The counts so far. This asks the card's firmware, so keep it off the hot path.
+    ///
+    /// Linux stops the count when an equal counted rule is removed, until another is added.
     #[doc(alias = "ibv_read_counters")]
     pub fn counts(&self) -> Result<FlowCounts> {
         let [frames, bytes] = self.counter.frames_and_bytes()?;

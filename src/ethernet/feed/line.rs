@@ -12,7 +12,7 @@ use crate::ethernet::{FrameQueue, FrameQueueOptions, LINK_HEADERS};
 use crate::mlx5::cq::Landed;
 use crate::os::memberships::{Channel, Memberships, OPERATION};
 use crate::types::refusal::unlikely;
-use crate::types::{Error, FlowRule, PortMatch, Result};
+use crate::types::{Error, FlowRule, PortMatch, PortNumber, Result};
 use crate::uverbs_ioctl::port_watch::PortWatch;
 use crate::uverbs_ioctl::{FlowCounter, Object, Steering, kind};
 use crate::verbs::Device;
@@ -69,7 +69,10 @@ pub struct LineStatistics {
     pub discards: Discards,
     /// The frames that wait in the ring now.
     pub backlog: u32,
-    /// The frames that found the ring full, if the card can tell. While frames arrive it may be low.
+    /// The frames that found the ring full. Those of the last moments may show only in the next call.
+    ///
+    /// It is `None` if some may have been lost that the card did not count. A card may have no flow
+    /// counters, and Linux stops one when another program removes an equal rule.
     pub drops: Option<u64>,
 }
 
@@ -86,13 +89,17 @@ pub(super) struct Line {
     /// By group and port. The kernel destroys no counter or QP that has a rule, so these go first.
     rules: HashMap<SocketAddr, Rule>,
     counter: Option<FlowCounter>,
-    /// It is `None` once a rule has gone without the counter.
-    drops: Option<u64>,
+    /// It is `None` once the counter has missed a frame, or a rule has gone without it.
+    counted_drops: Option<u64>,
+    port: PortNumber,
+    /// The whole port's drops before the line had a rule.
+    port_drops: Option<u32>,
     pub(super) ring: FrameQueue,
     table: Table,
     vlan: Vlan,
     keep_bad_checksums: bool,
     count_fragments: bool,
+    copies: bool,
     discards: Discards,
     pub(super) link: Arc<PortWatch>,
     /// What the feed's events have said so far.
@@ -124,7 +131,9 @@ impl Line {
             id,
             memberships: Memberships::on(&interface),
             rules: HashMap::new(),
-            drops: counter.is_some().then_some(0),
+            counted_drops: counter.is_some().then_some(0),
+            port: options.port,
+            port_drops: device.port_out_of_buffer(options.port).ok(),
             counter,
             ring,
             table: Table::new(),
@@ -134,6 +143,7 @@ impl Line {
             },
             keep_bad_checksums: options.keep_bad_checksums,
             count_fragments: options.count_fragments,
+            copies: options.copies,
             discards: Discards::default(),
             link: context.watch_port(options.port)?,
             is_up: true,
@@ -208,9 +218,17 @@ impl Line {
                 source: None,
                 destination: Some(to.port().into()),
             }),
+            // Within a priority, the rules that copy come before those that take.
+            priority: if self.copies {
+                0
+            } else {
+                FlowRule::BY_SPECIFICITY
+            },
             ..FlowRule::udp(to)
         };
-        let steer = |tag, counter, copies| {
+        // A fragment may belong to another program's port, so it is only copied.
+        let copies = self.copies || to.port() == 0;
+        let steer = |tag, counter| {
             self.ring.steer(Steering::Take {
                 rule,
                 tag,
@@ -218,22 +236,27 @@ impl Line {
                 copies,
             })
         };
-        // A fragment may belong to another program's port, so it is only copied. It needs no tag.
-        let copies = to.port() == 0;
+        // A tag would go on with the frame to its other readers.
         let tag = (!copies).then(|| Key::of(to).flow_tag());
         let steer = |counter| {
-            steer(tag, counter, copies).or_else(|error| match error.errno() {
+            steer(tag, counter).or_else(|error| match error.errno() {
                 // Another program has an equal rule, with a tag of its own or none.
-                Some(libc::EEXIST) if tag.is_some() => steer(None, counter, false),
-                Some(libc::EOPNOTSUPP) if copies => steer(None, counter, false),
+                Some(libc::EEXIST) if tag.is_some() => steer(None, counter),
                 _ => Err(error),
             })
         };
-        match steer(self.counter.as_ref()) {
+        let installed = match steer(self.counter.as_ref()) {
             // Only the firmware knows whether it can count this rule.
-            Err(_) if self.counter.is_some() => steer(None).inspect(|_| self.drops = None),
+            Err(_) if self.counter.is_some() => steer(None).inspect(|_| self.counted_drops = None),
             other => other,
-        }
+        };
+        installed.map_err(|error| match error.errno() {
+            Some(libc::EOPNOTSUPP) if copies => Error::unsupported(
+                "a rule that copies frames",
+                "the card has none: turn off `count_fragments` and `copies`",
+            ),
+            _ => error,
+        })
     }
 
     fn hold_rule(&mut self, to: SocketAddr) -> Result<()> {
@@ -308,16 +331,20 @@ impl Line {
     }
 
     pub(super) fn statistics(&mut self) -> LineStatistics {
-        // The counter is read first, so that a frame that arrives meanwhile is not taken for a drop.
+        // The ring is read on both sides of the counter, so that a frame that arrives meanwhile is
+        // taken neither for a drop nor for one that the counter has missed.
+        let arrived_before = self.ring.frames() + u64::from(self.ring.backlog());
         let steered = self
             .counter
             .as_ref()
             .and_then(|it| Some(it.frames_and_bytes().ok()?[0]));
         let (frames, backlog) = (self.ring.frames(), self.ring.backlog());
-        if let (Some(drops), Some(steered)) = (&mut self.drops, steered) {
-            *drops = steered
-                .saturating_sub(frames + u64::from(backlog))
-                .max(*drops);
+        if let (Some(known), Some(steered)) = (self.counted_drops, steered) {
+            // Equal rules share an entry of the card's, and Linux ends its counting when any
+            // counter leaves it (`del_sw_hw_rule`). Starting it again would end the others' in turn.
+            let has_counted_all = steered >= arrived_before + known;
+            let drops = steered.saturating_sub(frames + u64::from(backlog));
+            self.counted_drops = has_counted_all.then_some(drops.max(known));
         }
         LineStatistics {
             frames,
@@ -326,7 +353,12 @@ impl Line {
                 ..self.discards
             },
             backlog,
-            drops: self.drops,
+            drops: (self.counted_drops).or_else(|| self.port_has_dropped_none().then_some(0)),
         }
+    }
+
+    fn port_has_dropped_none(&self) -> bool {
+        let now = || self.ring.device().port_out_of_buffer(self.port);
+        self.port_drops.is_some_and(|then| now() == Ok(then))
     }
 }

@@ -45,8 +45,12 @@ pub struct FeedOptions {
     /// Whether to deliver a group from every VLAN, and not only the interface's. Off by default.
     pub any_vlan: bool,
     /// Whether to get a copy of each group's fragments, so as to count them. On by default. It costs
-    /// a rule for each group. A card whose rules cannot copy takes the fragments from other readers.
+    /// a rule for each group. On a card whose rules cannot copy, subscribing fails unless it is off.
     pub count_fragments: bool,
+    /// Whether to get a copy of each frame ahead of every rule that takes frames, whatever its priority.
+    /// The frame goes on to those rules, or else to the kernel. Off by default, since the card and the
+    /// kernel then do that work too.
+    pub copies: bool,
 }
 
 impl Default for FeedOptions {
@@ -59,6 +63,7 @@ impl Default for FeedOptions {
             keep_bad_checksums: false,
             any_vlan: false,
             count_fragments: true,
+            copies: false,
         }
     }
 }
@@ -71,7 +76,8 @@ impl FeedOptions {
         stride: Option<u32>,
         keep_bad_checksums: bool,
         any_vlan: bool,
-        count_fragments: bool
+        count_fragments: bool,
+        copies: bool
     );
 }
 

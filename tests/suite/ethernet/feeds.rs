@@ -188,27 +188,102 @@ fn ipv6_fragments_are_counted() -> Outcome {
 }
 
 #[test]
-fn fragments_go_on_to_other_readers_unless_the_card_cannot_copy() -> Outcome {
-    for can_copy in [true, false] {
-        on_embedded_ethernet(|rig| {
-            let (packet, mut other) = (tick(), listener(&rig.a, &raw())?);
-            let _rest = other.qp.create_flow(&FlowRule::default())?;
-            let (mut feed, line) = feed_on(&rig.a, FeedOptions::default())?;
-            if !can_copy {
-                rig.a.card().fabric().fail_command(1, libc::EOPNOTSUPP);
-            }
-            feed.subscribe(line, packet.to, 0)?;
-            let mut fragment = packet.frame(0, 30);
-            fragment[20] = 0x20;
-            inject(&rig.a, &fragment);
-            assert_eq!(take(&mut feed, 1), []);
-            let counts = feed.statistics(line)?;
-            assert_eq!((counts.discards.fragment, counts.drops), (1, Some(0)));
-            assert_eq!(other.cq.poll().is_some(), can_copy);
-            Ok(())
+fn fragments_go_on_to_other_readers() -> Outcome {
+    on_embedded_ethernet(|rig| {
+        let (packet, mut other) = (tick(), listener(&rig.a, &raw())?);
+        let _rest = other.qp.create_flow(&FlowRule::default())?;
+        let (mut feed, line) = feed_on(&rig.a, FeedOptions::default())?;
+        feed.subscribe(line, packet.to, 0)?;
+        let mut fragment = packet.frame(0, 30);
+        fragment[20] = 0x20;
+        inject(&rig.a, &fragment);
+        assert_eq!(take(&mut feed, 1), []);
+        let counts = feed.statistics(line)?;
+        assert_eq!((counts.discards.fragment, counts.drops), (1, Some(0)));
+        arrives(&mut other, &fragment);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_card_that_cannot_copy_fragments_refuses_to_take_them() -> Outcome {
+    on_embedded_ethernet(|rig| {
+        let (mut feed, line) = feed_on(&rig.a, FeedOptions::default())?;
+        // The rule is tried with its counter, and without.
+        (1..=2).for_each(|nth| rig.a.card().fabric().fail_command(nth, libc::EOPNOTSUPP));
+        let error = feed.subscribe(line, tick().to, 0).unwrap_err();
+        assert!(
+            error.to_string().contains("turn off `count_fragments`"),
+            "{error}"
+        );
+        Ok(())
+    })
+}
+
+#[test]
+fn a_feed_that_copies_neither_loses_to_the_first_priority_nor_takes_from_it() -> Outcome {
+    on_ethernet(|rig| {
+        if rig.a.device.info().interfaces.is_empty() {
+            return crate::harness::skip("the card has no interface here");
+        }
+        let (packet, mut first) = (tick(), listener(&rig.a, &raw())?);
+        let _rule = first.qp.create_flow(&FlowRule {
+            priority: 0,
+            ..packet.rule()
         })?;
-    }
-    Ok(())
+        let (mut feed, line) = feed_on(&rig.a, FeedOptions::default().copies(true))?;
+        feed.subscribe(line, packet.to, 5)?;
+        let mut from = active(&rig.b, &raw())?;
+        send(&mut from, &packet.frame(1, 30));
+        assert_eq!(take(&mut feed, 1), [(5, packet.from, pattern(1, 30))]);
+        arrives(&mut first, &packet.frame(1, 30));
+        Ok(())
+    })
+}
+
+#[test]
+fn drops_are_not_denied_after_another_program_has_stopped_the_counter() -> Outcome {
+    on_ethernet(|rig| {
+        if rig.a.device.info().interfaces.is_empty() {
+            return crate::harness::skip("the card has no interface here");
+        }
+        let (packet, mut from) = (tick(), active(&rig.b, &raw())?);
+        let (mut feed, line) = feed_on(&rig.a, FeedOptions::default())?;
+        let (mut other, other_line) = feed_on(&rig.a, FeedOptions::default())?;
+        feed.subscribe(line, packet.to, 1)?;
+        other.subscribe(other_line, packet.to, 2)?;
+        drop(other);
+        // One at a time, so that the last has been steered when this has it.
+        let (mut witness, frame) = (listener(&rig.a, &raw())?, packet.frame(0, 30));
+        let _equal = witness.qp.create_flow(&FlowRule::udp(packet.to))?;
+        for _ in 0..17 {
+            send(&mut from, &frame);
+            arrives(&mut witness, &frame);
+        }
+        // The kernel keeps the port's count for 10 ms.
+        std::thread::sleep(Duration::from_millis(30));
+        let it = feed.statistics(line)?;
+        assert_eq!(it.backlog, 16);
+        assert!(matches!(it.drops, None | Some(1)), "{it:?}");
+        Ok(())
+    })
+}
+
+#[test]
+fn without_its_counter_a_line_vouches_only_for_a_port_that_has_lost_nothing() -> Outcome {
+    on_embedded_ethernet(|rig| {
+        let packet = tick();
+        let (mut feed, line) = feed_on(&rig.a, FeedOptions::default())?;
+        let (mut other, other_line) = feed_on(&rig.a, FeedOptions::default())?;
+        feed.subscribe(line, packet.to, 1)?;
+        other.subscribe(other_line, packet.to, 2)?;
+        drop(other);
+        for (frames, drops) in [(16, Some(0)), (1, None)] {
+            (0..frames).for_each(|_| inject(&rig.a, &packet.frame(0, 8)));
+            assert_eq!(feed.statistics(line)?.drops, drops);
+        }
+        Ok(())
+    })
 }
 
 #[test]

@@ -59,6 +59,15 @@ struct Entry {
     pattern: Pattern,
     group: FlowGroupId,
     rules: Vec<Actions>,
+    /// Linux turns counting off for the whole entry when any counter leaves it, and on again with
+    /// the next counted rule (`del_sw_hw_rule` and `add_rule_fg` in `fs_core.c`).
+    counts: bool,
+}
+
+impl Entry {
+    fn names_counter_of(&self, actions: Actions) -> bool {
+        (self.rules.iter()).any(|rule| rule.counter == actions.counter)
+    }
 }
 
 #[derive(Debug)]
@@ -153,10 +162,13 @@ impl Steering {
                     pattern,
                     group,
                     rules: Vec::new(),
+                    counts: false,
                 })
             }
         };
-        entries[index].rules.push(actions);
+        let entry = &mut entries[index];
+        entry.counts |= actions.counter.is_some() && !entry.names_counter_of(actions);
+        entry.rules.push(actions);
         self.program(network, level, index)?;
         Ok(RuleId {
             level,
@@ -179,23 +191,16 @@ impl Steering {
             entries,
             by_match,
         } = &mut self.levels[level];
-        let Entry {
-            pattern,
-            rules,
-            group,
-        } = &mut entries[index];
-        rules.remove(
-            rules
-                .iter()
-                .position(|&rule| rule == actions)
-                .ok_or(EINVAL)?,
-        );
-        if !rules.is_empty() {
+        let entry = &mut entries[index];
+        let place = entry.rules.iter().position(|&rule| rule == actions);
+        entry.rules.remove(place.ok_or(EINVAL)?);
+        entry.counts &= actions.counter.is_none() || entry.names_counter_of(actions);
+        if !entry.rules.is_empty() {
             return self.program(network, level, index);
         }
         network.delete_flow_entry(*table, index)?;
-        network.destroy_flow_group(*group)?;
-        by_match.remove(&match_key(pattern));
+        network.destroy_flow_group(entry.group)?;
+        by_match.remove(&match_key(&entry.pattern));
         entries.remove(index);
         Ok(())
     }
@@ -205,6 +210,7 @@ impl Steering {
             pattern,
             group,
             rules,
+            counts,
         } = &self.levels[level].entries[index];
         let tirs: BTreeSet<_> = rules.iter().filter_map(|rule| rule.tir).collect();
         let counters: BTreeSet<_> = rules.iter().filter_map(|rule| rule.counter).collect();
@@ -220,7 +226,7 @@ impl Steering {
             value: pattern.value,
             flow_tag: pattern.tag.unwrap_or(0),
             destinations,
-            counters: counters.into_iter().collect(),
+            counters: counters.into_iter().filter(|_| *counts).collect(),
         };
         Ok(network.set_flow_entry(self.levels[level].table, index, entry)?)
     }
