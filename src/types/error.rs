@@ -135,12 +135,17 @@ pub enum Error {
     CqFailed(CqNumber),
 
     /// A queue pair is in the error state.
-    #[error("QP {queue_pair} has failed: {fault}; drain it and reset it, or drop it")]
+    #[error("QP {queue_pair} has failed: {fault}; {}", match has_loans {
+        true => "reclaim its loans or drop it, and make a new one",
+        false => "drain it and reset it, or drop it",
+    })]
     QpFailed {
         /// Its number.
         queue_pair: QpNumber,
         /// What put it there.
         fault: QpFault,
+        /// Whether it was made with [`loans`](field@crate::QpOptions::loans), and so cannot be reset.
+        has_loans: bool,
     },
 
     /// A queue refused a post.

@@ -34,6 +34,7 @@ impl QpHandle {
         Err(Error::QpFailed {
             queue_pair: self.number(),
             fault,
+            has_loans: self.options().loans != 0,
         })
     }
 

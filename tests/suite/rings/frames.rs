@@ -82,7 +82,11 @@ fn a_failed_receive_queue_says_so_and_restarts_from_its_halves() -> Outcome {
         let queue_pair = receiver.number();
         assert_eq!(
             receiver.check_health(),
-            Err(Error::QpFailed { queue_pair, fault })
+            Err(Error::QpFailed {
+                queue_pair,
+                fault,
+                has_loans: false
+            })
         );
         assert_eq!(receiver.query()?.state, QpState::Error);
         assert_eq!(

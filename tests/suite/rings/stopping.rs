@@ -87,3 +87,21 @@ fn each_side_of_a_bad_access_has_its_own_reason() -> Outcome {
         Ok(())
     })
 }
+
+#[test]
+fn a_failed_qp_advises_a_reset_only_if_it_takes_one() -> Outcome {
+    on_stepped_card(|rig| {
+        for loans in [0, 1] {
+            let (mut a, _b) =
+                rig.pair_with(&QpOptions::default().access(ALL_ACCESS).loans(loans))?;
+            a.qp.drain()?;
+            let advice = a.qp.check_health().unwrap_err().to_string();
+            assert_eq!(
+                advice.contains("reset it"),
+                a.qp.reset().is_ok(),
+                "{advice}"
+            );
+        }
+        Ok(())
+    })
+}
