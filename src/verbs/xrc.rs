@@ -45,7 +45,7 @@ struct Shared {
     device: Device,
     targets: Targets,
     /// The user index of each of its SRQs, which is that SRQ's for as long as the memory lives.
-    srqs: Mutex<Vec<(UserIndex, Weak<QueueMemory>)>>,
+    srqs: Mutex<HashMap<UserIndex, Weak<QueueMemory>>>,
 }
 
 /// How a domain knows which handle to a target is the last.
@@ -111,16 +111,15 @@ impl XrcDomain {
     pub(super) fn add_srq(&self, memory: &Arc<QueueMemory>, cq: &CqHandle) {
         self.departures.complete_on(cq);
         let mut srqs = lock(&self.shared.srqs);
-        srqs.retain(|(_, memory)| memory.strong_count() != 0);
-        srqs.push((memory.user_index(), Arc::downgrade(memory)));
+        if srqs.len() == srqs.capacity() {
+            srqs.retain(|_, memory| memory.strong_count() != 0);
+        }
+        srqs.insert(memory.user_index(), Arc::downgrade(memory));
     }
 
-    /// The user indices that its targets' receives carry.
-    pub(super) fn user_indices(&self) -> Vec<UserIndex> {
-        (lock(&self.shared.srqs).iter())
-            .filter(|(_, memory)| memory.strong_count() != 0)
-            .map(|&(index, _)| index)
-            .collect()
+    /// Whether that is the user index of one of its SRQs, as its targets' receives carry.
+    pub(super) fn has_srq(&self, index: UserIndex) -> bool {
+        (lock(&self.shared.srqs).get(&index)).is_some_and(|memory| memory.strong_count() != 0)
     }
 
     /// The device that it belongs to.

@@ -10,7 +10,7 @@ use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 use super::user_index::UserIndex;
-use crate::types::Cause;
+use crate::types::{Cause, QpNumber};
 
 /// The size of a CQE. In a 128-byte entry it is the second half.
 pub(crate) const CQE_BYTES: usize = size_of::<Cqe>();
@@ -226,6 +226,11 @@ impl Cqe {
     #[inline]
     pub(crate) fn user_index(&self) -> UserIndex {
         UserIndex::from_cqe(self.user_index)
+    }
+
+    /// The local QP's number. A frame's CQE has its flow tag here instead.
+    pub(crate) fn queue_pair(&self) -> QpNumber {
+        QpNumber::new(self.qp_word.get() & 0xff_ffff)
     }
 
     /// The receive queue entry that it ends.

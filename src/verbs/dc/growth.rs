@@ -42,10 +42,7 @@ impl DcPool {
     /// Whether it is only the caller that has been slow.
     fn has_unpolled_turn(&self) -> bool {
         self.cq.unpolled().any(|cqe: Cqe| {
-            let is_its = |it: &Initiator| {
-                (it.qp.queues()).is_some_and(|it| it.memory.user_index() == cqe.user_index())
-            };
-            self.initiators.iter().any(is_its)
+            cqe.opcode().is_send_side() && self.by_number.contains_key(&cqe.queue_pair())
         })
     }
 
@@ -59,6 +56,8 @@ impl DcPool {
         }
         for _ in 0..more {
             let initiator = Initiator::new(&self.domain, &self.each, &self.cq, &self.steps)?;
+            self.by_number
+                .insert(initiator.qp.number(), self.initiators.len());
             self.initiators.push(initiator);
         }
         Ok(())

@@ -1,16 +1,23 @@
 //! Polling a pool, which is also what starts turns and restarts failed initiators.
 
+use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use super::pool::Initiator;
 use super::turns::was_given_back;
 use super::{DcPeer, DcPool};
 use crate::mlx5::completion::Completion;
-use crate::types::Result;
 use crate::types::refusal::unlikely;
+use crate::types::{QpNumber, Result};
 use crate::verbs::cq::{ReceiveSource, Shown, Wake};
 use crate::verbs::waiting::{Deadline, FOREVER, OrUntil, Sources, Waitable, block};
+
+/// Out of line, so that the hashing stays out of a caller's loop.
+#[cold]
+#[inline(never)]
+fn find(by_number: &HashMap<QpNumber, usize>, qp: QpNumber) -> Option<usize> {
+    by_number.get(&qp).copied()
+}
 
 impl DcPool {
     /// A service looks at every initiator, so a CQ that is never empty gets one in as many polls.
@@ -81,7 +88,7 @@ impl DcPool {
         let shown = self.cq.poll_in_place(queue, most, |shown| {
             if !shown.is_ok() {
                 let qp = shown.queue_pair();
-                if let Some(index) = Initiator::find(&self.initiators, qp) {
+                if let Some(index) = find(&self.by_number, qp) {
                     (self.initiators[index].is_failing, any_failed) = (true, true);
                 }
                 let was_ours = was_given_back(qp, shown.op());

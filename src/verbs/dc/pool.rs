@@ -1,6 +1,6 @@
 //! A pool of initiators, and its table of peers.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::fmt;
 use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -92,6 +92,8 @@ impl Initiator {
 #[doc(alias = "MLX5DV_DCTYPE_DCI", alias = "DCI")]
 pub struct DcPool {
     pub(super) initiators: Vec<Initiator>,
+    /// The place of each of them, by its QP's number.
+    pub(super) by_number: HashMap<QpNumber, usize>,
     pub(super) peers: Vec<Peer>,
     /// The peers that have parked requests and hold no initiator.
     pub(super) line: VecDeque<u32>,
@@ -165,6 +167,7 @@ impl ProtectionDomain {
         Ok(DcPool {
             // SAFETY: every initiator has that geometry, and the pool posts to no other ring.
             parking: unsafe { Parking::new(options.backlog, &first.ring, wqebbs_each) },
+            by_number: (initiators.iter().map(|it| it.qp.number()).zip(0..)).collect(),
             initiators,
             peers: Vec::new(),
             line: VecDeque::with_capacity(options.backlog as usize),

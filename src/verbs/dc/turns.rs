@@ -37,11 +37,6 @@ impl Initiator {
     fn is_free(&mut self) -> bool {
         self.holder.is_none() && !self.has_failed && self.is_idle()
     }
-
-    #[cold]
-    pub(super) fn find(initiators: &[Self], number: QpNumber) -> Option<usize> {
-        initiators.iter().position(|it| it.qp.number() == number)
-    }
 }
 
 impl DcPool {
@@ -217,7 +212,7 @@ impl DcPool {
     #[cold]
     #[inline(never)]
     pub(super) fn note_failure(&mut self, qp: QpNumber, op: Op) {
-        if let Some(index) = Initiator::find(&self.initiators, qp) {
+        if let Some(&index) = self.by_number.get(&qp) {
             self.fail(index);
         }
         self.given_back = self

@@ -49,7 +49,11 @@ impl QpHandle {
                 Some(XrcTarget {
                     role: XrcRole::Opened(creator),
                     ..
-                }) => &creator.0.body,
+                }) => {
+                    // First, since any handle may connect it as soon as it is in RESET.
+                    creator.control().has_been_reset = true;
+                    &creator.0.body
+                }
                 _ => &self.0.body,
             };
             let awaits = self.0.leave_srq(body, UNHEARD_FLUSH);
@@ -73,23 +77,32 @@ impl QpHandle {
     /// The CQEs of an XRC or tag-matching SRQ need not name the QP's table entry, so a reset cannot
     /// disown them. Instead the QP gets no new peer until they have been polled.
     pub(super) fn check_last_peers_receives(&self, control: &Control) -> Result<()> {
-        let srq = self.options().srq.as_ref();
-        let (cqs, indices) = match &self.0.target {
-            // Any of its handles may have reset it.
-            Some(XrcTarget { domain, .. }) => (domain.departures().0.cqs(), domain.user_indices()),
-            None if !control.has_been_reset => return Ok(()),
+        let (srq, target) = (self.options().srq.as_ref(), self.0.target.as_ref());
+        let may_have_been_reset = match target.map(|it| &it.role) {
+            None | Some(XrcRole::Creator) => control.has_been_reset,
+            Some(XrcRole::Opened(creator)) => creator.control().has_been_reset,
+            // Another process may have done it.
+            Some(XrcRole::Shared { .. }) => true,
+        };
+        if !may_have_been_reset {
+            return Ok(());
+        }
+        let cqs = match target {
+            Some(target) => target.domain.departures().0.cqs(),
+            None => Vec::from_iter(srq.and_then(SrqHandle::cq).cloned()),
+        };
+        let names_its_srq = |index| match target {
+            Some(target) => target.domain.has_srq(index),
             None => {
                 let own = self.queues().map(|queues| queues.memory.user_index());
-                let indices = srq.and_then(SrqHandle::user_index).into_iter().chain(own);
-                let cq = srq.and_then(SrqHandle::cq).cloned();
-                (Vec::from_iter(cq), indices.collect())
+                [own, srq.and_then(SrqHandle::user_index)].contains(&Some(index))
             }
         };
         // The number alone could be a dropped QP's, or a frame's flow tag.
         let is_ours = |cqe: Cqe| {
             !cqe.opcode().is_send_side()
-                && cqe.qp_word.get() & 0xff_ffff == self.number().get()
-                && indices.contains(&cqe.user_index())
+                && cqe.queue_pair() == self.number()
+                && names_its_srq(cqe.user_index())
         };
         if cqs.iter().any(|cq| cq.unpolled().any(is_ours)) {
             let reason = "has receives from before its reset, which would look like the new peer's: poll its SRQ's CQ first";
