@@ -31,6 +31,12 @@
 #define MLX5D_FOREVER -1
 
 /**
+ * The context of a message that a queue pair took from an SRQ before it was closed. Test for it
+ * before a context indexes a table.
+ */
+#define MLX5D_NO_CONTEXT UINT64_MAX
+
+/**
  * The request succeeded.
  */
 #define MLX5D_CAUSE_NONE 0
@@ -454,7 +460,7 @@ typedef struct mlx5d_tags mlx5d_tags;
 typedef struct mlx5d_completion {
   uint64_t id;
   /**
-   * The queue pair's `context`.
+   * The queue pair's `context`, or `MLX5D_NO_CONTEXT`.
    */
   uint64_t context;
   /**
@@ -495,7 +501,8 @@ typedef struct mlx5d_completion {
 } mlx5d_completion;
 
 /**
- * Reads a message where it landed. `context` is its queue pair's. The bytes last until it returns.
+ * Reads a message where it landed. `context` is its queue pair's, or `MLX5D_NO_CONTEXT`. The bytes
+ * last until it returns.
  */
 typedef void (*mlx5d_on_message)(void *user, uint64_t context, const uint8_t *data, size_t len);
 
@@ -595,7 +602,7 @@ typedef struct mlx5d_line_statistics {
    */
   uint64_t discards;
   /**
-   * Those that found the ring full, or -1 if the card cannot count them.
+   * Those that found the ring full, or -1 if there may be some that the card did not count.
    */
   int64_t drops;
   /**
@@ -889,7 +896,7 @@ typedef struct mlx5d_tag_options {
   uint32_t receives;
   uint32_t sends;
   /**
-   * The peer reads a longer message, whose memory must allow remote reads.
+   * The peer reads a longer message, through a key that opens only its bytes.
    */
   uint32_t eager_limit;
 } mlx5d_tag_options;

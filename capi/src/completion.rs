@@ -12,6 +12,11 @@ use crate::request::{
 };
 use crate::status::{guard, mlx5d_status};
 
+/// The context of a message that a queue pair took from an SRQ before it was closed. Test for it
+/// before a context indexes a table.
+pub const MLX5D_NO_CONTEXT: u64 = u64::MAX;
+const _: () = assert!(MLX5D_NO_CONTEXT == Completion::NO_CONTEXT);
+
 /// The request succeeded.
 pub const MLX5D_CAUSE_NONE: u32 = 0;
 /// Its queue pair had failed, or was disconnected or closed.
@@ -31,7 +36,7 @@ pub const MLX5D_CAUSE_OTHER: u32 = 7;
 #[repr(C)]
 pub struct mlx5d_completion {
     pub id: u64,
-    /// The queue pair's `context`.
+    /// The queue pair's `context`, or `MLX5D_NO_CONTEXT`.
     pub context: u64,
     /// The request's buffer or NULL, whether it succeeded or failed. The caller posts or closes it.
     pub buffer: *mut mlx5d_buffer,

@@ -15,7 +15,8 @@ use crate::status::{guard, mlx5d_status};
 /// A completion queue.
 pub struct mlx5d_cq(pub(crate) CompletionQueue);
 
-/// Reads a message where it landed. `context` is its queue pair's. The bytes last until it returns.
+/// Reads a message where it landed. `context` is its queue pair's, or `MLX5D_NO_CONTEXT`. The bytes
+/// last until it returns.
 pub type mlx5d_on_message =
     Option<unsafe extern "C" fn(user: *mut c_void, context: u64, data: *const u8, len: usize)>;
 

@@ -71,7 +71,7 @@ pub struct mlx5d_line_statistics {
     pub frames: u64,
     /// Those that arrived and were not delivered, such as for a bad checksum.
     pub discards: u64,
-    /// Those that found the ring full, or -1 if the card cannot count them.
+    /// Those that found the ring full, or -1 if there may be some that the card did not count.
     pub drops: i64,
     /// Those that wait for a poll.
     pub backlog: u32,

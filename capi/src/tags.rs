@@ -39,7 +39,7 @@ pub struct mlx5d_tag_options {
     pub peers: u32,
     pub receives: u32,
     pub sends: u32,
-    /// The peer reads a longer message, whose memory must allow remote reads.
+    /// The peer reads a longer message, through a key that opens only its bytes.
     pub eager_limit: u32,
 }
 

@@ -303,7 +303,7 @@ impl Peers {
     #[inline(always)]
     pub(super) fn sender(&mut self, context: u64, queue_pair: QpNumber) -> Option<&mut Peer> {
         let context = match context {
-            0 => self.owner_of(queue_pair)?.context(),
+            Completion::NO_CONTEXT => self.owner_of(queue_pair)?.context(),
             context => context,
         };
         self.with_context(context)

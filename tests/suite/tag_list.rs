@@ -2,8 +2,8 @@
 
 use mlx5_direct::sim::{Fabric, Profile, Quirks};
 use mlx5_direct::{
-    Cause, CompletionQueue, InlineParts, ListOptions, Op, Pool, QpOptions, QueuePair, Refusal,
-    TagHeader, TagSrq, TagSrqOptions, UnexpectedCount,
+    Cause, Completion, CompletionQueue, InlineParts, ListOptions, Op, Pool, QpOptions, QueuePair,
+    Refusal, TagHeader, TagSrq, TagSrqOptions, UnexpectedCount,
 };
 
 use crate::harness::{End, Outcome, Rig, connect, expect, next, on_any_card, on_fabric};
@@ -88,6 +88,7 @@ fn a_message_takes_the_earliest_entry_that_matches_under_its_mask() -> Outcome {
                 (Op::TagReceive, Some(tag), Some(9))
             );
             assert_eq!(done.data(), [id as u8; 5]);
+            assert_eq!(done.context(), Completion::NO_CONTEXT);
         }
         Ok(())
     })
@@ -99,7 +100,10 @@ fn matching_resumes_once_an_unexpected_message_is_reported() -> Outcome {
         let mut link = link(rig)?;
         link.send(4, b"early")?;
         let done = expect(&mut link.cq, 1000);
-        assert_eq!(done.op(), Op::Unexpected);
+        assert_eq!(
+            (done.op(), done.context()),
+            (Op::Unexpected, Completion::NO_CONTEXT)
+        );
         assert_eq!(
             TagHeader::parse(done.data())?,
             (TagHeader::eager(4, 9), &b"early"[..])

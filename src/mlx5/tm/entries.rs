@@ -140,13 +140,15 @@ impl TagEntries {
                 op,
             });
             let notice = Posted::without_memory(receive.id());
-            let notice = Completion::ended_by(notice, Op::TagMatched, cqe, 0).stamped();
+            let notice =
+                Completion::ended_by(notice, Op::TagMatched, cqe, Completion::NO_CONTEXT).stamped();
             return Some(outlet.put_last(notice.with_tag_fields(cqe.tag)));
         }
         let (fits, earlier) = (entry.holds(cqe), announced.take());
         let receive = self.take(cqe.tag_entry(), receive);
         let status = Status::of_receive(cqe.kind()).with_op(op);
-        let nothing_received = |receive| Completion::new(receive, op, cqe.qp_word, 0);
+        let nothing_received =
+            |receive| Completion::new(receive, op, cqe.qp_word, Completion::NO_CONTEXT);
         let done = match error {
             Some(codes) => nothing_received(receive).failed_on_card(codes),
             None if code == TagCode::Cancelled => {
@@ -166,7 +168,7 @@ impl TagEntries {
 
 #[inline(always)]
 fn received(receive: Posted, status: Status, cqe: &Cqe) -> Completion {
-    Completion::received(receive, status, cqe, 0).with_tag_fields(cqe.tag)
+    Completion::received(receive, status, cqe, Completion::NO_CONTEXT).with_tag_fields(cqe.tag)
 }
 
 /// Pairs an operation's CQE with the oldest operation that asked for one, since its counter is undefined.
@@ -194,7 +196,12 @@ pub(crate) unsafe fn finished_operation(
     {
         let flags = info.flags | SendFlags::RECEIVE_RETURNED;
         oldest.update(SendInfo { flags, ..info });
-        let done = Completion::new(entries.take(index, receive), Op::TagReceive, cqe.qp_word, 0);
+        let done = Completion::new(
+            entries.take(index, receive),
+            Op::TagReceive,
+            cqe.qp_word,
+            Completion::NO_CONTEXT,
+        );
         outlet.put(done.failed(Cause::Removed));
         return Some(Step::Stays);
     }

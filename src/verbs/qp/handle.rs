@@ -377,13 +377,11 @@ impl QpHandle {
 impl Shared {
     fn set_receive_context(&self, context: u64) {
         // Some of a tag-matching SRQ's CQEs name the SRQ, so none gives a context.
-        if let Some(queues) = &self.body.queues
-            && !self
-                .options
-                .srq
-                .as_ref()
-                .is_some_and(|srq| srq.matches_tags())
-        {
+        let context = match &self.options.srq {
+            Some(srq) if srq.matches_tags() => Completion::NO_CONTEXT,
+            _ => context,
+        };
+        if let Some(queues) = &self.body.queues {
             queues.memory.entry().receive.set_context(context);
         }
     }

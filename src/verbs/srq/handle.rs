@@ -120,7 +120,11 @@ impl<'a> SrqPlan<'a> {
             send_ring_apart: false,
             windows: None,
         };
-        QueueMemory::new(device, plan)
+        let memory = QueueMemory::new(device, plan)?;
+        // The card need not say which QP a receive came by, and zero could be any QP's context.
+        memory.entry().receive.set_context(Completion::NO_CONTEXT);
+        memory.entry().send.side.set_context(Completion::NO_CONTEXT);
+        Ok(memory)
     }
 
     pub(super) fn create(self, kind: SrqKind, home: Option<Home>) -> Result<Srq> {

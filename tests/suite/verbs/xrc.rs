@@ -7,8 +7,9 @@ use std::{env, io, process};
 
 use mlx5_direct::sim::{Fabric, Profile};
 use mlx5_direct::{
-    Cause, CompletionQueue, ConnectOptions, Device, Endpoint, Inline, Op, Pool, QpHandle, QpNumber,
-    QpOptions, QpState, QpType, Refusal, Request, Srq, SrqNumber, SrqOptions, XrcDomain, XrcOpen,
+    Cause, Completion, CompletionQueue, ConnectOptions, Device, Endpoint, Inline, Op, Pool,
+    QpAttributes, QpHandle, QpNumber, QpOptions, QpState, QpType, Refusal, Request, Srq, SrqNumber,
+    SrqOptions, XrcDomain, XrcOpen,
 };
 
 use super::{failure, refused};
@@ -46,6 +47,7 @@ impl Inbox {
             (done.data(), done.immediate(), done.queue_pair()),
             (&*message, Some(3), target)
         );
+        assert_eq!(done.context(), Completion::NO_CONTEXT);
         Ok(())
     }
 }
@@ -294,6 +296,37 @@ fn the_opener_still_receives_after_the_creating_process_has_exited() -> Outcome 
             domain.open_target(target.qp, &ConnectOptions::default()),
             "is not an XRC target",
         );
+        Ok(())
+    })
+}
+
+#[test]
+fn whichever_handle_resets_a_target_none_connects_it_over_its_old_receives() -> Outcome {
+    on_any_card(|rig| {
+        for (resets, connects) in [(0, 0), (0, 1), (1, 0), (1, 2)] {
+            let domain = rig.b.device.create_xrc_domain()?;
+            let mut inbox = Inbox::new(&rig.b, &domain)?;
+            let (mut sender, target) = connected(rig, &domain)?;
+            let open = || domain.open_target(target.number(), &ConnectOptions::default());
+            let handles = [target.clone(), open()?, open()?];
+            (inbox.srq).recv(1, inbox.pool.take().expect("a free buffer"))?;
+            let request = Request::send(2, filled(&mut sender.pool, b"old"));
+            sender
+                .qp
+                .sender()
+                .post(request.to_srq(inbox.srq.number()))?;
+            expect(&mut sender.cq, 2).status()?;
+
+            handles[resets].modify(&QpAttributes::for_state(QpState::Reset))?;
+            let successor = initiator(&rig.a)?.qp.endpoint()?;
+            let refusal = handles[connects].connect(&successor).unwrap_err();
+            assert!(
+                refusal.to_string().contains("poll its SRQ's CQ"),
+                "{refusal}"
+            );
+            assert_eq!(expect(&mut inbox.cq, 1).data(), b"old");
+            handles[connects].connect(&successor)?;
+        }
         Ok(())
     })
 }
