@@ -12,6 +12,7 @@ use crate::support::{Answer, address_of, at, set_nonblocking, write};
 
 pub const TCP: u16 = 0x106;
 pub const UDP: u16 = 0x111;
+pub const IB: u16 = 0x13f;
 pub const PORT: u16 = 7471;
 
 pub const ADDRESS_RESOLVED: u32 = 0;
@@ -64,10 +65,15 @@ impl Id {
     }
 
     pub fn new(fabric: &Fabric, port_space: u16) -> Self {
+        Self::with_qp_type(fabric, port_space, 0)
+    }
+
+    /// The type counts only in the port space `IB`.
+    pub fn with_qp_type(fabric: &Fabric, port_space: u16, qp_type: u8) -> Self {
         let (mut new, mut id) = (Self::on_new_file(fabric), [0; 4]);
         new.send(
             0,
-            &bytes![1u64, address_of(&mut id), port_space, [0u8; 6]],
+            &bytes![1u64, address_of(&mut id), port_space, [qp_type], [0u8; 5]],
             4,
         )
         .unwrap();
@@ -93,10 +99,13 @@ impl Id {
     }
 
     pub fn listening(fabric: &Fabric, port_space: u16, ip: IpAddr, backlog: u32) -> Self {
-        let listener = Self::new(fabric, port_space);
-        listener.bind(ip).unwrap();
-        listener.send(7, &bytes![listener.id, backlog], 0).unwrap();
-        listener
+        Self::new(fabric, port_space).listen(ip, backlog)
+    }
+
+    pub fn listen(self, ip: IpAddr, backlog: u32) -> Self {
+        self.bind(ip).unwrap();
+        self.send(7, &bytes![self.id, backlog], 0).unwrap();
+        self
     }
 
     pub fn resolve(&self, source: IpAddr, destination: IpAddr) -> Answer<()> {
@@ -113,12 +122,15 @@ impl Id {
     }
 
     pub fn routed(fabric: &Fabric, port_space: u16, source: IpAddr, destination: IpAddr) -> Self {
-        let client = Self::new(fabric, port_space);
-        client.resolve(source, destination).unwrap();
-        client.expect(ADDRESS_RESOLVED, 0);
-        client.send(4, &bytes![client.id, 1000u32], 0).unwrap();
-        client.expect(ROUTE_RESOLVED, 0);
-        client
+        Self::new(fabric, port_space).route(source, destination)
+    }
+
+    pub fn route(self, source: IpAddr, destination: IpAddr) -> Self {
+        self.resolve(source, destination).unwrap();
+        self.expect(ADDRESS_RESOLVED, 0);
+        self.send(4, &bytes![self.id, 1000u32], 0).unwrap();
+        self.expect(ROUTE_RESOLVED, 0);
+        self
     }
 
     pub fn connect(&self, data: &[u8]) -> Answer<()> {

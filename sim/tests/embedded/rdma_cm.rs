@@ -369,3 +369,28 @@ fn no_order_of_commands_panics_or_leaks() {
         "only {established} handshakes got to their end"
     );
 }
+
+#[test]
+fn a_listener_hears_only_of_requests_for_its_type_of_qp() {
+    let [any, rc, uc, ud, raw, xrc_initiator, xrc_target] = [0, 2, 3, 4, 8, 9, 10];
+    let Pair { fabric, near, far } = Pair::new(Profile::roce());
+    let id = |qp_type| Id::with_qp_type(&fabric, IB, qp_type);
+    let routed = |qp_type| id(qp_type).route(near.ipv4().into(), far.ipv4().into());
+    let ask = |qp_type| {
+        let client = routed(qp_type);
+        client.connect(b"").unwrap();
+        client
+    };
+    for (listening, asking) in [(uc, uc), (ud, ud), (any, rc), (xrc_target, xrc_initiator)] {
+        let listener = id(listening).listen(far.ipv4().into(), 1);
+        let _client = ask(asking);
+        listener.expect(REQUEST, 0);
+    }
+    let listener = id(raw).listen(far.ipv4().into(), 1);
+    ask(uc).expect(REJECTED, 28);
+    ask(ud).expect(UNREACHABLE, 2);
+    listener.expect_nothing();
+    drop(listener);
+    ask(uc).expect(REJECTED, 8);
+    assert_eq!(routed(raw).connect(b""), Err(EINVAL));
+}

@@ -15,6 +15,7 @@ use crate::embedded::errno::*;
 use crate::embedded::script::Notes;
 
 pub(super) const QP_TYPE_RC: u8 = 2;
+pub(super) const QP_TYPE_UC: u8 = 3;
 pub(super) const QP_TYPE_UD: u8 = 4;
 pub(super) const QP_TYPE_XRC_INITIATOR: u8 = 9;
 pub(super) const QP_TYPE_XRC_TARGET: u8 = 10;

@@ -1,11 +1,13 @@
-//! The handshakes of `cm.c`: request, reply and ready; reject; disconnect; and datagram service resolution.
+//! The handshakes of `cm.c`: request, reply and ready; reject; and datagram service resolution.
 
 use std::time::Duration;
 
 use zerocopy::FromZeros;
 
 use super::abi::{ConnParams, Connect, DatagramParams};
-use super::commands::{QP_TYPE_XRC_INITIATOR, QP_TYPE_XRC_TARGET};
+use super::commands::{
+    QP_TYPE_RC, QP_TYPE_UC, QP_TYPE_UD, QP_TYPE_XRC_INITIATOR, QP_TYPE_XRC_TARGET,
+};
 use super::{ConnectionManager, DATAGRAM_QKEY, Event, EventKind, Id, State};
 use crate::embedded::caller::zero_extended;
 use crate::embedded::errno::*;
@@ -43,7 +45,7 @@ pub(super) enum Stage {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Exchange {
     pub stage: Stage,
-    peer: Option<u32>,
+    pub peer: Option<u32>,
     /// The request, which its sender keeps in case it has to try again.
     request: Connect,
     pub peer_qpn: u32,
@@ -83,6 +85,21 @@ fn datagram_data(data: &[u8], data_len: u8) -> DatagramParams {
     }
 }
 
+impl Id {
+    /// The type of the QP at the other end.
+    fn far_qp_type(&self) -> u8 {
+        match self.qp_type {
+            QP_TYPE_XRC_INITIATOR => QP_TYPE_XRC_TARGET,
+            other => other,
+        }
+    }
+
+    /// A listener takes requests for its own type of QP, or for any if it has none.
+    fn takes_qp_type_of(&self, requester: &Self) -> bool {
+        self.qp_type == 0 || self.qp_type == requester.far_qp_type()
+    }
+}
+
 impl Exchange {
     fn learn(&mut self, params: &ConnParams, psn: u32) {
         (self.peer_qpn, self.peer_psn, self.rnr_retry) = (params.qpn, psn, params.rnr_retry);
@@ -96,16 +113,16 @@ impl Exchange {
 }
 
 impl ConnectionManager {
-    fn stage(&self, id: u32) -> Option<Stage> {
+    pub(super) fn stage(&self, id: u32) -> Option<Stage> {
         Some(self.ids[id].exchange.as_ref()?.stage)
     }
 
-    fn exchange(&mut self, id: u32) -> &mut Exchange {
+    pub(super) fn exchange(&mut self, id: u32) -> &mut Exchange {
         self.ids[id].exchange.as_mut().expect("the id has a stage")
     }
 
     /// The other end, if it exists and a message gets to it, and how long that takes.
-    fn send_to_peer(&mut self, id: u32) -> Option<(u32, Duration)> {
+    pub(super) fn send_to_peer(&mut self, id: u32) -> Option<(u32, Duration)> {
         let Id {
             local,
             remote,
@@ -125,6 +142,13 @@ impl ConnectionManager {
         };
         require(
             id.state == State::RouteResolved && request.params.data_len <= room,
+            EINVAL,
+        )?;
+        require(
+            matches!(
+                id.qp_type,
+                QP_TYPE_RC | QP_TYPE_UC | QP_TYPE_UD | QP_TYPE_XRC_INITIATOR
+            ),
             EINVAL,
         )?;
         id.state = State::Connecting;
@@ -189,6 +213,9 @@ impl ConnectionManager {
             .iter()
             .find(|&&listener| self.ids[listener].answers_for(destination))
         {
+            Some(&listener) if !self.ids[listener].takes_qp_type_of(&self.ids[id]) => {
+                refuse(self, RejectReason::ByConsumer)
+            }
             Some(&listener) if self.ids[listener].backlog == 0 => self.retrying.push(id),
             Some(&listener) => self.announce_request(id, listener, there),
             None if listeners.is_empty() => refuse(self, RejectReason::NoListener),
@@ -228,15 +255,11 @@ impl ConnectionManager {
             remote,
             route,
             psn,
-            qp_type,
             port_space,
             ..
         } = self.ids[active];
         let Id { file, uid, .. } = self.ids[listener];
-        let qp_type = match qp_type {
-            QP_TYPE_XRC_INITIATOR => QP_TYPE_XRC_TARGET,
-            other => other,
-        };
+        let qp_type = self.ids[active].far_qp_type();
         let passive = self.create(file, 0, port_space, qp_type);
         self.ids[listener].backlog -= 1;
         self.exchange(active).peer = Some(passive);
@@ -385,7 +408,7 @@ impl ConnectionManager {
         Ok(())
     }
 
-    fn exchange_or_refuse(&mut self, id: u32) -> Result<&mut Exchange> {
+    pub(super) fn exchange_or_refuse(&mut self, id: u32) -> Result<&mut Exchange> {
         self.ids[id].exchange.as_mut().ok_or(EINVAL)
     }
 
@@ -418,120 +441,5 @@ impl ConnectionManager {
                 .connection(&params, [0; 2])
         };
         self.report(id, event.after(latency));
-    }
-
-    /// Asks to disconnect, or answers the peer's asking. In any other stage it does nothing, and succeeds.
-    pub(super) fn disconnect(&mut self, id: u32) -> Result {
-        match self.exchange_or_refuse(id)?.stage {
-            Stage::Established => {
-                self.exchange(id).stage = Stage::DisconnectSent;
-                let Id {
-                    local: Some(local),
-                    remote: Some(remote),
-                    ..
-                } = self.ids[id]
-                else {
-                    return Ok(());
-                };
-                let Some(there) = self.transit(local, remote) else {
-                    self.time_out(id);
-                    return Ok(());
-                };
-                let peer = self.exchange(id).peer;
-                match peer.map(|peer| (peer, self.exchange(peer).stage)) {
-                    Some((peer, Stage::ReplySent | Stage::Established | Stage::DisconnectSent)) => {
-                        self.end_connection(peer, Stage::DisconnectReceived, 0, there);
-                    }
-                    // The peer's kernel answers for a connection that it no longer knows.
-                    _ => match self.round_trip(there, local, remote) {
-                        Some(latency) => self.end_connection(id, Stage::TimeWait, 0, latency),
-                        None => self.time_out(id),
-                    },
-                }
-            }
-            Stage::DisconnectReceived => {
-                self.exchange(id).stage = Stage::TimeWait;
-                if let Some((peer, latency)) = self
-                    .send_to_peer(id)
-                    .filter(|&(peer, _)| self.stage(peer) == Some(Stage::DisconnectSent))
-                {
-                    self.end_connection(peer, Stage::TimeWait, 0, latency);
-                }
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-
-    fn end_connection(&mut self, id: u32, stage: Stage, status: i32, latency: Duration) {
-        self.exchange(id).stage = stage;
-        if self.ids[id].state == State::Connecting {
-            self.ids[id].state = State::Disconnected;
-            self.report(
-                id,
-                Event::new(EventKind::Disconnected)
-                    .after(latency)
-                    .status(status),
-            );
-        }
-    }
-
-    fn time_out(&mut self, id: u32) {
-        match self.stage(id) {
-            Some(Stage::RequestSent | Stage::ReplySent) => {
-                self.exchange(id).stage = Stage::Idle;
-                self.report(id, Event::failed(EventKind::Unreachable, ETIMEDOUT));
-            }
-            Some(Stage::DisconnectSent) => {
-                self.end_connection(id, Stage::TimeWait, -ETIMEDOUT.0, Duration::ZERO)
-            }
-            Some(Stage::TimeWait) => {
-                self.exchange(id).stage = Stage::Idle;
-                if self.ids[id].state == State::Disconnected {
-                    self.report(id, Event::new(EventKind::TimeWaitExit));
-                }
-            }
-            _ => {}
-        }
-    }
-
-    /// Parts every connection of an interface from its peer, as a host that has lost power would.
-    pub(in crate::embedded) fn forget_peers(&mut self, interface: usize) {
-        let is_here = |id: &Id| id.local == Some(interface) && id.exchange.is_some();
-        for id in self.ids.select(is_here) {
-            if let Some(peer) = self.exchange(id).peer.take() {
-                self.exchange(peer).peer = None;
-            }
-        }
-    }
-
-    /// Ends every wait for an answer as if its time had run out.
-    pub(in crate::embedded) fn expire_timers(&mut self) {
-        for id in self.ids.select(|id| id.exchange.is_some()) {
-            self.time_out(id);
-        }
-    }
-
-    /// Tells the peer what the kernel tells it when an id is destroyed or its process dies.
-    pub(super) fn abandon_exchange(&mut self, id: u32) {
-        self.retrying.retain(|&waiting| waiting != id);
-        let Some(stage) = self.stage(id) else { return };
-        let key = (self.exchange(id).peer_qpn, id);
-        self.by_peer_qp.remove(&key);
-        // Neither can be refused in these stages, except a datagram request, which is simply forgotten.
-        let _ = match stage {
-            Stage::RequestSent => self.reject(id, RejectReason::Timeout, &[]),
-            Stage::RequestReceived | Stage::ReplySent | Stage::ReplyReceived => {
-                self.reject(id, RejectReason::ByConsumer, &[])
-            }
-            _ => self.disconnect(id),
-        };
-        if let Some(peer) = self.ids[id]
-            .exchange
-            .take()
-            .and_then(|exchange| exchange.peer)
-        {
-            self.exchange(peer).peer = None;
-        }
     }
 }

@@ -7,6 +7,7 @@ pub(super) mod abi;
 mod address;
 mod commands;
 mod connection;
+mod ending;
 mod multicast;
 mod query;
 mod transit;
