@@ -165,7 +165,13 @@ fn go_ahead(connection: &mut Connection, messages: &mut Pool) -> Result<()> {
 fn finish(connection: &mut Connection, op: Op) -> Result<Buffer> {
     loop {
         let done = connection.wait()?;
-        done.status().map_err(Error::from)?;
+        if let Err(failure) = done.status() {
+            // A flush does not say why, but the connection knows if it has lost its peer's host.
+            return Err(match connection.check_health() {
+                Err(lost @ Error::Unreachable { .. }) => lost.into(),
+                _ => Error::from(failure).into(),
+            });
+        }
         if done.op() == op {
             return done.into_buffer().context("a request lost its buffer");
         }

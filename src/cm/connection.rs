@@ -115,6 +115,7 @@ impl Connection {
         let (receive_cq, receives) = OwnCq::unless(given_receive_cq, || create(receive_room))?;
         let mut qp = pd.create_qp(&qp_options, &sends, &receives)?;
         let link = Link::new(id, ends, side, &qp, options)?;
+        link.set_keepalive(options.keepalive.is_some());
         Ok(Self {
             keepalive: options
                 .keepalive
@@ -163,6 +164,7 @@ impl Connection {
             receive_cq,
             ..
         } = self;
+        link.set_keepalive(false);
         Parts {
             link,
             qp,

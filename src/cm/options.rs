@@ -46,9 +46,14 @@ pub struct Options {
     /// as [`Error::Unreachable`]: 15 s. Waits and health checks on the device ask the host's kernel five
     /// times in that time, and give up after seven rounds, at 21 to 24 s. They use no QP, and the
     /// peer's program sees nothing. `None` never asks.
+    ///
+    /// The answers also show a host that has restarted, if the peer uses this library, later than 0.1.0.
+    /// Any other peer is given up once its host answers after two silent rounds and at least 5 s, unless
+    /// the connection has a [`keepalive`](field@Self::keepalive).
     pub peer_timeout: Option<Duration>,
     /// How often a [`Connection`](super::Connection)'s waits and health checks also test the peer's
-    /// QP: never by default. That finds a host which has restarted between two probes.
+    /// QP: never by default. For a peer that uses another library, only that tells a restart of its
+    /// host from an outage, or finds a restart that the probes did not see.
     ///
     /// The test is a write of no bytes, so the peer's QP must allow writes, or the connection fails.
     /// librdmacm's do, and so does one with this option, though only to regions that allow them.

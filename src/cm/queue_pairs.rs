@@ -1,17 +1,13 @@
 //! The QPs of one link, which are flushed together when it ends.
 
-use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use super::devices::Ends;
 use crate::os::lock;
-use crate::os::namespace::Namespace;
 use crate::types::{Error, QpAttributes, QpState, Result};
 use crate::uverbs_ioctl::cm::CmId;
 use crate::uverbs_ioctl::hangups::Connected;
-use crate::uverbs_ioctl::peer_hosts::HostWatch;
+use crate::uverbs_ioctl::peer_hosts::Loss;
 use crate::verbs::Device;
 use crate::verbs::qp::{QpHandle, WeakQp};
 
@@ -20,8 +16,9 @@ use crate::verbs::qp::{QpHandle, WeakQp};
 pub(super) struct Unflushed {
     id: Arc<CmId>,
     qps: Mutex<Vec<WeakQp>>,
-    has_lost_peer: AtomicBool,
-    /// Holds the event that has the link look at `has_lost_peer`.
+    has_keepalive: AtomicBool,
+    loss: OnceLock<Loss>,
+    /// Holds the event that has the link look at `loss`.
     waker: Mutex<Option<CmId>>,
 }
 
@@ -30,7 +27,8 @@ impl Unflushed {
         Arc::new(Self {
             id: Arc::clone(id),
             qps: Mutex::default(),
-            has_lost_peer: AtomicBool::new(false),
+            has_keepalive: AtomicBool::new(false),
+            loss: OnceLock::new(),
             waker: Mutex::default(),
         })
     }
@@ -49,33 +47,19 @@ impl Unflushed {
         .map_err(|errno| Error::kernel("watch a connection", errno))
     }
 
-    /// While the result is kept, they are flushed if the peer's host is silent for `timeout`.
-    pub(super) fn watch_host(
-        self: &Arc<Self>,
-        ends: &Ends,
-        timeout: Duration,
-    ) -> Result<HostWatch> {
-        let context = ends.pd.context();
-        let path = (!context.is_roce(ends.port))
-            .then(|| self.id.path())
-            .transpose()?;
-        let connection = Arc::downgrade(self) as Weak<dyn Connected>;
-        let mut addresses = [ends.local, ends.peer];
-        // The kernel gives an accepted connection's addresses no scope, and binds none without.
-        if let [SocketAddr::V6(local), SocketAddr::V6(peer)] = &mut addresses
-            && local.ip().is_unicast_link_local()
-            && local.scope_id() == 0
-            && let Ok(namespace) = Namespace::current()
-            && let Some(interface) = namespace.holder_of((*local.ip()).into())
-        {
-            local.set_scope_id(interface);
-            peer.set_scope_id(interface);
-        }
-        Ok((context.peer_hosts()).watch(addresses, path, timeout, connection))
+    pub(super) fn loss(&self) -> Option<Loss> {
+        self.loss.get().copied()
     }
 
-    pub(super) fn has_lost_peer(&self) -> bool {
-        self.has_lost_peer.load(Ordering::Acquire)
+    /// Says whether something tests the peer's QP, and so settles whether its host has restarted.
+    pub(super) fn set_keepalive(&self, has_keepalive: bool) {
+        self.has_keepalive.store(has_keepalive, Ordering::Relaxed);
+    }
+
+    /// The kernel gives a connection's attributes only from its request until its end.
+    fn has_ended(&self) -> bool {
+        (self.id.qp_attributes(QpState::Init))
+            .is_err_and(|error| error.errno() == Some(libc::EINVAL))
     }
 
     /// A QP that the kernel refuses to flush stays for the next call.
@@ -99,17 +83,21 @@ impl Unflushed {
 
 impl Connected for Unflushed {
     fn flush_if_hung_up(&self) {
-        // The kernel gives a connection's attributes only from its request until its end.
-        let has_ended = |error: Error| error.errno() == Some(libc::EINVAL);
         let is_flushed = lock(&self.qps).is_empty();
-        if !is_flushed && self.id.qp_attributes(QpState::Init).is_err_and(has_ended) {
+        if !is_flushed && self.has_ended() {
             // The link tries again when it reads the event.
             let _ = self.flush();
         }
     }
 
-    fn lose_peer(&self) {
-        self.has_lost_peer.store(true, Ordering::Release);
+    fn lose_peer(&self, loss: Loss) {
+        if loss == Loss::MayHaveRestarted && self.has_keepalive.load(Ordering::Relaxed) {
+            return;
+        }
+        // A peer that has disconnected is not lost, however long that event has lain unread.
+        if self.has_ended() || self.loss.set(loss).is_err() {
+            return self.flush_if_hung_up();
+        }
         // The link tries again when it wakes.
         let _ = self.flush();
         match self.id.wake_readers() {

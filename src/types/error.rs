@@ -167,12 +167,11 @@ pub enum Error {
         /// The kernel's error number.
         errno: i32,
     },
-    /// There is no route to the peer, or it does not answer.
-    #[error(
-        "cannot reach {peer}: {}; check the link and the route, that the address answers `ping`, \
-         and that its host has RDMA on that interface",
-        io::Error::from_raw_os_error(*errno)
-    )]
+    /// There is no route to the peer, or it does not answer, or its host has restarted.
+    ///
+    /// `errno` is `ECONNRESET` if the peer's host has forgotten a connection, and `ECONNABORTED` if
+    /// it may have, because it was silent for long enough and cannot be asked.
+    #[error("cannot reach {peer}: {}", why_unreachable(*errno))]
     Unreachable {
         /// The peer.
         peer: SocketAddr,
@@ -300,6 +299,24 @@ fn advice(errno: i32) -> &'static str {
             "; check the link, and that the peer's address answers `ping` from the chosen GID"
         }
         _ => "",
+    }
+}
+
+fn why_unreachable(errno: i32) -> String {
+    match errno {
+        libc::ECONNRESET => {
+            "its host has forgotten the connection, as after a restart; connect again".into()
+        }
+        libc::ECONNABORTED => {
+            "its host was silent for long enough to have restarted, and this peer \
+            cannot be asked whether it did; connect again, or set `Options::keepalive`"
+                .into()
+        }
+        _ => format!(
+            "{}; check the link and the route, that the address answers `ping`, and that its host \
+             has RDMA on that interface",
+            io::Error::from_raw_os_error(errno)
+        ),
     }
 }
 

@@ -12,6 +12,7 @@ use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
 use super::Context;
+use super::peer_hosts::Loss;
 use crate::os::lock;
 
 /// A connection, as any thread may see it.
@@ -19,8 +20,8 @@ pub(crate) trait Connected: Debug + Send + Sync {
     /// Flushes its QPs if the peer has gone. It takes no event away from the connection's owner.
     fn flush_if_hung_up(&self);
 
-    /// Flushes its QPs and tells its owner, because the peer's host has gone silent.
-    fn lose_peer(&self);
+    /// Flushes its QPs and tells its owner, because probes have shown that the peer is lost.
+    fn lose_peer(&self, loss: Loss);
 }
 
 /// Its descriptor is readable while a connection has had an event that [`serve`](Self::serve) has not seen.

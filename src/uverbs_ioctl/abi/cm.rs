@@ -82,7 +82,7 @@ constants! {
         INIT_QP_ATTR = 11, GET_EVENT = 12, SET_OPTION = 14, MIGRATE_ID = 18, QUERY = 19,
         JOIN_MCAST = 22,
     }
-    port_space: u16 = "RDMA_PS_" { TCP = 0x106, UDP = 0x111 }
+    port_space: u16 = "RDMA_PS_" { TCP = 0x106, UDP = 0x111, IB = 0x13f }
     option: u32 = "RDMA_OPTION_" { ID = 0, ID_TOS = 0, ID_ACK_TIMEOUT = 3, IB = 1, IB_PATH = 1 }
     query: u32 = "RDMA_USER_CM_QUERY_" { PATH = 1 }
     join: u16 = "RDMA_MC_JOIN_FLAG_" { FULLMEMBER = 0, SENDONLY_FULLMEMBER = 1 }

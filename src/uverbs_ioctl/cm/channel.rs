@@ -1,5 +1,6 @@
 //! An open `/dev/infiniband/rdma_cm`, which carries the commands and events of its ids.
 
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -16,8 +17,6 @@ use crate::uverbs_ioctl::seam::{DeviceFile, Sysfs, set_nonblocking};
 use crate::uverbs_ioctl::timebase::Timebase;
 
 const NODE: &str = "/dev/infiniband/rdma_cm";
-/// The kernel drops the events of an id whose user id is zero. Ours need no telling apart.
-pub(super) const USER_ID: u64 = 1;
 
 /// Whose connection manager to talk to.
 #[derive(Clone, Debug)]
@@ -113,9 +112,12 @@ impl CmChannel {
         let (ps, qp_type) = match service {
             Service::Connected => (abi::port_space::TCP, QpType::Rc.code()),
             Service::Datagram => (abi::port_space::UDP, QpType::Ud.code()),
+            Service::Marker => (abi::port_space::IB, QpType::RawPacket.code()),
+            Service::Probe => (abi::port_space::IB, QpType::Uc.code()),
+            Service::Greeting => (abi::port_space::IB, QpType::Ud.code()),
         };
         let request = |response| abi::CreateId {
-            uid: USER_ID,
+            uid: service.user_id(),
             response,
             ps,
             qp_type,
@@ -127,11 +129,21 @@ impl CmChannel {
         Ok(CmId::new(Arc::clone(self), id, service))
     }
 
+    /// Takes charge of the id that a request has brought, and leaves it on this channel.
+    pub(crate) fn take_request(self: &Arc<Self>, id: u32, service: Service) -> CmId {
+        CmId::new(Arc::clone(self), id, service)
+    }
+
     /// The next event and the number of the id that it names, without waiting.
-    pub(crate) fn next_event(&self, service: Service) -> Result<Option<(u32, CmEvent)>> {
+    pub(crate) fn next_event(&self) -> Result<Option<(u32, CmEvent)>> {
         let request = |response| abi::GetEvent { response };
         match call::<_, abi::Event>(self.file.get(), command::GET_EVENT, request) {
             Ok(raw) => {
+                let service = if raw.uid == Service::Datagram.user_id() {
+                    Service::Datagram
+                } else {
+                    Service::Connected
+                };
                 let event = CmEvent::decode(&raw, service);
                 tracing::debug!(id = raw.id, ?event, "connection manager event");
                 Ok(Some((raw.id, event)))
@@ -142,5 +154,11 @@ impl CmChannel {
             }
             Err(errno) => Err(explain("read a connection event", errno)),
         }
+    }
+}
+
+impl AsFd for CmChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.get().as_fd()
     }
 }

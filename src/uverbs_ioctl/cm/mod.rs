@@ -17,7 +17,7 @@ use nix::errno::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub(crate) use self::channel::{CmChannel, Manager};
-use self::channel::{USER_ID, call, explain};
+use self::channel::{call, explain};
 pub(crate) use self::event::{CmEvent, DatagramPeer, Parameters, PrivateData};
 use super::abi::cm::{self as abi, command, option};
 use super::abi::qp::ModifyQp;
@@ -28,11 +28,29 @@ use super::timebase::Timebase;
 use crate::os::watched::Watch;
 use crate::types::{AckTimeout, Error, Gid, Guid, Mtu, PortNumber, QpAttributes, QpState, Result};
 
-/// The two services, which have separate port spaces.
+/// What an id is for. The first two are the user's, each with a port space of its own. The others
+/// watch [peers' hosts](super::peer_hosts), in the one port space that takes any type of QP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Service {
     Connected,
     Datagram,
+    /// A listener for a type of QP that no request can name, so the kernel rejects them all.
+    Marker,
+    /// A request for a UC connection, which hardly any program would listen for.
+    Probe,
+    /// A datagram look-up, or its listener.
+    Greeting,
+}
+
+impl Service {
+    /// What the kernel puts in each event of an id. Ours say how to decode it. With zero there are none.
+    fn user_id(self) -> u64 {
+        match self {
+            Self::Marker => 0,
+            Self::Connected | Self::Probe => 1,
+            Self::Datagram | Self::Greeting => 2,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -62,6 +80,14 @@ pub(crate) struct RouteDevice {
 /// An InfiniBand path record, as the subnet manager gave it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct IbPath(abi::PathData);
+
+impl IbPath {
+    /// The port that it leads to. In the record, that follows the service id.
+    pub(crate) fn destination(&self) -> Gid {
+        let [_, _, a, b, c, d, ..] = self.0.path_rec;
+        Gid::new(zerocopy::transmute!([a, b, c, d]))
+    }
+}
 
 /// The counterpart of a socket. Dropping it rejects or disconnects its peer and leaves its groups.
 #[derive(Debug)]
@@ -334,7 +360,7 @@ impl CmId {
     pub(crate) fn accept(&self, parameters: Option<&Parameters>) -> Result<()> {
         let conn_param = parameters.map(Parameters::encode).unwrap_or_default();
         let request = abi::Accept {
-            uid: USER_ID,
+            uid: self.service.user_id(),
             conn_param,
             ece: parameters.map_or([0; 2], |parameters| parameters.ece.to_wire()),
             id: self.id,
@@ -385,7 +411,7 @@ impl CmId {
         };
         let request = |response| abi::Join {
             response,
-            uid: USER_ID,
+            uid: self.service.user_id(),
             id: self.id,
             addr_size,
             join_flags,
@@ -397,7 +423,7 @@ impl CmId {
 
     /// The next event, without waiting.
     pub(crate) fn next_event(&self) -> Result<Option<CmEvent>> {
-        let event = self.channel.next_event(self.service)?;
+        let event = self.channel.next_event()?;
         Ok(event.map(|(_, event)| event))
     }
 }

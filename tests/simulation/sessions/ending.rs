@@ -50,6 +50,9 @@ impl Sessions<'_> {
         for host in &self.hosts {
             host.card.inject(Fault::LinkUp).expect("a port");
         }
+        if self.dice.one_in(5) {
+            self.restart_a_host();
+        }
         // Else nothing would test a drop with work in flight.
         if !self.dice.one_in(4) {
             self.finish_connections();

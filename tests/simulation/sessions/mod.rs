@@ -5,6 +5,7 @@
 mod connections;
 mod ending;
 mod messages;
+mod restart;
 mod tags;
 mod tasks;
 
@@ -27,7 +28,7 @@ use crate::world::Tally;
 pub const COVERAGE: &str = "accepted connected-by-future cancelled-connect cancelled-wait cancelled-close \
     message-received closed taken-apart learned-of-end Flushed \
     tag-link cancelled-tag-connect tag-closed injected eager-received rendezvous-received tag-cancelled tag-peer-failed endpoint-dropped \
-    removal refused-command";
+    removal refused-command forgotten";
 
 const CONNECTIONS_PORT: u16 = 7471;
 const TAGS_PORT: u16 = 7472;

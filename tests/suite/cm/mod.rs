@@ -8,6 +8,7 @@ mod datagrams;
 mod failures;
 mod power_loss;
 mod queues;
+mod restarts;
 mod tagged;
 mod waiting;
 

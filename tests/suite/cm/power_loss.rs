@@ -9,11 +9,11 @@ use super::asynchronous::run;
 use super::*;
 use crate::harness::{filled, on_embedded_card, on_fabric};
 
-const SECOND: Duration = Duration::from_secs(1);
+pub(super) const SECOND: Duration = Duration::from_secs(1);
 /// The default time-out, and the three rounds of probes that may follow it.
 const LATEST: Duration = Duration::from_secs(25);
 
-fn on_stepped_net(test: impl Fn(&Net<'_>, &Fabric) -> Outcome) -> Outcome {
+pub(super) fn on_stepped_net(test: impl Fn(&Net<'_>, &Fabric) -> Outcome) -> Outcome {
     [Profile::infiniband(), Profile::roce()]
         .into_iter()
         .try_for_each(|profile| {
@@ -24,17 +24,17 @@ fn on_stepped_net(test: impl Fn(&Net<'_>, &Fabric) -> Outcome) -> Outcome {
         })
 }
 
-fn default_pair(net: &Net<'_>) -> Result<(Connection, Connection)> {
+pub(super) fn default_pair(net: &Net<'_>) -> Result<(Connection, Connection)> {
     net.pair_by_steps(&net.server_options(), &net.client_options())
 }
 
-fn post_receive(end: &mut Connection) -> Outcome {
+pub(super) fn post_receive(end: &mut Connection) -> Outcome {
     let buffer = filled(&mut end.pd().create_pool(1, 64)?, b"");
     Ok(end.receiver().recv(7, buffer)?)
 }
 
 #[track_caller]
-fn assert_flushed(done: Completion) {
+pub(super) fn assert_flushed(done: Completion) {
     let cause = done.status().map_err(|failure| failure.cause);
     assert_eq!((done.id(), cause), (7, Err(Cause::Flushed)));
 }
@@ -42,65 +42,74 @@ fn assert_flushed(done: Completion) {
 #[track_caller]
 fn assert_lost<T: std::fmt::Debug>(result: mlx5_direct::Result<T>) {
     assert!(
-        matches!(result, Err(Error::Unreachable { .. })),
+        matches!(
+            result,
+            Err(Error::Unreachable {
+                errno: libc::ETIMEDOUT,
+                ..
+            })
+        ),
         "{result:?}"
     );
 }
 
 #[track_caller]
-fn assert_idle<T: std::fmt::Debug>(result: mlx5_direct::Result<T>) {
+pub(super) fn assert_idle<T: std::fmt::Debug>(result: mlx5_direct::Result<T>) {
     assert!(matches!(result, Err(Error::TimedOut { .. })), "{result:?}");
 }
 
+/// Each waits with a receive posted, sees that flushed if it can, and gives the connection's failure.
+pub(super) const WAITERS: [fn(Connection, &Fabric) -> Result<Error>; 6] = [
+    |mut end, _| {
+        assert_flushed(end.wait_timeout(2 * LATEST)?);
+        end.wait().err().context("a failure")
+    },
+    |mut end, _| {
+        let mut failure = None;
+        run(async {
+            assert_flushed(end.wait_async().await?);
+            failure = end.wait_async().await.err();
+            Ok(())
+        })?;
+        failure.context("a failure")
+    },
+    |end, _| {
+        let mut parts = end.into_parts();
+        assert_flushed((parts.receive_cq.context("a CQ")?).wait_timeout(2 * LATEST)?);
+        parts.link.next_event().err().context("a failure")
+    },
+    |end, _| {
+        end.into_parts()
+            .link
+            .wait_event()
+            .err()
+            .context("a failure")
+    },
+    |mut end, fabric| {
+        let mut checks = (0..60).map(|_| (fabric.advance(SECOND), end.check_health()).1);
+        let failure = checks.find_map(Result::err).context("a failure")?;
+        assert_flushed(end.wait()?);
+        Ok(failure)
+    },
+    |end, fabric| {
+        let mut parts = end.into_parts();
+        let cq = parts.receive_cq.as_mut().context("a CQ")?;
+        let mut polls = (0..60).map(|_| (fabric.advance(SECOND), cq.check_health(), cq.poll()).2);
+        assert_flushed(polls.find_map(|done| done).context("a completion")?);
+        parts.link.check_health().err().context("a failure")
+    },
+];
+
 #[test]
 fn each_kind_of_waiter_learns_of_it_by_default() -> Outcome {
-    type Waiter = fn(Connection, &Fabric) -> Outcome;
-    let waiters: [Waiter; 6] = [
-        |mut end, _| {
-            assert_flushed(end.wait()?);
-            assert_lost(end.wait());
-            Ok(())
-        },
-        |mut end, _| {
-            run(async {
-                assert_flushed(end.wait_async().await?);
-                assert_lost(end.wait_async().await);
-                Ok(())
-            })
-        },
-        |end, _| {
-            let mut parts = end.into_parts();
-            assert_flushed(parts.receive_cq.context("a CQ")?.wait()?);
-            assert_lost(parts.link.next_event());
-            Ok(())
-        },
-        |end, _| {
-            assert_lost(end.into_parts().link.wait_event());
-            Ok(())
-        },
-        |mut end, fabric| {
-            let mut checks = (0..60).map(|_| (fabric.advance(SECOND), end.check_health()).1);
-            assert_lost(checks.find(Result::is_err).context("a failure")?);
-            assert_flushed(end.wait()?);
-            Ok(())
-        },
-        |end, fabric| {
-            let mut parts = end.into_parts();
-            let cq = parts.receive_cq.as_mut().context("a CQ")?;
-            let mut polls =
-                (0..60).map(|_| (fabric.advance(SECOND), cq.check_health(), cq.poll()).2);
-            assert_flushed(polls.find_map(|done| done).context("a completion")?);
-            Ok(())
-        },
-    ];
-    for (waiter, idle) in waiters.into_iter().zip([0, 100, 0, 7, 30, 1]) {
+    for (waiter, idle) in WAITERS.into_iter().zip([0, 100, 0, 7, 30, 1]) {
         on_stepped_net(|net, fabric| {
             let (mut server, _client) = default_pair(net)?;
             post_receive(&mut server)?;
             assert_idle(server.wait_timeout(idle * SECOND));
             net.client.card().inject(Fault::PowerLoss)?;
             let lost_at = fabric.now();
-            waiter(server, fabric)?;
+            assert_lost::<()>(Err(waiter(server, fabric)?));
             let took = fabric.now() - lost_at;
             assert!((15 * SECOND..=LATEST).contains(&took), "{took:?}");
             Ok(())

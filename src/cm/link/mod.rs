@@ -1,16 +1,20 @@
 //! The handshake and the life of one connection, apart from its queues.
 
+mod bring_up;
+mod lost_peer;
+
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::devices::{Ends, check_device, check_same_device};
-use super::options::{MAX_ACCEPT_DATA, MAX_REQUEST_DATA, check_left_to_route, private_data};
+use self::bring_up::check_qp;
+use super::devices::{Ends, check_device};
+use super::options::{MAX_ACCEPT_DATA, MAX_REQUEST_DATA, private_data};
 use super::queue_pairs::Unflushed;
 use super::{Options, failure};
 use crate::os::watched::Watch;
-use crate::types::{Error, QpAttributes, QpNumber, QpState, QpType, Result};
+use crate::types::{Error, QpAttributes, QpNumber, Result};
 use crate::uverbs_ioctl::KernelQp;
 use crate::uverbs_ioctl::cm::{CmEvent, CmId, Parameters};
 use crate::uverbs_ioctl::ece::Ece;
@@ -58,7 +62,7 @@ pub(super) enum Side {
 ///
 /// When the peer goes, its QP is flushed by a wait on any CQ of the device, or by
 /// [`next_event`](Self::next_event), which has something to read whenever its descriptor is
-/// readable. That includes a peer whose host has been silent for
+/// readable. That includes a peer whose host has restarted, or has been silent for
 /// [`Options::peer_timeout`](field@Options::peer_timeout). Dropping it disconnects.
 #[derive(Debug)]
 pub struct Link {
@@ -79,7 +83,7 @@ pub struct Link {
     failure: Option<Error>,
     timeout: Duration,
     peer_timeout: Option<Duration>,
-    /// While it is established.
+    /// From the start of the handshake until it closes, unless the peer is on this host.
     host_watch: Option<HostWatch>,
 }
 
@@ -207,9 +211,10 @@ impl Link {
         self.state = State::Connecting;
         let started = if self.is_accepting {
             self.bring_up_first()
+                .and_then(|()| self.introduce())
                 .and_then(|()| self.blame_peer(self.id.accept(Some(&self.ours))))
         } else {
-            self.id.connect(&self.ours)
+            self.introduce().and_then(|()| self.id.connect(&self.ours))
         };
         (started.and_then(|()| self.unflushed.watch_from(self.pd().device())))
             .map_err(|error| self.fail(error))
@@ -301,17 +306,6 @@ impl Link {
         self.timeout
     }
 
-    /// The failure of an open connection whose peer's host the probes have given up.
-    fn lost_peer(&self) -> Option<Error> {
-        let (peer, errno) = (self.ends.peer, libc::ETIMEDOUT);
-        (self.state != State::Closed && self.unflushed.has_lost_peer())
-            .then_some(Error::Unreachable { peer, errno })
-    }
-
-    fn notice_lost_peer(&mut self) -> Result<()> {
-        self.lost_peer().map_or(Ok(()), |lost| Err(self.fail(lost)))
-    }
-
     fn notice_failure(&mut self) -> Result<()> {
         if self.state == State::Closed {
             return Ok(());
@@ -342,7 +336,8 @@ impl Link {
         // A caller that ends it on seeing its requests flushed must still be able to learn why they were.
         self.failure = self.failure.take().or_else(|| self.lost_peer());
         let flushed = self.flush();
-        self.host_watch = None;
+        // It goes last, so that the peer hears of the disconnect before it misses the marker.
+        let _host_watch = self.host_watch.take();
         match std::mem::replace(&mut self.state, State::Closed) {
             // Destroying the id tells the peer too.
             State::Established => self.id.disconnect().inspect_err(|_| self.id.abort())?,
@@ -388,11 +383,7 @@ impl Link {
             }
         }
         self.state = State::Established;
-        // A host cannot lose power without itself.
-        let is_remote = self.ends.local.ip() != self.ends.peer.ip();
-        if let Some(timeout) = self.peer_timeout.filter(|_| is_remote) {
-            self.host_watch = Some(self.unflushed.watch_host(&self.ends, timeout)?);
-        }
+        self.watch_host();
         Ok(Some(Event::Established))
     }
 
@@ -407,53 +398,6 @@ impl Link {
     pub(super) fn without_keeping_qps(mut self) -> Self {
         self.kept = None;
         self
-    }
-
-    fn bring_up_first(&mut self) -> Result<()> {
-        let peer = self.ends.peer;
-        let qp = self.qp.upgrade().ok_or(Error::Disconnected { peer })?;
-        self.bring_up(&qp, None)
-    }
-
-    /// Takes one of its QPs to RTS with the kernel's path, but the caller's rights and timers. The kernel's
-    /// would let the peer write unasked, and would make it wait 655 ms for each missing receive.
-    fn bring_up(&mut self, qp: &QpHandle, remote: Option<QpNumber>) -> Result<()> {
-        let [init, receive, send] = self.path()?;
-        let given = &qp.options().connection;
-        let theirs = self.theirs.as_ref().map_or(Ece::default(), |it| it.ece);
-        qp.with_kernel(|kernel| kernel.request_ece(theirs.understood()));
-        qp.modify(&QpAttributes {
-            access: Some(given.access),
-            ..init
-        })?;
-        // An acceptance carries what our card made of the peer's options, under the peer's vendor.
-        self.ours.ece = Ece {
-            options: qp.with_kernel(KernelQp::granted_ece),
-            ..theirs
-        };
-        qp.modify(&QpAttributes {
-            remote_qp: remote.or(receive.remote_qp),
-            responder_depth: Some(self.ours.responder_depth),
-            rnr_timer: Some(given.rnr_timer),
-            ..receive
-        })?;
-        qp.modify(&QpAttributes {
-            initiator_depth: Some(self.ours.initiator_depth),
-            ack_timeout: Some(given.ack_timeout),
-            retry_count: Some(given.retry_count),
-            rnr_retry: Some(given.rnr_retry),
-            ..send
-        })
-    }
-
-    fn path(&mut self) -> Result<[QpAttributes; 3]> {
-        if let Some(path) = &self.path {
-            return Ok(**path);
-        }
-        let states = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend];
-        let [init, receive, send] =
-            states.map(|state| self.blame_peer(self.id.qp_attributes(state)));
-        Ok(**self.path.insert(Box::new([init?, receive?, send?])))
     }
 
     /// In a handshake, the kernel's EINVAL means that the peer has withdrawn meanwhile.
@@ -474,19 +418,6 @@ impl Link {
         }
         error
     }
-}
-
-fn check_qp(operation: &'static str, ends: &Ends, qp: &QpHandle) -> Result<()> {
-    let options = qp.options();
-    if options.qp_type != QpType::Rc {
-        return Err(Error::invalid(
-            operation,
-            "the QP",
-            format!("is {}, but connections are RC", options.qp_type),
-        ));
-    }
-    check_same_device(operation, qp, &ends.pd)?;
-    check_left_to_route(operation, &options.connection)
 }
 
 /// Waits for the end of the handshake.

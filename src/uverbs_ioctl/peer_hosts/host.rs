@@ -1,0 +1,318 @@
+//! The probes of one host, and what their answers say of its connections.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use super::markers::{MarkerPort, PeersMarker};
+use super::way::{Progress, Way, with_port};
+use super::{Loss, Lost, ROUNDS_PER_TIMEOUT, Serial};
+use crate::types::Error;
+use crate::uverbs_ioctl::cm::{CmChannel, CmEvent, CmId, PrivateData, Service};
+use crate::uverbs_ioctl::hangups::Connected;
+
+/// A host is lost after this many rounds without an answer. They allow for the first probe after an
+/// outage, whose address and route may each take a round.
+const SILENT_ROUNDS: u32 = ROUNDS_PER_TIMEOUT + 2;
+/// No host is taken to restart in less.
+const SHORTEST_RESTART: Duration = Duration::from_secs(5);
+/// The rounds between missing a marker and failing its connections. A disconnect may be on its way:
+/// a process that exits closes its descriptors one by one, and a lost message is sent again after 4.3 s.
+const ROUNDS_OF_GRACE: u32 = 2;
+/// The markers that a round asks for after one was missed, since a restart takes them all.
+const BATCH: usize = 16;
+const MOST_PROBES: usize = 4 * BATCH;
+/// `IB_CM_REJ_INVALID_SERVICE_ID`. With a marker on the port, the reason is 28.
+const NO_LISTENER: u32 = 8;
+
+#[derive(Debug)]
+struct Watched {
+    connection: Weak<dyn Connected>,
+    marker: PeersMarker,
+    /// When its marker was last asked for, or else when it was established.
+    probed_at: Duration,
+    /// Set once its marker has been missed.
+    grace: Option<u32>,
+}
+
+#[derive(Debug)]
+struct Probe {
+    id: CmId,
+    marker: Option<MarkerPort>,
+    /// A later connection's peer may have a new marker on that port, of which this says nothing.
+    newest: Serial,
+    started_at: Duration,
+    /// When its latest step began.
+    asked_at: Duration,
+    /// Its connection request has left.
+    is_sent: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Host {
+    way: Way,
+    round: Duration,
+    connections: BTreeMap<Serial, Watched>,
+    /// Oldest first.
+    probes: VecDeque<Probe>,
+    /// Only the rounds in which it has a turn count.
+    rounds_left: u32,
+    /// When it last answered, or was excused.
+    excused_at: Duration,
+    /// When the first question since then was asked that has gone unanswered, and the last.
+    unanswered: Option<[Duration; 2]>,
+    /// The newest connection as of a silence that was long enough for a restart.
+    doubted: Option<Serial>,
+    /// These two say what has happened since its last turn.
+    has_answered: bool,
+    has_missed_marker: bool,
+    pub(super) last_turn: Duration,
+    pub(super) due: Duration,
+}
+
+impl Host {
+    pub(super) fn new(way: Way, round: Duration, due: Duration) -> Self {
+        Self {
+            way,
+            round,
+            connections: BTreeMap::new(),
+            probes: VecDeque::new(),
+            rounds_left: SILENT_ROUNDS,
+            excused_at: Duration::ZERO,
+            unanswered: None,
+            doubted: None,
+            has_answered: false,
+            has_missed_marker: false,
+            last_turn: Duration::ZERO,
+            due,
+        }
+    }
+
+    pub(super) fn add(
+        &mut self,
+        serial: Serial,
+        way: Way,
+        connection: Weak<dyn Connected>,
+        marker: PeersMarker,
+        now: Duration,
+    ) {
+        // A handshake is an answer too, and has the newest path.
+        self.way = way;
+        self.excuse(now);
+        let watched = Watched {
+            connection,
+            marker,
+            probed_at: now,
+            grace: None,
+        };
+        self.connections.insert(serial, watched);
+    }
+
+    pub(super) fn remove(&mut self, serial: Serial) {
+        self.connections.remove(&serial);
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.connections.is_empty()
+    }
+
+    pub(super) fn probe_numbers(&self) -> impl Iterator<Item = u32> {
+        self.probes.iter().map(|probe| probe.id.number())
+    }
+
+    /// It comes before the round's events are read, which may excuse the host.
+    pub(super) fn begin_turn(&mut self, now: Duration) {
+        (self.last_turn, self.rounds_left) = (now, self.rounds_left.saturating_sub(1));
+    }
+
+    /// Moves the connections that are lost to `lost`, and asks again for the rest.
+    pub(super) fn end_turn(
+        &mut self,
+        channel: Option<&Arc<CmChannel>>,
+        now: Duration,
+        lost: &mut Lost,
+    ) {
+        let Some(channel) = channel else {
+            return self.excuse(now);
+        };
+        if self.rounds_left == 0 {
+            let all = std::mem::take(&mut self.connections).into_values();
+            return lost.extend(all.map(|it| (it.connection, Loss::Silent)));
+        }
+        self.give_up_forgotten(lost);
+        self.weigh_silence(now, lost);
+        self.start_probes(channel, now);
+    }
+
+    fn give_up_forgotten(&mut self, lost: &mut Lost) {
+        self.connections.retain(|_, watched| {
+            let is_over = watched.grace == Some(0);
+            if is_over {
+                lost.push((watched.connection.clone(), Loss::Forgotten));
+            }
+            watched.grace = watched.grace.map(|rounds| rounds.saturating_sub(1));
+            !is_over
+        });
+    }
+
+    /// Deals with the connections that have no marker. They stay, since one with a keep-alive goes on.
+    fn weigh_silence(&mut self, now: Duration, lost: &mut Lost) {
+        if std::mem::take(&mut self.has_answered)
+            && let Some(newest) = self.doubted.take()
+        {
+            let older = self.connections.range(..=newest).map(|(_, it)| it);
+            let unmarked = older.filter(|it| it.marker.get().is_none());
+            lost.extend(unmarked.map(|it| (it.connection.clone(), Loss::MayHaveRestarted)));
+        }
+        for place in 0..self.probes.len() {
+            let Probe {
+                asked_at, is_sent, ..
+            } = self.probes[place];
+            if asked_at < now && self.has_asked_peer(is_sent) {
+                self.note_unanswered(asked_at);
+            }
+        }
+        // One lost probe is no silence, however long it is waited for.
+        if let Some([first, last]) = self.unanswered
+            && first < last
+            && now.saturating_sub(first) >= SHORTEST_RESTART
+        {
+            self.doubted = self.newest();
+        }
+    }
+
+    fn newest(&self) -> Option<Serial> {
+        self.connections.keys().next_back().copied()
+    }
+
+    /// The markers that have waited longest for a probe, which are noted as probed.
+    fn choose_markers(&mut self, most: usize, now: Duration) -> Vec<MarkerPort> {
+        let mut waiting = BTreeMap::new();
+        for watched in self.connections.values().filter(|it| it.grace.is_none()) {
+            if let Some(&marker) = watched.marker.get() {
+                waiting.entry(marker).or_insert(watched.probed_at);
+            }
+        }
+        let mut chosen = Vec::from_iter(waiting.keys().copied());
+        chosen.sort_by_key(|marker| waiting[marker]);
+        chosen.truncate(most);
+        for watched in self.connections.values_mut() {
+            if watched.marker.get().is_some_and(|it| chosen.contains(it)) {
+                watched.probed_at = now;
+            }
+        }
+        chosen
+    }
+
+    fn start_probes(&mut self, channel: &Arc<CmChannel>, now: Duration) {
+        let Some(newest) = self.newest() else { return };
+        let most = if std::mem::take(&mut self.has_missed_marker) {
+            BATCH
+        } else {
+            1
+        };
+        let markers = self.choose_markers(most, now);
+        // Without a marker a probe is for port 0, on which nobody can listen.
+        let unmarked = markers.is_empty().then_some(None);
+        // With a path, any address on the port will do. Ours needs no answer from IPoIB or the
+        // subnet manager, whose failures leave a connection working.
+        let address = self.way.path.map_or(self.way.peer, |_| self.way.local);
+        for marker in markers.into_iter().map(Some).chain(unmarked) {
+            if self.probes.len() >= MOST_PROBES {
+                self.probes.pop_front();
+            }
+            let to = with_port(address, marker.map_or(0, |port| port.0));
+            match self.way.start(channel, Service::Probe, to, self.round) {
+                Ok(id) => self.probes.push_back(Probe {
+                    id,
+                    marker,
+                    newest,
+                    started_at: now,
+                    asked_at: now,
+                    is_sent: false,
+                }),
+                Err(error) => self.note_error(&error, false, now, now),
+            }
+        }
+    }
+
+    /// Moves a probe on as far as the kernel has got.
+    pub(super) fn react(&mut self, number: u32, event: CmEvent, now: Duration) {
+        let Some(place) = self.probe_numbers().position(|it| it == number) else {
+            return;
+        };
+        let probe = &mut self.probes[place];
+        match (self.way).advance(&probe.id, event, PrivateData::new(), self.round) {
+            Ok(None) => {}
+            Ok(Some(Progress::Resolving)) => probe.asked_at = now,
+            Ok(Some(Progress::Sent)) => (probe.asked_at, probe.is_sent) = (now, true),
+            Ok(Some(Progress::Answered { reason, .. })) => {
+                let Probe {
+                    marker,
+                    newest,
+                    started_at,
+                    ..
+                } = *probe;
+                tracing::debug!(peer = %self.way.peer.ip(), ?marker, ?reason, "a peer's host answered");
+                self.probes.remove(place);
+                self.probes.retain(|it| it.started_at >= started_at);
+                if let (Some(marker), Some(NO_LISTENER)) = (marker, reason) {
+                    self.miss(marker, newest);
+                }
+                self.has_answered = true;
+                self.excuse(now);
+            }
+            Err(error) => {
+                let Probe {
+                    is_sent, asked_at, ..
+                } = *probe;
+                self.probes.remove(place);
+                self.note_error(&error, is_sent, asked_at, now);
+            }
+        }
+    }
+
+    fn miss(&mut self, marker: MarkerPort, newest: Serial) {
+        for (_, watched) in self.connections.range_mut(..=newest) {
+            if watched.marker.get() == Some(&marker) && watched.grace.is_none() {
+                (watched.grace, self.has_missed_marker) = (Some(ROUNDS_OF_GRACE), true);
+            }
+        }
+    }
+
+    /// On RoCE, finding the peer's address already asks it, or its router.
+    fn has_asked_peer(&self, is_sent: bool) -> bool {
+        is_sent || self.way.path.is_none()
+    }
+
+    /// A probe that this host could not send says nothing of the peer.
+    fn note_error(&mut self, error: &Error, was_sent: bool, asked_at: Duration, now: Duration) {
+        tracing::debug!(%error, "a probe failed");
+        let is_silence = matches!(
+            error.errno(),
+            Some(
+                libc::ETIMEDOUT
+                    | libc::ENODATA
+                    | libc::EHOSTUNREACH
+                    | libc::ENETUNREACH
+                    | libc::ENETDOWN
+            )
+        );
+        if is_silence && self.has_asked_peer(was_sent) {
+            self.note_unanswered(asked_at);
+        } else {
+            self.excuse(now);
+        }
+    }
+
+    fn note_unanswered(&mut self, asked_at: Duration) {
+        if asked_at >= self.excused_at {
+            let [first, last] = self.unanswered.unwrap_or([asked_at; 2]);
+            self.unanswered = Some([first.min(asked_at), last.max(asked_at)]);
+        }
+    }
+
+    fn excuse(&mut self, now: Duration) {
+        (self.rounds_left, self.excused_at, self.unanswered) = (SILENT_ROUNDS, now, None);
+    }
+}
