@@ -92,14 +92,7 @@ impl<'a> Net<'a> {
         server: &Options,
         client: &Options,
     ) -> Result<(Connection, Connection)> {
-        let mut listener = self.listen()?;
-        let mut client = cm::Route::resolve(listener.local_addr(), client)?.prepare(client)?;
-        client.start()?;
-        let mut server = listener.request()?.prepare(server)?;
-        server.start()?;
-        client.establish()?;
-        server.establish()?;
-        Ok((server, client))
+        shake_hands(&mut self.listen()?, server, client)
     }
 
     /// Sends a request, without waiting for the answer.
@@ -109,6 +102,21 @@ impl<'a> Net<'a> {
         client.start()?;
         Ok(client)
     }
+}
+
+/// Connects to `listener` on one thread, and gives the server's end and the client's.
+fn shake_hands(
+    listener: &mut Listener,
+    server: &Options,
+    client: &Options,
+) -> Result<(Connection, Connection)> {
+    let mut client = cm::Route::resolve(listener.local_addr(), client)?.prepare(client)?;
+    client.start()?;
+    let mut server = listener.request()?.prepare(server)?;
+    server.start()?;
+    client.establish()?;
+    server.establish()?;
+    Ok((server, client))
 }
 
 fn address_of(host: &Host, ipv6: bool) -> Result<Option<IpAddr>> {

@@ -54,13 +54,7 @@ fn pair_with_foreign_client(
         .card()
         .fabric()
         .fail_next("CM_LISTEN", libc::EADDRINUSE);
-    let mut client = cm::Route::resolve(listener.local_addr(), client)?.prepare(client)?;
-    client.start()?;
-    let mut server = listener.request()?.prepare(server)?;
-    server.start()?;
-    client.establish()?;
-    server.establish()?;
-    Ok((server, client))
+    shake_hands(&mut listener, server, client)
 }
 
 fn probes_during(fabric: &Fabric, action: impl FnOnce()) -> usize {
