@@ -25,7 +25,7 @@ pub(super) enum Progress {
     /// The reason is a rejection's. An acceptance has none.
     Answered {
         reason: Option<u32>,
-        data: PrivateData,
+        data: Vec<u8>,
     },
 }
 
@@ -81,11 +81,11 @@ impl Way {
                 private_data,
             } => Progress::Answered {
                 reason: Some(reason),
-                data: private_data,
+                data: private_data.to_vec(),
             },
             CmEvent::Response(_) | CmEvent::Resolved(_) => Progress::Answered {
                 reason: None,
-                data: PrivateData::new(),
+                data: Vec::new(),
             },
             CmEvent::Failed(errno) => return Err(failed(errno)),
             _ => return Ok(None),
