@@ -300,8 +300,11 @@ impl TagLink {
     /// Brings the endpoint in line with the link, after a step with that `outcome`.
     fn follow<T>(&mut self, endpoint: &mut TagEndpoint, outcome: Result<T>) -> Result<T> {
         let outcome = outcome.and_then(|value| self.finish_connecting(endpoint).map(|()| value));
-        if outcome.is_ok() && self.unconnected.is_none() && self.state() != State::Connecting {
+        let is_past_handshake = self.unconnected.is_none() && self.state() != State::Connecting;
+        if outcome.is_ok() && is_past_handshake && self.tie.parting == Parting::Remove {
             self.tie.parting = Parting::Disconnect;
+            // The queue pair that answers its tests is connected by now, on either side.
+            endpoint.note_connected(self.tie.peer);
         }
         if outcome.is_err() {
             // The first error is the one to report.

@@ -92,6 +92,13 @@ impl TagEndpoint {
         }
     }
 
+    /// Lets the keep-alive test a peer that has sent nothing, since its handshake is over.
+    pub(crate) fn note_connected(&mut self, peer: PeerId) {
+        if let Some(peer) = self.engine.peers.get_mut(peer) {
+            peer.contact = Contact::Recent;
+        }
+    }
+
     /// Ends the peers whose links have been dropped.
     pub(super) fn part_with_peers(&mut self) {
         let partings = std::mem::take(&mut *lock(&self.rounds.partings));

@@ -1,5 +1,7 @@
 //! Tag endpoints whose peers are connected by address.
 
+use std::time::Duration;
+
 use mlx5_direct::cm::{Event, TagLink};
 use mlx5_direct::sim::{Defect, Fault};
 use mlx5_direct::tagged::{
@@ -246,6 +248,33 @@ fn a_link_that_is_dropped_later_ends_its_peer() -> Outcome {
         ));
         Ok(())
     })
+}
+
+#[test]
+fn a_wait_finds_a_peer_that_died_before_its_first_message() -> Outcome {
+    for survivor in [0, 1] {
+        on_any_net(|net| {
+            let options = TagOptions::default()
+                .peers(1)
+                .keepalive(Some(Duration::from_millis(10)));
+            let [server, client] =
+                [net.server, net.client].map(|host| host.pd.create_tag_endpoint(&options));
+            let mut sides = pair_from(net, server?, client?)?;
+            sides.swap(0, survivor);
+            let [mut ours, theirs] = sides;
+            let buffer = ours.pool.take().expect("a free buffer");
+            ours.endpoint.recv(1, 0, tagged::ANY, buffer)?;
+            // The tests leave a live peer alone.
+            let idle = ours.endpoint.wait_timeout(Duration::from_millis(50));
+            assert!(matches!(idle, Err(Error::TimedOut { .. })), "{idle:?}");
+
+            drop(theirs.endpoint);
+            let event = ours.endpoint.wait_timeout(PATIENCE)?;
+            assert!(matches!(event, tagged::Event::PeerFailed(..)), "{event:?}");
+            Ok(())
+        })?;
+    }
+    Ok(())
 }
 
 #[test]
