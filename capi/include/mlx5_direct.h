@@ -167,6 +167,11 @@
 #define MLX5D_OP_OTHER 9
 
 /**
+ * A post was refused as `MLX5D_FULL`, and injected requests have now made room.
+ */
+#define MLX5D_OP_ROOM_TO_SEND 10
+
+/**
  * Asks for no CQE. The request completes with a later signalled one, or after `mlx5d_flush`.
  */
 #define MLX5D_UNSIGNALLED 1
@@ -1917,6 +1922,7 @@ enum mlx5d_status mlx5d_send_inline(struct mlx5d_qp *qp,
 
 /**
  * As `mlx5d_send_inline`, with no completion unless it fails. Its CQ must still be polled.
+ * After `MLX5D_FULL`, the poll that makes room gives `MLX5D_OP_ROOM_TO_SEND`.
  *
  * Memory: nothing changes hands.
  * Threads: one at a time for `qp`.

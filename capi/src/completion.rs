@@ -8,7 +8,7 @@ use mlx5_direct::{Cause, Completion, Failure, Held, Op, Timestamp};
 use crate::memory::{Pointer, mlx5d_buffer, mlx5d_list};
 use crate::request::{
     MLX5D_OP_COMPARE_SWAP, MLX5D_OP_FETCH_ADD, MLX5D_OP_OTHER, MLX5D_OP_READ, MLX5D_OP_RECEIVE,
-    MLX5D_OP_SEND, MLX5D_OP_WRITE, MLX5D_OP_WRITE_RECEIVED,
+    MLX5D_OP_ROOM_TO_SEND, MLX5D_OP_SEND, MLX5D_OP_WRITE, MLX5D_OP_WRITE_RECEIVED,
 };
 use crate::status::{guard, mlx5d_status};
 
@@ -99,6 +99,7 @@ impl mlx5d_completion {
                 Op::FetchAdd => MLX5D_OP_FETCH_ADD,
                 Op::Receive => MLX5D_OP_RECEIVE,
                 Op::WriteReceived => MLX5D_OP_WRITE_RECEIVED,
+                Op::RoomToSend => MLX5D_OP_ROOM_TO_SEND,
                 _ => MLX5D_OP_OTHER,
             },
             cause,

@@ -7,7 +7,7 @@ use mlx5_direct::verbs::cq::Shown;
 use mlx5_direct::{CompletionQueue, Op, Wake};
 
 use crate::arguments::{Array, close, handle, timeout};
-use crate::completion::mlx5d_completion;
+use crate::completion::{mlx5d_completion, start_or_null};
 use crate::device::mlx5d_device;
 use crate::receiver::{Queue, mlx5d_receiver};
 use crate::status::{guard, mlx5d_status};
@@ -138,19 +138,19 @@ pub unsafe extern "C" fn mlx5d_cq_poll_in_place(
         let each = inlined(
             #[inline(always)]
             |shown| unsafe {
-                let data = match shown.immediate() {
-                    None => shown.data(),
-                    Some(_) => &[],
-                };
+                let data = shown.data();
                 match on_message {
-                    Some(on_message) if !data.is_empty() => {
+                    Some(on_message) if !data.is_empty() && shown.immediate().is_none() => {
                         on_message(user, shown.context(), data.as_ptr(), data.len())
                     }
                     _ => on_completion(
                         user,
                         &match shown.into_completion() {
                             Ok(done) => mlx5d_completion::owned(done),
-                            Err(lent) => mlx5d_completion::lent(&lent),
+                            Err(lent) => mlx5d_completion {
+                                data: start_or_null(lent.data()),
+                                ..mlx5d_completion::lent(&lent)
+                            },
                         },
                     ),
                 }

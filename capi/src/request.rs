@@ -124,6 +124,8 @@ pub const MLX5D_OP_RECEIVE: u32 = 7;
 /// The peer's write with immediate data used up a receive.
 pub const MLX5D_OP_WRITE_RECEIVED: u32 = 8;
 pub const MLX5D_OP_OTHER: u32 = 9;
+/// A post was refused as `MLX5D_FULL`, and injected requests have now made room.
+pub const MLX5D_OP_ROOM_TO_SEND: u32 = 10;
 
 /// Asks for no CQE. The request completes with a later signalled one, or after `mlx5d_flush`.
 pub const MLX5D_UNSIGNALLED: u32 = 1;

@@ -137,6 +137,7 @@ pub unsafe extern "C" fn mlx5d_send_inline(
 }
 
 /// As `mlx5d_send_inline`, with no completion unless it fails. Its CQ must still be polled.
+/// After `MLX5D_FULL`, the poll that makes room gives `MLX5D_OP_ROOM_TO_SEND`.
 ///
 /// Memory: nothing changes hands.
 /// Threads: one at a time for `qp`.

@@ -15,7 +15,7 @@ use crate::types::{Access, Error, Result};
 use crate::uverbs_ioctl::cm::CmId;
 use crate::verbs::cq::{CompletionQueue, CqHandle, Shown};
 use crate::verbs::qp::{QpHandle, QueuePair, Receiver, Sender};
-use crate::verbs::waiting::{FOREVER, OrUntil, Sources, Waitable, block};
+use crate::verbs::waiting::{FOREVER, Sources, Waitable, block};
 
 /// A CQ that the connection made, if it did.
 #[derive(Debug)]
@@ -201,12 +201,10 @@ impl Connection {
         while left != 0
             && let Some(cq) = (self.send_cq.if_ready()).or_else(|| self.receive_cq.if_ready())
         {
-            left -= cq
-                .ring
-                .poll_in_place(&mut receiver.ring, left, false, |shown| {
-                    self.failures.note(&shown);
-                    each(sender, shown);
-                });
+            left -= cq.show(&mut receiver.ring, left, false, |shown| {
+                self.failures.note(&shown);
+                each(sender, shown);
+            });
         }
         most - left
     }
@@ -230,21 +228,6 @@ impl Connection {
     #[cfg(feature = "tokio")]
     pub async fn wait_async(&mut self) -> Result<Completion> {
         crate::verbs::waiting::suspend(self, FOREVER).await
-    }
-
-    /// As [`CompletionQueue::wait_for_room`], on its own CQs and for its own sender.
-    pub fn wait_for_room(&mut self) -> Result<Option<Completion>> {
-        block(&mut OrUntil(self, Self::has_room), FOREVER)
-    }
-
-    /// As [`wait_for_room`](Self::wait_for_room). It is cancel safe.
-    #[cfg(feature = "tokio")]
-    pub async fn wait_for_room_async(&mut self) -> Result<Option<Completion>> {
-        crate::verbs::waiting::suspend(&mut OrUntil(self, Self::has_room), FOREVER).await
-    }
-
-    fn has_room(&mut self) -> bool {
-        self.sender().room() != 0
     }
 
     /// See [`Link::start`].

@@ -41,7 +41,11 @@ impl Keepalive {
             // A write of no bytes needs neither a key nor a receive, and the peer's program never sees it.
             let nowhere = RemoteSlice::new(0, 0, RemoteKey::new(0));
             // It is refused only by a queue that has stopped.
-            let _ = sender.post(Request::write(KEEPALIVE_ID, Inline(&[]), nowhere).quiet());
+            let _ = sender.post(
+                Request::write(KEEPALIVE_ID, Inline(&[]), nowhere)
+                    .quiet()
+                    .unasked(),
+            );
         }
         sender.flush();
     }

@@ -211,8 +211,8 @@ impl Completion {
 
     /// The queue pair's [`context`](field@crate::QpOptions::context), such as its place in a table.
     ///
-    /// On an XRC or tag-matching SRQ it is zero, because the card need not say whose queue a
-    /// receive came by. Use [`queue_pair`](Self::queue_pair) there.
+    /// On an XRC or tag-matching SRQ it is [`NO_CONTEXT`](Self::NO_CONTEXT), because the card need not
+    /// say whose queue a receive came by. Use [`queue_pair`](Self::queue_pair) there.
     #[doc(alias = "qp_context")]
     #[inline]
     pub fn context(&self) -> u64 {

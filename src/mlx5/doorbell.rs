@@ -234,6 +234,25 @@ impl Doorbell {
         unsafe { self.ring(wqes, last, None) }
     }
 
+    /// Rings for one new WQE if `is_lone`, or else for several, and for what is staged.
+    ///
+    /// # Safety
+    /// As for `ring`.
+    #[inline(always)]
+    pub(crate) unsafe fn ring_for(&mut self, wqes: Ring<Wqebb>, last: Written, is_lone: bool) {
+        // SAFETY: the WQEs are complete (rule 6). While BlueFlame is allowed, nothing is staged and
+        // no fence is owed.
+        unsafe {
+            if is_lone {
+                self.ring(wqes, last, None);
+            } else if self.blueflame_ds != 0 {
+                self.write_plain_doorbell(wqes, last);
+            } else {
+                unlikely(self).ring_plainly(wqes, last);
+            }
+        }
+    }
+
     /// Rings for any number of WQEs, up to and including `last`, with a plain doorbell.
     ///
     /// # Safety
@@ -241,8 +260,7 @@ impl Doorbell {
     #[inline(never)]
     pub(crate) unsafe fn ring_plainly(&mut self, wqes: Ring<Wqebb>, last: Written) {
         (self.staged, self.blueflame_ds) = (0, self.register.blueflame_ds());
-        // SAFETY: the register is this queue's, and the WQEs are complete (rule 6). Those from the
-        // unfenced one on have not been rung for.
+        // SAFETY: the WQEs are complete (rule 6). Those from the unfenced one on have not been rung for.
         unsafe {
             match self.unfenced {
                 Self::NONE_UNFENCED => {}
@@ -252,6 +270,16 @@ impl Doorbell {
                     WqeWriter::new(wqes, wqebb).fence_after_umr();
                 }
             }
+            self.write_plain_doorbell(wqes, last);
+        }
+    }
+
+    /// # Safety
+    /// As for `ring_with`.
+    #[inline(always)]
+    unsafe fn write_plain_doorbell(&mut self, wqes: Ring<Wqebb>, last: Written) {
+        // SAFETY: the register is this queue's, and the WQEs are complete (rule 6).
+        unsafe {
             let doorbell = shim::ring_read(wqes.at(last.wqebb as usize).cast());
             self.ring_with(last, |register| shim::register_write(register, doorbell));
         }

@@ -20,6 +20,8 @@ pub(crate) struct Control {
     pub(crate) signalled: Option<bool>,
     /// It has no completion unless it fails.
     pub(crate) quiet: bool,
+    /// The driver posts it by itself.
+    pub(crate) unasked: bool,
 }
 
 impl Control {
@@ -33,6 +35,7 @@ impl Control {
             immediate: 0,
             signalled: None,
             quiet: false,
+            unasked: false,
         }
     }
 }
@@ -209,9 +212,8 @@ impl<P, A> Request<Write, P, A> {
 
 impl<O, P: InlineSource, A> Request<O, P, A> {
     /// Gives the request no completion unless it fails, and makes it unsignalled. It does not count
-    /// as outstanding, but it takes up room until a poll has passed a later signalled request. That
-    /// poll may return nothing, so after [`Refusal::Full`], poll, or sleep in
-    /// [`wait_for_room`](crate::CompletionQueue::wait_for_room), and post again.
+    /// as outstanding, but it takes up room until a poll has passed a later signalled request. After
+    /// [`Refusal::Full`] that poll gives [`Op::RoomToSend`], so a wait for room ends.
     #[inline]
     pub fn quiet(self) -> Self {
         self.quietly()
@@ -224,6 +226,12 @@ impl<O, P, A> Request<O, P, A> {
     pub(crate) fn quietly(mut self) -> Self {
         self.control.quiet = true;
         self.unsignalled()
+    }
+
+    #[inline]
+    pub(crate) fn unasked(mut self) -> Self {
+        self.control.unasked = true;
+        self
     }
 
     #[inline]

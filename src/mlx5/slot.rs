@@ -145,6 +145,10 @@ bitflags::bitflags! {
         const LIST_CQE = 1 << 3;
         /// It is a removal whose receive has been given back.
         const RECEIVE_RETURNED = 1 << 4;
+        /// It is a bind and the send that announces its key, which have a place each.
+        const ANNOUNCED = 1 << 5;
+        /// The driver has posted it by itself: a flush's no-op, or a keep-alive.
+        const UNASKED = 1 << 6;
         /// It is a run of frames. Each of its slots holds one's memory, which the poll drops.
         const BURST = 1 << 7;
     }
@@ -190,8 +194,13 @@ impl SendInfo {
     pub(crate) fn places(self) -> u64 {
         match self.flags.contains(SendFlags::RUN) {
             true => self.detail.into(),
-            false => 1,
+            false => self.places_unless_run(),
         }
+    }
+
+    #[inline]
+    pub(crate) fn places_unless_run(self) -> u64 {
+        1 + u64::from(self.flags.contains(SendFlags::ANNOUNCED))
     }
 }
 

@@ -25,6 +25,10 @@ bitflags::bitflags! {
         const PATH = 1 << 9;
         /// Its CQE left work to the poller, or had no packet at all.
         const UNUSUAL_CQE = 1 << 10;
+        /// The card has put its message in the receive's memory.
+        const IN_BUFFER = 1 << 11;
+        /// The card has put its message in the CQE.
+        const IN_CQE = 1 << 12;
     }
 }
 
@@ -58,13 +62,16 @@ impl Status {
     }
 
     const fn describe(kind: CqeKind) -> Self {
-        let message = Self::new(Op::Receive, Has::MESSAGE);
+        let message = Self::new(Op::Receive, Has::MESSAGE).with(match kind.holds_data() {
+            true => Has::IN_CQE,
+            false => Has::IN_BUFFER,
+        });
         let status = match kind.opcode() {
             CqeOpcode::WRITE_IMMEDIATE => Self::new(Op::WriteReceived, Has::IMMEDIATE),
             CqeOpcode::SEND => message,
             CqeOpcode::SEND_IMMEDIATE => message.with(Has::IMMEDIATE),
             CqeOpcode::SEND_INVALIDATE => message.with(Has::INVALIDATED_KEY).with(Has::UNUSUAL_CQE),
-            _ => message.with(Has::UNUSUAL_CQE),
+            _ => Self::new(Op::Receive, Has::UNUSUAL_CQE),
         };
         let status = status.with(Has::TIMESTAMP).with(Has::LENGTH);
         match kind.holds_data() {

@@ -4,6 +4,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
+use super::completion::Completion;
 use super::cq::Mark;
 use super::cqe::RawQp;
 use super::ring::Ring;
@@ -11,8 +12,9 @@ use super::rq::{Backlog, ReceiveQueue, ReturnRing};
 use super::shim::{AtomicU32, AtomicU64, Ordering, Shared, SparseTable, USER_INDICES};
 use super::slot::SendSlot;
 use super::tm::TagEntries;
-use super::window::InvalidatedKeys;
+use super::window::KeyTable;
 use crate::types::Cause;
+use crate::types::refusal::unlikely;
 
 /// A completion queue's name in the table. It is not zero, and its low bits are clear.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,10 +58,20 @@ pub(crate) struct ReceiveView {
     /// Only this poller uses it.
     pub(crate) backlog: NonNull<Backlog>,
     /// Of a QP that has loans.
-    pub(crate) invalidated: Option<NonNull<InvalidatedKeys>>,
+    pub(crate) invalidated: Option<KeyTable>,
 }
 
 impl ReceiveView {
+    /// Adds to a receive's completion what only the queue knows.
+    #[inline(always)]
+    pub(crate) fn describe(&self, done: Completion) -> Completion {
+        match self.kind.frames {
+            None => done,
+            // As a branch this costs every other queue two instructions, and as a selection ten.
+            Some(qp) => done.on_raw_qp(unlikely(qp)),
+        }
+    }
+
     /// Whether the QP takes more messages after a receive has failed so. On silicon a frame that is
     /// too long for its buffer uses up that receive and nothing more.
     #[inline]
@@ -149,9 +161,11 @@ impl<V: Copy> Side<V> {
     #[inline]
     pub(crate) unsafe fn view(&self, poller: PollerKey, mode: Mode) -> Option<&V> {
         // Pairs with `open`.
-        let is_open = self.owner.load(Ordering::Acquire) == poller.owner(mode);
+        if self.owner.load(Ordering::Acquire) != poller.owner(mode) {
+            return None;
+        }
         // SAFETY: an open side's view is initialised, and is not written (rule 5).
-        is_open.then(|| unsafe { self.view.borrow().assume_init_ref() })
+        Some(unsafe { self.view.borrow().assume_init_ref() })
     }
 
     /// The view and its mode, by one look, since the control path may change the mode meanwhile.
@@ -239,6 +253,8 @@ pub(crate) struct SendSide {
     pub(crate) tail: AtomicU64,
     /// How many of those held quiet requests.
     pub(crate) quiet: AtomicU64,
+    /// One more than the tail at which the poster last found the queue full.
+    full_at: AtomicU64,
     pub(crate) state: SharedState,
     /// The local and the remote GID of a connection, for the text of a time-out.
     path: [AtomicU64; 4],
@@ -250,6 +266,7 @@ impl SendSide {
     pub(crate) unsafe fn open(&self, poller: PollerKey, mode: Mode, slots: Ring<SendSlot>) {
         self.tail.store(0, Ordering::Relaxed);
         self.quiet.store(0, Ordering::Relaxed);
+        self.full_at.store(0, Ordering::Relaxed);
         self.state.set(QueueState::Reset);
         self.set_path([[0; 16]; 2]);
         // SAFETY: the side is closed, and the slots live until it closes again.
@@ -267,6 +284,22 @@ impl SendSide {
                 Ordering::Relaxed,
             );
         }
+    }
+
+    /// Has the poll that frees the oldest place give a completion, even if that is a quiet request's.
+    /// It is forgotten once the tail has moved. A poll that races with this may miss it.
+    #[cold]
+    pub(crate) fn ask_for_room(&self) {
+        let tail = self.tail.load(Ordering::Relaxed);
+        // A poster that spins must not keep taking the line from the poller.
+        if !self.is_room_asked_at(tail) {
+            self.full_at.store(tail + 1, Ordering::Relaxed);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_room_asked_at(&self, tail: u64) -> bool {
+        self.full_at.load(Ordering::Relaxed) == tail + 1
     }
 
     pub(crate) fn set_path(&self, gids: [[u8; 16]; 2]) {

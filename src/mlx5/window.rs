@@ -6,11 +6,11 @@ use super::operation::{Class, Operation};
 use super::payload::NoData;
 use super::request::Request;
 use super::ring::Ring;
-use super::shim::{AtomicU32, Ordering};
+use super::shim::{AtomicU32, Ordering, Segment};
 use super::wqe::umr::{KeyContext, Scope, UmrControl, WindowRights};
-use super::wqe::{ControlSegment, DataSegment, Opcode, WqeWriter, ds_of};
+use super::wqe::{ControlSegment, DataSegment, Opcode, QpField, WqeWriter, ds_of};
 use crate::types::refusal::unlikely;
-use crate::types::{Op, QpNumber, RemoteKey};
+use crate::types::{Op, RemoteKey};
 
 /// A window's key: the card's index for it, and below that a tag which each bind changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,27 +44,28 @@ impl WindowKey {
 pub(crate) struct Bind {
     scope: Scope,
     context: KeyContext,
-    segment: DataSegment,
+    /// A [`DataSegment`]. As one, it would be taken apart for the context, and put together again.
+    list: Segment,
 }
 
 impl Bind {
     /// The size of the whole WQE.
     pub(crate) const WQE_DS: u32 = ds_of::<ControlSegment>() + <Self as Operation>::DS;
 
-    /// Gives the type 2 window that has `key` its next one, and opens it to the peer of `qp`.
+    /// Gives the type 2 window that has `key` the `next` one, and opens it to the peer of `qp`.
     #[inline(always)]
     pub(crate) fn request(
         id: u64,
-        key: WindowKey,
-        qp: QpNumber,
-        segment: DataSegment,
+        [key, next]: [WindowKey; 2],
+        qp: QpField,
+        segment: &DataSegment,
         rights: WindowRights,
     ) -> Request<Self, NoData> {
         let (start, len) = (segment.address(), segment.len());
         let bind = Self {
             scope: Scope::QueuePair,
-            context: KeyContext::bound(qp, key.next().tag(), rights, start, len),
-            segment,
+            context: KeyContext::bound(qp, next.tag(), rights, start, len),
+            list: segment.vector(),
         };
         bind.of(id, key).quietly()
     }
@@ -81,8 +82,8 @@ impl Bind {
         let (tag, len) = (key.next().tag(), segment.len());
         let bind = Self {
             scope: Scope::Domain,
-            context: KeyContext::bound(KeyContext::NO_QP, tag, WindowRights::READ, start, len),
-            segment,
+            context: KeyContext::bound(QpField::none(), tag, WindowRights::READ, start, len),
+            list: segment.vector(),
         };
         bind.of(id, key)
     }
@@ -105,8 +106,8 @@ impl Operation for Bind {
         // SAFETY: these are the segments that `DS` counts.
         unsafe {
             wqe.put(first, UmrControl::bind(self.scope));
-            wqe.put(context, self.context);
-            wqe.put_copy(list, &self.segment);
+            wqe.put_plainly(context, self.context);
+            wqe.put_copy(list, &self.list.bytes());
             wqe.put(list + 1, [0_u128; UmrControl::LIST_DS as usize - 1]);
         }
     }
@@ -159,18 +160,15 @@ impl Operation for Invalidate {
 ///
 /// The poller of the receives writes it. A completion could not serve as the proof instead, since
 /// safe code may keep one until its key comes round again.
-pub(crate) struct InvalidatedKeys {
-    /// A hash table by the key's index, which a power of two of cells leaves at least half empty.
-    cells: Ring<KeyCell>,
-    _storage: Box<[KeyCell]>,
-}
+pub(crate) struct InvalidatedKeys(Vec<KeyCell>);
 
-// SAFETY: `cells` points into `_storage`, which any thread may drop.
-unsafe impl Send for InvalidatedKeys {}
-// SAFETY: only the cells' atomics change.
-unsafe impl Sync for InvalidatedKeys {}
+/// A poller's pointer to the [`InvalidatedKeys`]: a hash table by the key's index, which a power of
+/// two of cells leaves at least half empty.
+#[derive(Clone, Copy)]
+pub(crate) struct KeyTable(Ring<KeyCell>);
 
-struct KeyCell {
+/// One window's part of the [`InvalidatedKeys`].
+pub(crate) struct KeyCell {
     index: u32,
     invalidated: AtomicU32,
 }
@@ -178,63 +176,76 @@ struct KeyCell {
 impl KeyCell {
     /// An index has 24 bits.
     const EMPTY: u32 = u32::MAX;
-}
 
-/// A window's cell in the [`InvalidatedKeys`].
-#[derive(Clone, Copy)]
-pub(crate) struct KeyPlace(u32);
+    #[inline]
+    pub(crate) fn is_last(&self, key: WindowKey) -> bool {
+        // Pairs with `record`.
+        self.invalidated.load(Ordering::Acquire) == key.0.get()
+    }
+}
 
 impl InvalidatedKeys {
     pub(crate) fn new(keys: impl ExactSizeIterator<Item = WindowKey>) -> Self {
         let mut indices = vec![KeyCell::EMPTY; (2 * keys.len()).next_power_of_two()];
         let mask = indices.len() - 1;
         for key in keys {
-            let KeyPlace(place) = Self::probe(key, |place| indices[place as usize & mask]);
-            indices[place as usize & mask] = key.index();
+            let place = probe(key, |place| indices[place & mask]);
+            indices[place & mask] = key.index();
         }
         let cell = |index| KeyCell {
             index,
             invalidated: AtomicU32::new(0),
         };
-        let storage: Box<[_]> = indices.into_iter().map(cell).collect();
-        Self {
-            // SAFETY: the storage is on the heap, and lives as long as `cells`.
-            cells: unsafe { Ring::over(&storage) },
-            _storage: storage,
-        }
+        Self(indices.into_iter().map(cell).collect())
     }
 
-    #[inline(always)]
-    fn probe(key: WindowKey, index_at: impl Fn(u32) -> u32) -> KeyPlace {
-        let mut place = key.index();
-        while index_at(place) != key.index() && index_at(unlikely(place)) != KeyCell::EMPTY {
-            place += 1;
-        }
-        KeyPlace(place)
+    pub(crate) fn table(&self) -> KeyTable {
+        // SAFETY: there is at least one cell, and each use of the table says that they are alive.
+        KeyTable(unsafe { Ring::over(&self.0) })
     }
+}
 
-    #[inline(always)]
-    fn cell(&self, KeyPlace(place): KeyPlace) -> &KeyCell {
-        // SAFETY: the cells are only ever shared, and are this table's own.
-        unsafe { self.cells.get(place as usize) }
+/// Where the cell of that key's window lies, or else an empty one.
+#[inline(always)]
+fn probe(key: WindowKey, index_at: impl Fn(usize) -> u32) -> usize {
+    let mut place = key.index() as usize;
+    while index_at(place) != key.index() && index_at(unlikely(place)) != KeyCell::EMPTY {
+        place += 1;
     }
+    place
+}
 
-    /// The cell of that key's window, or an empty one.
+impl KeyTable {
+    /// # Safety
+    /// The [`InvalidatedKeys`] outlive `'a`.
     #[inline(always)]
-    pub(crate) fn place(&self, key: WindowKey) -> KeyPlace {
-        Self::probe(key, |place| self.cell(KeyPlace(place)).index)
+    pub(crate) unsafe fn cell<'a>(self, key: WindowKey) -> &'a KeyCell {
+        // SAFETY: the cells are alive, and are only ever shared.
+        let cell = |place| unsafe { self.0.get(place) };
+        cell(probe(key, |place| cell(place).index))
     }
 
     /// Called by the poller for a send with invalidate. A stranger's key lands in an empty cell.
+    ///
+    /// # Safety
+    /// The [`InvalidatedKeys`] are alive.
     #[inline(always)]
-    pub(crate) fn record(&self, key: WindowKey) {
+    pub(crate) unsafe fn record(self, key: WindowKey) {
+        /// Inlined, the search would take registers from every poll.
+        #[cold]
+        #[inline(never)]
+        unsafe fn search<'a>(table: KeyTable, key: WindowKey) -> &'a KeyCell {
+            // SAFETY: the keys outlive `'a`.
+            unsafe { table.cell(key) }
+        }
+        // SAFETY: the cell is used only during this call.
+        let cell = unsafe {
+            match self.0.get(key.index() as usize) {
+                first if first.index == key.index() => first,
+                _ => search(self, key),
+            }
+        };
         // The peer's writes, which came before this CQE, come before the lender's reads.
-        (self.cell(self.place(key)).invalidated).store(key.0.get(), Ordering::Release);
-    }
-
-    #[inline]
-    pub(crate) fn is_last(&self, place: KeyPlace, key: WindowKey) -> bool {
-        // Pairs with `record`.
-        self.cell(place).invalidated.load(Ordering::Acquire) == key.0.get()
+        cell.invalidated.store(key.0.get(), Ordering::Release);
     }
 }

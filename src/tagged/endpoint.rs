@@ -274,6 +274,8 @@ fn handle(engine: &mut Engine, spare: &mut Spare, completion: Completion) {
             true => engine.on_request_done(completion),
             false => engine.on_request_failed(completion),
         },
+        // An outbox keeps its own count of its room.
+        Op::RoomToSend => {}
         _ => engine.on_list_operation(&completion),
     }
 }

@@ -49,6 +49,9 @@ pub enum Op {
     Bind,
     /// The end of a loan. It has the memory that was lent, whether it succeeded or not.
     Invalidate,
+    /// No request's own: a send queue was [full](crate::Refusal::Full), and
+    /// [quiet](crate::Request::quiet) requests have now left it. It has the id of the oldest of them.
+    RoomToSend,
 }
 
 /// A failed request.

@@ -9,7 +9,9 @@ use super::remote::OutOfBounds;
 #[non_exhaustive]
 pub enum Refusal {
     /// The queue holds as many requests as its depth.
-    #[error("the queue is full: poll its completion queue, then post again")]
+    #[error(
+        "the queue is full: ring for what is staged, poll its completion queue, then post again"
+    )]
     Full,
     /// The queue pair is in a state that takes no such request.
     #[error(

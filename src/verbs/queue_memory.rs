@@ -48,7 +48,7 @@ pub(crate) struct QueuePlan<'a> {
     pub(crate) receive_cq: &'a CqHandle,
     /// The kernel pins this transport's send ring by itself, so it starts on a page.
     pub(crate) send_ring_apart: bool,
-    pub(crate) windows: Option<Windows>,
+    pub(crate) windows: Option<Arc<Windows>>,
 }
 
 /// The queues' rings, slots, user index and room in their CQs.
@@ -67,7 +67,7 @@ pub(crate) struct QueueMemory {
     receive_slots: Box<[Slot]>,
     backlog: Backlog,
     feed: Option<Arc<Feed>>,
-    pub(super) windows: Option<Windows>,
+    pub(super) windows: Option<Arc<Windows>>,
     /// For the send queue and the receive queue.
     pollers: [PollerKey; 2],
     reservations: [Reservation; 2],
@@ -120,7 +120,7 @@ impl QueueMemory {
             Some(feed) => feed.view(),
             None => (Mode::Plain, memory.receive_view(ReceiveKind::default())),
         };
-        view.invalidated = (memory.windows.as_ref()).map(|it| NonNull::from(&it.invalidated));
+        view.invalidated = (memory.windows.as_ref()).map(|it| it.invalidated.table());
         // SAFETY: the entry is closed, and closes again before the memory or the feed is freed (rule 5).
         unsafe {
             (memory.entry().send).open(send_cq.key(), plan.send_mode, memory.send_slots());

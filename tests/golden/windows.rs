@@ -1,6 +1,6 @@
 //! Loans write what libmlx5 writes for type 2 windows. `tests/data/keys.json` holds its bytes.
 
-use std::ptr;
+use std::{ptr, slice};
 
 use anyhow::{Context, Result};
 use mlx5_direct::raw::Segment;
@@ -40,13 +40,13 @@ struct Replay<'a> {
     loan: Option<Loan>,
 }
 
-impl Replay<'_> {
-    fn memory(&self, len: u32) -> Segment {
-        let address = ptr::without_provenance_mut(self.file.wide("memory") as usize);
-        // SAFETY: this goes only to a null fabric, which never reads a ring.
-        unsafe { Segment::new(address, len, LocalKey::new(self.file.number("lkey"))) }
-    }
+fn memory_of(file: &Value, len: u32) -> Segment {
+    let address = ptr::without_provenance_mut(file.wide("memory") as usize);
+    // SAFETY: this goes only to a null fabric, which never reads a ring.
+    unsafe { Segment::new(address, len, LocalKey::new(file.number("lkey"))) }
+}
 
+impl Replay<'_> {
     fn patch(&mut self, offset: usize, bytes: &[u8]) {
         let hex: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
         let start = 2 * (self.at + offset);
@@ -62,7 +62,7 @@ impl Replay<'_> {
 
     fn post(&mut self, sender: &mut Sender, request: &Value) -> Result<()> {
         let len = request.number("length");
-        let memory = self.memory(len);
+        let memory = memory_of(self.file, len);
         match request.text("op") {
             "bind" => {
                 let loan = match request.number("access") {
@@ -139,7 +139,7 @@ fn replay(file: &Value, case: &Value, fill: u8) -> Result<()> {
         bench.cq.poll().context("a completion")?.status()?;
     }
     if needs_loan {
-        replay.loan = Some(qp.sender().lend_for_writing(0, replay.memory(512))?);
+        replay.loan = Some(qp.sender().lend_for_writing(0, memory_of(file, 512))?);
         qp.sender().ring();
     }
     if needs_nop {
@@ -168,4 +168,50 @@ fn windows() {
     {
         replay(&file, case, fill).unwrap_or_else(|error| panic!("{error:#}\nin {case}"));
     }
+}
+
+/// So the cases above cover it too. The ring ends at each of its WQEBBs in turn.
+#[test]
+fn a_loan_that_is_sent_in_one_call_writes_what_two_calls_write() -> Result<()> {
+    let file: Value = serde_json::from_str(include_str!("../data/keys.json"))?;
+    let case = &file["windows"][0];
+    let rings = |in_one_call: bool, len: usize, nops: u32| -> Result<_> {
+        let mut bench = Bench::new(Fabric::null(), case, 64)?;
+        let options = QpOptions::default()
+            .send_depth(20)
+            .receive_depth(1)
+            .loans(1);
+        let mut qp = bench.ready_qp(&options.access(Access::REMOTE_WRITE))?;
+        let (cq_memory, memory) = (bench.card.cqs()[0], bench.card.qps()[0]);
+        for nth in 0..nops {
+            qp.sender().post(Request::nop(0))?;
+            complete_send(&cq_memory, &memory, nth);
+            bench.cq.poll().context("a completion")?.status()?;
+        }
+        let (sender, lent, message) = (qp.sender(), memory_of(&file, 512), vec![0x5a; len]);
+        if in_one_call {
+            let _ = sender.lend_for_writing_and_send(0, lent, |_| &message)?;
+        } else {
+            let _ = sender.lend_for_writing(0, lent)?;
+            sender.inject(Request::send(0, Inline(&message)))?;
+        }
+        let ring = memory.send_ring.context("a send ring")?;
+        let record = memory.record.context("a record")?;
+        let copy = |at, len| {
+            // SAFETY: both are mapped while the QP lives, and a null fabric never writes them.
+            unsafe { slice::from_raw_parts(ptr::with_exposed_provenance::<u8>(at), len) }.to_vec()
+        };
+        Ok((copy(ring.address, ring.size()), copy(record, 8)))
+    };
+    let wqebbs = file.number("sq_wqebbs");
+    for (len, nops) in [0, 24, 64]
+        .into_iter()
+        .flat_map(|len| (wqebbs - 5..=wqebbs).map(move |nops| (len, nops)))
+    {
+        assert!(
+            rings(true, len, nops)? == rings(false, len, nops)?,
+            "{len} bytes after {nops} no-ops"
+        );
+    }
+    Ok(())
 }

@@ -267,7 +267,7 @@ fn every_loop_of_a_child_ends_in_an_error() -> Outcome {
     fabric.run_until_idle();
     in_child(|| {
         while qp.sender().inject(Request::send(0, Inline(b"x"))).is_ok() {}
-        refused(cq.wait_for_room(qp.sender()))?;
+        refused(cq.wait())?;
         refused(qp.check_health())?;
         refused(qp.reset())?;
         refused(tags.check_health())?;

@@ -161,8 +161,8 @@ impl Ledger {
         let (id, op) = (done.id(), done.op());
         let cause = done.status().err().map(|failure| failure.cause);
         assert_ne!(cause, Some(Cause::Malformed), "{done:?}");
-        // This notice may come after its receive has completed.
-        if op == Op::TagAdd {
+        // The first may come after its receive has completed, and the second is no request's.
+        if matches!(op, Op::TagAdd | Op::RoomToSend) {
             assert!(id <= self.last_id, "made up: {done:?}");
             return None;
         }

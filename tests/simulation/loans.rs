@@ -185,10 +185,19 @@ impl<'a> Loans<'a> {
             self.lender.qp.as_mut()?.sender(),
         );
         buffer.fill(if is_writable { 0 } else { byte_of(number) });
-        let loan = match is_writable {
-            true => sender.lend_for_writing(0, buffer).ok()?,
-            false => sender.lend_for_reading(0, buffer).ok()?,
-        };
+        let is_announced = self.dice.one_in(3);
+        if is_announced {
+            let receiver = self.peer.qp.as_mut()?.receiver();
+            receiver.recv(0, self.peer.pool.take()?).ok()?;
+        }
+        let announce = |remote: RemoteSlice| remote.to_bytes();
+        let loan = match (is_writable, is_announced) {
+            (true, false) => sender.lend_for_writing(0, buffer),
+            (false, false) => sender.lend_for_reading(0, buffer),
+            (true, true) => sender.lend_for_writing_and_send(0, buffer, announce),
+            (false, true) => sender.lend_for_reading_and_send(0, buffer, announce),
+        }
+        .ok()?;
         self.out.push((number, loan));
         self.all.push(Lent {
             remote: loan.remote(),
@@ -282,6 +291,7 @@ impl<'a> Loans<'a> {
     fn poll(&mut self) {
         let _ = self.lender.cq.check_health();
         while let Some(done) = self.lender.cq.poll() {
+            assert_ne!(done.op(), Op::Unknown, "a CQE fits no request");
             if done.op() == Op::Invalidate {
                 let number = done.id() as usize;
                 let at = self.ending.iter().position(|&it| it == number);

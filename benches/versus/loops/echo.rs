@@ -147,9 +147,8 @@ fn serve_shared<const FENCED: bool>(cq: &mut CompletionQueue, program: &mut Prog
 }
 
 #[inline(never)]
-fn on_lent(senders: &mut [Sender], sum: &mut u64, done: &Completion) {
+fn on_lent(senders: &mut [Sender], sum: &mut u64, done: &Completion, message: &[u8]) {
     done.status().expect("a success");
-    let message = done.data();
     *sum += message.len() as u64 + first_word(message);
     let reply = Request::send(0, Inline(message));
     senders[done.context() as usize].inject(reply).expect(ROOM);
@@ -160,6 +159,6 @@ fn serve_in_place<const FENCED: bool>(cq: &mut CompletionQueue, it: &mut Program
         if FENCED {
             cpu::load_fence();
         }
-        on_lent(&mut it.senders, &mut it.sum, &done);
+        on_lent(&mut it.senders, &mut it.sum, &done, done.data());
     });
 }

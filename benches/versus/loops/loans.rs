@@ -2,8 +2,8 @@
 //! peer/loans.c has libmlx5's.
 
 use anyhow::{Context, Result, ensure};
-use mlx5_direct::verbs::loan::{Loan, Reclaimed};
-use mlx5_direct::{Completion, Held, Inline, Op, Request};
+use mlx5_direct::verbs::loan::Loan;
+use mlx5_direct::{Completion, Op, Pool, RemoteSlice, Sender};
 
 use super::Loop;
 use super::Set::Other;
@@ -41,50 +41,65 @@ pub const ROWS: &[Loop] = &[
 ];
 
 struct Client {
-    program: Program,
+    senders: Vec<Sender>,
     /// By the number that a request and its answer carry.
     loans: [Option<Loan>; QPS * RUN as usize],
+    sum: u64,
 }
 
 #[inline(never)]
-fn on_completion(client: &mut Client, done: Completion) {
+fn on_answer(client: &mut Client, done: &Completion, answer: &[u8]) {
     done.status().expect("a success");
-    let it = &mut client.program;
-    if done.op() == Op::Invalidate {
-        it.sum += first_word(&done.into_buffer().expect("its buffer"));
-        return;
+    let loan = client.loans[first_word(answer) as usize].expect("a request");
+    let sender = &mut client.senders[done.context() as usize];
+    if let Some(data) = sender.reclaim(0, loan).expect(ROOM).into_buffer() {
+        client.sum += first_word(&data);
     }
-    let (qp, number) = (done.id() as usize, first_word(done.data()));
-    let answer = done.into_buffer().expect("its buffer");
-    it.receivers[qp].recv(qp as u64, answer).expect(ROOM);
-    let loan = client.loans[number as usize].expect("a request");
-    if let Reclaimed::Now(Some(Held::Buffer(data))) = it.senders[qp].reclaim(0, loan).expect(ROOM) {
-        it.sum += first_word(&data);
+}
+
+#[inline(never)]
+fn on_invalidated(client: &mut Client, done: Completion) {
+    done.status().expect("a success");
+    client.sum += first_word(&done.into_buffer().expect("its buffer"));
+}
+
+fn submit(client: &mut Client, pool: &mut Pool) {
+    let runs = client.loans.as_chunks_mut::<{ RUN as usize }>().0;
+    let mut number = 0;
+    for (sender, run) in client.senders.iter_mut().zip(runs) {
+        for place in run {
+            let buffer = pool.take().expect(FREE);
+            let command = |remote: RemoteSlice| {
+                let words = [number, remote.address(), remote.key().get().into()];
+                let command: [u8; 24] = zerocopy::transmute!(words);
+                command
+            };
+            *place = Some(
+                sender
+                    .lend_for_writing_and_send(0, buffer, command)
+                    .expect(ROOM),
+            );
+            number += 1;
+        }
     }
 }
 
 fn ours(probe: &mut Probe, ender: Ender) -> Result<()> {
-    let (_card, card, mut cq, program) = Program::new(&SETUP)?;
-    let loans = [None; _];
-    let mut client = Client { program, loans };
+    let (_card, card, mut cq, mut program) = Program::new(&SETUP)?;
+    let mut client = Client {
+        senders: program.senders,
+        loans: [None; _],
+        sum: 0,
+    };
     play(probe, card, ender, &mut || {
-        while let Some(done) = cq.poll() {
-            on_completion(&mut client, done);
-        }
-        let it = &mut client.program;
-        for (first, sender) in (0..).step_by(RUN as usize).zip(&mut it.senders) {
-            for number in first..first + RUN {
-                let buffer = it.pool.take().expect(FREE);
-                let loan = sender.lend_for_writing(0, buffer).expect(ROOM);
-                client.loans[number as usize] = Some(loan);
-                let remote = loan.remote();
-                let words = [number, remote.address(), remote.key().get().into()];
-                let command = words.map(u64::to_le_bytes);
-                let request = Request::send(0, Inline(command.as_flattened()));
-                sender.post(request.quiet()).expect(ROOM);
+        cq.poll_in_place(&mut program.receivers, usize::MAX, |done| match done.op() {
+            Op::Invalidate => {
+                on_invalidated(&mut client, done.into_completion().expect("no receive"))
             }
-        }
-        it.sum
+            _ => on_answer(&mut client, &done, done.data()),
+        });
+        submit(&mut client, &mut program.pool);
+        client.sum
     })
 }
 

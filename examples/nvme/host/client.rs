@@ -72,10 +72,10 @@ impl Queue {
         // An NVMe queue always has one empty entry.
         (request.receive_depth, request.send_depth_less_one) = ((depth + 1).into(), depth.into());
         let depth32 = u32::from(depth);
-        // A bind, a send and an invalidation for each command. As much again, because a response
-        // may be polled before its command's completion.
+        // A bind, a send and an invalidation for each command. Up to half of the queue may also hold
+        // quiet requests that have finished, and that no CQE has freed yet.
         let qp = QpOptions::default()
-            .send_depth(6 * depth32)
+            .send_depth(8 * depth32)
             .receive_depth(depth32);
         let options = (options.clone())
             .qp(qp.loans(depth32))
@@ -127,18 +127,25 @@ impl Queue {
         let id = self.unused.pop().context("the queue is full")?;
         self.most_in_flight = self.most_in_flight.max(self.depth() - self.unused.len());
         self.connection.receiver().fill(0, &mut self.responses)?;
-        let sender = self.connection.sender();
-        let loan = match payload {
-            Payload::None => None,
-            Payload::ToTarget(buffer) => Some(sender.lend_for_reading(id.into(), buffer)?),
-            Payload::FromTarget(buffer) => Some(sender.lend_for_writing(id.into(), buffer)?),
-        };
-        if let Some(loan) = loan {
-            command.data = Descriptor::keyed(loan.remote(), self.descriptor_kind);
-            self.loans += 1;
-        }
         command.id.set(id);
-        sender.send_inline(id.into(), command.as_bytes())?;
+        let (sender, kind) = (self.connection.sender(), self.descriptor_kind);
+        let with_key = |remote| -> [u8; size_of::<Command>()] {
+            let data = Descriptor::keyed(remote, kind);
+            zerocopy::transmute!(Command { data, ..command })
+        };
+        let loan = match payload {
+            Payload::None => {
+                sender.send_inline(id.into(), command.as_bytes())?;
+                None
+            }
+            Payload::ToTarget(buffer) => {
+                Some(sender.lend_for_reading_and_send(id.into(), buffer, with_key)?)
+            }
+            Payload::FromTarget(buffer) => {
+                Some(sender.lend_for_writing_and_send(id.into(), buffer, with_key)?)
+            }
+        };
+        self.loans += u64::from(loan.is_some());
         self.commands[usize::from(id)] = Progress::Sent { tag, loan };
         Ok(())
     }

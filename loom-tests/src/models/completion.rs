@@ -1,11 +1,13 @@
 //! The card and the poller on a completion ring.
 
+use std::ptr::NonNull;
+
 use crate::explore::{keep, reached, spawn, until};
 use crate::mlx5::completion::Completion;
-use crate::mlx5::cq::{CompletionRing, Shown};
-use crate::mlx5::rq::ReceivePoster;
+use crate::mlx5::cq::CompletionRing;
+use crate::mlx5::rq::{Posters, ReceivePoster, ReceiveRing};
 use crate::rig::{Buffer, Rig, next_success, post_when_room, user_index};
-use crate::shim::{AtomicU32, Ordering, Uar};
+use crate::shim::{AtomicU32, Ordering, Uar, ring_read};
 use crate::types::CqNumber;
 
 list! {
@@ -14,6 +16,7 @@ list! {
     receive_slot_reuse: BOTH, 3;
     frames_in_place: BOTH, 3;
     frames_in_place_in_a_half_empty_ring: BOTH, 3;
+    messages_apart_in_place: BOTH, 3;
     another_queues_receive_waits_its_turn: SOFTWARE, 2;
     arming_races_a_completion: SILICON, 3, "found by the poll", "woken";
 }
@@ -106,19 +109,69 @@ fn reuse_one_buffer(entries: u32) {
 
     let mut expected = 10;
     while expected < 13 {
-        let mut each = |shown: Shown<'_>| {
-            assert_eq!((shown.id(), Buffer::byte_in(&shown)), (7, expected));
+        let mut each = |shown: &mut Completion, _, _: &[u8]| {
+            assert_eq!((shown.id(), Buffer::byte_in(shown)), (7, expected));
             expected += 1;
         };
         until(|| {
             (cq.poller
-                .poll_in_place(&mut queue.receiver, 2, false, &mut each)
+                .poll_in_place(&mut queue.receiver, 2, false, None, &mut each)
                 != 0)
                 .then_some(())
         });
     }
     card.join();
     assert_eq!(queue.receiver.outstanding(), 1);
+}
+
+/// The loop of `poll_in_place` on several receivers, which tells the card of each receive before its
+/// CQE. The card writes over the buffer and over the CQE as soon as it may.
+fn messages_apart_in_place() {
+    struct Several(ReceiveRing);
+
+    impl Posters for Several {
+        const IS_ONE: bool = false;
+        type Poster = ReceiveRing;
+
+        fn count(&self) -> usize {
+            1
+        }
+
+        fn of_context(&mut self, _: u64) -> Option<&mut ReceiveRing> {
+            Some(&mut self.0)
+        }
+    }
+
+    let rig = Rig::<1>::new();
+    let mut cq = rig.cq(0, 2);
+    let mut queue = rig.receive_queue(cq.key, 0, 1);
+    queue.receiver.post(7, rig.buffers[0].take()).unwrap();
+    let card = spawn(move || {
+        for byte in 10..14 {
+            let landing = queue.card.take();
+            cq.card.write(match byte {
+                10 => landing.cqe(user_index(0)).carrying(&[byte]),
+                _ => landing.fill(user_index(0), &[byte]),
+            });
+        }
+    });
+
+    let (mut receivers, mut expected) = (Several(queue.receiver), 10);
+    let never: fn(&Completion) -> &[u8] = |_| unreachable!("each message is lent");
+    while expected < 14 {
+        let mut each = |_: &mut Completion, _, message: &[u8]| {
+            // SAFETY: the message has a byte, and loom judges the read.
+            assert_eq!(unsafe { ring_read(NonNull::from(&message[0])) }, expected);
+            expected += 1;
+        };
+        until(|| {
+            (cq.poller
+                .poll_in_place(&mut receivers, 2, true, Some(never), &mut each)
+                != 0)
+                .then_some(())
+        });
+    }
+    card.join();
 }
 
 /// A receive that another queue's poll has shown is posted again by its own.
@@ -135,8 +188,10 @@ fn another_queues_receive_waits_its_turn() {
     });
 
     for (receiver, byte) in [(&mut first.receiver, 10), (&mut second.receiver, 11)] {
-        let each = |shown: Shown<'_>| assert_eq!((shown.id(), Buffer::byte_in(&shown)), (7, byte));
-        until(|| (cq.poller.poll_in_place(receiver, 1, true, each) == 1).then_some(()));
+        let each = |shown: &mut Completion, _, _: &[u8]| {
+            assert_eq!((shown.id(), Buffer::byte_in(shown)), (7, byte))
+        };
+        until(|| (cq.poller.poll_in_place(receiver, 1, true, None, each) == 1).then_some(()));
     }
     card.join();
 }

@@ -95,10 +95,13 @@ fn a_loan_ends_on_the_pollers_thread() {
     let [lent, written] = Home::with_buffers(1).take().shared();
     let poller = spawn(move || {
         let written = written.holding(1);
-        keys.record(key);
+        // SAFETY: the keys are kept until the model ends.
+        unsafe { keys.table().record(key) };
         written
     });
-    until(|| keys.is_last(keys.place(key), key).then_some(()));
+    // SAFETY: the keys are kept until the model ends.
+    let cell = unsafe { keys.table().cell(key) };
+    until(|| cell.is_last(key).then_some(()));
     assert_eq!(lent.byte(), 1);
     drop(poller.join());
 }

@@ -97,7 +97,7 @@ fn a_full_queue_is_flushed() {
     assert_eq!(queue.sender.outstanding(), 0);
 }
 
-/// Two quiet sends fill the ring. A run then takes a place that the poller freed in silence.
+/// Two quiet sends fill the ring. A run then takes a place that the poller has freed.
 fn quiet_requests_and_a_run_make_room() {
     let rig = Rig::<1>::new();
     let mut cq = rig.cq(0, 4);
@@ -111,7 +111,14 @@ fn quiet_requests_and_a_run_make_room() {
             assert_eq!(queue.card.execute(&mut cq.card), [message]);
         }
     });
-    let poller = spawn(move || assert_eq!(next_success(&mut cq.poller).id(), 9));
+    let poller = spawn(move || {
+        let mut done = next_success(&mut cq.poller);
+        // Only if it has seen that the run was refused.
+        if done.op() == crate::types::Op::RoomToSend {
+            done = next_success(&mut cq.poller);
+        }
+        assert_eq!(done.id(), 9);
+    });
 
     post_when_room(rig.buffers[0].take().holding(1), |buffer| {
         (queue.sender).post_run(9, buffer, |_, piece| Request::send(9, piece))

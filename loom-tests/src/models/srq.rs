@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 
 use crate::explore::{reached, spawn, until};
 use crate::mlx5::completion::Completion;
-use crate::mlx5::cq::{CompletionRing, Message, MessageReader, Shown};
+use crate::mlx5::cq::{CompletionRing, Message, MessageReader};
 use crate::mlx5::rq::{ReceivePoster, SharedReceiveRing};
 use crate::mlx5::user_index::Mode;
 use crate::rig::{Buffer, Rig, next_success, post_when_room, user_index};
@@ -94,8 +94,10 @@ fn srq_with_two_pollers() {
 
 fn srq_in_place_beside_a_poller() {
     lent_beside_a_poller(|poller, srq, byte| {
-        let each = |shown: Shown<'_>| assert_eq!((shown.id(), Buffer::byte_in(&shown)), (0, byte));
-        poller.poll_in_place(srq, 1, true, each) == 1
+        let each = |shown: &mut Completion, _, _: &[u8]| {
+            assert_eq!((shown.id(), Buffer::byte_in(shown)), (0, byte))
+        };
+        poller.poll_in_place(srq, 1, true, None, each) == 1
     });
 }
 

@@ -251,15 +251,17 @@ impl CqeReader {
     /// The message that the card has put in the next CQE, unless the CQE makes no sense.
     #[inline]
     pub(super) fn message_in<'a>(&self, cqe: &'a Cqe) -> Option<&'a [u8]> {
-        let room: &[u8] = match cqe.op_own & op_own::FORMAT {
-            op_own::DATA_IN_FIRST_32 => &zerocopy::IntoBytes::as_bytes(cqe)[..CQE_BYTES / 2],
+        let len = cqe.byte_count.get() as usize;
+        let format = cqe.op_own & op_own::FORMAT;
+        if format == op_own::DATA_IN_FIRST_32 {
+            zerocopy::IntoBytes::as_bytes(cqe)[..CQE_BYTES / 2].get(..len)
+        } else if unlikely(format) == op_own::DATA_IN_PRECEDING_64 && self.layout.stride > CQE_BYTES
+        {
             // SAFETY: the entry has a first half, which the poller owns with the CQE (rule 4).
-            op_own::DATA_IN_PRECEDING_64 if self.layout.stride > CQE_BYTES => unsafe {
-                shim::ring_borrow::<[u8; CQE_BYTES]>(self.next.sub(1).cast())
-            },
-            _ => return None,
-        };
-        room.get(..cqe.byte_count.get() as usize)
+            unsafe { shim::ring_borrow::<[u8; CQE_BYTES]>(self.next.sub(1).cast()) }.get(..len)
+        } else {
+            None
+        }
     }
 
     /// Moves past the CQE that `peek` gave.

@@ -83,7 +83,11 @@ impl CompletionRing {
     /// # Safety
     /// `cqe` is the next CQE, which lies at `place`, and a successful request's.
     #[inline(always)]
-    unsafe fn take_request(&mut self, cqe: &Cqe, place: NonNull<Cqe>) -> Option<Completion> {
+    pub(super) unsafe fn take_request(
+        &mut self,
+        cqe: &Cqe,
+        place: NonNull<Cqe>,
+    ) -> Option<Completion> {
         // SAFETY: the table outlives the ring, and this is the poller with that key (rule 5).
         let oldest =
             unsafe { Oldest::if_plain(&self.queues.find(cqe.user_index()).send, self.key) }?;

@@ -17,7 +17,6 @@ use std::ptr::NonNull;
 use entries::CqeReader;
 pub(crate) use entries::{CqLayout, Mark};
 pub(crate) use frames::{FrameBuffers, FrameReader, Landed, Stop, StrideGeometry};
-pub use in_place::Shown;
 pub(crate) use messages::{Message, MessageReader};
 use receives::Unreleased;
 pub(crate) use receives::abandon_receives;
@@ -107,6 +106,8 @@ pub(crate) struct CompletionRing {
     salvaged: VecDeque<Completion>,
     /// Counts events, since the card ignores an arm that carries an old number.
     arm_sequence: u32,
+    /// A poll in place has put a receive in a backlog.
+    has_used_backlog: bool,
 }
 
 // SAFETY: the pointers lead to the ring, and to table entries that only this value polls (rule 5).
@@ -125,6 +126,7 @@ impl CompletionRing {
             queues,
             salvaged: VecDeque::new(),
             arm_sequence: 0,
+            has_used_backlog: false,
         }
     }
 

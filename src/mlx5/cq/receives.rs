@@ -51,11 +51,7 @@ impl<'a> Unreleased<'a> {
         // SAFETY: a `Polled` drops that copy only once the slot has given up its own.
         let done = describe(unsafe { self.request.copy() });
         Polled {
-            completion: ManuallyDrop::new(match self.view.kind.frames {
-                None => done,
-                // As a branch this costs every other queue two instructions, and as a selection ten.
-                Some(qp) => done.on_raw_qp(unlikely(qp)),
-            }),
+            completion: ManuallyDrop::new(self.view.describe(done)),
             receive: Some(self),
         }
     }
@@ -87,16 +83,23 @@ pub(super) unsafe fn decode<'a>(
     Some(receive.described(|request| Completion::received(request, status, cqe, side.context())))
 }
 
+/// Tells a QP's lender of the key that a send has invalidated.
+#[inline(always)]
+pub(super) unsafe fn note_invalidation(view: &ReceiveView, cqe: &Cqe) {
+    if let Some(keys) = view.invalidated {
+        // SAFETY: the table lives as long as the view (rule 5).
+        unsafe { keys.record(WindowKey(RemoteKey::new(cqe.immediate.get()))) };
+    }
+}
+
 /// Does what the card has left to software, and says whether the CQE that names `receive` is then a
 /// success. Doing it twice changes nothing.
 #[inline(always)]
 fn finish_delivery(cqes: &CqeReader, cqe: &Cqe, receive: &Unreleased<'_>) -> bool {
     let (view, entry) = (receive.view, receive.entry);
     if cqe.opcode() == CqeOpcode::SEND_INVALIDATE {
-        if let Some(keys) = view.invalidated {
-            // SAFETY: the table lives as long as the view (rule 5).
-            unsafe { keys.as_ref() }.record(WindowKey(RemoteKey::new(cqe.immediate.get())));
-        }
+        // SAFETY: the caller is the view's poller.
+        unsafe { note_invalidation(view, cqe) };
     } else if !cqe.opcode().has_packet() {
         return false;
     }
@@ -177,7 +180,7 @@ unsafe fn overflows(queue: &ReceiveQueue, cqe: &Cqe) -> bool {
 }
 
 #[inline]
-fn start_of(segment: DataSegment) -> *mut u8 {
+pub(super) fn start_of(segment: DataSegment) -> *mut u8 {
     ptr::with_exposed_provenance_mut(segment.address() as usize)
 }
 

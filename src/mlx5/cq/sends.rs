@@ -14,7 +14,8 @@ use crate::mlx5::ring::Ring;
 use crate::mlx5::shim::Ordering;
 use crate::mlx5::slot::{Occupied, PackedInfo, Posted, SendFlags, SendInfo, SendSlot};
 use crate::mlx5::user_index::{Mode, PollerKey, SendSide};
-use crate::types::{Cause, QpNumber};
+use crate::types::refusal::unlikely;
+use crate::types::{Cause, Op, QpNumber};
 
 /// The oldest request of a send queue that the poller has not taken.
 pub(crate) struct Oldest<'a> {
@@ -65,6 +66,11 @@ impl<'a> Oldest<'a> {
         self.info().wqe_counter == cqe.wqe_counter
     }
 
+    /// Its id, unless the driver has posted it by itself.
+    fn callers_id(&self) -> Option<u64> {
+        (!self.info().flags.contains(SendFlags::UNASKED)).then(|| self.request.id())
+    }
+
     /// Changes what the slot says, for a later step on the same request.
     pub(crate) fn update(&self, info: SendInfo) {
         self.slot.set_info(info);
@@ -79,7 +85,10 @@ impl<'a> Oldest<'a> {
             request = unsafe { drop_frames(request, self.slots, self.tail, info.places()) };
         }
         let is_quiet = info.flags.contains(SendFlags::QUIET);
-        side.free_places(self.tail + info.places(), is_quiet.into());
+        side.free_places(
+            self.tail + info.places(),
+            u64::from(is_quiet) * info.places(),
+        );
         request
     }
 
@@ -150,8 +159,12 @@ pub(super) unsafe fn decode(
     }
     let mut first = oldest()?;
     if first.info().flags.contains(SendFlags::QUIET) {
+        let asked = (side.is_room_asked_at(first.tail)).then(|| unlikely(&first).callers_id());
         // SAFETY: the caller is the side's poller (rule 5).
         if unsafe { pass_quiet(side, slots, cqe) } {
+            if let Some(owed) = asked {
+                tell_of_room(side, owed, cqe, outlet);
+            }
             return Some(Step::Consumed);
         }
         first = oldest()?;
@@ -161,8 +174,24 @@ pub(super) unsafe fn decode(
     Some(step)
 }
 
+/// A poster that has found its queue full may sleep until a completion, so it is given one. The
+/// driver's own requests leave that to the next CQE, since their poster may know of no quiet ones.
+#[cold]
+#[inline(never)]
+fn tell_of_room(side: &SendSide, id: Option<u64>, cqe: &Cqe, outlet: &mut Outlet<'_>) {
+    match id.map(Posted::without_memory) {
+        Some(notice) => outlet.put(Completion::new(
+            notice,
+            Op::RoomToSend,
+            cqe.qp_word,
+            side.side.context(),
+        )),
+        None => side.ask_for_room(),
+    }
+}
+
 /// Frees the places of the oldest requests for as long as they are quiet, and says whether it came
-/// to the one that `cqe` names. They have no memory, and one place each.
+/// to the one that `cqe` names. They have no memory, and none is a run.
 #[inline(never)]
 unsafe fn pass_quiet(side: &SendSide, slots: Ring<SendSlot>, cqe: &Cqe) -> bool {
     let (first, named) = (side.tail.load(Ordering::Relaxed), cqe.wqe_counter);
@@ -179,7 +208,7 @@ unsafe fn pass_quiet(side: &SendSide, slots: Ring<SendSlot>, cqe: &Cqe) -> bool 
             break;
         }
         request.vacate();
-        (tail, is_named) = (tail + 1, info.wqe_counter == named);
+        (tail, is_named) = (tail + info.places_unless_run(), info.wqe_counter == named);
     }
     side.free_places(tail, tail - first);
     is_named
@@ -194,8 +223,8 @@ fn fail(oldest: Oldest<'_>, cqe: &Cqe, codes: ErrorCodes, outlet: &mut Outlet<'_
     let earlier = Some(info.failure).filter(|&codes| codes != ErrorCodes::default());
     // No two WQEs of a ring are half the counter's range apart.
     let is_before_last = (cqe.wqe_counter.get().wrapping_sub(info.wqe_counter.get()) as i16) < 0;
-    if is_before_last && info.flags.contains(SendFlags::RUN) {
-        // The run's last WQE is signalled, so its CQE is still to come.
+    if is_before_last && info.flags.intersects(SendFlags::RUN | SendFlags::ANNOUNCED) {
+        // The failed QP flushes the request's last WQE, so its CQE is still to come.
         let failure = earlier.unwrap_or(codes);
         oldest.update(SendInfo { failure, ..info });
         return Step::Consumed;

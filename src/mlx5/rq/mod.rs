@@ -2,6 +2,7 @@
 
 mod backlog;
 mod cyclic;
+mod posters;
 mod returns;
 mod shared;
 
@@ -9,6 +10,7 @@ use std::ptr::NonNull;
 
 pub(crate) use backlog::Backlog;
 pub(crate) use cyclic::ReceiveRing;
+pub(crate) use posters::{Posters, UnpublishedIfOne};
 pub(crate) use returns::ReturnRing;
 pub(crate) use shared::{SharedReceiveRing, SrqFeeds};
 
@@ -67,7 +69,7 @@ impl ReceiveQueue {
 
     /// Where a data segment of an entry's WQE lies.
     #[inline]
-    fn segment_at(&self, entry: u32, index: usize) -> NonNull<DataSegment> {
+    pub(crate) fn segment_at(&self, entry: u32, index: usize) -> NonNull<DataSegment> {
         debug_assert!(index < self.max_segments as usize);
         let offset = self.slots.position(entry as usize) * self.stride;
         // SAFETY: there is a WQE for each slot, with room for `max_segments`.

@@ -205,10 +205,12 @@ impl ReceivePoster for SharedReceiveRing {
 
     #[inline(always)]
     unsafe fn rewrite<'a>(&mut self, entry: u32, request: Occupied<'a>) -> Option<Occupied<'a>> {
-        let queue = self.queue;
-        let entry = queue.slots.position(entry as usize) as u32;
+        let entry = self.queue.slots.position(entry as usize) as u32;
         // SAFETY: the move empties `entry`, which so is free to be the spare (rule 2).
-        unsafe { queue.move_receive(entry, request, self.advance(entry)) };
+        unsafe {
+            self.queue.move_receive(entry, request, self.spare);
+            self.advance(entry);
+        }
         None
     }
 

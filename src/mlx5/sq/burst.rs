@@ -161,6 +161,9 @@ impl SendRing {
             // A refusal needs a frame to hand back.
             Err(_) => 1,
         };
+        if room == 0 {
+            self.ask_for_room();
+        }
         let mut burst = Burst {
             id,
             cursor: self.cursor,

@@ -4,6 +4,7 @@
 //! [`SendQueue`], and *rings* the [`Doorbell`]. A batch rings once for many, a staged request rings
 //! later, and the shared sender reserves by compare-and-swap.
 
+mod announce;
 #[cfg(not(loom_models))]
 mod armed;
 mod batch;
@@ -32,7 +33,7 @@ pub(crate) struct SendRing {
     /// A request of each class is admitted while the head is below its entry. That one comparison
     /// stands for the room in the queue, the QP's state and its type.
     admitted_below: [u64; Class::COUNT],
-    pub(super) queue: SendQueue,
+    pub(crate) queue: SendQueue,
     pub(super) doorbell: Doorbell,
     /// The last WQE that was staged. It matters only until the next doorbell.
     staged: Written,
@@ -98,7 +99,12 @@ impl SendRing {
     #[inline(never)]
     fn reserve_slowly(&mut self, class: Class, head: u64) -> Result<Room, Refusal> {
         let tail = self.raise_limit(class)?;
-        self.queue.admit((head + 1).saturating_sub(tail))
+        (self.queue.admit((head + 1).saturating_sub(tail))).inspect_err(|_| self.ask_for_room())
+    }
+
+    /// See [`SendSide::ask_for_room`](super::user_index::SendSide::ask_for_room).
+    pub(crate) fn ask_for_room(&self) {
+        self.queue.side().ask_for_room();
     }
 
     /// Looks at the QP's state and the poller's tail, raises the class's limit, and gives that tail.
@@ -219,12 +225,7 @@ impl SendRing {
     unsafe fn ring_up_to(&mut self, end: Cursor, last: Written) {
         let is_lone = last.wqebb == std::mem::replace(&mut self.cursor, end).wqebb;
         // SAFETY: the WQEs are complete, and this is their poster (rule 6).
-        unsafe {
-            match is_lone {
-                true => self.ring(last),
-                false => self.doorbell.ring_plainly(self.queue.wqes, last),
-            }
-        }
+        unsafe { self.doorbell.ring_for(self.queue.wqes, last, is_lone) }
     }
 
     /// Writes one request and rings for it.

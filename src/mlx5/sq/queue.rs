@@ -63,7 +63,7 @@ pub(crate) enum Room {
 pub(crate) struct SendQueue {
     pub(crate) wqes: Ring<Wqebb>,
     pub(super) slots: Ring<SendSlot>,
-    pub(super) qp: QpField,
+    pub(crate) qp: QpField,
     /// No other queue of this process has had it, whereas a QP's number comes round again.
     pub(super) identity: u64,
     pub(crate) limits: PayloadLimits,
@@ -262,9 +262,16 @@ impl SendQueue {
         ds: u32,
         signalled: bool,
     ) -> (Written, Option<WqeCopy>) {
-        let Control { id, op, quiet, .. } = request.control;
+        let Control {
+            id,
+            op,
+            quiet,
+            unasked,
+            ..
+        } = request.control;
         let mut flags = SendFlags::empty();
         flags.set(SendFlags::QUIET, quiet);
+        flags.set(SendFlags::UNASKED, unasked);
         let (place, info) = (cursor.head, SendInfo::new(cursor.wqebb, op, flags));
         let wqe = self.writer(cursor.wqebb);
         // SAFETY: the place was admitted for this request, and `ds` is its measure.
@@ -283,7 +290,7 @@ impl SendQueue {
     /// The place at `cursor` is free, and the queue permits [`Class::Any`].
     pub(super) unsafe fn write_flush(&self, cursor: &mut Cursor) -> Written {
         let request = Request::nop(0).quiet();
-        let flags = SendFlags::QUIET | SendFlags::INTERNAL;
+        let flags = SendFlags::QUIET | SendFlags::INTERNAL | SendFlags::UNASKED;
         let info = SendInfo::new(cursor.wqebb, request.control.op, flags);
         // SAFETY: the place is the poster's (rule 2), and a no-op is only its header.
         unsafe {

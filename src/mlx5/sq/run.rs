@@ -73,7 +73,7 @@ impl SendRing {
     /// Why a run of `count` was not admitted. If that is `Full`, polls will make room for it.
     #[cold]
     #[inline(never)]
-    fn refuse_run(&mut self, reason: Refusal, count: usize) -> Refusal {
+    pub(super) fn refuse_run(&mut self, reason: Refusal, count: usize) -> Refusal {
         let limit = self.queue.depth as u32;
         if reason != Refusal::Full {
             return reason;

@@ -218,7 +218,12 @@ impl SharedSendRing {
         });
         let (claim, ds) = match claimed {
             Ok(claimed) => claimed,
-            Err(reason) => return Err(unlikely(request).refuse(reason)),
+            Err(reason) => {
+                if unlikely(reason) == Refusal::Full {
+                    self.ring.ask_for_room();
+                }
+                return Err(request.refuse(reason));
+            }
         };
         // SAFETY: the claimed place is this producer's (rule 2). Payloads are sealed, so no
         // caller's code runs while later requests wait for it.
@@ -422,10 +427,7 @@ impl SharedSendRing {
         // SAFETY: the doorbell comes with the baton (rule 6), and `rung` keeps `last` from reuse.
         unsafe {
             let (doorbell, wqes) = (self.contended.doorbell.borrow_mut(), self.ring.queue.wqes);
-            match is_lone {
-                true => doorbell.ring(wqes, last.holding(ds), None),
-                false => doorbell.ring_plainly(wqes, last.holding(ds)),
-            }
+            doorbell.ring_for(wqes, last.holding(ds), is_lone);
         };
         // The reads of the WQE come before its reuse.
         self.contended.rung.store(last.head + 1, Ordering::Release);

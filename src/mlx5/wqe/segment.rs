@@ -37,6 +37,17 @@ bitflags::bitflags! {
     }
 }
 
+impl ControlFlags {
+    /// Those of a WQE that has to wait for the UMR before it.
+    #[inline]
+    pub(crate) fn after_umr(self) -> Self {
+        match self.contains(Self::FENCE) {
+            true => self,
+            false => self | Self::SMALL_FENCE,
+        }
+    }
+}
+
 /// The first segment of every send WQE. Its first eight bytes are also the doorbell.
 #[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
 #[repr(C)]
@@ -58,6 +69,22 @@ pub(crate) struct ControlSegment {
 pub(crate) struct QpField(u64);
 
 impl QpField {
+    /// Where the number lies in the word.
+    pub(super) const OFFSET: usize = offset_of!(ControlSegment, qp_number);
+
+    /// What a key that is of no QP has.
+    #[inline]
+    pub(crate) fn none() -> Self {
+        Self::new(QpNumber::new(0xff_ffff))
+    }
+
+    /// Adds the number to a word that has zeros in its place.
+    #[inline]
+    pub(super) fn with(self, word: u64) -> u64 {
+        self.0 | word
+    }
+
+    #[inline]
     pub(crate) fn new(number: QpNumber) -> Self {
         let [_, qp_number @ ..] = number.get().to_be_bytes();
         let [first, _]: [u64; 2] = transmute!(ControlSegment {
@@ -144,6 +171,11 @@ impl DataSegment {
     #[inline]
     pub(crate) fn key(self) -> LocalKey {
         LocalKey::new(self.key.get())
+    }
+
+    #[inline(always)]
+    pub(crate) fn vector(&self) -> Segment {
+        Segment::from_bytes(*zerocopy::transmute_ref!(self))
     }
 
     /// The same memory from `offset` on, for `len` bytes.

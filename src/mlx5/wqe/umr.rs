@@ -1,9 +1,11 @@
 //! The UMR WQEs that bind and invalidate a memory window.
 
-use zerocopy::big_endian::{U16, U32, U64};
-use zerocopy::{FromZeros, Immutable, IntoBytes};
+use std::mem::offset_of;
 
-use crate::types::QpNumber;
+use zerocopy::big_endian::{U16, U64};
+use zerocopy::{FromZeros, Immutable, IntoBytes, transmute};
+
+use super::QpField;
 
 bitflags::bitflags! {
     /// What the peer may do through a window.
@@ -84,27 +86,46 @@ impl UmrControl {
 #[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct KeyContext {
+    /// A [`KeyOwner`].
+    owner: u64,
+    flags_and_domain: [u8; 8],
+    start: U64,
+    len: U64,
+}
+
+#[derive(FromZeros, IntoBytes)]
+#[repr(C)]
+struct KeyOwner {
     status: u8,
     reserved: u8,
     rights: u8,
     more_reserved: u8,
-    qp_and_tag: U32,
-    flags_and_domain: [u8; 8],
-    start: U64,
-    len: U64,
+    /// It lies where a control segment has it, so a [`QpField`] fills it.
+    qp_number: [u8; 3],
+    tag: u8,
+}
+
+impl KeyOwner {
+    #[inline]
+    fn on(self, qp: QpField) -> u64 {
+        const { assert!(offset_of!(Self, qp_number) == QpField::OFFSET) };
+        qp.with(transmute!(self))
+    }
 }
 
 impl KeyContext {
     /// Of both halves.
     pub(crate) const DS: u32 = 4;
 
-    pub(crate) const NO_QP: QpNumber = QpNumber::new(0xff_ffff);
-
     #[inline]
-    pub(crate) fn bound(qp: QpNumber, tag: u8, rights: WindowRights, start: u64, len: u32) -> Self {
-        Self {
+    pub(crate) fn bound(qp: QpField, tag: u8, rights: WindowRights, start: u64, len: u32) -> Self {
+        let owner = KeyOwner {
             rights: rights.bits(),
-            qp_and_tag: (qp.get() << 8 | u32::from(tag)).into(),
+            tag,
+            ..KeyOwner::new_zeroed()
+        };
+        Self {
+            owner: owner.on(qp),
             start: start.into(),
             len: u64::from(len).into(),
             ..Self::new_zeroed()
@@ -114,9 +135,13 @@ impl KeyContext {
     /// Free, and of no QP.
     #[inline]
     pub(crate) fn free(tag: u8) -> Self {
-        Self {
+        let owner = KeyOwner {
             status: 0x40,
-            qp_and_tag: (Self::NO_QP.get() << 8 | u32::from(tag)).into(),
+            tag,
+            ..KeyOwner::new_zeroed()
+        };
+        Self {
+            owner: owner.on(QpField::none()),
             ..Self::new_zeroed()
         }
     }

@@ -74,6 +74,15 @@ impl WqeWriter {
         unsafe { self.put_each(ds, segment, Segment::from_bytes) }
     }
 
+    /// As `put`, for a segment within one WQEBB of a WQE that never goes by BlueFlame. Its fields
+    /// then need not be gathered into vectors.
+    #[inline(always)]
+    pub(crate) unsafe fn put_plainly<T: IntoBytes + Copy>(self, ds: u32, segment: T) {
+        debug_assert!((ds % DS_PER_WQEBB) as usize * DS_BYTES + size_of::<T>() <= WQEBB_BYTES);
+        // SAFETY: those DS are the poster's (rule 2).
+        unsafe { ring_write(self.segment(ds), segment) }
+    }
+
     #[inline(always)]
     unsafe fn put_each<T: IntoBytes + Immutable>(
         self,
@@ -176,10 +185,8 @@ impl WqeWriter {
         // SAFETY: the card has not been told of the WQE, so it is still the poster's (rule 2).
         unsafe {
             let flags = self.segment::<u8>(0).add(offset_of!(ControlSegment, flags));
-            let given = ring_read(flags);
-            if given & ControlFlags::FENCE.bits() == 0 {
-                ring_write(flags, given | ControlFlags::SMALL_FENCE.bits());
-            }
+            let given = ControlFlags::from_bits_retain(ring_read(flags));
+            ring_write(flags, given.after_umr().bits());
         }
     }
 

@@ -4,22 +4,22 @@
 
 mod budget;
 mod handle;
+mod in_place;
 mod wait;
 
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 
-pub use crate::mlx5::cq::Shown;
 pub(crate) use budget::Reservation;
 pub use handle::CqHandle;
 use handle::Serves;
 pub(crate) use handle::{Member, WeakCq};
+pub use in_place::{ReceiveSource, Shown};
 pub use wait::Wake;
 
 use crate::mlx5::completion::Completion;
 use crate::mlx5::cq::CompletionRing;
-use crate::mlx5::rq::ReceivePoster;
 use crate::mlx5::shim::POLL_BATCH;
 use crate::types::{Result, setters};
 use crate::verbs::Device;
@@ -143,24 +143,6 @@ impl CompletionQueue {
         self.ring.poll_each(most, each)
     }
 
-    /// Shows `each` up to `most` completions, and returns how many. Each receive is lent where it
-    /// landed and then posted again as it was, so a queue that was filled once stays full.
-    ///
-    /// `queue` is a [`Receiver`](crate::Receiver) or an [`Srq`](crate::Srq). Its receives go back to
-    /// the card before this returns. Those of other queues on this CQ are shown too, and are posted
-    /// again when it is their queue's turn here. The flushed receives of a failed QP are not.
-    ///
-    /// Any other completion is dropped afterwards, unless `each` [takes it](Shown::into_completion).
-    #[inline(always)]
-    pub fn poll_in_place(
-        &mut self,
-        queue: &mut impl ReceiveSource,
-        most: usize,
-        each: impl FnMut(Shown<'_>),
-    ) -> usize {
-        self.ring.poll_in_place(queue.poster(), most, true, each)
-    }
-
     /// Whether a poll may give something.
     #[inline]
     pub(crate) fn is_ready(&self) -> bool {
@@ -203,13 +185,6 @@ impl CompletionQueue {
         self.handle.free_parked();
         verdict
     }
-}
-
-/// A queue whose receives [`CompletionQueue::poll_in_place`] can post again: a
-/// [`Receiver`](crate::Receiver) or an [`Srq`](crate::Srq).
-pub trait ReceiveSource {
-    #[doc(hidden)]
-    fn poster(&mut self) -> &mut impl ReceivePoster;
 }
 
 impl Deref for CompletionQueue {

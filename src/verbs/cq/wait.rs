@@ -9,8 +9,7 @@ use crate::os::alarm::Raised;
 use crate::os::watched::Watch;
 use crate::types::Result;
 use crate::uverbs_ioctl::ChannelState;
-use crate::verbs::qp::Sender;
-use crate::verbs::waiting::{FOREVER, OrUntil, Sources, Waitable, block};
+use crate::verbs::waiting::{FOREVER, Sources, Waitable, block};
 
 /// Which completions wake an armed queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -76,23 +75,6 @@ impl CompletionQueue {
     #[cfg(feature = "tokio")]
     pub async fn wait_async(&mut self) -> Result<Completion> {
         crate::verbs::waiting::suspend(self, FOREVER).await
-    }
-
-    /// For after [`Refusal::Full`](crate::Refusal::Full): sleeps until there is a completion, or until
-    /// `sender`, which completes here, has room. [Quiet](crate::Request::quiet) requests free their
-    /// room without a completion, and then this gives `None`.
-    pub fn wait_for_room(&mut self, sender: &Sender) -> Result<Option<Completion>> {
-        block(
-            &mut OrUntil(self, |_: &mut Self| sender.room() != 0),
-            FOREVER,
-        )
-    }
-
-    /// As [`wait_for_room`](Self::wait_for_room). It is cancel safe.
-    #[cfg(feature = "tokio")]
-    pub async fn wait_for_room_async(&mut self, sender: &Sender) -> Result<Option<Completion>> {
-        let mut room = OrUntil(self, |_: &mut Self| sender.room() != 0);
-        crate::verbs::waiting::suspend(&mut room, FOREVER).await
     }
 
     /// Arms the queue, and fails if it is known to have failed. Poll once more before sleeping or

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use super::DcPool;
 use super::turns::was_given_back;
-use super::{DcPeer, DcPool};
 use crate::mlx5::completion::Completion;
 use crate::types::refusal::unlikely;
 use crate::types::{QpNumber, Result};
 use crate::verbs::cq::{ReceiveSource, Shown, Wake};
-use crate::verbs::waiting::{Deadline, FOREVER, OrUntil, Sources, Waitable, block};
+use crate::verbs::waiting::{Deadline, FOREVER, Sources, Waitable, block};
 
 /// Out of line, so that the hashing stays out of a caller's loop.
 #[cold]
@@ -76,7 +76,7 @@ impl DcPool {
     #[inline(always)]
     pub fn poll_in_place(
         &mut self,
-        queue: &mut impl ReceiveSource,
+        queue: &mut (impl ReceiveSource + ?Sized),
         most: usize,
         mut each: impl FnMut(Shown<'_>),
     ) -> usize {
@@ -131,26 +131,6 @@ impl DcPool {
     #[cfg(feature = "tokio")]
     pub async fn wait_async(&mut self) -> Result<Completion> {
         crate::verbs::waiting::suspend(self, FOREVER).await
-    }
-
-    /// As [`CompletionQueue::wait_for_room`](crate::CompletionQueue::wait_for_room), for a post to `peer`.
-    pub fn wait_for_room(&mut self, peer: DcPeer) -> Result<Option<Completion>> {
-        block(
-            &mut OrUntil(self, |it: &mut Self| it.has_room(peer)),
-            FOREVER,
-        )
-    }
-
-    /// As [`wait_for_room`](Self::wait_for_room). It is cancel safe.
-    #[cfg(feature = "tokio")]
-    pub async fn wait_for_room_async(&mut self, peer: DcPeer) -> Result<Option<Completion>> {
-        let mut room = OrUntil(self, |it: &mut Self| it.has_room(peer));
-        crate::verbs::waiting::suspend(&mut room, FOREVER).await
-    }
-
-    /// Whether a post to `peer` would not be refused as full.
-    pub(super) fn has_room(&mut self, peer: DcPeer) -> bool {
-        self.peer(peer).is_none() || self.may_park(peer.index)
     }
 }
 

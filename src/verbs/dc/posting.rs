@@ -30,6 +30,18 @@ impl DcPool {
         }
     }
 
+    /// Whether a post to `peer` would not be refused as full. If it would, the caller may sleep, and
+    /// any initiator's quiet requests may be what makes room.
+    fn has_room(&mut self, peer: DcPeer) -> bool {
+        let has_room = self.peer(peer).is_none() || self.may_park(peer.index);
+        if !has_room {
+            for initiator in &mut self.initiators {
+                initiator.qp.sender().ring.ask_for_room();
+            }
+        }
+        has_room
+    }
+
     #[cold]
     #[inline(never)]
     fn park<O: Operation, P: Payload>(
@@ -40,7 +52,7 @@ impl DcPool {
         if self.peer(peer).is_none() {
             return Err(request.refuse(Refusal::UnknownPeer));
         }
-        let has_room = self.may_park(peer.index);
+        let has_room = self.has_room(peer);
         let state = &mut self.peers[peer.index as usize];
         let request = request.addressed(&state.destination);
         self.parking.park(&mut state.parked, request, has_room)?;

@@ -126,6 +126,7 @@ impl ProtectionDomain {
             // SAFETY: a raw packet QP has no SRQ, and nobody has its ring yet.
             unsafe { memory.receive_frames(qp) };
         }
+        let windows = memory.windows.clone();
         let queues = Queues {
             memory,
             register,
@@ -138,6 +139,7 @@ impl ProtectionDomain {
         Ok(QueuePair {
             sender: Sender {
                 ring: send_ring,
+                windows,
                 handle: handle.clone(),
             },
             receiver: Receiver {

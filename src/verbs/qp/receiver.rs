@@ -5,7 +5,7 @@ use std::ops::Deref;
 
 use super::QpHandle;
 use crate::mlx5::payload::Target;
-use crate::mlx5::rq::{ReceivePoster, ReceiveRing};
+use crate::mlx5::rq::{Posters, ReceivePoster, ReceiveRing};
 use crate::types::{Refusal, Refused};
 use crate::verbs::cq::ReceiveSource;
 use crate::verbs::memory::Pool;
@@ -54,8 +54,44 @@ impl Receiver {
 
 impl ReceiveSource for Receiver {
     #[inline]
-    fn poster(&mut self) -> &mut impl ReceivePoster {
+    fn posters(&mut self) -> &mut (impl Posters + ?Sized) {
         &mut self.ring
+    }
+}
+
+impl ReceiveSource for [Receiver] {
+    #[inline]
+    fn posters(&mut self) -> &mut (impl Posters + ?Sized) {
+        self
+    }
+}
+
+impl ReceiveSource for Vec<Receiver> {
+    #[inline]
+    fn posters(&mut self) -> &mut (impl Posters + ?Sized) {
+        self.as_mut_slice()
+    }
+}
+
+impl<const N: usize> ReceiveSource for [Receiver; N] {
+    #[inline]
+    fn posters(&mut self) -> &mut (impl Posters + ?Sized) {
+        self.as_mut_slice()
+    }
+}
+
+impl Posters for [Receiver] {
+    const IS_ONE: bool = false;
+    type Poster = ReceiveRing;
+
+    #[inline(always)]
+    fn count(&self) -> usize {
+        self.len()
+    }
+
+    #[inline(always)]
+    fn of_context(&mut self, context: u64) -> Option<&mut ReceiveRing> {
+        Some(&mut self.get_mut(context as usize)?.ring)
     }
 }
 

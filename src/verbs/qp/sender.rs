@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::Deref;
 use std::panic::RefUnwindSafe;
+use std::sync::Arc;
 
 use super::QpHandle;
 use crate::mlx5::operation::{Addressing, Operation};
@@ -10,7 +11,7 @@ use crate::mlx5::payload::{Inline, InlineSource, Payload, Source, Target};
 use crate::mlx5::request::{Post, Request};
 use crate::mlx5::sq::{SendBatch, SendRing};
 use crate::types::{PartlyPosted, Refused, RemoteSlice};
-use crate::verbs::loan::Lender;
+use crate::verbs::loan::Windows;
 
 /// The shorthands for the commonest requests, on anything that has `post`.
 macro_rules! shorthands {
@@ -63,6 +64,7 @@ pub(super) use shorthands;
 #[repr(C)]
 pub struct Sender {
     pub(crate) ring: SendRing,
+    pub(in crate::verbs) windows: Option<Arc<Windows>>,
     pub(super) handle: QpHandle,
 }
 
@@ -139,17 +141,15 @@ impl Sender {
         self.ring.outstanding()
     }
 
-    #[inline(always)]
-    pub(in crate::verbs) fn lender(&mut self) -> Option<Lender<'_>> {
-        let windows = self.handle.queues()?.memory.windows.as_ref()?;
-        // SAFETY: the ring is that of the handle's QP.
-        Some(unsafe { Lender::new(&mut self.ring, windows) })
-    }
-
     /// How many more requests the queue takes now. Polls give back the room of trailing unsignalled
-    /// or quiet requests only after a [`flush`](Self::flush).
+    /// or quiet requests only after a [`flush`](Self::flush). After zero, a wait for room ends as it
+    /// does after [`Refusal::Full`](crate::Refusal::Full).
     pub fn room(&self) -> u32 {
-        (self.handle.options().send_depth).saturating_sub(self.ring.occupied())
+        let room = (self.handle.options().send_depth).saturating_sub(self.ring.occupied());
+        if room == 0 {
+            self.ring.ask_for_room();
+        }
+        room
     }
 }
 

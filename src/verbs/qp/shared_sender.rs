@@ -107,6 +107,7 @@ impl SharedSender {
         Ok(Sender {
             // SAFETY: the last clone ends here, and the handle keeps the ring's memory.
             ring: unsafe { shared.ring.unshare() },
+            windows: (shared.handle.queues()).and_then(|it| it.memory.windows.clone()),
             handle: shared.handle.clone(),
         })
     }

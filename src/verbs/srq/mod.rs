@@ -15,7 +15,7 @@ pub use tags::{TagList, TagSrq, TagSrqOptions};
 
 use self::handle::{Home, SrqPlan};
 use crate::mlx5::payload::Target;
-use crate::mlx5::rq::{ReceivePoster, SharedReceiveRing};
+use crate::mlx5::rq::{Posters, ReceivePoster, SharedReceiveRing};
 use crate::mlx5::wqe::SendGeometry;
 use crate::types::{Refusal, Refused, Result, setters};
 use crate::uverbs_ioctl::SrqKind;
@@ -144,7 +144,7 @@ impl Srq {
 
 impl ReceiveSource for Srq {
     #[inline]
-    fn poster(&mut self) -> &mut impl ReceivePoster {
+    fn posters(&mut self) -> &mut (impl Posters + ?Sized) {
         &mut self.ring
     }
 }

@@ -40,24 +40,6 @@ pub(crate) trait Waitable {
     fn sources(&self) -> Sources<'_>;
 }
 
-/// Waits for a queue's next output, or until a condition holds that taking its CQEs can bring about.
-pub(crate) struct OrUntil<'a, W, F>(pub(crate) &'a mut W, pub(crate) F);
-
-impl<W: Waitable, F: FnMut(&mut W) -> bool> Waitable for OrUntil<'_, W, F> {
-    type Output = Option<W::Output>;
-    const OPERATION: &'static str = W::OPERATION;
-
-    fn attempt(&mut self) -> Result<Option<Self::Output>> {
-        let Self(queue, holds) = self;
-        let output = queue.attempt()?;
-        Ok((output.is_some() || holds(queue)).then_some(output))
-    }
-
-    fn sources(&self) -> Sources<'_> {
-        self.0.sources()
-    }
-}
-
 /// What ends a sleep.
 pub(crate) struct Sources<'a> {
     watches: ArrayVec<Watch<'a>, MAX_WATCHES>,

@@ -203,10 +203,10 @@ fn a_sender_of_quiet_requests_can_sleep_until_it_has_room() -> Outcome {
         for id in 0..48 {
             while is_refused(client.sender(), id) {
                 let done = match id < 24 {
-                    true => client.wait_for_room()?,
-                    false => run(async { Ok(client.wait_for_room_async().await?) })?,
+                    true => client.wait()?,
+                    false => run(async { Ok(client.wait_async().await?) })?,
                 };
-                assert!(done.is_none());
+                assert_eq!((done.op(), done.status()), (Op::RoomToSend, Ok(())));
             }
         }
         let mut parts = client.into_parts();
@@ -214,10 +214,10 @@ fn a_sender_of_quiet_requests_can_sleep_until_it_has_room() -> Outcome {
         for id in 48..96 {
             while is_refused(sender, id) {
                 let done = match id < 72 {
-                    true => cq.wait_for_room(sender)?,
-                    false => run(async { Ok(cq.wait_for_room_async(sender).await?) })?,
+                    true => cq.wait()?,
+                    false => run(async { Ok(cq.wait_async().await?) })?,
                 };
-                assert!(done.is_none());
+                assert_eq!((done.op(), done.status()), (Op::RoomToSend, Ok(())));
             }
         }
         for id in 0..96 {

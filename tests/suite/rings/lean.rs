@@ -145,7 +145,7 @@ fn polls_make_room_for_a_long_run_behind_quiet_requests() -> Outcome {
         let refused = a.qp.sender().write_run(1, list, &remotes).unwrap_err();
         assert_eq!(refused.reason, Refusal::Full);
         settle(rig);
-        assert!(a.cq.poll().is_none());
+        assert_eq!(a.cq.poll().map(|done| done.op()), Some(Op::RoomToSend));
         assert_eq!(a.qp.sender().room(), 16);
         a.qp.sender().write_run(1, refused.buffer, &remotes)?;
         settle(rig);
@@ -277,6 +277,68 @@ fn two_srqs_and_a_private_queue_on_one_cq_each_stay_full() -> Outcome {
         }
         assert_eq!(seen, [150; 3]);
         assert_eq!(srqs.each_ref().map(|srq| srq.outstanding()), [4, 4]);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_slice_of_receivers_stays_full_even_where_a_context_is_not_its_index() -> Outcome {
+    on_stepped_card(|rig| {
+        let (pd, mut cq) = (&rig.b.pd, rig.b.device.create_cq(1024)?);
+        let mut pool = pd.create_pool(12, 256)?;
+        let (mut senders, mut receivers, mut peers) = (Vec::new(), Vec::new(), Vec::new());
+        for (id, context) in (0..).zip([0, 1, 0, 99]) {
+            let options = QpOptions::default().receive_depth(4).context(context);
+            let (near, far) = (
+                pd.create_qp(&options, &cq, &cq)?,
+                rig.a.end(&QpOptions::default())?,
+            );
+            connect(&near, &far.qp)?;
+            let (sender, mut receiver) = near.split();
+            (0..3).try_for_each(|_| receiver.recv(id, pool.take().expect("a buffer")))?;
+            senders.push(sender);
+            receivers.push(receiver);
+            peers.push(far);
+        }
+        let mut seen = [0; 4];
+        for round in 0..60 {
+            let message = pattern(round, round as usize);
+            for far in &mut peers {
+                let send = || Request::send(0, Inline(&message));
+                far.qp.sender().inject(send())?;
+                far.qp.sender().inject(send().immediate(5))?;
+                assert!(far.cq.poll().is_none());
+            }
+            settle(rig);
+            let shown = cq.poll_in_place(&mut receivers, 100, |done| {
+                assert_eq!(done.data(), message);
+                let count = &mut seen[done.id() as usize];
+                assert_eq!(done.immediate(), (*count % 2 == 1).then_some(5));
+                *count += 1;
+            });
+            assert_eq!(shown, 8);
+            assert_eq!([0, 1].map(|index| receivers[index].outstanding()), [3, 3]);
+            // The others' receives are posted again at the next call.
+            assert_eq!(cq.poll_in_place(&mut receivers, 100, |_| {}), 0);
+        }
+        assert_eq!(seen, [120; 4]);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_message_in_its_cqe_that_overflows_its_receive_fails_in_place_too() -> Outcome {
+    on_stepped_card(|rig| {
+        let (mut a, mut b) = rig.pair()?;
+        let short = b.buffer().part(..4)?;
+        b.qp.receiver().recv(1, short)?;
+        a.qp.sender().send_inline(2, b"too long")?;
+        settle(rig);
+        let shown = b.cq.poll_in_place(b.qp.receiver(), 8, |done| {
+            assert_eq!(done.status().unwrap_err().cause, Cause::LocalLength);
+            assert!(done.data().is_empty());
+        });
+        assert_eq!(shown, 1);
         Ok(())
     })
 }

@@ -3,6 +3,7 @@
 mod frames;
 mod lean;
 mod leaving;
+mod room;
 mod stopping;
 
 use mlx5_direct::sim::{Fabric, Profile};

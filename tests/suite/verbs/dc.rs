@@ -436,6 +436,7 @@ fn busy_peers_leave_room_in_the_backlog_and_quiet_requests_end_a_turn() -> Outco
         let taken = [0, 1, 2].map(|at| pool.post_many(peers[at], &mut quiet).unwrap());
         assert_eq!(taken, [32, 8, 4]);
         pool.post(peers[3], Request::send(7, Inline(b"x")).unsignalled())?;
+        assert_eq!(done(&mut pool).op(), mlx5_direct::Op::RoomToSend);
         let last = done(&mut pool);
         assert_eq!((last.status(), last.context(), last.id()), (Ok(()), 3, 7));
         Ok(())
@@ -454,7 +455,7 @@ fn a_sender_of_quiet_requests_can_sleep_until_it_has_room() -> Outcome {
                 .post(peer, Request::send(id, Inline(b"x")).quiet())
                 .is_err()
             {
-                assert!(pool.wait_for_room(peer)?.is_none());
+                assert_eq!(pool.wait()?.op(), mlx5_direct::Op::RoomToSend);
             }
         }
         (0..20).for_each(|_| assert_eq!(expect(&mut server.cq, 0).data(), b"x"));

@@ -16,6 +16,8 @@ use crate::harness::{
     on_fabric, pattern,
 };
 
+mod announced;
+
 const ANNOUNCE: u64 = 100;
 
 fn lending(loans: u32) -> QpOptions {

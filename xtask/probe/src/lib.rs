@@ -44,6 +44,11 @@ pub fn probe_frames(sender: &mut Sender, frames: &mut std::vec::IntoIter<Buffer>
     forget(sender.send_frames(1, frames));
 }
 
+#[unsafe(no_mangle)]
+pub fn probe_loan(sender: &mut Sender, buffer: Buffer) {
+    forget(sender.lend_for_writing_and_send(1, buffer, |remote| remote.to_bytes()));
+}
+
 /// Brings in the function that fires an order of each size.
 #[unsafe(no_mangle)]
 pub fn probe_order(sender: &Sender, bytes: &[u8]) -> Option<Armed> {

@@ -96,6 +96,7 @@ const ROLES: &[(&str, Role)] = &[
     ("probe_burst", Role::Post(BURST)),
     ("Drop>::drop::end", Role::Post(BURST)),
     ("probe_run", Role::Post(BURST)),
+    ("probe_loan", Role::PartOfPost),
     ("probe_frames", Role::PartOfPost),
     ("::Burst>", Role::Post(BURST)),
     ("::place_unusual", Role::PartOfPost),

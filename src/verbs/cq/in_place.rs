@@ -1,0 +1,121 @@
+//! Polling that lends each message, and posts its receive again.
+
+use std::fmt;
+use std::ops::Deref;
+
+use super::CompletionQueue;
+use crate::mlx5::completion::Completion;
+use crate::mlx5::rq::Posters;
+use crate::verbs::Datagram;
+
+/// A completion that [`poll_in_place`](CompletionQueue::poll_in_place) shows. It derefs to the
+/// [`Completion`], but only its own [`data`](Self::data) and [`datagram`](Self::datagram) have the message.
+pub struct Shown<'a> {
+    completion: Hold<'a>,
+    message: &'a [u8],
+}
+
+enum Hold<'a> {
+    /// Its receive is being posted again.
+    Lent(&'a Completion),
+    Own(&'a mut Completion),
+}
+
+impl Shown<'_> {
+    /// The message that arrived for a [`Buffer`](crate::Buffer), where the card put it. A small one
+    /// may be in its CQE.
+    #[inline(always)]
+    pub fn data(&self) -> &[u8] {
+        self.message
+    }
+
+    /// As [`Completion::datagram`].
+    #[inline]
+    pub fn datagram(&self) -> Option<Datagram<'_>> {
+        self.datagram_in(self.data())
+    }
+
+    /// Takes the completion, and so its memory, unless it is a receive that is being posted again.
+    #[inline]
+    pub fn into_completion(self) -> Result<Completion, Self> {
+        match self.completion {
+            Hold::Lent(_) => Err(self),
+            Hold::Own(completion) => Ok(completion.moved()),
+        }
+    }
+}
+
+impl Deref for Shown<'_> {
+    type Target = Completion;
+
+    #[inline]
+    fn deref(&self) -> &Completion {
+        match &self.completion {
+            Hold::Lent(completion) => completion,
+            Hold::Own(completion) => completion,
+        }
+    }
+}
+
+impl fmt::Debug for Shown<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Completion::fmt(self, f)
+    }
+}
+
+/// Queues whose receives [`CompletionQueue::poll_in_place`] can post again: a
+/// [`Receiver`](crate::Receiver), a slice or a `Vec` of them, or an [`Srq`](crate::Srq).
+pub trait ReceiveSource {
+    #[doc(hidden)]
+    fn posters(&mut self) -> &mut (impl Posters + ?Sized);
+}
+
+impl CompletionQueue {
+    /// Shows `each` up to `most` completions, and returns how many. Each receive is lent where it
+    /// landed and then posted again as it was, so a queue that was filled once stays full.
+    ///
+    /// `queues` is a [`Receiver`](crate::Receiver), an [`Srq`](crate::Srq), or a slice of receivers in
+    /// which each is at the index that its QP has as its [`context`](field@crate::QpOptions::context).
+    /// Their receives go back to the card before this returns. Those of other queues on this CQ are
+    /// shown too, and are posted again when it is their queue's turn here. The flushed receives of a
+    /// failed QP are not.
+    ///
+    /// Any other completion is dropped afterwards, unless `each` [takes it](Shown::into_completion).
+    #[inline(always)]
+    pub fn poll_in_place(
+        &mut self,
+        queues: &mut (impl ReceiveSource + ?Sized),
+        most: usize,
+        each: impl FnMut(Shown<'_>),
+    ) -> usize {
+        self.show(queues.posters(), most, true, each)
+    }
+
+    /// As `poll_in_place`, but other queues' receives are kept only if `keeps_all`, or if they are frames.
+    #[inline(always)]
+    pub(crate) fn show(
+        &mut self,
+        posters: &mut (impl Posters + ?Sized),
+        most: usize,
+        keeps_all: bool,
+        mut each: impl FnMut(Shown<'_>),
+    ) -> usize {
+        self.ring.poll_in_place(
+            posters,
+            most,
+            keeps_all,
+            Some(Completion::data),
+            #[inline(always)]
+            |completion, is_lent, message| {
+                let completion = match is_lent {
+                    true => Hold::Lent(completion),
+                    false => Hold::Own(completion),
+                };
+                each(Shown {
+                    completion,
+                    message,
+                })
+            },
+        )
+    }
+}
