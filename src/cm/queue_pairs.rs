@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use crate::os::lock;
-use crate::types::{Error, QpAttributes, QpState, Result};
+use crate::types::{Error, Psn, QpAttributes, QpState, Result};
 use crate::uverbs_ioctl::cm::CmId;
 use crate::uverbs_ioctl::hangups::Connected;
 use crate::uverbs_ioctl::peer_hosts::Loss;
@@ -17,6 +17,8 @@ pub(super) struct Unflushed {
     id: Arc<CmId>,
     qps: Mutex<Vec<WeakQp>>,
     has_keepalive: AtomicBool,
+    /// What `progress` gave when the peer was last doubted.
+    progress_at_doubt: Mutex<Vec<Psn>>,
     loss: OnceLock<Loss>,
     /// Holds the event that has the link look at `loss`.
     waker: Mutex<Option<CmId>>,
@@ -28,6 +30,7 @@ impl Unflushed {
             id: Arc::clone(id),
             qps: Mutex::default(),
             has_keepalive: AtomicBool::new(false),
+            progress_at_doubt: Mutex::default(),
             loss: OnceLock::new(),
             waker: Mutex::default(),
         })
@@ -54,6 +57,21 @@ impl Unflushed {
     /// Says whether something tests the peer's QP, and so settles whether its host has restarted.
     pub(super) fn set_keepalive(&self, has_keepalive: bool) {
         self.has_keepalive.store(has_keepalive, Ordering::Relaxed);
+    }
+
+    /// The next PSN of each QP in each direction. A packet that arrives proves the peer's QP to be there,
+    /// and one that leaves either does so too or fails ours.
+    fn progress(&self) -> Vec<Psn> {
+        let qps: Vec<_> = lock(&self.qps).iter().filter_map(WeakQp::upgrade).collect();
+        (qps.iter().filter_map(|qp| qp.query().ok()))
+            .flat_map(|qp| [qp.attributes.send_psn, qp.attributes.receive_psn])
+            .flatten()
+            .collect()
+    }
+
+    fn is_peer_tested(&self) -> bool {
+        self.has_keepalive.load(Ordering::Relaxed)
+            || self.progress() != *lock(&self.progress_at_doubt)
     }
 
     /// The kernel gives a connection's attributes only from its request until its end.
@@ -90,8 +108,12 @@ impl Connected for Unflushed {
         }
     }
 
+    fn doubt_peer(&self) {
+        *lock(&self.progress_at_doubt) = self.progress();
+    }
+
     fn lose_peer(&self, loss: Loss) {
-        if loss == Loss::MayHaveRestarted && self.has_keepalive.load(Ordering::Relaxed) {
+        if loss == Loss::MayHaveRestarted && self.is_peer_tested() {
             return;
         }
         // A peer that has disconnected is not lost, however long that event has lain unread.

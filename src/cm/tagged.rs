@@ -120,7 +120,7 @@ impl Request {
         link.establish_async(endpoint).await.map(|()| link)
     }
 
-    /// As [`accept_tagged`](Self::accept_tagged), without waiting. [`Event::Established`] follows.
+    /// As [`accept_tagged`](Self::accept_tagged), without waiting for the peer. [`Event::Established`] follows.
     pub fn start_tagged(self, endpoint: &mut TagEndpoint, options: &Options) -> Result<TagLink> {
         let (terms, remote) = read_introduction(self.private_data())?;
         with_new_peer(endpoint, |endpoint, peer, sending, receiving| {

@@ -170,7 +170,8 @@ pub enum Error {
     /// There is no route to the peer, or it does not answer, or its host has restarted.
     ///
     /// `errno` is `ECONNRESET` if the peer's host has forgotten a connection, and `ECONNABORTED` if
-    /// it may have, because it was silent for long enough and cannot be asked.
+    /// it may have, because it was silent for long enough, cannot be asked, and the connection has
+    /// been idle since.
     #[error("cannot reach {peer}: {}", why_unreachable(*errno))]
     Unreachable {
         /// The peer.

@@ -20,6 +20,9 @@ pub(crate) trait Connected: Debug + Send + Sync {
     /// Flushes its QPs if the peer has gone. It takes no event away from the connection's owner.
     fn flush_if_hung_up(&self);
 
+    /// Notes how far its traffic has got, because the peer's host may be restarting.
+    fn doubt_peer(&self);
+
     /// Flushes its QPs and tells its owner, because probes have shown that the peer is lost.
     fn lose_peer(&self, loss: Loss);
 }

@@ -13,12 +13,16 @@ impl Link {
     pub(super) fn introduce(&mut self) -> Result<()> {
         let (local, peer) = (self.ends.local, self.ends.peer);
         // A host cannot lose power without itself.
-        if local.ip() == peer.ip() {
+        if self.peer_timeout.is_none() || local.ip() == peer.ip() {
             return Ok(());
         }
         let context = self.ends.pd.context();
         let path = (!context.is_roce(self.ends.port)).then(|| self.id.path());
-        let way = Way::new(with_scopes([local, peer]), path.transpose()?);
+        let way = Way::new(
+            with_scopes([local, peer]),
+            path.transpose()?,
+            self.ends.pd.device().info().guid,
+        );
         let hosts = context.peer_hosts();
         self.host_watch = Some(match &self.theirs {
             None => hosts.await_server(way, Client::new(self.ours.qp, local.port())),
@@ -30,8 +34,8 @@ impl Link {
     /// Has the peer's host probed, once the handshake is complete.
     pub(super) fn watch_host(&mut self) {
         let connection = Arc::downgrade(&self.unflushed);
-        if let Some(watch) = &mut self.host_watch {
-            watch.establish(self.peer_timeout, connection);
+        if let (Some(watch), Some(timeout)) = (&mut self.host_watch, self.peer_timeout) {
+            watch.establish(timeout, connection);
         }
     }
 

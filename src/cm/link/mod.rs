@@ -203,7 +203,10 @@ impl Link {
         self.path.as_ref().map_or(0, |_| self.ours.ece.options.0)
     }
 
-    /// Sends the request or the acceptance, without waiting. [`Event::Established`] follows.
+    /// Sends the request or the acceptance, without waiting for the peer. [`Event::Established`] follows.
+    ///
+    /// A server first waits for its own kernel to find the way back, as a rule for far less than the
+    /// limit of 10 ms.
     pub fn start(&mut self) -> Result<()> {
         if self.state != State::Prepared {
             return self.verdict();

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::markers::{MarkerPort, PeersMarker};
 use super::way::{Progress, Way, with_port};
-use super::{Loss, Lost, ROUNDS_PER_TIMEOUT, Serial};
+use super::{Finding, Loss, News, ROUNDS_PER_TIMEOUT, Serial};
 use crate::types::Error;
 use crate::uverbs_ioctl::cm::{CmChannel, CmEvent, CmId, PrivateData, Service};
 use crate::uverbs_ioctl::hangups::Connected;
@@ -33,6 +33,17 @@ struct Watched {
     probed_at: Duration,
     /// Set once its marker has been missed.
     grace: Option<u32>,
+    doubt: Doubt,
+}
+
+/// Whether a connection that has no marker may have been lost to a restart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Doubt {
+    None,
+    /// Its host has been silent for long enough.
+    Raised,
+    /// The host is back, and the connection has these rounds left to carry something.
+    Pending(u32),
 }
 
 #[derive(Debug)]
@@ -61,8 +72,6 @@ pub(super) struct Host {
     excused_at: Duration,
     /// When the first question since then was asked that has gone unanswered, and the last.
     unanswered: Option<[Duration; 2]>,
-    /// The newest connection as of a silence that was long enough for a restart.
-    doubted: Option<Serial>,
     /// These two say what has happened since its last turn.
     has_answered: bool,
     has_missed_marker: bool,
@@ -80,7 +89,6 @@ impl Host {
             rounds_left: SILENT_ROUNDS,
             excused_at: Duration::ZERO,
             unanswered: None,
-            doubted: None,
             has_answered: false,
             has_missed_marker: false,
             last_turn: Duration::ZERO,
@@ -104,6 +112,7 @@ impl Host {
             marker,
             probed_at: now,
             grace: None,
+            doubt: Doubt::None,
         };
         self.connections.insert(serial, watched);
     }
@@ -125,45 +134,38 @@ impl Host {
         (self.last_turn, self.rounds_left) = (now, self.rounds_left.saturating_sub(1));
     }
 
-    /// Moves the connections that are lost to `lost`, and asks again for the rest.
+    /// Adds what it has found of the connections to `news`, and asks again for the rest.
     pub(super) fn end_turn(
         &mut self,
         channel: Option<&Arc<CmChannel>>,
         now: Duration,
-        lost: &mut Lost,
+        news: &mut News,
     ) {
         let Some(channel) = channel else {
             return self.excuse(now);
         };
         if self.rounds_left == 0 {
             let all = std::mem::take(&mut self.connections).into_values();
-            return lost.extend(all.map(|it| (it.connection, Loss::Silent)));
+            return news.extend(all.map(|it| (it.connection, Finding::Lost(Loss::Silent))));
         }
-        self.give_up_forgotten(lost);
-        self.weigh_silence(now, lost);
+        self.give_up_forgotten(news);
+        self.weigh_silence(now, news);
         self.start_probes(channel, now);
     }
 
-    fn give_up_forgotten(&mut self, lost: &mut Lost) {
+    fn give_up_forgotten(&mut self, news: &mut News) {
         self.connections.retain(|_, watched| {
             let is_over = watched.grace == Some(0);
             if is_over {
-                lost.push((watched.connection.clone(), Loss::Forgotten));
+                news.push((watched.connection.clone(), Finding::Lost(Loss::Forgotten)));
             }
             watched.grace = watched.grace.map(|rounds| rounds.saturating_sub(1));
             !is_over
         });
     }
 
-    /// Deals with the connections that have no marker. They stay, since one with a keep-alive goes on.
-    fn weigh_silence(&mut self, now: Duration, lost: &mut Lost) {
-        if std::mem::take(&mut self.has_answered)
-            && let Some(newest) = self.doubted.take()
-        {
-            let older = self.connections.range(..=newest).map(|(_, it)| it);
-            let unmarked = older.filter(|it| it.marker.get().is_none());
-            lost.extend(unmarked.map(|it| (it.connection.clone(), Loss::MayHaveRestarted)));
-        }
+    /// Deals with the connections that have no marker. They stay, since each may prove to be alive.
+    fn weigh_silence(&mut self, now: Duration, news: &mut News) {
         for place in 0..self.probes.len() {
             let Probe {
                 asked_at, is_sent, ..
@@ -172,12 +174,25 @@ impl Host {
                 self.note_unanswered(asked_at);
             }
         }
-        // One lost probe is no silence, however long it is waited for.
-        if let Some([first, last]) = self.unanswered
-            && first < last
-            && now.saturating_sub(first) >= SHORTEST_RESTART
-        {
-            self.doubted = self.newest();
+        // It goes by when they were asked, since the caller may have been away after the host was back.
+        let is_long =
+            (self.unanswered).is_some_and(|[first, last]| last - first >= SHORTEST_RESTART);
+        let has_answered = std::mem::take(&mut self.has_answered);
+        for watched in (self.connections.values_mut()).filter(|it| it.marker.get().is_none()) {
+            let mut tell = |finding| news.push((watched.connection.clone(), finding));
+            watched.doubt = match watched.doubt {
+                Doubt::Raised if has_answered => Doubt::Pending(ROUNDS_PER_TIMEOUT),
+                Doubt::None | Doubt::Pending(_) if is_long => {
+                    tell(Finding::Doubted);
+                    Doubt::Raised
+                }
+                Doubt::Pending(1) => {
+                    tell(Finding::Lost(Loss::MayHaveRestarted));
+                    Doubt::None
+                }
+                Doubt::Pending(rounds) => Doubt::Pending(rounds - 1),
+                unchanged => unchanged,
+            };
         }
     }
 

@@ -150,7 +150,11 @@ impl Markers {
     fn raise_ours(&mut self, channel: &Arc<CmChannel>, way: &Way) -> Result<()> {
         if self.ours.is_none() {
             let id = listen(channel, Service::Marker, way.local)?;
-            self.ours = (id.route()?.local).map(|bound| (id, MarkerPort(bound.port())));
+            let route = id.route()?;
+            // ARP can bring a connection to another card than its address has. Probes take the same way.
+            let is_found = route.device.is_some_and(|it| it.guid == way.card);
+            self.ours =
+                (route.local.filter(|_| is_found)).map(|bound| (id, MarkerPort(bound.port())));
         }
         Ok(())
     }

@@ -48,11 +48,18 @@ pub(crate) enum Loss {
     Silent,
     /// Its host answers, and its marker has gone.
     Forgotten,
-    /// It has no marker, and its host answers after a silence that was long enough for a restart.
+    /// It has no marker, and has carried nothing since a silence that was long enough for a restart.
     MayHaveRestarted,
 }
 
-type Lost = Vec<(Weak<dyn Connected>, Loss)>;
+/// What a round has found of one connection.
+#[derive(Clone, Copy, Debug)]
+enum Finding {
+    Doubted,
+    Lost(Loss),
+}
+
+type News = Vec<(Weak<dyn Connected>, Finding)>;
 
 /// Numbers the connections in the order in which they were established.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -195,23 +202,25 @@ impl PeerHosts {
         else {
             return;
         };
-        let lost = self.round(&mut state, now);
+        let news = self.round(&mut state, now);
         let due = state.hosts.values().map(|host| host.due).min();
         self.schedule(&mut state, due);
         // Each takes its QP's lock.
         drop(state);
-        for (connection, loss) in lost {
-            if let Some(connection) = connection.upgrade() {
-                tracing::debug!(?loss, "gave up a peer");
-                connection.lose_peer(loss);
+        for (connection, finding) in news {
+            tracing::debug!(?finding, "the probes have news of a peer");
+            match (connection.upgrade(), finding) {
+                (Some(connection), Finding::Doubted) => connection.doubt_peer(),
+                (Some(connection), Finding::Lost(loss)) => connection.lose_peer(loss),
+                (None, _) => {}
             }
         }
     }
 
-    fn round(&self, state: &mut State, now: Duration) -> Lost {
-        let mut lost = Lost::new();
+    fn round(&self, state: &mut State, now: Duration) -> News {
+        let mut news = News::new();
         if state.hosts.is_empty() {
-            return lost;
+            return news;
         }
         self.open_channel(state);
         let mut turns = Vec::new();
@@ -231,10 +240,10 @@ impl PeerHosts {
         state.markers.expire(now);
         for &(_, key) in &turns {
             let channel = state.channel.as_ref();
-            (state.hosts.entry(key)).and_modify(|host| host.end_turn(channel, now, &mut lost));
+            (state.hosts.entry(key)).and_modify(|host| host.end_turn(channel, now, &mut news));
         }
         state.hosts.retain(|_, host| !host.is_empty());
-        lost
+        news
     }
 }
 
@@ -279,13 +288,10 @@ impl State {
 
 impl HostWatch {
     /// Ends the handshake. From now on `connection` is told once the peer's host has restarted, or
-    /// has been silent for `timeout`. Without that, nothing is asked.
-    pub(crate) fn establish(&mut self, timeout: Option<Duration>, connection: Weak<dyn Connected>) {
+    /// has been silent for `timeout`.
+    pub(crate) fn establish(&mut self, timeout: Duration, connection: Weak<dyn Connected>) {
         let (way, state) = (self.way, &mut *lock(&self.hosts.state));
         state.read_events();
-        let Some(timeout) = timeout else {
-            return state.markers.abandon(&self.exchange);
-        };
         let now = self.hosts.clock.now();
         state.markers.end_handshake(&self.exchange, now);
         let round = (timeout / ROUNDS_PER_TIMEOUT).max(SHORTEST_ROUND);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 
-use crate::types::{Error, QpNumber, Result};
+use crate::types::{Error, Guid, QpNumber, Result};
 use crate::uverbs_ioctl::cm::{CmChannel, CmEvent, CmId, IbPath, Parameters, PrivateData, Service};
 
 #[derive(Clone, Copy, Debug)]
@@ -16,6 +16,8 @@ pub(crate) struct Way {
     pub(super) peer: SocketAddr,
     /// On InfiniBand, a connection's own, so that the subnet manager is not asked.
     pub(super) path: Option<IbPath>,
+    /// The card that the connection uses.
+    pub(super) card: Guid,
 }
 
 /// What an event means for a request.
@@ -36,9 +38,14 @@ pub(super) fn with_port(mut address: SocketAddr, port: u16) -> SocketAddr {
 
 impl Way {
     /// From this side's address and the peer's.
-    pub(crate) fn new(addresses: [SocketAddr; 2], path: Option<IbPath>) -> Self {
+    pub(crate) fn new(addresses: [SocketAddr; 2], path: Option<IbPath>, card: Guid) -> Self {
         let [local, peer] = addresses.map(|address| with_port(address, 0));
-        Self { local, peer, path }
+        Self {
+            local,
+            peer,
+            path,
+            card,
+        }
     }
 
     /// Starts a request, whose events are for [`advance`](Self::advance).

@@ -248,13 +248,15 @@ fn a_peer_without_a_marker_is_not_failed_by_that_of_a_neighbour() -> Outcome {
 }
 
 #[test]
-fn a_peer_without_a_marker_is_given_up_after_a_silence_unless_a_keepalive_can_tell() -> Outcome {
+fn a_peer_without_a_marker_is_given_up_after_a_silence_unless_traffic_or_a_keepalive_can_tell()
+-> Outcome {
     on_stepped_net(|net, _| {
         let tested = |options: Options| options.keepalive(Some(60 * SECOND));
         let foreign = tested(another_process(net.client)?);
         let pair = |options| pair_with_foreign_client(net, &options, &foreign);
         let (mut plain, _plains) = pair(net.server_options())?;
         let (mut kept, mut kepts) = pair(tested(net.server_options()))?;
+        let (mut used, mut useds) = pair(net.server_options())?;
         let (parted, _parteds) = pair(tested(net.server_options()))?;
         let mut parted = parted.into_parts();
 
@@ -262,6 +264,8 @@ fn a_peer_without_a_marker_is_given_up_after_a_silence_unless_a_keepalive_can_te
         assert_idle(plain.wait_timeout(OUTAGE));
         net.client.card().inject(Fault::LinkUp)?;
         let (mut newer, _newers) = pair(net.server_options())?;
+        assert_idle(plain.wait_timeout(10 * SECOND));
+        deliver(&mut useds, &mut used, b"in use")?;
         let error = plain.wait_timeout(LATEST).unwrap_err();
         assert_eq!(error.errno(), Some(libc::ECONNABORTED), "{error}");
         assert!(error.to_string().contains("long enough to have restarted"));
@@ -271,6 +275,7 @@ fn a_peer_without_a_marker_is_given_up_after_a_silence_unless_a_keepalive_can_te
         );
         assert_idle(kept.wait_timeout(200 * SECOND));
         newer.check_health()?;
+        deliver(&mut used, &mut useds, b"in use")?;
         deliver(&mut kepts, &mut kept, b"still here")
     })
 }
@@ -284,6 +289,8 @@ fn a_peer_without_a_marker_outlasts_a_silence_too_short_for_a_restart() -> Outco
             net.client.card().inject(Fault::Silence)?;
             assert_idle(server.wait_timeout(3 * SECOND));
             net.client.card().inject(Fault::LinkUp)?;
+            // Nor does time in which no call is made count as silence.
+            net.client.card().fabric().advance(60 * SECOND);
             assert_idle(server.wait_timeout(10 * SECOND));
         }
         Ok(())
@@ -325,11 +332,15 @@ fn a_greeting_that_comes_after_the_acceptance_still_counts() -> Outcome {
 fn a_device_keeps_one_marker_for_all_its_connections_and_none_after_them() -> Outcome {
     on_stepped_net(|net, fabric| {
         let ids = || fabric.live_objects().cm_ids;
-        let quiet = net.client_options().peer_timeout(None);
-        let pairs = (0..50).map(|_| net.pair_by_steps(&net.server_options(), &quiet));
+        let [quiet_server, quiet_client] =
+            [net.server_options(), net.client_options()].map(|it| it.peer_timeout(None));
+        let quiet = net.pair_by_steps(&quiet_server, &quiet_client)?;
+        assert_eq!(ids(), 2, "sides that ask nothing keep nothing");
+        drop(quiet);
+        let pairs =
+            (0..50).map(|_| net.pair_by_steps(&net.server_options(), &net.client_options()));
         let mut pairs = Result::<Vec<_>>::from_iter(pairs)?;
         assert_eq!(ids(), 2 * 50 + 2);
-        // A side that asks nothing can still be asked.
         let (mut server, client) = pairs.pop().context("a pair")?;
         restart(net.client, (client, pairs))?;
         assert_forgotten(server.wait_timeout(LATEST + SECOND));
