@@ -70,7 +70,7 @@ impl Connection {
 
     fn begin_closing(&mut self) -> Result<()> {
         let refuse = |reason| Err(Error::invalid(Sends::OPERATION, "the connection", reason));
-        if self.sender().has_staged_for_peer() {
+        if self.sender().ring.has_staged_for_peer() {
             return refuse(
                 "has staged requests: send them with `Sender::ring`, or `disconnect` to discard them",
             );

@@ -33,7 +33,7 @@ impl Keepalive {
         }
         *self = Self::new(sender, self.period);
         // The doorbell would send it.
-        if sender.has_staged_for_peer() {
+        if sender.ring.has_staged_for_peer() {
             return;
         }
         // Otherwise the caller's own requests are the test.

@@ -3,7 +3,7 @@
 
 use anyhow::{Context, Result, ensure};
 use mlx5_direct::verbs::loan::Loan;
-use mlx5_direct::{Completion, Op, Pool, RemoteSlice, Sender};
+use mlx5_direct::{Buffer, Completion, Inline, Op, Pool, RemoteSlice, Request, Sender};
 
 use super::Loop;
 use super::Set::Other;
@@ -38,6 +38,9 @@ pub const ROWS: &[Loop] = &[
     Loop::new("loan_ended_locally", Other)
         .ours(|probe| ours(probe, Ender::Lender))
         .libmlx5(|probe, peer| theirs(probe, peer, Ender::Lender)),
+    Loop::new("loan_by_calls", Other)
+        .ours(ours_by_calls)
+        .libmlx5(|probe, peer| theirs(probe, peer, Ender::Peer)),
 ];
 
 struct Client {
@@ -45,6 +48,16 @@ struct Client {
     /// By the number that a request and its answer carry.
     loans: [Option<Loan>; QPS * RUN as usize],
     sum: u64,
+}
+
+impl Client {
+    fn new(senders: Vec<Sender>) -> Self {
+        Self {
+            senders,
+            loans: [None; _],
+            sum: 0,
+        }
+    }
 }
 
 #[inline(never)]
@@ -63,22 +76,18 @@ fn on_invalidated(client: &mut Client, done: Completion) {
     client.sum += first_word(&done.into_buffer().expect("its buffer"));
 }
 
-fn submit(client: &mut Client, pool: &mut Pool) {
+#[inline(always)]
+fn command(number: u64, remote: RemoteSlice) -> [u8; 24] {
+    zerocopy::transmute!([number, remote.address(), remote.key().get().into()])
+}
+
+fn submit(client: &mut Client, pool: &mut Pool, lend: impl Fn(&mut Sender, Buffer, u64) -> Loan) {
     let runs = client.loans.as_chunks_mut::<{ RUN as usize }>().0;
     let mut number = 0;
     for (sender, run) in client.senders.iter_mut().zip(runs) {
         for place in run {
             let buffer = pool.take().expect(FREE);
-            let command = |remote: RemoteSlice| {
-                let words = [number, remote.address(), remote.key().get().into()];
-                let command: [u8; 24] = zerocopy::transmute!(words);
-                command
-            };
-            *place = Some(
-                sender
-                    .lend_for_writing_and_send(0, buffer, command)
-                    .expect(ROOM),
-            );
+            *place = Some(lend(sender, buffer, number));
             number += 1;
         }
     }
@@ -86,11 +95,7 @@ fn submit(client: &mut Client, pool: &mut Pool) {
 
 fn ours(probe: &mut Probe, ender: Ender) -> Result<()> {
     let (_card, card, mut cq, mut program) = Program::new(&SETUP)?;
-    let mut client = Client {
-        senders: program.senders,
-        loans: [None; _],
-        sum: 0,
-    };
+    let mut client = Client::new(program.senders);
     play(probe, card, ender, &mut || {
         cq.poll_in_place(&mut program.receivers, usize::MAX, |done| match done.op() {
             Op::Invalidate => {
@@ -98,7 +103,32 @@ fn ours(probe: &mut Probe, ender: Ender) -> Result<()> {
             }
             _ => on_answer(&mut client, &done, done.data()),
         });
-        submit(&mut client, &mut program.pool);
+        submit(&mut client, &mut program.pool, |sender, buffer, number| {
+            let announce = |remote| command(number, remote);
+            (sender.lend_for_writing_and_send(0, buffer, announce)).expect(ROOM)
+        });
+        client.sum
+    })
+}
+
+/// With a call for each step.
+fn ours_by_calls(probe: &mut Probe) -> Result<()> {
+    let (_card, card, mut cq, mut program) = Program::new(&SETUP)?;
+    let mut client = Client::new(program.senders);
+    play(probe, card, Ender::Peer, &mut || {
+        while let Some(done) = cq.poll() {
+            on_answer(&mut client, &done, done.data());
+            let (qp, buffer) = (done.id(), done.into_buffer().expect("its buffer"));
+            program.receivers[qp as usize].recv(qp, buffer).expect(ROOM);
+        }
+        submit(&mut client, &mut program.pool, |sender, buffer, number| {
+            let loan = sender.lend_for_writing(0, buffer).expect(ROOM);
+            let command = command(number, loan.remote());
+            sender
+                .inject(Request::send(0, Inline(&command)))
+                .expect(ROOM);
+            loan
+        });
         client.sum
     })
 }

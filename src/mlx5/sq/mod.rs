@@ -99,7 +99,15 @@ impl SendRing {
     #[inline(never)]
     fn reserve_slowly(&mut self, class: Class, head: u64) -> Result<Room, Refusal> {
         let tail = self.raise_limit(class)?;
-        (self.queue.admit((head + 1).saturating_sub(tail))).inspect_err(|_| self.ask_for_room())
+        let room = self.queue.admit((head + 1).saturating_sub(tail));
+        if room.is_err() {
+            self.ask_for_room();
+            // Binds may be what fills the queue, and their poster need not know that they are staged.
+            if !self.has_staged_for_peer() {
+                self.ring_staged();
+            }
+        }
+        room
     }
 
     /// See [`SendSide::ask_for_room`](super::user_index::SendSide::ask_for_room).
@@ -336,6 +344,11 @@ impl SendRing {
     pub(crate) fn staged_ops(&self) -> impl Iterator<Item = Op> {
         let staged = self.doorbell.staged().min(self.occupied());
         (1..=u64::from(staged)).map(|age| self.queue.info(self.cursor.head - age).op)
+    }
+
+    /// Whether a doorbell would send the peer something. A bind stays on this card.
+    pub(crate) fn has_staged_for_peer(&self) -> bool {
+        self.staged_ops().any(|op| op != Op::Bind)
     }
 
     #[inline(always)]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{QueuePair, Receiver, Sender};
 use crate::mlx5::cqe::Cqe;
-use crate::types::{Error, Op, QpAttributes, QpState, Result};
+use crate::types::{Error, QpAttributes, QpState, Result};
 use crate::verbs::waiting::until;
 
 const RESET: &str = "reset a QP";
@@ -41,11 +41,6 @@ impl Sender {
     /// Whether a poll has yet to pass a request that the card has been told of.
     pub(crate) fn has_rung_requests(&self) -> bool {
         self.ring.occupied() as usize > self.ring.staged_ops().count()
-    }
-
-    /// Whether a doorbell would send the peer something. A loan's bind stays on this card.
-    pub(crate) fn has_staged_for_peer(&self) -> bool {
-        self.ring.staged_ops().any(|op| op != Op::Bind)
     }
 
     /// As [`QueuePair::drain`]. It drains the receiving half too.

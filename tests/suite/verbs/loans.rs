@@ -12,8 +12,8 @@ use mlx5_direct::{
 
 use super::{failure, refused};
 use crate::harness::{
-    ALL_ACCESS, End, Outcome, Rig, connect, expect, filled, next, on_any_card, on_embedded_card,
-    on_fabric, pattern,
+    ALL_ACCESS, End, Outcome, PATIENCE, Rig, connect, expect, filled, next, on_any_card,
+    on_embedded_card, on_fabric, pattern,
 };
 
 mod announced;
@@ -388,6 +388,22 @@ fn a_full_queue_refuses_to_reclaim_and_the_loan_goes_on() -> Outcome {
         );
         (0..2).try_for_each(|id| expect(&mut a.cq, id).status())?;
         reclaim(&mut a, loan).map(drop)
+    })
+}
+
+#[test]
+fn a_wait_ends_when_binds_alone_have_filled_the_queue() -> Outcome {
+    on_any_card(|rig| {
+        let mut a = rig.a.end(&lending(12).send_depth(8))?;
+        let b = rig.b.end(&lending(0))?;
+        connect(&a.qp, &b.qp)?;
+        for _ in 0..12 {
+            while let Err(refused) = a.qp.sender().lend_for_reading(1, filled(&mut a.pool, b"x")) {
+                assert_eq!(refused.reason, Refusal::Full);
+                assert_eq!(a.cq.wait_timeout(PATIENCE)?.op(), Op::RoomToSend);
+            }
+        }
+        Ok(())
     })
 }
 
