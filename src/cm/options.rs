@@ -44,7 +44,7 @@ pub struct Options {
     pub backlog: u32,
     /// How long the peer's host may be silent, as after a loss of power, before the connection fails
     /// as [`Error::Unreachable`]: 15 s. Waits and health checks on the device ask the host's kernel five
-    /// times in that time, and give up after seven rounds, at 21 to 24 s. They use no QP, and the
+    /// times in that time, and give up after nine rounds, at 24 to 30 s. They use no QP, and the
     /// peer's program sees nothing. `None` never asks.
     ///
     /// The answers also show a host that has restarted, if the peer uses this library, later than 0.1.0.

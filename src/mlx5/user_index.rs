@@ -244,6 +244,24 @@ impl SharedState {
     }
 }
 
+/// Whose quiet requests tell a refused poster that they have made room.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum RoomAsk {
+    /// The caller's own. A full queue has one of those that will give a CQE, and a caller that posts
+    /// no quiet requests expects no such notice.
+    OfCallers = 1,
+    /// The driver's too, which may be all that is in the way.
+    OfAny = 2,
+}
+
+impl RoomAsk {
+    /// A later or a stronger ask is the greater.
+    #[inline]
+    fn at(self, tail: u64) -> u64 {
+        2 * tail + self as u64
+    }
+}
+
 /// The send side, with the progress that its poller reports to its poster.
 #[derive(Default)]
 #[repr(C, align(128))]
@@ -253,8 +271,8 @@ pub(crate) struct SendSide {
     pub(crate) tail: AtomicU64,
     /// How many of those held quiet requests.
     pub(crate) quiet: AtomicU64,
-    /// One more than the tail at which the poster last found the queue full.
-    full_at: AtomicU64,
+    /// The poster's last [`RoomAsk`], packed with the tail at which it was made.
+    room_ask: AtomicU64,
     pub(crate) state: SharedState,
     /// The local and the remote GID of a connection, for the text of a time-out.
     path: [AtomicU64; 4],
@@ -266,7 +284,7 @@ impl SendSide {
     pub(crate) unsafe fn open(&self, poller: PollerKey, mode: Mode, slots: Ring<SendSlot>) {
         self.tail.store(0, Ordering::Relaxed);
         self.quiet.store(0, Ordering::Relaxed);
-        self.full_at.store(0, Ordering::Relaxed);
+        self.room_ask.store(0, Ordering::Relaxed);
         self.state.set(QueueState::Reset);
         self.set_path([[0; 16]; 2]);
         // SAFETY: the side is closed, and the slots live until it closes again.
@@ -289,17 +307,21 @@ impl SendSide {
     /// Has the poll that frees the oldest place give a completion, even if that is a quiet request's.
     /// It is forgotten once the tail has moved. A poll that races with this may miss it.
     #[cold]
-    pub(crate) fn ask_for_room(&self) {
-        let tail = self.tail.load(Ordering::Relaxed);
+    pub(crate) fn ask_for_room(&self, ask: RoomAsk) {
+        let packed = ask.at(self.tail.load(Ordering::Relaxed));
         // A poster that spins must not keep taking the line from the poller.
-        if !self.is_room_asked_at(tail) {
-            self.full_at.store(tail + 1, Ordering::Relaxed);
+        if self.room_ask.load(Ordering::Relaxed) < packed {
+            self.room_ask.store(packed, Ordering::Relaxed);
         }
     }
 
+    /// What the poster has asked while the tail was there.
     #[inline]
-    pub(crate) fn is_room_asked_at(&self, tail: u64) -> bool {
-        self.full_at.load(Ordering::Relaxed) == tail + 1
+    pub(crate) fn room_asked_at(&self, tail: u64) -> Option<RoomAsk> {
+        let packed = self.room_ask.load(Ordering::Relaxed);
+        [RoomAsk::OfCallers, RoomAsk::OfAny]
+            .into_iter()
+            .find(|ask| ask.at(tail) == packed)
     }
 
     pub(crate) fn set_path(&self, gids: [[u8; 16]; 2]) {

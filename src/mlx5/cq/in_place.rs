@@ -113,7 +113,8 @@ impl CompletionRing {
     /// Shows `each` up to `most` completions. The receives of `posters` are posted again, and those
     /// of other queues are kept for their turn: all of them if `keeps_all`, and otherwise frames.
     ///
-    /// `each` is also told whether the completion's receive is being posted again, and is given its message.
+    /// `each` is also told whether the completion's receive is being posted again, and if so is given
+    /// its message.
     ///
     /// With `apart`, a message for a buffer is given apart from its completion, and so can stay in its
     /// CQE. That function finds one that has been put in its buffer.
@@ -157,7 +158,10 @@ impl CompletionRing {
                         is_lent = fate != Fate::Released;
                         // SAFETY: it has been written. Its buffer stays until `each` has returned.
                         let done = unsafe { &*place.as_ptr() };
-                        message = apart.map_or(message, |message_of| message_of(done));
+                        // `each` may take any other completion's memory, so no slice of that may live.
+                        if let Some(message_of) = apart.filter(|_| is_lent) {
+                            message = message_of(done);
+                        }
                         if fate == Fate::Rewritten {
                             poster = posters.of_context(done.context()).map(NonNull::from);
                         }

@@ -13,7 +13,7 @@ use crate::mlx5::cqe::{Cqe, ErrorCodes};
 use crate::mlx5::ring::Ring;
 use crate::mlx5::shim::Ordering;
 use crate::mlx5::slot::{Occupied, PackedInfo, Posted, SendFlags, SendInfo, SendSlot};
-use crate::mlx5::user_index::{Mode, PollerKey, SendSide};
+use crate::mlx5::user_index::{Mode, PollerKey, RoomAsk, SendSide};
 use crate::types::refusal::unlikely;
 use crate::types::{Cause, Op, QpNumber};
 
@@ -66,9 +66,10 @@ impl<'a> Oldest<'a> {
         self.info().wqe_counter == cqe.wqe_counter
     }
 
-    /// Its id, unless the driver has posted it by itself.
-    fn callers_id(&self) -> Option<u64> {
-        (!self.info().flags.contains(SendFlags::UNASKED)).then(|| self.request.id())
+    /// Its id, if it is a request that answers `ask`.
+    fn id_for(&self, ask: RoomAsk) -> Option<u64> {
+        let is_callers = !self.info().flags.contains(SendFlags::UNASKED);
+        (is_callers || ask == RoomAsk::OfAny).then(|| self.request.id())
     }
 
     /// Changes what the slot says, for a later step on the same request.
@@ -159,7 +160,7 @@ pub(super) unsafe fn decode(
     }
     let mut first = oldest()?;
     if first.info().flags.contains(SendFlags::QUIET) {
-        let asked = (side.is_room_asked_at(first.tail)).then(|| unlikely(&first).callers_id());
+        let asked = (side.room_asked_at(first.tail)).map(|ask| unlikely(&first).id_for(ask));
         // SAFETY: the caller is the side's poller (rule 5).
         if unsafe { pass_quiet(side, slots, cqe) } {
             if let Some(owed) = asked {
@@ -174,8 +175,8 @@ pub(super) unsafe fn decode(
     Some(step)
 }
 
-/// A poster that has found its queue full may sleep until a completion, so it is given one. The
-/// driver's own requests leave that to the next CQE, since their poster may know of no quiet ones.
+/// A poster that has found its queue full may sleep until a completion, so it is given one with `id`.
+/// Without that, the next CQE does it.
 #[cold]
 #[inline(never)]
 fn tell_of_room(side: &SendSide, id: Option<u64>, cqe: &Cqe, outlet: &mut Outlet<'_>) {
@@ -186,7 +187,7 @@ fn tell_of_room(side: &SendSide, id: Option<u64>, cqe: &Cqe, outlet: &mut Outlet
             cqe.qp_word,
             side.side.context(),
         )),
-        None => side.ask_for_room(),
+        None => side.ask_for_room(RoomAsk::OfCallers),
     }
 }
 

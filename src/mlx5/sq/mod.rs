@@ -23,6 +23,7 @@ use super::doorbell::{Doorbell, Register, WqeCopy, Written};
 use super::operation::{Addressing, Class, Operation};
 use super::payload::{Payload, PayloadLimits};
 use super::request::Request;
+use super::user_index::RoomAsk;
 use super::wqe::ethernet::SHORTEST_FRAME;
 use crate::types::refusal::{unlikely, unpacked};
 use crate::types::{Op, Refusal, Refused};
@@ -112,7 +113,16 @@ impl SendRing {
 
     /// See [`SendSide::ask_for_room`](super::user_index::SendSide::ask_for_room).
     pub(crate) fn ask_for_room(&self) {
-        self.queue.side().ask_for_room();
+        // A keep-alive can fill a queue of one.
+        self.queue.side().ask_for_room(match self.queue.depth {
+            1 => RoomAsk::OfAny,
+            _ => RoomAsk::OfCallers,
+        });
+    }
+
+    /// Whether that has been done since the last poll that made room.
+    pub(crate) fn is_room_asked(&self) -> bool {
+        self.queue.side().room_asked_at(self.queue.tail()).is_some()
     }
 
     /// Looks at the QP's state and the poller's tail, raises the class's limit, and gives that tail.
@@ -375,7 +385,8 @@ impl SendRing {
         }
     }
 
-    /// How a CQE will name the last WQE, unless the poller has taken it. It follows a flush.
+    /// How a CQE will name the last WQE, unless the poller has taken it. It follows a flush, and
+    /// that WQE is a request by itself, as all quiet ones are on a QP without loans.
     pub(crate) fn last_wqe_counter(&self) -> Option<u16> {
         (self.occupied() != 0).then(|| self.queue.info(self.cursor.head - 1).wqe_counter.get())
     }

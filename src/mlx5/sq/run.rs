@@ -6,6 +6,7 @@ use crate::mlx5::operation::{Addressing, Operation};
 use crate::mlx5::payload::{Memory, RunPiece};
 use crate::mlx5::request::Request;
 use crate::mlx5::slot::{Posted, SendFlags, SendInfo};
+use crate::mlx5::user_index::RoomAsk;
 use crate::types::refusal::unlikely;
 use crate::types::{Op, Refusal, Refused};
 
@@ -80,6 +81,7 @@ impl SendRing {
         } else if count > limit as usize {
             return Refusal::TooManySegments { count, limit };
         }
+        self.queue.side().ask_for_room(RoomAsk::OfAny);
         // Up to half the depth may be unsignalled requests that no CQE will free, and a run can need
         // more than the other half. A refusal must not send what is staged, though.
         let unsignalled = self.cursor.head - self.cursor.signalled;

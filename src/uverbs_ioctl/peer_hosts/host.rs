@@ -11,9 +11,12 @@ use crate::types::Error;
 use crate::uverbs_ioctl::cm::{CmChannel, CmEvent, CmId, PrivateData, Service};
 use crate::uverbs_ioctl::hangups::Connected;
 
-/// A host is lost after this many rounds without an answer. They allow for the first probe after an
-/// outage, whose address and route may each take a round.
-const SILENT_ROUNDS: u32 = ROUNDS_PER_TIMEOUT + 2;
+/// What a probe may take from its start until its answer is read: a round each for its address, its
+/// route and its request.
+const ROUNDS_PER_PROBE: u32 = 3;
+/// A host is lost after this many rounds without an answer. After an outage of the whole time-out, they
+/// leave a round for the next probe to start, and time for its answer.
+const SILENT_ROUNDS: u32 = ROUNDS_PER_TIMEOUT + 1 + ROUNDS_PER_PROBE;
 /// No host is taken to restart in less.
 const SHORTEST_RESTART: Duration = Duration::from_secs(5);
 /// The rounds between missing a marker and failing its connections. A disconnect may be on its way:
@@ -86,7 +89,8 @@ impl Host {
             round,
             connections: BTreeMap::new(),
             probes: VecDeque::new(),
-            rounds_left: SILENT_ROUNDS,
+            // An outage may begin just before its first probe would have been answered.
+            rounds_left: SILENT_ROUNDS + ROUNDS_PER_PROBE,
             excused_at: Duration::ZERO,
             unanswered: None,
             has_answered: false,
@@ -328,6 +332,7 @@ impl Host {
     }
 
     fn excuse(&mut self, now: Duration) {
-        (self.rounds_left, self.excused_at, self.unanswered) = (SILENT_ROUNDS, now, None);
+        self.rounds_left = self.rounds_left.max(SILENT_ROUNDS);
+        (self.excused_at, self.unanswered) = (now, None);
     }
 }

@@ -10,14 +10,11 @@ use crate::verbs::Datagram;
 
 /// A completion that [`poll_in_place`](CompletionQueue::poll_in_place) shows. It derefs to the
 /// [`Completion`], but only its own [`data`](Self::data) and [`datagram`](Self::datagram) have the message.
-pub struct Shown<'a> {
-    completion: Hold<'a>,
-    message: &'a [u8],
-}
+pub struct Shown<'a>(Hold<'a>);
 
 enum Hold<'a> {
-    /// Its receive is being posted again.
-    Lent(&'a Completion),
+    /// Its receive, which had that message, is being posted again.
+    Lent(&'a Completion, &'a [u8]),
     Own(&'a mut Completion),
 }
 
@@ -26,7 +23,10 @@ impl Shown<'_> {
     /// may be in its CQE.
     #[inline(always)]
     pub fn data(&self) -> &[u8] {
-        self.message
+        match &self.0 {
+            Hold::Lent(_, message) => message,
+            Hold::Own(completion) => completion.data(),
+        }
     }
 
     /// As [`Completion::datagram`].
@@ -38,8 +38,8 @@ impl Shown<'_> {
     /// Takes the completion, and so its memory, unless it is a receive that is being posted again.
     #[inline]
     pub fn into_completion(self) -> Result<Completion, Self> {
-        match self.completion {
-            Hold::Lent(_) => Err(self),
+        match self.0 {
+            Hold::Lent(..) => Err(self),
             Hold::Own(completion) => Ok(completion.moved()),
         }
     }
@@ -50,8 +50,8 @@ impl Deref for Shown<'_> {
 
     #[inline]
     fn deref(&self) -> &Completion {
-        match &self.completion {
-            Hold::Lent(completion) => completion,
+        match &self.0 {
+            Hold::Lent(completion, _) => completion,
             Hold::Own(completion) => completion,
         }
     }
@@ -107,14 +107,10 @@ impl CompletionQueue {
             Some(Completion::data),
             #[inline(always)]
             |completion, is_lent, message| {
-                let completion = match is_lent {
-                    true => Hold::Lent(completion),
+                each(Shown(match is_lent {
+                    true => Hold::Lent(completion, message),
                     false => Hold::Own(completion),
-                };
-                each(Shown {
-                    completion,
-                    message,
-                })
+                }))
             },
         )
     }

@@ -54,8 +54,13 @@ impl DcPool {
         if self.cq.unreserved() < room {
             self.cq.resize(self.cq.capacity().saturating_add(room))?;
         }
+        let is_room_asked =
+            (self.initiators.iter_mut()).any(|it| it.qp.sender().ring.is_room_asked());
         for _ in 0..more {
-            let initiator = Initiator::new(&self.domain, &self.each, &self.cq, &self.steps)?;
+            let mut initiator = Initiator::new(&self.domain, &self.each, &self.cq, &self.steps)?;
+            if is_room_asked {
+                initiator.qp.sender().ring.ask_for_room();
+            }
             self.by_number
                 .insert(initiator.qp.number(), self.initiators.len());
             self.initiators.push(initiator);

@@ -115,8 +115,9 @@ impl Sender {
     /// As [`lend_for_reading`](Self::lend_for_reading), and then [injects](Self::inject) the message
     /// that `announce` makes of the key. That must fit the QP's `max_inline`.
     ///
-    /// The two are one quiet request, which takes two places in the queue. After a refusal nothing
-    /// has been lent or sent.
+    /// The two are one quiet request, which takes two places in the queue, and fails as
+    /// [`Op::Send`](crate::Op::Send) even if it is the bind that fails. After a refusal nothing has been
+    /// lent or sent.
     #[inline(always)]
     pub fn lend_for_reading_and_send<S: Source + Memory, B: AsRef<[u8]>>(
         &mut self,

@@ -75,11 +75,11 @@ impl Windows {
         if count == 0 {
             return Ok(None);
         }
-        if options.qp_type != QpType::Rc || options.send_depth == 0 {
+        if options.qp_type != QpType::Rc || options.send_depth < 2 {
             return Err(Error::invalid(
                 CREATE,
                 "loans",
-                "need an RC QP with a send queue",
+                "need an RC QP with a send depth of at least 2",
             ));
         }
         if !(options.connection.access).intersects(Access::REMOTE_READ | Access::REMOTE_WRITE) {

@@ -11,7 +11,7 @@ use crate::harness::{filled, on_embedded_card, on_fabric};
 
 pub(super) const SECOND: Duration = Duration::from_secs(1);
 /// The default time-out, and the three rounds of probes that may follow it.
-const LATEST: Duration = Duration::from_secs(25);
+const LATEST: Duration = Duration::from_secs(37);
 
 pub(super) fn on_stepped_net(test: impl Fn(&Net<'_>, &Fabric) -> Outcome) -> Outcome {
     [Profile::infiniband(), Profile::roce()]
@@ -160,6 +160,22 @@ fn a_live_peer_is_not_blamed_for_a_short_outage_a_bad_path_or_our_own_trouble() 
 }
 
 #[test]
+fn an_outage_of_the_whole_time_out_fails_nothing_whenever_it_begins() -> Outcome {
+    for start in (1..16).map(|step| step * SECOND - SECOND / 10) {
+        on_stepped_net(|net, _| {
+            let (mut server, _client) = default_pair(net)?;
+            assert_idle(server.wait_timeout(start));
+            net.client.card().inject(Fault::Silence)?;
+            assert_idle(server.wait_timeout(15 * SECOND));
+            net.client.card().inject(Fault::LinkUp)?;
+            assert_idle(server.wait_timeout(2 * LATEST));
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
 fn many_hosts_take_turns_and_the_lost_one_is_found() -> Outcome {
     let fabric = Fabric::stepped(1);
     on_fabric(fabric.clone(), Profile::roce(), |rig| {
@@ -187,7 +203,7 @@ fn many_hosts_take_turns_and_the_lost_one_is_found() -> Outcome {
                 256
             );
             rounds += 1;
-            assert!(rounds < 14);
+            assert!(rounds < 24);
         };
         assert_lost::<()>(Err(lost));
         (live.iter_mut()).try_for_each(|(server, _)| Ok(server.check_health()?))

@@ -13,7 +13,7 @@ use super::*;
 
 /// The round that asks, the one that reads the answer, and two of grace.
 const LATEST: Duration = Duration::from_secs(12);
-/// It ends before the seventh round.
+/// It is shorter than the default time-out.
 const OUTAGE: Duration = Duration::from_secs(12);
 
 /// Restarts `host` in no time, and with it goes all that its `program` held.

@@ -1,9 +1,9 @@
 //! A wait for room ends, even if only quiet requests make it.
 
-use mlx5_direct::{Inline, Op, QpOptions, Refusal, Request, Sender};
+use mlx5_direct::{BufferList, Inline, Op, QpOptions, Refusal, Request, Sender};
 
 use super::{all_ready, on_stepped_card, settle};
-use crate::harness::{ALL_ACCESS, Outcome};
+use crate::harness::{ALL_ACCESS, Outcome, PATIENCE, filled};
 
 #[test]
 fn however_a_queue_was_found_full_the_poll_that_makes_room_says_so_once() -> Outcome {
@@ -88,6 +88,24 @@ fn a_flush_tells_of_room_only_for_the_quiet_requests_behind_it() -> Outcome {
                 false => assert_eq!(ops, [Op::Nop; 7]),
             }
         }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_run_that_only_a_flush_is_in_the_way_of_is_told_of_room() -> Outcome {
+    on_stepped_card(|rig| {
+        let (mut a, _b) = rig.pair_with(&QpOptions::default().access(ALL_ACCESS).send_depth(8))?;
+        let region = rig.b.pd.create_region(64, ALL_ACCESS)?;
+        let (remotes, mut list) = ([region.remote(); 8], BufferList::with_capacity(8));
+        (0..8).try_for_each(|_| list.push(filled(&mut a.pool, b"piece")))?;
+        a.qp.sender().post(Request::nop(1).unsignalled())?;
+        let mut woken_by = Vec::new();
+        while let Err(refused) = a.qp.sender().write_run(2, list, &remotes) {
+            list = refused.buffer;
+            woken_by.push(a.cq.wait_timeout(PATIENCE)?.op());
+        }
+        assert_eq!(woken_by, [Op::Nop, Op::RoomToSend]);
         Ok(())
     })
 }

@@ -464,6 +464,23 @@ fn a_sender_of_quiet_requests_can_sleep_until_it_has_room() -> Outcome {
 }
 
 #[test]
+fn a_wait_for_room_ends_when_a_new_initiator_makes_it() -> Outcome {
+    stepped(|rig| {
+        let (stalled, server) = (Server::without_receives(&rig.b)?, Server::new(&rig.b)?);
+        let mut pool = pool_of(&rig.a, &sized(1, 4))?;
+        let peers = [stalled.add_to(&mut pool, 0), server.add_to(&mut pool, 1)];
+        pool.send_inline(peers[0], 0, b"stuck")?;
+        while (pool.post(peers[1], Request::send(1, Inline(b"x")).quiet())).is_ok() {}
+        let done = pool.wait_timeout(PATIENCE)?;
+        assert_eq!(
+            (done.op(), done.context()),
+            (mlx5_direct::Op::RoomToSend, 1)
+        );
+        Ok(())
+    })
+}
+
+#[test]
 fn one_cq_serves_a_pool_and_a_target() -> Outcome {
     on_any_card(|rig| {
         let (options, pd) = (sized(1, 4), &rig.a.pd);

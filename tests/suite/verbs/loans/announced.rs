@@ -85,14 +85,12 @@ fn a_refusal_lends_and_sends_nothing() -> Outcome {
             Some(&b"lent"[..])
         );
 
-        let mut shallow = rig.a.end(&lending(1).send_depth(1))?;
-        connect(&shallow.qp, &rig.b.end(&lending(0))?.qp)?;
-        let refused =
-            (shallow.qp.sender()).lend_for_reading_and_send(1, filled(&mut a.pool, b"x"), key_of);
-        assert_eq!(
-            refused.unwrap_err().reason,
-            Refusal::TooManySegments { count: 2, limit: 1 }
-        );
+        let too_shallow = rig
+            .a
+            .end(&lending(1).send_depth(1))
+            .err()
+            .expect("no room for both");
+        assert!(too_shallow.to_string().contains("send depth of at least 2"));
         Ok(())
     })
 }
