@@ -10,12 +10,10 @@ use crate::verbs::Datagram;
 
 /// A completion that [`poll_in_place`](CompletionQueue::poll_in_place) shows. It derefs to the
 /// [`Completion`], but only its own [`data`](Self::data) and [`datagram`](Self::datagram) have the message.
-pub struct Shown<'a>(Hold<'a>);
-
-enum Hold<'a> {
-    /// Its receive, which had that message, is being posted again.
-    Lent(&'a Completion, &'a [u8]),
-    Own(&'a mut Completion),
+pub struct Shown<'a> {
+    completion: &'a mut Completion,
+    /// Its message, if its receive is being posted again.
+    lent: Option<&'a [u8]>,
 }
 
 impl Shown<'_> {
@@ -23,10 +21,7 @@ impl Shown<'_> {
     /// may be in its CQE.
     #[inline(always)]
     pub fn data(&self) -> &[u8] {
-        match &self.0 {
-            Hold::Lent(_, message) => message,
-            Hold::Own(completion) => completion.data(),
-        }
+        self.lent.unwrap_or_else(|| self.completion.data())
     }
 
     /// As [`Completion::datagram`].
@@ -38,9 +33,9 @@ impl Shown<'_> {
     /// Takes the completion, and so its memory, unless it is a receive that is being posted again.
     #[inline]
     pub fn into_completion(self) -> Result<Completion, Self> {
-        match self.0 {
-            Hold::Lent(..) => Err(self),
-            Hold::Own(completion) => Ok(completion.moved()),
+        match self.lent {
+            Some(_) => Err(self),
+            None => Ok(self.completion.moved()),
         }
     }
 }
@@ -50,16 +45,13 @@ impl Deref for Shown<'_> {
 
     #[inline]
     fn deref(&self) -> &Completion {
-        match &self.0 {
-            Hold::Lent(completion, _) => completion,
-            Hold::Own(completion) => completion,
-        }
+        self.completion
     }
 }
 
 impl fmt::Debug for Shown<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Completion::fmt(self, f)
+        self.completion.fmt(f)
     }
 }
 
@@ -107,10 +99,8 @@ impl CompletionQueue {
             Some(Completion::data),
             #[inline(always)]
             |completion, is_lent, message| {
-                each(Shown(match is_lent {
-                    true => Hold::Lent(completion, message),
-                    false => Hold::Own(completion),
-                }))
+                let lent = is_lent.then_some(message);
+                each(Shown { completion, lent });
             },
         )
     }
