@@ -92,10 +92,6 @@ impl CompletionQueue {
         if !receiver.is_raw() || receiver.ring.backlog(self.key()).is_none() {
             return Err(unlikely(Refusal::NoFramesHere));
         }
-        Ok(
-            (self.ring).poll_in_place(&mut receiver.ring, most, false, None, |done, _, _| {
-                each(done)
-            }),
-        )
+        Ok((self.ring).poll_in_place(&mut receiver.ring, most, false, None, |done, _| each(done)))
     }
 }

@@ -109,7 +109,7 @@ fn reuse_one_buffer(entries: u32) {
 
     let mut expected = 10;
     while expected < 13 {
-        let mut each = |shown: &mut Completion, _, _: &[u8]| {
+        let mut each = |shown: &mut Completion, _: Option<&[u8]>| {
             assert_eq!((shown.id(), Buffer::byte_in(shown)), (7, expected));
             expected += 1;
         };
@@ -159,7 +159,8 @@ fn messages_apart_in_place() {
     let (mut receivers, mut expected) = (Several(queue.receiver), 10);
     let never: fn(&Completion) -> &[u8] = |_| unreachable!("each message is lent");
     while expected < 14 {
-        let mut each = |_: &mut Completion, _, message: &[u8]| {
+        let mut each = |_: &mut Completion, lent: Option<&[u8]>| {
+            let message = lent.expect("it is lent");
             // SAFETY: the message has a byte, and loom judges the read.
             assert_eq!(unsafe { ring_read(NonNull::from(&message[0])) }, expected);
             expected += 1;
@@ -188,7 +189,7 @@ fn another_queues_receive_waits_its_turn() {
     });
 
     for (receiver, byte) in [(&mut first.receiver, 10), (&mut second.receiver, 11)] {
-        let each = |shown: &mut Completion, _, _: &[u8]| {
+        let each = |shown: &mut Completion, _: Option<&[u8]>| {
             assert_eq!((shown.id(), Buffer::byte_in(shown)), (7, byte))
         };
         until(|| (cq.poller.poll_in_place(receiver, 1, true, None, each) == 1).then_some(()));

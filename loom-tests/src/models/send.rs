@@ -113,8 +113,8 @@ fn quiet_requests_and_a_run_make_room() {
     });
     let poller = spawn(move || {
         let mut done = next_success(&mut cq.poller);
-        // Only if it has seen that the run was refused.
-        if done.op() == crate::types::Op::RoomToSend {
+        // Once for each refusal of the run that it has seen.
+        while done.op() == crate::types::Op::RoomToSend {
             done = next_success(&mut cq.poller);
         }
         assert_eq!(done.id(), 9);

@@ -94,7 +94,7 @@ fn srq_with_two_pollers() {
 
 fn srq_in_place_beside_a_poller() {
     lent_beside_a_poller(|poller, srq, byte| {
-        let each = |shown: &mut Completion, _, _: &[u8]| {
+        let each = |shown: &mut Completion, _: Option<&[u8]>| {
             assert_eq!((shown.id(), Buffer::byte_in(shown)), (0, byte))
         };
         poller.poll_in_place(srq, 1, true, None, each) == 1

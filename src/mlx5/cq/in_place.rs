@@ -2,7 +2,6 @@
 
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr::NonNull;
-use std::slice;
 
 use super::receives::{Unreleased, note_invalidation, start_of};
 use super::{CompletionRing, Polled, Unpublished};
@@ -93,11 +92,12 @@ fn post_again(
 impl CompletionRing {
     /// Posts up to `most` of the receives that other polls have kept for each of `posters`.
     #[inline(always)]
-    fn post_backlogs(&self, posters: &mut (impl Posters + ?Sized), most: usize) {
-        if !self.has_used_backlog {
+    fn post_backlogs<P: Posters + ?Sized>(&self, posters: &mut P, most: usize) {
+        // That spares a walk over many receivers. An SRQ's backlog may be from a CQ that has gone.
+        if !P::IS_ONE && !self.has_used_backlog {
             return;
         }
-        for context in 0..unlikely(posters.count()) as u64 {
+        for context in 0..posters.count() as u64 {
             // SAFETY: the backlog outlives its poster (rule 1), and is this poller's.
             unsafe {
                 if let Some(poster) = posters.of_context(context)
@@ -113,11 +113,8 @@ impl CompletionRing {
     /// Shows `each` up to `most` completions. The receives of `posters` are posted again, and those
     /// of other queues are kept for their turn: all of them if `keeps_all`, and otherwise frames.
     ///
-    /// `each` is also told whether the completion's receive is being posted again, and if so is given
-    /// its message.
-    ///
-    /// With `apart`, a message for a buffer is given apart from its completion, and so can stay in its
-    /// CQE. That function finds one that has been put in its buffer.
+    /// With a receive that is being posted again, `each` is given `Some`. If `apart` is set, that is
+    /// the message, which then can stay in its CQE, and `apart` finds one that is in its buffer.
     #[inline(always)]
     pub(crate) fn poll_in_place<P: Posters + ?Sized>(
         &mut self,
@@ -125,7 +122,7 @@ impl CompletionRing {
         most: usize,
         keeps_all: bool,
         apart: Option<fn(&Completion) -> &[u8]>,
-        mut each: impl FnMut(&mut Completion, bool, &[u8]),
+        mut each: impl FnMut(&mut Completion, Option<&[u8]>),
     ) -> usize {
         self.post_backlogs(posters, most);
         let mut left = most;
@@ -138,35 +135,32 @@ impl CompletionRing {
             while left != until {
                 // Each case writes here at once, and so has its registers free for posting again.
                 let mut place = MaybeUninit::uninit();
-                let (mut message, mut poster, is_lent): (&[u8], _, _);
-                (message, poster) = (&[], None);
                 // SAFETY: neither the CQ nor a poster is published until `each` has returned.
-                match apart.map(|_| unsafe { ring.next_usual(*posters, &mut place) }) {
-                    Some(Usual::Message(lent, its_poster)) => {
-                        (message, poster, is_lent) = (lent, Some(its_poster), true);
-                    }
-                    Some(Usual::Request) => is_lent = false,
-                    Some(Usual::Nothing) => return most - left,
-                    Some(Usual::Other) | None => {
-                        let fate = match apart {
-                            Some(_) => ring.next_by_call(*posters, keeps_all, &mut place),
-                            None => ring.next_in_place(*posters, keeps_all, &mut place),
-                        };
-                        let Some(fate) = fate else {
-                            return most - left;
-                        };
-                        is_lent = fate != Fate::Released;
-                        // SAFETY: it has been written. Its buffer stays until `each` has returned.
-                        let done = unsafe { &*place.as_ptr() };
-                        // `each` may take any other completion's memory, so no slice of that may live.
-                        if let Some(message_of) = apart.filter(|_| is_lent) {
-                            message = message_of(done);
+                let (lent, poster) =
+                    match apart.map(|_| unsafe { ring.next_usual(*posters, &mut place) }) {
+                        Some(Usual::Message(message, poster)) => (Some(message), Some(poster)),
+                        Some(Usual::Request) => (None, None),
+                        Some(Usual::Nothing) => return most - left,
+                        Some(Usual::Other) | None => {
+                            let fate = match apart {
+                                Some(_) => ring.next_by_call(*posters, keeps_all, &mut place),
+                                None => ring.next_in_place(*posters, keeps_all, &mut place),
+                            };
+                            let Some(fate) = fate else {
+                                return most - left;
+                            };
+                            // SAFETY: it has been written. A lent buffer stays until `each` has returned.
+                            let done = unsafe { &*place.as_ptr() };
+                            let message = || apart.map_or(&[][..], |message_of| message_of(done));
+                            let poster = posters.of_context(done.context());
+                            (
+                                (fate != Fate::Released).then(message),
+                                poster
+                                    .filter(|_| fate == Fate::Rewritten)
+                                    .map(NonNull::from),
+                            )
                         }
-                        if fate == Fate::Rewritten {
-                            poster = posters.of_context(done.context()).map(NonNull::from);
-                        }
-                    }
-                }
+                    };
                 // SAFETY: `posters` is not used again until this has been dropped.
                 let _unpublished = (poster.filter(|_| !P::IS_ONE))
                     .map(|mut it| rq::Unpublished(unsafe { it.as_mut() }));
@@ -174,9 +168,9 @@ impl CompletionRing {
                 let completion = unsafe { place.assume_init_mut() };
                 let showing = &mut Showing {
                     completion,
-                    is_lent,
+                    is_lent: lent.is_some(),
                 };
-                each(showing.completion, is_lent, message);
+                each(showing.completion, lent);
                 left -= 1;
             }
         }
@@ -303,7 +297,9 @@ impl CompletionRing {
             let (first, len) = (shim::ring_borrow(first), cqe.byte_count.get());
             let message = match len <= first.len() {
                 true if status.has(Has::IN_BUFFER) => {
-                    slice::from_raw_parts(start_of(*first), len as usize)
+                    // A receive of no bytes has no address.
+                    NonNull::slice_from_raw_parts(NonNull::new(start_of(*first))?, len as usize)
+                        .as_ref()
                 }
                 true if status.has(Has::IN_CQE) => self.cqes.message_in(cqe)?,
                 _ if unlikely(status).op() == Op::WriteReceived && !cqe.holds_data() => &[],

@@ -107,8 +107,9 @@ impl SharedReceiveRing {
             feeds: feeds.into(),
         };
         for entry in 0..queue.slots.len() {
+            let next = U16::new(queue.slots.position(entry + 1) as u16);
             // SAFETY: nothing has been posted, so every entry is free.
-            unsafe { ring.link(entry as u32, queue.slots.position(entry + 1) as u32) }
+            unsafe { shim::ring_write(ring.link_of(entry as u32), next) }
         }
         ring
     }
@@ -143,29 +144,26 @@ impl SharedReceiveRing {
         }
     }
 
-    /// # Safety
-    /// `entry` is free (rule 2).
+    /// Where an entry names the next.
     #[inline]
-    unsafe fn link(&self, entry: u32, next: u32) {
-        // SAFETY: the next segment comes just before the data segments, and is the poster's too.
+    fn link_of(&self, entry: u32) -> NonNull<U16> {
+        // SAFETY: the next segment comes just before the data segments.
         unsafe {
             let header = self.queue.segment_at(entry, 0).cast::<NextSegment>().sub(1);
-            let link = header.byte_add(offset_of!(NextSegment, next)).cast();
-            shim::ring_write(link, U16::new(next as u16));
+            header.byte_add(offset_of!(NextSegment, next)).cast()
         }
     }
 
-    /// Links the spare to `next`, which takes its place, and returns it to be filled.
+    /// Links the spare to `next`, which takes its place. A caller finds `link` before its own stores,
+    /// so that the WQE's address is worked out once.
     ///
     /// # Safety
-    /// `next` is free, or will be before the next post.
+    /// `link` is the spare's, which is filled before the next `publish`, and `next` is free by then.
     #[inline]
-    unsafe fn advance(&mut self, next: u32) -> u32 {
-        let entry = std::mem::replace(&mut self.spare, next);
-        self.posted = self.posted.wrapping_add(1);
-        // SAFETY: the spare is always free.
-        unsafe { self.link(entry, next) };
-        entry
+    unsafe fn advance(&mut self, link: NonNull<U16>, next: u32) {
+        (self.spare, self.posted) = (next, self.posted.wrapping_add(1));
+        // SAFETY: the card has not been told of the spare (rule 2).
+        unsafe { shim::ring_write(link, U16::new(next as u16)) };
     }
 
     pub(crate) fn outstanding(&self) -> u32 {
@@ -192,8 +190,9 @@ impl ReceivePoster for SharedReceiveRing {
         match checked.and_then(|()| self.take_free_entry().ok_or(Refusal::Full)) {
             // SAFETY: `next` came through a return ring, and the spare is free too (rule 2).
             Ok(next) => unsafe {
-                let queue = self.queue;
-                queue.put_target(self.advance(next), id, target);
+                let (queue, spare) = (self.queue, self.spare);
+                self.advance(self.link_of(spare), next);
+                queue.put_target(spare, id, target);
                 Ok(())
             },
             Err(reason) => Err(Refused {
@@ -208,8 +207,9 @@ impl ReceivePoster for SharedReceiveRing {
         let entry = self.queue.slots.position(entry as usize) as u32;
         // SAFETY: the move empties `entry`, which so is free to be the spare (rule 2).
         unsafe {
-            self.queue.move_receive(entry, request, self.spare);
-            self.advance(entry);
+            let (queue, link) = (self.queue, self.link_of(self.spare));
+            queue.move_receive(entry, request, self.spare);
+            self.advance(link, entry);
         }
         None
     }

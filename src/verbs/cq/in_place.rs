@@ -98,10 +98,7 @@ impl CompletionQueue {
             keeps_all,
             Some(Completion::data),
             #[inline(always)]
-            |completion, is_lent, message| {
-                let lent = is_lent.then_some(message);
-                each(Shown { completion, lent });
-            },
+            |completion, lent| each(Shown { completion, lent }),
         )
     }
 }

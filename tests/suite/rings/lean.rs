@@ -344,6 +344,58 @@ fn a_message_in_its_cqe_that_overflows_its_receive_fails_in_place_too() -> Outco
 }
 
 #[test]
+fn a_receive_of_no_bytes_is_posted_again_in_place() -> Outcome {
+    on_stepped_card(|rig| {
+        let options = QpOptions::default().scatter_to_cqe(false);
+        let (mut a, mut b) = rig.pair_with(&options)?;
+        let empty = b.buffer().part(..0)?;
+        b.qp.receiver().recv(1, empty)?;
+        for _ in 0..3 {
+            a.qp.sender().inject(Request::send(2, Inline(&[])))?;
+            settle(rig);
+            let shown = b.cq.poll_in_place(b.qp.receiver(), 8, |done| {
+                assert_eq!(
+                    (done.id(), done.status(), done.data()),
+                    (1, Ok(()), &[][..])
+                );
+            });
+            assert_eq!((shown, b.qp.receiver().outstanding()), (1, 1));
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn an_srq_gets_back_what_a_dropped_cq_had_kept_for_it() -> Outcome {
+    on_stepped_card(|rig| {
+        let (pd, mut other) = (&rig.b.pd, rig.b.end(&QpOptions::default())?);
+        let (mut pool, mut srq) = (pd.create_pool(4, 64)?, pd.create_srq(&SrqOptions::new(4))?);
+        srq.fill(0, &mut pool)?;
+        let options = QpOptions::default().srq(&srq);
+        let mut cq = rig.b.device.create_cq(512)?;
+        let (near, mut far) = (
+            pd.create_qp(&options, &cq, &cq)?,
+            rig.a.end(&QpOptions::default())?,
+        );
+        connect(&near, &far.qp)?;
+        far.qp.sender().send_inline(1, b"kept")?;
+        settle(rig);
+        assert_eq!(cq.poll_in_place(other.qp.receiver(), 8, |_| {}), 1);
+        drop(near);
+        settle(rig);
+        cq.check_health()?;
+        drop(cq);
+        assert_eq!(srq.outstanding(), 3);
+
+        let mut cq = rig.b.device.create_cq(512)?;
+        let _near = pd.create_qp(&options, &cq, &cq)?;
+        cq.poll_in_place(&mut srq, 8, |_| {});
+        assert_eq!(srq.outstanding(), 4);
+        Ok(())
+    })
+}
+
+#[test]
 fn an_xrc_read_of_the_most_segments_fits_512_bytes() -> Outcome {
     on_stepped_card(|rig| {
         let options = |segments| QpOptions::new(QpType::XrcInitiator).send_segments(segments);
