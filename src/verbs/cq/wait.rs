@@ -43,6 +43,8 @@ impl CompletionQueue {
         Ok(fired)
     }
 
+    /// Inlined, so that `cargo xtask machine-code` finds its doorbell in `arm`.
+    #[inline(always)]
     fn request_event(&mut self, wake: Wake) {
         let (uar, _) = self.handle.device().registers().plain();
         // SAFETY: the CQ was created on this UAR, which the device keeps mapped.
