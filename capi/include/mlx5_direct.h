@@ -904,6 +904,10 @@ typedef struct mlx5d_tag_options {
    * The peer reads a longer message, through a key that opens only its bytes.
    */
   uint32_t eager_limit;
+  /**
+   * How long a peer that has sent nothing has to connect its side, before it is probed too.
+   */
+  uint64_t connect_timeout_ns;
 } mlx5d_tag_options;
 
 /**

@@ -41,6 +41,8 @@ pub struct mlx5d_tag_options {
     pub sends: u32,
     /// The peer reads a longer message, through a key that opens only its bytes.
     pub eager_limit: u32,
+    /// How long a peer that has sent nothing has to connect its side, before it is probed too.
+    pub connect_timeout_ns: u64,
 }
 
 /// Names one receive, for cancelling it.
@@ -183,6 +185,9 @@ pub unsafe extern "C" fn mlx5d_tags_create(
         set(&mut options.eager_limit, given.eager_limit);
         if given.keepalive_ns != 0 {
             options.keepalive = Some(Duration::from_nanos(given.keepalive_ns));
+        }
+        if given.connect_timeout_ns != 0 {
+            options.connect_timeout = Duration::from_nanos(given.connect_timeout_ns);
         }
         // SAFETY: the path is as long as its `size` says (rule 1).
         unsafe { apply_path(given.path, &mut options.connection) }?;

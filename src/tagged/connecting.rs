@@ -7,11 +7,13 @@ use super::credits::{Account, Allowance};
 use super::endpoint::TagEndpoint;
 use super::engine::UNTHROTTLED;
 use super::event::PeerFault;
+use super::health::after;
 use super::lists::List;
 use super::outbox::{MAX_INLINE, Outbox};
 use super::peer::{Contact, Peer, PeerId, State};
 use crate::types::{Access, Error, Result};
 use crate::verbs::qp::{QpHandle, QpOptions};
+use crate::verbs::waiting::Deadline;
 
 const CREATE: &str = "create a tag peer";
 const CONNECT: &str = "connect a tag peer";
@@ -60,6 +62,7 @@ impl TagEndpoint {
                 allowance: Allowance::default(),
                 account: Account::new(&engine.budget),
                 contact: Contact::Never,
+                connects_by: Deadline::NEVER,
                 unserved: true,
                 undelivered: false,
                 unconfirmed_fin: false,
@@ -139,6 +142,7 @@ impl TagEndpoint {
         let engine = &mut self.engine;
         let local = &mut engine.peers[peer.slot()];
         local.state = State::Connected;
+        local.connects_by = after(&engine.domain, engine.options.connect_timeout);
         local.eager_limit = local.eager_limit.min(remote.eager_limit);
         local.allowance = Allowance::new(remote);
         local.account.agree(remote, &engine.budget);

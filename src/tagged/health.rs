@@ -59,7 +59,7 @@ pub(super) fn is_card_failure(verdict: &Result<()>) -> bool {
     )
 }
 
-fn after(domain: &ProtectionDomain, time: Duration) -> Deadline {
+pub(super) fn after(domain: &ProtectionDomain, time: Duration) -> Deadline {
     Deadline::after(domain.context().timebase(), time)
 }
 
@@ -215,9 +215,9 @@ impl Engine {
             }
             let peer = &mut self.peers[slot];
             let is_missed = match peer.contact {
-                Contact::Never => !peer.expected.is_empty(),
+                Contact::Never if !peer.connects_by.has_passed() => !peer.expected.is_empty(),
+                Contact::Never | Contact::Silent => is_listening,
                 Contact::Recent => false,
-                Contact::Silent => is_listening,
             };
             if peer.contact == Contact::Recent {
                 peer.contact = Contact::Silent;

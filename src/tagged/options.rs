@@ -72,6 +72,10 @@ pub struct TagOptions {
     /// How many memory windows to make with the first peer: 32. Each long send has one until it
     /// ends. A send that finds none free has the kernel make another, which the endpoint keeps.
     pub windows: u32,
+    /// How long the other side has to connect, after this one has: a minute. Until then, or until it
+    /// is heard from, only a send or a receive that names it has the [`keepalive`](field@Self::keepalive)
+    /// test it, since a peer that has yet to connect fails that test as a dead one does.
+    pub connect_timeout: Duration,
 }
 
 impl Default for TagOptions {
@@ -89,6 +93,7 @@ impl Default for TagOptions {
             connection: ConnectOptions::default(),
             borrowable_memory: 10_240 * BLOCK,
             windows: 32,
+            connect_timeout: Duration::from_secs(60),
         }
     }
 }
@@ -109,7 +114,8 @@ impl TagOptions {
         keepalive: Option<Duration>,
         connection: ConnectOptions,
         borrowable_memory: usize,
-        windows: u32
+        windows: u32,
+        connect_timeout: Duration
     );
 
     /// The most buffers that the endpoint has for the arrival of messages that the card does not

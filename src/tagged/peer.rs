@@ -17,6 +17,7 @@ use crate::mlx5::completion::Completion;
 use crate::mlx5::tm::TagHeader;
 use crate::types::{QpNumber, Refusal, Result};
 use crate::verbs::qp::QpHandle;
+use crate::verbs::waiting::Deadline;
 
 /// Names one peer of one endpoint. It goes stale when the peer is removed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -107,6 +108,8 @@ pub(super) struct Peer {
     pub(super) allowance: Allowance,
     pub(super) account: Account,
     pub(super) contact: Contact,
+    /// When its side must have connected, whether or not it has been heard from.
+    pub(super) connects_by: Deadline,
     /// Whether nothing may be posted but through `serve`, which must also follow each completion:
     /// the send queue was full, or the peer is not connected.
     pub(super) unserved: bool,

@@ -224,6 +224,29 @@ fn an_endpoint_that_only_receives_finds_a_dead_peer() -> Outcome {
 }
 
 #[test]
+fn a_peer_that_has_never_spoken_has_a_minute_to_connect_and_is_then_tested() -> Outcome {
+    let each_second = options().keepalive(Some(Duration::from_secs(1)));
+    stepped(0, Profile::infiniband(), each_second, 2, |star, rig| {
+        // The first spoke lives and says nothing, the second dies, and a third connects late.
+        let mut late = super::Node::new(&rig.b, &options())?;
+        star.nodes.pop();
+        let hub = &mut star[HUB];
+        let (near, far) = (hub.endpoint.create_peer()?, late.endpoint.create_peer()?);
+        hub.endpoint.connect(near, &late.endpoint.address(far)?)?;
+        hub.recv(1, 7, EXACT, BIG);
+        let quiet = |waited| matches!(waited, Err(mlx5_direct::Error::TimedOut { .. }));
+        assert!(quiet(hub.endpoint.wait_timeout(Duration::from_secs(55))));
+        late.endpoint.connect(far, &hub.endpoint.address(near)?)?;
+
+        let event = hub.endpoint.wait_timeout(Duration::from_secs(30))?;
+        assert!(matches!(event, Event::PeerFailed(peer, _) if peer == hub.peers[1]));
+        assert!(quiet(hub.endpoint.wait_timeout(Duration::from_secs(30))));
+        star.check_link(1);
+        Ok(())
+    })
+}
+
+#[test]
 fn another_domains_memory_is_refused_and_the_connection_lives() -> Outcome {
     in_each_mode(options(), 1, |star, rig| {
         let (other, peer) = (rig.a.pd.device().create_pd()?, star[HUB].peers[0]);
