@@ -130,7 +130,8 @@ impl Drop for HeldNumber {
     }
 }
 
-/// With the last handle gone nothing can be posted, so an entry that never completes is no loss.
+/// With the last handle gone nothing can be posted here, so an entry that never completes is no loss.
+/// Another process guards its SRQs in a shared XRC domain by handles of its own to the targets.
 impl Drop for Departures {
     fn drop(&mut self) {
         let waiting = std::mem::take(&mut *lock(&self.waiting));

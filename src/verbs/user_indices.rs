@@ -34,6 +34,11 @@ impl UserIndices {
         (key, self.table.finder())
     }
 
+    /// The context that a receive's CQE with that index would be given.
+    pub(super) fn context_of(&self, index: UserIndex) -> u64 {
+        self.table.get(index).receive.context()
+    }
+
     pub(super) fn lend(self: &Arc<Self>, operation: &'static str) -> Result<LentIndex> {
         let mut vacancies = lock(&self.vacancies);
         let index = match vacancies.returned.pop() {

@@ -5,18 +5,15 @@ mod holders;
 use std::collections::HashMap;
 use std::fmt;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 
 pub(super) use self::holders::Hold;
 use self::holders::Holders;
-use crate::mlx5::user_index::UserIndex;
 use crate::os::lock;
 use crate::types::{Error, QpNumber, QpType, Result};
 use crate::uverbs_ioctl::{Handle, KernelQp, Object, XrcdSource, kind, not_an_xrc_target};
-use crate::verbs::cq::CqHandle;
 use crate::verbs::departures::Departures;
 use crate::verbs::qp::{QpHandle, QpOptions, WeakQp, XrcRole, XrcTarget};
-use crate::verbs::queue_memory::QueueMemory;
 use crate::verbs::{ConnectOptions, Device};
 
 /// Whether a shared [`XrcDomain`] must be new, must exist, or may be either.
@@ -44,8 +41,6 @@ struct Shared {
     kernel: Object<kind::Xrcd>,
     device: Device,
     targets: Targets,
-    /// The user index of each of its SRQs, which is that SRQ's for as long as the memory lives.
-    srqs: Mutex<HashMap<UserIndex, Weak<QueueMemory>>>,
 }
 
 /// How a domain knows which handle to a target is the last.
@@ -92,7 +87,6 @@ impl XrcDomain {
     fn new(device: &Device, source: XrcdSource<'_>, targets: Targets) -> Result<Self> {
         let shared = Shared {
             targets,
-            srqs: Mutex::default(),
             kernel: device.context().open_xrcd(source)?,
             device: device.clone(),
         };
@@ -105,21 +99,6 @@ impl XrcDomain {
     /// Where a dropped target waits, and what it has to keep meanwhile.
     pub(super) fn departures(&self) -> (&Arc<Departures>, Arc<dyn Send + Sync>) {
         (&self.departures, Arc::clone(&self.shared) as _)
-    }
-
-    /// Records a new SRQ, which completes on `cq`.
-    pub(super) fn add_srq(&self, memory: &Arc<QueueMemory>, cq: &CqHandle) {
-        self.departures.complete_on(cq);
-        let mut srqs = lock(&self.shared.srqs);
-        if srqs.len() == srqs.capacity() {
-            srqs.retain(|_, memory| memory.strong_count() != 0);
-        }
-        srqs.insert(memory.user_index(), Arc::downgrade(memory));
-    }
-
-    /// Whether that is the user index of one of its SRQs, as its targets' receives carry.
-    pub(super) fn has_srq(&self, index: UserIndex) -> bool {
-        (lock(&self.shared.srqs).get(&index)).is_some_and(|memory| memory.strong_count() != 0)
     }
 
     /// The device that it belongs to.
@@ -171,7 +150,8 @@ impl XrcDomain {
     }
 
     /// Opens a target that this or another process created in this domain. `connection` is used only
-    /// if this handle is the one to connect it. The kernel sends an opened handle no events.
+    /// if this handle is the one to connect it. The kernel sends an opened handle no events, so in a
+    /// shared domain it refuses to reset a target that has been connected.
     #[doc(alias = "ibv_open_qp")]
     pub fn open_target(&self, number: QpNumber, connection: &ConnectOptions) -> Result<QpHandle> {
         let kernel = self

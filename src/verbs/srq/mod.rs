@@ -84,7 +84,7 @@ impl ProtectionDomain {
         domain.check_device(handle::CREATE, self.device())?;
         let plan = SrqPlan::new(self, options, None)?;
         let memory = plan.home_memory(cq, SendGeometry::default())?;
-        domain.add_srq(&memory, cq);
+        domain.departures().0.complete_on(cq);
         let kind = SrqKind::Xrc {
             domain: domain.handle(),
             cq: cq.kernel_handle(),

@@ -197,8 +197,8 @@ fn an_xrc_queue_keeps_the_entry_that_a_stopped_target_was_filling() -> Outcome {
 }
 
 #[test]
-fn the_event_of_another_handles_reset_does_not_end_the_creators_wait() -> Outcome {
-    stepped(1, |rig, fabric| {
+fn in_a_shared_domain_only_the_handle_that_hears_the_event_resets_a_connected_target() -> Outcome {
+    stepped(1, |rig, _| {
         let (file, options) = (tempfile::tempfile()?, ConnectOptions::default());
         let ours = rig.b.device.open_xrc_domain(&file, XrcOpen::CreateNew)?;
         let theirs = Device::open_sim(rig.b.card())?.open_xrc_domain(&file, XrcOpen::Existing)?;
@@ -210,17 +210,19 @@ fn the_event_of_another_handles_reset_does_not_end_the_creators_wait() -> Outcom
             .qp
             .endpoint()?;
         let reset = QpAttributes::for_state(QpState::Reset);
-        created.connect(&peer)?;
         opened.modify(&reset)?;
-        fabric.run_until_idle();
         opened.connect(&peer)?;
 
         rig.b.card().hold_last_wqe_events(true);
+        let refusal = opened.modify(&reset).unwrap_err().to_string();
+        assert!(refusal.contains("the handle that created it"), "{refusal}");
+        assert_eq!(opened.state()?, QpState::ReadyToSend);
         let waited = created.modify(&reset);
         assert!(
             matches!(waited, Err(mlx5_direct::Error::TimedOut { .. })),
             "{waited:?}"
         );
+        assert!(opened.modify(&reset).is_err());
         rig.b.card().hold_last_wqe_events(false);
         Ok(created.modify(&reset)?)
     })
@@ -228,7 +230,7 @@ fn the_event_of_another_handles_reset_does_not_end_the_creators_wait() -> Outcom
 
 #[test]
 fn so_it_does_in_a_shared_domain_whichever_handle_is_the_last() -> Outcome {
-    for (creator_is_last, resets) in [(true, false), (false, false), (true, true), (false, true)] {
+    for (creator_is_last, resets) in [(true, false), (false, false), (true, true)] {
         stepped(1, |rig, fabric| {
             let (file, other) = (tempfile::tempfile()?, Device::open_sim(rig.b.card())?);
             let ours = rig.b.device.open_xrc_domain(&file, XrcOpen::CreateNew)?;
@@ -252,12 +254,9 @@ fn so_it_does_in_a_shared_domain_whichever_handle_is_the_last() -> Outcome {
             (0..2).for_each(|_| assert!(fabric.step()));
             if resets {
                 handles[0].modify(&QpAttributes::for_state(QpState::Reset))?;
-                // The other open of the device cannot see this one's CQ.
-                if creator_is_last {
-                    for handle in [&handles[0], &ours.open_target(number, &options)?] {
-                        let refusal = handle.connect(&sender.qp.endpoint()?).unwrap_err();
-                        assert!(refusal.to_string().contains("poll its SRQ's CQ"));
-                    }
+                for handle in [&handles[0], &ours.open_target(number, &options)?] {
+                    let refusal = handle.connect(&sender.qp.endpoint()?).unwrap_err();
+                    assert!(refusal.to_string().contains("poll its SRQ's CQ"));
                 }
             } else {
                 handles.clear();

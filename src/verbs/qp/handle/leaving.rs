@@ -19,8 +19,6 @@ use crate::verbs::xrc::Hold;
 
 /// How long a failed QP may take to let go of its SRQ. Linux waits as long.
 const LAST_RECEIVE_TIMEOUT: Duration = Duration::from_secs(60);
-/// How long a reset gives it through a handle that hears no event. The card needs only to write one CQE.
-const UNHEARD_FLUSH: Duration = Duration::from_millis(250);
 
 /// What an XRC target has in the place of queues.
 pub(in crate::verbs) struct XrcTarget {
@@ -44,7 +42,12 @@ pub(in crate::verbs) enum XrcRole {
 impl QpHandle {
     /// Calls `rewind` while the QP is in RESET and no other thread can take it out.
     pub(in crate::verbs::qp) fn reset(&self, rewind: impl FnOnce()) -> Result<()> {
-        if self.options().srq.is_some() || self.0.target.is_some() {
+        if self.0.hears_no_events() {
+            if !matches!(self.state()?, QpState::Reset | QpState::Init) {
+                let reason = "was opened in a shared domain, and only the handle that created it hears when its receives have ended: reset it through that one, or drop it and create another";
+                return Err(Error::invalid("reset a QP", "the XRC target", reason));
+            }
+        } else if self.options().srq.is_some() || self.0.target.is_some() {
             let body = match &self.0.target {
                 Some(XrcTarget {
                     role: XrcRole::Opened(creator),
@@ -56,7 +59,7 @@ impl QpHandle {
                 }
                 _ => &self.0.body,
             };
-            let awaits = self.0.leave_srq(body, UNHEARD_FLUSH);
+            let awaits = self.0.leave_srq(body);
             until(self.device(), "reset a QP", LAST_RECEIVE_TIMEOUT, || {
                 Ok(awaits.is_over(body))
             })?;
@@ -92,7 +95,8 @@ impl QpHandle {
             None => Vec::from_iter(srq.and_then(SrqHandle::cq).cloned()),
         };
         let names_its_srq = |index| match target {
-            Some(target) => target.domain.has_srq(index),
+            // Of the queues that a live number can name, only an SRQ's own has no context.
+            Some(_) => self.device().user_indices().context_of(index) == Completion::NO_CONTEXT,
             None => {
                 let own = self.queues().map(|queues| queues.memory.user_index());
                 [own, srq.and_then(SrqHandle::user_index)].contains(&Some(index))
@@ -113,18 +117,19 @@ impl QpHandle {
 }
 
 impl Shared {
-    /// Fails the QP, if it may be filling a receive. A handle that will hear no event waits `unheard`.
-    fn leave_srq(&self, body: &Body, unheard: Duration) -> Awaits {
+    /// `ib_uverbs_open_qp` gives its handle no event file. In a private domain the creator's stands in.
+    fn hears_no_events(&self) -> bool {
+        let role = self.target.as_ref().map(|target| &target.role);
+        matches!(role, Some(XrcRole::Shared { is_creator, .. }) if !is_creator)
+    }
+
+    /// Fails the QP, if it may be filling a receive.
+    fn leave_srq(&self, body: &Body) -> Awaits {
         match &self.target {
             _ if !body.with_kernel(|kernel| kernel.leave_srq()) => Awaits::Nothing,
-            Some(XrcTarget {
-                domain,
-                role: XrcRole::Shared {
-                    is_creator: false, ..
-                },
-            }) => {
-                let clock = domain.device().context().timebase();
-                Awaits::Time(Deadline::after(clock, unheard))
+            Some(target) if self.hears_no_events() => {
+                let clock = target.domain.device().context().timebase();
+                Awaits::Time(Deadline::after(clock, LAST_RECEIVE_TIMEOUT))
             }
             _ => Awaits::Event,
         }
@@ -156,7 +161,7 @@ impl Drop for Shared {
         }
         departures.add(Departure {
             qp: Arc::clone(&self.body),
-            awaits: self.leave_srq(&self.body, LAST_RECEIVE_TIMEOUT),
+            awaits: self.leave_srq(&self.body),
             _parent: parent,
             _leaving: leaving,
         });
