@@ -1,6 +1,7 @@
 //! Flow rules, and subscriptions to multicast groups.
 
 use std::fmt;
+use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -8,7 +9,7 @@ use super::queue::Spreader;
 use crate::os::memberships::{Channel, Memberships};
 use crate::types::{Error, FlowRule, Result};
 use crate::uverbs_ioctl::rss::HashFields;
-use crate::uverbs_ioctl::{FlowCounter, Object, Steering, kind};
+use crate::uverbs_ioctl::{Fate, FlowCounter, Object, Steering, kind};
 use crate::verbs::qp::QpHandle;
 
 /// A rule that the card applies. Dropping it gives the rule's traffic back to the kernel.
@@ -53,7 +54,8 @@ pub struct FlowCounts {
     pub bytes: u64,
 }
 
-/// A rule whose frames the card counts.
+/// A rule whose frames the card counts. It is refused if an equal rule exists, in any process, but
+/// equal rules with no counter may follow it.
 #[doc(alias = "ibv_counters", alias = "IBV_FLOW_SPEC_ACTION_COUNT")]
 #[derive(Debug)]
 #[must_use = "dropping a flow removes its rule"]
@@ -70,8 +72,6 @@ impl CountedFlow {
     }
 
     /// The counts so far. This asks the card's firmware, so keep it off the hot path.
-    ///
-    /// Linux stops the count when an equal counted rule is removed, until another is added.
     #[doc(alias = "ibv_read_counters")]
     pub fn counts(&self) -> Result<FlowCounts> {
         let [frames, bytes] = self.counter.frames_and_bytes()?;
@@ -100,6 +100,12 @@ impl Target {
             Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT) => {
                 Error::unsupported("a flow counter", "the card or the kernel lacks it")
             }
+            Some(libc::EEXIST) => Error::invalid(
+                "install a counted flow rule",
+                "the rule",
+                "equals one that this or another program has, and Linux cannot keep two counts of \
+                 one rule: remove that one first, or use `create_flow`",
+            ),
             _ => error,
         };
         let counter = FlowCounter::new(device.context()).map_err(explain)?;
@@ -108,11 +114,15 @@ impl Target {
     }
 
     fn install(self, rule: &FlowRule, counter: Option<&FlowCounter>) -> Result<Flow> {
-        let steering = Steering::Take {
+        // Equal rules share an entry of the card's, and Linux ends all its counting when any counter
+        // leaves (`del_sw_hw_rule`). It also keeps out a rule with another flow tag, from any process.
+        // So a tag of its own, which is never an untagged entry's zero, makes this the only counter.
+        let own_tag = |_| 1 + (RandomState::new().hash_one(()) % 0xff_ffff) as u32;
+        let steering = Steering::Match {
             rule,
-            tag: None,
+            tag: counter.map(own_tag),
             counter,
-            copies: false,
+            fate: Fate::Taken,
         };
         let object = match &self {
             Self::QueuePair(queue_pair) => queue_pair.steer(steering),

@@ -22,7 +22,8 @@ pub mod tcp;
 pub use crate::mlx5::sq::{Armable, Armed};
 pub use crate::mlx5::wqe::ethernet::BurstFrame;
 pub use feed::{
-    Discards, Feed, FeedEvent, FeedOptions, LineId, LineStatistics, Packet, SubscriptionKey,
+    Discards, Feed, FeedEvent, FeedOptions, LineId, LineStatistics, Packet, Sharing,
+    SubscriptionKey,
 };
 pub use flow::{CountedFlow, Flow, FlowCounts, Subscription};
 pub use queue::{Frame, FrameQueue, FrameQueueOptions, KeptFrame, Rss, RssKey};

@@ -53,12 +53,13 @@ impl Specs {
         self.count += 1;
     }
 
-    /// Appends an action. Those that we use have one word, and padding.
-    fn push_action(&mut self, r#type: u32, argument: u32) {
-        let body = [argument, 0];
+    /// Appends an action. Its argument, if it has one, is a word and padding.
+    fn push_action(&mut self, r#type: u32, argument: Option<u32>) {
+        let body = argument.map(|word| [word, 0]);
+        let body = body.as_slice();
         let header = abi::SpecHeader {
             r#type,
-            size: (size_of::<abi::SpecHeader>() + size_of_val(&body)) as u16,
+            size: (size_of::<abi::SpecHeader>() + size_of_val(body)) as u16,
             reserved: 0,
         };
         self.bytes
@@ -67,19 +68,29 @@ impl Specs {
     }
 }
 
+/// What becomes of the frames that match a rule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fate {
+    /// The QP takes them.
+    Taken,
+    /// The QP gets copies, and they go on to later rules or the kernel. A card that cannot do that
+    /// gives EOPNOTSUPP. Within a priority, the rules that copy come before the others.
+    Copied,
+    /// Nobody gets them. The kernel gives EEXIST if an equal rule takes them.
+    Dropped,
+}
+
 /// What a rule gives a QP.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Steering<'a> {
     /// The frames that match.
-    Take {
+    Match {
         rule: &'a FlowRule,
         /// 24 bits for their CQEs. The kernel gives EEXIST if an equal rule has another tag, and a
         /// rule with none shares that of an equal one.
         tag: Option<u32>,
         counter: Option<&'a FlowCounter>,
-        /// The QP gets copies, and the frames go on to later rules or the kernel. A card that cannot
-        /// do that gives EOPNOTSUPP.
-        copies: bool,
+        fate: Fate,
     },
     /// A copy of every frame that the port receives or sends.
     Sniff,
@@ -267,21 +278,25 @@ impl KernelQp {
         let (mut specs, mut is_counted) = (Specs::default(), false);
         match steering {
             Steering::Sniff => flow_attr.r#type = abi::TYPE_SNIFFER,
-            Steering::Take {
+            Steering::Match {
                 rule,
                 tag,
                 counter,
-                copies,
+                fate,
             } => {
-                flow_attr.flags = if copies { abi::FLAG_DONT_TRAP } else { 0 };
                 check(rule)?;
                 specs = encode(rule);
                 flow_attr.priority = rule.effective_priority().into();
-                if let Some(tag) = tag {
+                match fate {
+                    Fate::Taken => {}
+                    Fate::Copied => flow_attr.flags = abi::FLAG_DONT_TRAP,
+                    Fate::Dropped => specs.push_action(abi::SPEC_DROP, None),
+                }
+                if tag.is_some() {
                     specs.push_action(abi::SPEC_TAG, tag);
                 }
                 if let Some(FlowCounter(counter)) = counter {
-                    specs.push_action(abi::SPEC_COUNT, counter.handle().raw());
+                    specs.push_action(abi::SPEC_COUNT, Some(counter.handle().raw()));
                     is_counted = true;
                 }
             }

@@ -37,7 +37,7 @@ pub(crate) use context::Context;
 pub(crate) use cq::{Channel, ChannelState, CqRequest, CreatedCq};
 pub(crate) use discovery::{devices_with_guid, list_devices};
 pub(crate) use events::UserHandle;
-pub(crate) use flow::{FlowCounter, Steering};
+pub(crate) use flow::{Fate, FlowCounter, Steering};
 pub(crate) use memory::{CreatedMr, Uar, UarKind};
 pub(crate) use object::{Handle, Object, kind};
 pub(crate) use qp::{KernelQp, QpCapacity, QpRequest, QpRings, ScatterToCqe, not_an_xrc_target};

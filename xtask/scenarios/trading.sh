@@ -54,7 +54,7 @@ wait $gateway || fail "$(</tmp/gateway)"
 wait $venue || fail "$(</tmp/venue)"
 prints '^every order came once' cat /tmp/venue
 prints '^266 orders fired.*next_hop_mac: [^,]*02:00:00:00:77:01' cat /tmp/gateway
-(($(grep -c 'other_vlan: 0, .*drops: Some(0)' /tmp/gateway) == 2)) || fail "a line lost frames, or took the other's"
+(($(grep -c 'other_vlan: [1-9].*drops: Some(0)' /tmp/gateway) == 2)) || fail "a line lost frames, or delivered the other's"
 
 # The tap has seen the feed come in and the first order go out. Its file replays.
 kill $tap

@@ -7,14 +7,14 @@ use std::sync::Arc;
 
 use super::packet::{Datagram, Discard, Packet, Vlan};
 use super::table::{Key, Table};
-use super::{FeedOptions, LineId};
+use super::{FeedOptions, LineId, Sharing};
 use crate::ethernet::{FrameQueue, FrameQueueOptions, LINK_HEADERS};
 use crate::mlx5::cq::Landed;
 use crate::os::memberships::{Channel, Memberships, OPERATION};
 use crate::types::refusal::unlikely;
 use crate::types::{Error, FlowRule, PortMatch, PortNumber, Result};
 use crate::uverbs_ioctl::port_watch::PortWatch;
-use crate::uverbs_ioctl::{FlowCounter, Object, Steering, kind};
+use crate::uverbs_ioctl::{Fate, FlowCounter, Object, Steering, kind};
 use crate::verbs::Device;
 
 /// The frames that reached a line's ring and were not delivered, by cause.
@@ -69,7 +69,8 @@ pub struct LineStatistics {
     pub discards: Discards,
     /// The frames that wait in the ring now.
     pub backlog: u32,
-    /// The frames that found the ring full. Those of the last moments may show only in the next call.
+    /// The frames that found the ring full, or that another program's rule kept from it. Those of the
+    /// last moments may show only in the next call.
     ///
     /// It is `None` if some may have been lost that the card did not count. A card may have no flow
     /// counters, and Linux stops one when another program removes an equal rule.
@@ -78,7 +79,9 @@ pub struct LineStatistics {
 
 #[derive(Debug)]
 struct Rule {
-    _object: Object<kind::Flow>,
+    /// First, so that it counts no frame that the line was not meant to get.
+    _sink: Option<Object<kind::Flow>>,
+    _delivery: Object<kind::Flow>,
     subscriptions: usize,
 }
 
@@ -89,6 +92,8 @@ pub(super) struct Line {
     /// By group and port. The kernel destroys no counter or QP that has a rule, so these go first.
     rules: HashMap<SocketAddr, Rule>,
     counter: Option<FlowCounter>,
+    /// Counts frames a second time, which shows those that passed the line's first rules by.
+    sink_counter: Option<FlowCounter>,
     /// It is `None` once the counter has missed a frame, or a rule has gone without it.
     counted_drops: Option<u64>,
     port: PortNumber,
@@ -99,7 +104,7 @@ pub(super) struct Line {
     vlan: Vlan,
     keep_bad_checksums: bool,
     count_fragments: bool,
-    copies: bool,
+    sharing: Sharing,
     discards: Discards,
     pub(super) link: Arc<PortWatch>,
     /// What the feed's events have said so far.
@@ -135,15 +140,17 @@ impl Line {
             port: options.port,
             port_drops: device.port_out_of_buffer(options.port).ok(),
             counter,
+            sink_counter: FlowCounter::new(context).ok(),
             ring,
             table: Table::new(),
-            vlan: match options.any_vlan {
-                true => Vlan::Any,
-                false => Vlan::Only(interface.vlan.unwrap_or(0)),
+            vlan: match interface.vlan {
+                _ if options.any_vlan => Vlan::Any,
+                Some(id @ 1..) => Vlan::Id(id),
+                _ => Vlan::Untagged,
             },
             keep_bad_checksums: options.keep_bad_checksums,
             count_fragments: options.count_fragments,
-            copies: options.copies,
+            sharing: options.sharing,
             discards: Discards::default(),
             link: context.watch_port(options.port)?,
             is_up: true,
@@ -208,65 +215,100 @@ impl Line {
         fragments.into_iter().chain([group]).collect()
     }
 
-    fn install(&mut self, to: SocketAddr) -> Result<Object<kind::Flow>> {
-        let rule = &FlowRule {
-            vlan: match self.vlan {
-                Vlan::Only(id @ 1..) => Some(id.into()),
-                _ => None,
-            },
+    fn install(&mut self, to: SocketAddr) -> Result<Rule> {
+        let any_vlan = FlowRule {
             ports: Some(PortMatch::Udp {
                 source: None,
                 destination: Some(to.port().into()),
             }),
-            // Within a priority, the rules that copy come before those that take.
-            priority: if self.copies {
-                0
-            } else {
-                FlowRule::BY_SPECIFICITY
-            },
             ..FlowRule::udp(to)
         };
-        // A fragment may belong to another program's port, so it is only copied.
-        let copies = self.copies || to.port() == 0;
-        let steer = |tag, counter| {
-            self.ring.steer(Steering::Take {
-                rule,
-                tag,
-                counter,
-                copies,
-            })
+        let own = FlowRule {
+            vlan: match self.vlan {
+                Vlan::Id(id) => Some(id.into()),
+                _ => None,
+            },
+            ..any_vlan
         };
-        // A tag would go on with the frame to its other readers.
-        let tag = (!copies).then(|| Key::of(to).flow_tag());
-        let steer = |counter| {
-            steer(tag, counter).or_else(|error| match error.errno() {
-                // Another program has an equal rule, with a tag of its own or none.
-                Some(libc::EEXIST) if tag.is_some() => steer(None, counter),
-                _ => Err(error),
-            })
+        // Only one entry of a priority acts on a frame. So the rules that copy name no VLAN, which
+        // leaves those of any two lines either equal or disjoint.
+        let first = FlowRule {
+            priority: 0,
+            ..any_vlan
         };
-        let installed = match steer(self.counter.as_ref()) {
-            // Only the firmware knows whether it can count this rule.
-            Err(_) if self.counter.is_some() => steer(None).inspect(|_| self.counted_drops = None),
-            other => other,
+        // A fragment may belong to another program's port, so it goes on to the kernel.
+        let (rule, fate, is_last_reader) = match self.sharing {
+            _ if to.port() == 0 => (first, Fate::Copied, false),
+            Sharing::Programs => (first, Fate::Copied, true),
+            Sharing::Kernel => (first, Fate::Copied, false),
+            Sharing::Off => (own, Fate::Taken, true),
         };
-        installed.map_err(|error| match error.errno() {
-            Some(libc::EOPNOTSUPP) if copies => Error::unsupported(
-                "a rule that copies frames",
-                "the card has none: turn off `count_fragments` and `copies`",
-            ),
-            _ => error,
+        // A tag goes on with the frame, and the kernel would make it the packet's mark.
+        let tag = is_last_reader.then(|| Key::of(to).flow_tag());
+        let (delivery, is_counted) = self
+            .steer(&rule, fate, tag, self.counter.as_ref())
+            .map_err(|error| match error.errno() {
+                Some(libc::EOPNOTSUPP) if fate == Fate::Copied => Error::unsupported(
+                    "a rule that copies frames",
+                    "the card has none: turn off `count_fragments` and `sharing`",
+                ),
+                _ => error,
+            })?;
+        self.counted_drops = self.counted_drops.filter(|_| is_counted);
+        let sink = match (fate, is_last_reader) {
+            (Fate::Copied, true) => self.install_sink(&own)?,
+            _ => None,
+        };
+        Ok(Rule {
+            _sink: sink,
+            _delivery: delivery,
+            subscriptions: 1,
         })
+    }
+
+    /// Keeps frames that have been copied from the kernel, once rules that equal `own` have had them.
+    fn install_sink(&self, own: &FlowRule) -> Result<Option<Object<kind::Flow>>> {
+        let behind = FlowRule {
+            priority: own.effective_priority() + 1,
+            ..*own
+        };
+        match self.steer(&behind, Fate::Dropped, None, self.sink_counter.as_ref()) {
+            // Another program takes them at just this priority.
+            Err(error) if error.errno() == Some(libc::EEXIST) => Ok(None),
+            other => other.map(|(sink, _)| Some(sink)),
+        }
+    }
+
+    /// Installs a rule, without its tag or its counter if need be, and says whether it counts.
+    fn steer(
+        &self,
+        rule: &FlowRule,
+        fate: Fate,
+        tag: Option<u32>,
+        counter: Option<&FlowCounter>,
+    ) -> Result<(Object<kind::Flow>, bool)> {
+        let steering = Steering::Match {
+            rule,
+            tag,
+            counter,
+            fate,
+        };
+        match self.ring.steer(steering) {
+            // Another program has an equal rule, with a tag of its own or none.
+            Err(error) if tag.is_some() && error.errno() == Some(libc::EEXIST) => {
+                self.steer(rule, fate, None, counter)
+            }
+            // Only the firmware knows whether it can count this rule.
+            Err(_) if counter.is_some() => self.steer(rule, fate, tag, None),
+            other => other.map(|object| (object, counter.is_some())),
+        }
     }
 
     fn hold_rule(&mut self, to: SocketAddr) -> Result<()> {
         if let Some(rule) = self.rules.get_mut(&to) {
             rule.subscriptions += 1;
         } else {
-            let rule = Rule {
-                _object: self.install(to)?,
-                subscriptions: 1,
-            };
+            let rule = self.install(to)?;
             self.rules.insert(to, rule);
         }
         Ok(())
@@ -334,16 +376,15 @@ impl Line {
         // The ring is read on both sides of the counter, so that a frame that arrives meanwhile is
         // taken neither for a drop nor for one that the counter has missed.
         let arrived_before = self.ring.frames() + u64::from(self.ring.backlog());
-        let steered = self
-            .counter
-            .as_ref()
-            .and_then(|it| Some(it.frames_and_bytes().ok()?[0]));
+        let steered = (self.counter.iter().chain(&self.sink_counter))
+            .filter_map(|it| Some(it.frames_and_bytes().ok()?[0]))
+            .max();
         let (frames, backlog) = (self.ring.frames(), self.ring.backlog());
+        let drops = (steered.unwrap_or(0)).saturating_sub(frames + u64::from(backlog));
         if let (Some(known), Some(steered)) = (self.counted_drops, steered) {
             // Equal rules share an entry of the card's, and Linux ends its counting when any
             // counter leaves it (`del_sw_hw_rule`). Starting it again would end the others' in turn.
             let has_counted_all = steered >= arrived_before + known;
-            let drops = steered.saturating_sub(frames + u64::from(backlog));
             self.counted_drops = has_counted_all.then_some(drops.max(known));
         }
         LineStatistics {
@@ -353,7 +394,8 @@ impl Line {
                 ..self.discards
             },
             backlog,
-            drops: (self.counted_drops).or_else(|| self.port_has_dropped_none().then_some(0)),
+            drops: (self.counted_drops)
+                .or_else(|| (drops == 0 && self.port_has_dropped_none()).then_some(0)),
         }
     }
 
@@ -362,3 +404,6 @@ impl Line {
         self.port_drops.is_some_and(|then| now() == Ok(then))
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -47,10 +47,22 @@ pub struct FeedOptions {
     /// Whether to get a copy of each group's fragments, so as to count them. On by default. It costs
     /// a rule for each group. On a card whose rules cannot copy, subscribing fails unless it is off.
     pub count_fragments: bool,
-    /// Whether to get a copy of each frame ahead of every rule that takes frames, whatever its priority.
-    /// The frame goes on to those rules, or else to the kernel. Off by default, since the card and the
-    /// kernel then do that work too.
-    pub copies: bool,
+    /// Who else gets the frames: [`Sharing::Programs`].
+    pub sharing: Sharing,
+}
+
+/// Who gets a [`Feed`]'s frames besides the feed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Sharing {
+    /// The feed gets a copy ahead of every rule that takes frames. They go on to the rules that are at
+    /// least as specific as the subscription, and the card drops those that none takes.
+    Programs,
+    /// The feed gets such a copy, and the frames go on to every rule, or else to the kernel's sockets.
+    Kernel,
+    /// The feed takes its frames, which spares the card a copy. **A rule of higher priority, in any
+    /// program, takes them first, and the feed cannot tell.**
+    Off,
 }
 
 impl Default for FeedOptions {
@@ -63,7 +75,7 @@ impl Default for FeedOptions {
             keep_bad_checksums: false,
             any_vlan: false,
             count_fragments: true,
-            copies: false,
+            sharing: Sharing::Programs,
         }
     }
 }
@@ -77,7 +89,7 @@ impl FeedOptions {
         keep_bad_checksums: bool,
         any_vlan: bool,
         count_fragments: bool,
-        copies: bool
+        sharing: Sharing
     );
 }
 
@@ -125,7 +137,7 @@ pub enum FeedEvent {
 
 /// Multicast subscriptions, by the thousand, over lines such as an exchange's A and B.
 ///
-/// A line is a receive ring on one network interface. Every frame that a subscription steers there is
+/// A line is a receive ring on one network interface. Every frame of a subscription is
 /// either delivered or counted in [`statistics`](Self::statistics). Dropping the feed leaves its groups.
 ///
 /// The descriptor is for an event loop: [`arm`](Self::arm), **then** poll and take events until there

@@ -88,8 +88,21 @@ pub(super) enum Discard {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Vlan {
     Any,
-    /// Zero is for untagged frames, and those whose tag only gives a priority.
-    Only(u16),
+    /// Frames with no tag, and those whose tag only gives a priority.
+    Untagged,
+    Id(u16),
+}
+
+impl Vlan {
+    /// An untagged frame has the id zero.
+    #[inline(always)]
+    fn takes(&self, id: u16) -> bool {
+        match *self {
+            Self::Any => true,
+            Self::Untagged => id == 0,
+            Self::Id(ours) => id != 0 && id == ours,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -111,8 +124,6 @@ fn take<T: FromBytes + Immutable + KnownLayout>(bytes: &[u8]) -> Result<(&T, &[u
 }
 
 impl<'a> Datagram<'a> {
-    /// The card has already turned away untagged frames, if `vlan` names a tag.
-    ///
     /// `then` is compiled into each kind of frame, where most of an address's tests fold away.
     #[inline(always)]
     pub(super) fn parse<T>(
@@ -124,18 +135,19 @@ impl<'a> Datagram<'a> {
         if let Ok((PlainHeaders { link, ip, .. }, _)) = take(frame)
             && link.ether_type.get() == IPV4
             && ip.version_and_words == WITHOUT_OPTIONS
+            && vlan.takes(0)
         {
             return then(Self::parse_ipv4(&frame[size_of::<EthernetHeader>()..])?);
         }
         let (link, mut rest) = take::<EthernetHeader>(unlikely(frame))?;
-        let mut ether_type = link.ether_type.get();
+        let (mut ether_type, mut id) = (link.ether_type.get(), 0);
         if ether_type == CUSTOMER_VLAN {
             let tag: &VlanHeader;
             (tag, rest) = take(rest)?;
-            ether_type = tag.ether_type.get();
-            if matches!(*vlan, Vlan::Only(id) if id != tag.control.get() & 0xfff) {
-                return Err(unlikely(Discard::OtherVlan));
-            }
+            (ether_type, id) = (tag.ether_type.get(), tag.control.get() & 0xfff);
+        }
+        if !vlan.takes(id) {
+            return Err(unlikely(Discard::OtherVlan));
         }
         match ether_type {
             IPV4 => then(Self::parse_ipv4(rest)?),

@@ -36,6 +36,7 @@ pub(crate) const SPEC_IPV6: u32 = 0x31;
 pub(crate) const SPEC_TCP: u32 = 0x40;
 pub(crate) const SPEC_UDP: u32 = 0x41;
 pub(crate) const SPEC_TAG: u32 = 0x1000;
+pub(crate) const SPEC_DROP: u32 = 0x1001;
 pub(crate) const SPEC_COUNT: u32 = 0x1003;
 
 // `IB_FLOW_ATTR_FLAGS_DONT_TRAP`, `IB_FLOW_ATTR_SNIFFER` and `enum ib_counters_description`, of the

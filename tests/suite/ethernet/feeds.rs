@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use mlx5_direct::ethernet::{Feed, FeedEvent, FeedOptions, LineId, Tap, TapOptions};
+use mlx5_direct::ethernet::{Feed, FeedEvent, FeedOptions, LineId, Sharing, Tap, TapOptions};
 use mlx5_direct::sim::Fault;
 use mlx5_direct::{AsyncEvent, Device, Error, FlowRule, PortNumber};
 use nix::poll::{PollFd, PollFlags, poll};
@@ -221,7 +221,7 @@ fn a_card_that_cannot_copy_fragments_refuses_to_take_them() -> Outcome {
 }
 
 #[test]
-fn a_feed_that_copies_neither_loses_to_the_first_priority_nor_takes_from_it() -> Outcome {
+fn a_feed_neither_loses_to_the_first_priority_nor_takes_from_it() -> Outcome {
     on_ethernet(|rig| {
         if rig.a.device.info().interfaces.is_empty() {
             return crate::harness::skip("the card has no interface here");
@@ -231,12 +231,42 @@ fn a_feed_that_copies_neither_loses_to_the_first_priority_nor_takes_from_it() ->
             priority: 0,
             ..packet.rule()
         })?;
-        let (mut feed, line) = feed_on(&rig.a, FeedOptions::default().copies(true))?;
+        let (mut feed, line) = feed_on(&rig.a, FeedOptions::default())?;
         feed.subscribe(line, packet.to, 5)?;
         let mut from = active(&rig.b, &raw())?;
         send(&mut from, &packet.frame(1, 30));
         assert_eq!(take(&mut feed, 1), [(5, packet.from, pattern(1, 30))]);
         arrives(&mut first, &packet.frame(1, 30));
+        assert_eq!(feed.statistics(line)?.drops, Some(0));
+        Ok(())
+    })
+}
+
+#[test]
+fn only_a_feed_that_shares_with_the_kernel_lets_its_frames_reach_the_last_rule() -> Outcome {
+    on_ethernet(|rig| {
+        if rig.a.device.info().interfaces.is_empty() {
+            return crate::harness::skip("the card has no interface here");
+        }
+        let mut from = active(&rig.b, &raw())?;
+        for sharing in [Sharing::Programs, Sharing::Kernel, Sharing::Off] {
+            let (packet, mut last) = (tick(), listener(&rig.a, &raw())?);
+            let _rule = last.qp.create_flow(&FlowRule {
+                priority: FlowRule::LOWEST_PRIORITY,
+                ..packet.rule()
+            })?;
+            let (mut feed, line) = feed_on(&rig.a, FeedOptions::default().sharing(sharing))?;
+            let key = feed.subscribe(line, packet.to, 5)?;
+            send(&mut from, &packet.frame(1, 30));
+            assert_eq!(take(&mut feed, 1), [(5, packet.from, pattern(1, 30))]);
+            feed.unsubscribe(key)?;
+            send(&mut from, &packet.frame(2, 30));
+            if sharing == Sharing::Kernel {
+                arrives(&mut last, &packet.frame(1, 30));
+            }
+            arrives(&mut last, &packet.frame(2, 30));
+            assert_eq!(feed.statistics(line)?.drops, Some(0));
+        }
         Ok(())
     })
 }
@@ -344,7 +374,6 @@ fn earlier_rules_of_another_program_neither_take_a_feed_nor_lose_theirs() -> Out
         };
         let (mut greedy, mut equal) = (listener(&rig.a, &raw())?, listener(&rig.a, &raw())?);
         let _all = greedy.qp.create_flow(&packet.rule())?;
-        // It has no flow tag, so the feed's rule can have none.
         let _same = equal.qp.create_flow(&FlowRule::udp(packet.to))?;
         let ((mut feed, line), mut from) = (
             feed_on(&rig.a, FeedOptions::default())?,

@@ -11,7 +11,7 @@ use mlx5_direct::ethernet::{
 use mlx5_direct::sim::{EthernetFeatures, Fabric, Fault, Profile};
 use mlx5_direct::{Cause, Error, FlowRule, Refusal};
 
-use super::{Packet, Wire, active, arrives, on_ethernet, raw};
+use super::{Packet, Wire, active, arrives, listener, on_ethernet, raw, send};
 use crate::harness::{Host, Outcome, PATIENCE, Rig, expect, filled, next, on_fabric};
 
 /// A card that moves only when it is told to, so that the frames injected meanwhile are one burst.
@@ -166,6 +166,26 @@ fn a_burst_that_fails_or_is_dropped_loses_no_memory() -> Outcome {
         })?;
     }
     Ok(())
+}
+
+#[test]
+fn no_equal_rule_that_comes_and_goes_stops_a_count() -> Outcome {
+    on_ethernet(|rig| {
+        let (packet, mut from) = (Packet::unique(), active(&rig.b, &raw())?);
+        let (mut counted, other) = (listener(&rig.a, &raw())?, listener(&rig.a, &raw())?);
+        let flow = counted.qp.create_counted_flow(&packet.rule())?;
+        let second = other.qp.create_counted_flow(&packet.rule()).map(drop);
+        drop(other.qp.create_flow(&packet.rule())?);
+        send(&mut from, &packet.frame(1, 30));
+        arrives(&mut counted, &packet.frame(1, 30));
+        assert_eq!(flow.counts()?.frames, 1);
+        let refusal = second.unwrap_err().to_string();
+        assert!(refusal.contains("remove that one first"), "{refusal}");
+        drop(flow);
+        let successor = other.qp.create_counted_flow(&packet.rule())?;
+        assert_eq!(successor.counts()?.frames, 0);
+        Ok(())
+    })
 }
 
 #[test]
