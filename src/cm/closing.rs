@@ -39,13 +39,17 @@ impl Failures {
 }
 
 /// Waits until the peer's card has acknowledged every request.
-struct Sends<'a>(&'a mut Connection);
+struct Sends<'a> {
+    connection: &'a mut Connection,
+    /// The completions that it has taken and that hold something for the caller.
+    results: Vec<Completion>,
+}
 
 impl Connection {
     /// Waits until every request that was posted has reached the peer, and then disconnects.
     ///
-    /// It takes the completions of the sends, so first wait for any read whose result you need.
-    /// Receives stay for [`wait`](Self::wait). It fails with the first request that fails, even
+    /// It takes the completions of sends and writes. Those of receives, reads, atomics and reclaimed
+    /// loans stay for [`wait`](Self::wait). It fails with the first request that fails, even
     /// a send, write or atomic that a poll, a wait or an earlier close has reported. It also fails after
     /// [`Options::timeout`](field@super::Options::timeout) if the peer has posted too few receives.
     /// It disconnects in each case.
@@ -55,16 +59,17 @@ impl Connection {
     pub fn close(&mut self) -> Result<()> {
         self.begin_closing()?;
         let timeout = self.timeout();
-        let arrived = block(&mut Sends(self), timeout);
+        let arrived = block(&mut Sends::of(self), timeout);
         arrived.and(self.disconnect())
     }
 
-    /// As [`close`](Self::close). If the future is dropped, the connection stays open.
+    /// As [`close`](Self::close). If the future is dropped, the connection stays open, and the results
+    /// that it had come to may be given after later completions.
     #[cfg(feature = "tokio")]
     pub async fn close_async(&mut self) -> Result<()> {
         self.begin_closing()?;
         let timeout = self.timeout();
-        let arrived = crate::verbs::waiting::suspend(&mut Sends(self), timeout).await;
+        let arrived = crate::verbs::waiting::suspend(&mut Sends::of(self), timeout).await;
         arrived.and(self.disconnect())
     }
 
@@ -88,17 +93,44 @@ impl Connection {
     }
 }
 
-impl Sends<'_> {
+impl<'a> Sends<'a> {
+    fn of(connection: &'a mut Connection) -> Self {
+        Self {
+            connection,
+            results: Vec::new(),
+        }
+    }
+
     /// Takes the completions that are there, and says whether that was all.
     fn have_arrived(&mut self) -> Result<bool> {
-        if let Some(failure) = self.0.failures.undelivered {
+        if let Some(failure) = self.connection.failures.undelivered {
             return Err(failure.into());
         }
-        while let Some(completion) = self.0.send_cq().and_then(|cq| cq.poll()) {
-            self.0.failures.note(&completion);
-            completion.status()?;
+        while let Some(completion) = self.connection.send_cq().and_then(|cq| cq.poll()) {
+            self.connection.failures.note(&completion);
+            let status = completion.status();
+            let has_result = match completion.op() {
+                Op::Read | Op::CompareSwap | Op::FetchAdd => status.is_ok(),
+                op => op == Op::Invalidate,
+            };
+            if has_result {
+                self.results.push(completion);
+            }
+            status?;
         }
-        Ok(!self.0.sender().has_rung_requests())
+        Ok(!self.connection.sender().has_rung_requests())
+    }
+}
+
+impl Drop for Sends<'_> {
+    fn drop(&mut self) {
+        if let (Some(cq), false) = (self.connection.send_cq(), self.results.is_empty()) {
+            // Later completions may be waiting, and these go ahead of them.
+            cq.ring.empty_ring();
+            for result in self.results.drain(..).rev() {
+                cq.ring.salvaged().push_front(result);
+            }
+        }
     }
 }
 
@@ -110,14 +142,14 @@ impl Waitable for Sends<'_> {
         if self.have_arrived()? {
             return Ok(Some(()));
         }
-        let link = self.0.check_known_link();
-        let health = self.0.send_cq().map_or(Ok(()), |cq| cq.prepare_to_sleep());
+        let link = self.connection.check_known_link();
+        let health = self.connection.send_cq().map_or(Ok(()), |cq| cq.prepare_to_sleep());
         if self.have_arrived()? {
             return Ok(Some(()));
         }
         // After the peer's disconnect, the completions that follow say what arrived.
-        if self.0.state() == State::Closed {
-            self.0.with_link(|link| link.flush())?;
+        if self.connection.state() == State::Closed {
+            self.connection.with_link(|link| link.flush())?;
         } else {
             link?;
         }
@@ -125,6 +157,6 @@ impl Waitable for Sends<'_> {
     }
 
     fn sources(&self) -> Sources<'_> {
-        self.0.send_sources()
+        self.connection.send_sources()
     }
 }

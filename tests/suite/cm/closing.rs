@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use mlx5_direct::cm::State;
-use mlx5_direct::{Cause, Error, Inline, Request};
+use mlx5_direct::{Access, Cause, Error, Inline, QpOptions, Request};
 
 use super::asynchronous::{once, run};
 use super::*;
@@ -141,7 +141,6 @@ fn a_close_waits_for_quiet_sends_and_never_sends_a_staged_one() -> Outcome {
 
 #[test]
 fn a_staged_bind_is_no_obstacle_but_a_staged_send_before_it_is() -> Outcome {
-    use mlx5_direct::{Access, Inline, QpOptions, Request};
     on_any_net(|net| {
         let lending = QpOptions::default().access(Access::REMOTE_WRITE).loans(2);
         let cq = net.client.device.create_cq(256)?;
@@ -167,6 +166,48 @@ fn a_staged_bind_is_no_obstacle_but_a_staged_send_before_it_is() -> Outcome {
         let _loan = lend(&mut client)?;
         client.close()?;
         assert_eq!(succeeded(&mut server)?.data(), b"last");
+        Ok(())
+    })
+}
+
+#[test]
+fn the_results_of_reads_and_atomics_outlast_a_close() -> Outcome {
+    on_any_net(|net| {
+        let rights = Access::REMOTE_READ | Access::REMOTE_ATOMIC;
+        let (server, mut client) =
+            net.pair_with(&net.server_options().access(rights), &net.client_options())?;
+        let region = server.pd().create_region(8, rights)?;
+        region.write_at(0, &[7; 8])?;
+        let mut pool = client.pd().create_pool(2, 8)?;
+        let mut buffer = || filled(&mut pool, &[0; 8]);
+        client.sender().read(1, buffer(), region.remote())?;
+        client.sender().post(Request::nop(2))?;
+        let atomic = Request::fetch_add(3, buffer(), region.remote(), 1);
+        client.sender().post(atomic.unsignalled())?;
+        client.close()?;
+        client.close()?;
+        for id in [1, 3] {
+            let done = succeeded(&mut client)?;
+            assert_eq!(done.id(), id);
+            assert_eq!(done.into_buffer().context("a buffer")?[..], [7; 8]);
+        }
+        assert!(matches!(client.wait(), Err(Error::Disconnected { .. })));
+        Ok(())
+    })
+}
+
+#[test]
+fn reclaimed_memory_outlasts_a_close() -> Outcome {
+    on_any_net(|net| {
+        let lending = QpOptions::default().access(Access::REMOTE_WRITE).loans(1);
+        let (_server, mut client) =
+            net.pair_with(&net.server_options(), &net.client_options().qp(lending))?;
+        let buffer = filled(&mut client.pd().create_pool(1, 64)?, b"lent");
+        let loan = client.sender().lend_for_writing(1, buffer)?;
+        assert!(client.sender().reclaim(2, loan)?.into_buffer().is_none());
+        client.close()?;
+        let reclaimed = succeeded(&mut client)?.into_buffer();
+        assert_eq!(&reclaimed.context("a buffer")?[..], b"lent");
         Ok(())
     })
 }
