@@ -6,12 +6,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use super::datagram::check_datagram_qp;
 use super::devices::{Domains, Ends, check_device};
 use super::{DatagramTarget, Options, failure};
-use crate::types::{Error, Gid, Lid, Result};
+use crate::types::{Error, Gid, Result};
+use crate::uverbs_ioctl::{Joiner, UserHandle};
 use crate::uverbs_ioctl::cm::{CmEvent, CmId, Service};
 use crate::verbs::qp::QpHandle;
 use crate::verbs::waiting::{Sources, Waitable, block};
 
-/// A queue pair's place in a multicast group, which it leaves when this is dropped.
+/// A queue pair's place in a multicast group, which it leaves when its last membership is dropped.
 ///
 /// The kernel joins with the subnet manager on InfiniBand, and by IGMP or MLD on RoCE. Call
 /// [`poll`](Self::poll) whenever the descriptor is readable.
@@ -27,7 +28,7 @@ pub struct Membership {
     group: SocketAddr,
     /// The QP that receives, unless the membership is only for sending.
     qp: Option<QpHandle>,
-    attached: Option<(Gid, Lid)>,
+    attached: Option<(Gid, Joiner)>,
     target: Option<DatagramTarget>,
 }
 
@@ -122,8 +123,9 @@ impl Membership {
                 continue;
             };
             if let (Some(qp), Some(route), None) = (&self.qp, peer.address.route, self.attached) {
-                qp.attach_multicast(route.destination, peer.address.lid)?;
-                self.attached = Some((route.destination, peer.address.lid));
+                let joiner = Joiner::Membership(UserHandle::unique());
+                qp.join_multicast(route.destination, peer.address.lid, joiner)?;
+                self.attached = Some((route.destination, joiner));
             }
             self.target = Some(DatagramTarget::new(&peer, &self.ends.pd)?);
         }
@@ -153,9 +155,9 @@ impl AsFd for Membership {
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        if let (Some(qp), Some((gid, lid))) = (&self.qp, self.attached) {
-            // It fails on a dead device, or if the caller has detached it.
-            let _ = qp.detach_multicast(gid, lid);
+        if let (Some(qp), Some((gid, joiner))) = (&self.qp, self.attached) {
+            // It fails on a dead device.
+            let _ = qp.leave_multicast(gid, joiner);
         }
     }
 }

@@ -11,6 +11,7 @@ use super::command::Command;
 use super::context::Context;
 use super::object::{Handle, Object, kind};
 use super::qp::KernelQp;
+use super::UserHandle;
 use crate::types::{
     AddressAttributes, Error, Gid, GidIndex, GidType, GlobalRoute, Lid, MacAddress, PortNumber,
     QpType, Result,
@@ -209,13 +210,28 @@ impl Context {
     }
 }
 
+/// Who has attached a QP to a group. The kernel does not count attachments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Joiner {
+    Caller,
+    Membership(UserHandle),
+}
+
+/// A group that the kernel has a QP attached to.
+#[derive(Clone, Debug)]
+pub(super) struct Attachment {
+    group: Gid,
+    lid: Lid,
+    joiners: Vec<Joiner>,
+}
+
 impl KernelQp {
-    fn groups(&self) -> MutexGuard<'_, Vec<(Gid, Lid)>> {
+    fn groups(&self) -> MutexGuard<'_, Vec<Attachment>> {
         self.groups.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Has the card deliver a group's datagrams to this QP. Attaching twice is attaching once.
-    pub(crate) fn attach_multicast(&self, group: Gid, lid: Lid) -> Result<()> {
+    pub(crate) fn attach_multicast(&self, group: Gid, lid: Lid, joiner: Joiner) -> Result<()> {
         const OPERATION: &str = "attach to a multicast group";
         let qp_handle = self.object.live_handle(OPERATION)?;
         if self.qp_type != QpType::Ud {
@@ -237,18 +253,40 @@ impl KernelQp {
         let mut groups = self.groups();
         self.context()
             .run(OPERATION, Command::plain(command::ATTACH_MCAST, &request))?;
-        if !groups.contains(&(group, lid)) {
-            groups.push((group, lid));
+        match groups.iter_mut().find(|it| (it.group, it.lid) == (group, lid)) {
+            Some(attached) if attached.joiners.contains(&joiner) => {}
+            Some(attached) => attached.joiners.push(joiner),
+            None => groups.push(Attachment { group, lid, joiners: vec![joiner] }),
         }
         tracing::debug!(qp = %self.number, %group, %lid, "attached to a multicast group");
         Ok(())
     }
 
+    /// Detaches from a group unless somebody else wants it. The card knows a group by its GID alone,
+    /// so that includes one who has joined it under a new subnet manager's LID.
+    pub(crate) fn leave_multicast(&self, group: Gid, joiner: Joiner) -> Result<()> {
+        let mut groups = self.groups();
+        let (mut lids, mut is_wanted) = (Vec::new(), false);
+        for attached in groups.iter_mut().filter(|it| it.group == group) {
+            attached.joiners.retain(|&it| it != joiner);
+            is_wanted |= !attached.joiners.is_empty();
+            lids.push(attached.lid);
+        }
+        if is_wanted {
+            return Ok(());
+        }
+        (lids.into_iter()).try_for_each(|lid| self.detach(&mut groups, group, lid))
+    }
+
+    /// Detaches from a group, whoever has joined it.
     pub(crate) fn detach_multicast(&self, group: Gid, lid: Lid) -> Result<()> {
+        self.detach(&mut self.groups(), group, lid)
+    }
+
+    fn detach(&self, groups: &mut Vec<Attachment>, group: Gid, lid: Lid) -> Result<()> {
         const OPERATION: &str = "detach from a multicast group";
         let qp_handle = self.object.live_handle(OPERATION)?;
-        let mut groups = self.groups();
-        let Some(position) = groups.iter().position(|&joined| joined == (group, lid)) else {
+        let Some(position) = groups.iter().position(|it| (it.group, it.lid) == (group, lid)) else {
             return Err(Error::invalid(
                 OPERATION,
                 "group",
@@ -274,7 +312,7 @@ impl KernelQp {
             .get_mut()
             .unwrap_or_else(PoisonError::into_inner)
             .clone();
-        for (group, lid) in groups {
+        for Attachment { group, lid, .. } in groups {
             // If this fails, so does the destroy that follows, which reports it.
             let _ = self.detach_multicast(group, lid);
         }

@@ -32,7 +32,7 @@ mod tests;
 pub(crate) mod timebase;
 mod window;
 
-pub(crate) use address::CreatedAh;
+pub(crate) use address::{CreatedAh, Joiner};
 pub(crate) use context::Context;
 pub(crate) use cq::{Channel, ChannelState, CqRequest, CreatedCq};
 pub(crate) use discovery::{devices_with_guid, list_devices};

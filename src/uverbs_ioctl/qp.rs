@@ -17,8 +17,9 @@ use super::context::{Context, blame_net_raw};
 use super::ece::QpEce;
 use super::events::UserHandle;
 use super::object::{Handle, Object, kind};
+use super::address::Attachment;
 use crate::types::{
-    Error, Gid, Lid, LinkLayer, PortNumber, QpFlags, QpNumber, QpType, Result, Transport,
+    Error, LinkLayer, PortNumber, QpFlags, QpNumber, QpType, Result, Transport,
 };
 
 const CREATE: &str = "create a QP";
@@ -102,7 +103,7 @@ pub(crate) struct KernelQp {
     pub(super) qp_type: QpType,
     /// The multicast groups that it is attached to. The kernel refuses to destroy it before
     /// it has left them all.
-    pub(super) groups: Mutex<Vec<(Gid, Lid)>>,
+    pub(super) groups: Mutex<Vec<Attachment>>,
     /// How many of INIT, RTR and RTS this handle has taken it through since its last reset.
     pub(super) steps_taken: AtomicU8,
     pub(super) ece: QpEce,

@@ -11,6 +11,7 @@ use super::body::{Body, Control, Queues};
 use crate::mlx5::completion::Completion;
 use crate::mlx5::user_index::{PollerKey, QueueState};
 use crate::os::lock;
+use crate::uverbs_ioctl::Joiner;
 use crate::types::{Error, Gid, Lid, Psn, QpAttributes, QpNumber, QpState, QpType, Result};
 use crate::uverbs_ioctl::KernelQp;
 use crate::verbs::connect::{LocalPath, unconnected_transitions};
@@ -364,7 +365,16 @@ impl QpHandle {
     /// InfiniBand, and zero on RoCE. It leaves its groups when it is dropped.
     #[doc(alias = "ibv_attach_mcast")]
     pub fn attach_multicast(&self, group: Gid, lid: Lid) -> Result<()> {
-        self.control().kernel.attach_multicast(group, lid)
+        self.join_multicast(group, lid, Joiner::Caller)
+    }
+
+    pub(crate) fn join_multicast(&self, group: Gid, lid: Lid, joiner: Joiner) -> Result<()> {
+        self.control().kernel.attach_multicast(group, lid, joiner)
+    }
+
+    /// Undoes `joiner`'s attachment and no other.
+    pub(crate) fn leave_multicast(&self, group: Gid, joiner: Joiner) -> Result<()> {
+        self.control().kernel.leave_multicast(group, joiner)
     }
 
     /// Undoes [`attach_multicast`](Self::attach_multicast).

@@ -1,5 +1,7 @@
 //! Datagram services and multicast groups.
 
+use std::time::Duration;
+
 use mlx5_direct::cm::{DatagramListener, DatagramTarget, Lookup, Membership, RejectReason};
 use mlx5_direct::{Error, Inline, QpOptions, QpType, Request};
 
@@ -115,6 +117,44 @@ fn a_group_delivers_to_its_members_until_they_leave() -> Outcome {
         send(&mut sender, target, b"to one")?;
         assert_eq!(received(&mut stays)?, b"to one");
         assert!(leaves.cq.poll().is_none());
+        Ok(())
+    })
+}
+
+#[test]
+fn a_qp_stays_in_a_group_until_its_last_membership_is_dropped() -> Outcome {
+    on_any_net(|net| {
+        let group = IpAddr::from([239, 1, 2, 5]);
+        let (mut member, mut witness) = (datagram_end(net.server)?, datagram_end(net.server)?);
+        let mut sender = datagram_end(net.client)?;
+        let _witness = Membership::join(group, net.server_ip, &witness.qp)?;
+        let sending = Membership::join_to_send(group, net.client_ip, &sender.qp)?;
+        let target = sending.target().context("a target")?;
+        let mut is_heard = |member: &mut End| {
+            member.post_receive(2);
+            witness.post_receive(2);
+            send(&mut sender, target, b"news")?;
+            received(&mut witness)?;
+            anyhow::Ok(member.cq.wait_timeout(Duration::from_millis(200)).is_ok())
+        };
+
+        // A program joins again in this order once it has lost its membership.
+        let first = Membership::join(group, net.server_ip, &member.qp)?;
+        let second = Membership::join(group, net.server_ip, &member.qp)?;
+        drop(first);
+        assert!(is_heard(&mut member)?);
+        drop(second);
+        assert!(!is_heard(&mut member)?);
+
+        // Nor does a membership undo the caller's own attachment.
+        let third = Membership::join(group, net.server_ip, &member.qp)?;
+        let path = *third.target().context("a target")?.address_handle().attributes();
+        let gid = path.route.context("a route")?.destination;
+        member.qp.attach_multicast(gid, path.lid)?;
+        drop(third);
+        assert!(is_heard(&mut member)?);
+        member.qp.detach_multicast(gid, path.lid)?;
+        assert!(!is_heard(&mut member)?);
         Ok(())
     })
 }
