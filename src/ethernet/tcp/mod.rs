@@ -100,6 +100,16 @@ pub struct Session {
     segment_size: usize,
     max_order: u32,
     failure: Option<Error>,
+    turned_away: Option<TurnedAway>,
+}
+
+/// A send or an order that found too little room, and that the caller may be waiting to repeat.
+#[derive(Clone, Copy)]
+struct TurnedAway {
+    /// The length of the stream then. Once it has grown, the caller has found room by itself.
+    written: u64,
+    /// The room with which it can go on.
+    needs: usize,
 }
 
 fn stack_time(timebase: &Timebase) -> Instant {
@@ -151,8 +161,9 @@ impl Session {
             segment_size: 0,
             max_order: options.max_order,
             failure: None,
+            turned_away: None,
         };
-        let is_answered = |it: &Self| !matches!(it.state(), State::SynSent | State::SynReceived);
+        let is_answered = |it: &mut Self| !matches!(it.state(), State::SynSent | State::SynReceived);
         match session.run_until(options.connect_timeout, is_answered) {
             Err(Error::Disconnected { peer }) => return Err(Error::NoListener { peer }),
             Err(Error::TimedOut { .. }) => {
@@ -276,7 +287,7 @@ impl Session {
     }
 
     /// Adds as much of `bytes` to the stream as the send buffer has room for, sends what it can, and
-    /// says how much it took.
+    /// says how much it took. If that is not all, a [wait](Self::wait_timeout) ends once there is room.
     pub fn send(&mut self, bytes: &[u8]) -> Result<usize> {
         if self.failure.is_some() {
             return Err(self.ending());
@@ -286,6 +297,9 @@ impl Session {
             .send_slice(bytes)
             .map_err(|_| self.ending())?;
         self.written += taken as u64;
+        if taken < bytes.len() {
+            self.ask_for_room(1);
+        }
         // The bytes are taken, so a failure is for the next call to report.
         drop(self.poll());
         Ok(taken)
@@ -332,8 +346,10 @@ impl Session {
 
     /// Polls and sleeps until there is something to read, or the peer has closed. It fails as a poll
     /// does, or with [`Error::TimedOut`].
+    ///
+    /// After a send or a fire that found too little room, one wait also ends when there is enough.
     pub fn wait_timeout(&mut self, timeout: Duration) -> Result<()> {
-        self.run_until(timeout, Self::is_readable)
+        self.run_until(timeout, Self::take_news)
     }
 
     /// As [`wait_timeout`](Self::wait_timeout), on a tokio runtime with I/O and time enabled. It is
@@ -341,11 +357,21 @@ impl Session {
     #[cfg(feature = "tokio")]
     pub async fn wait_async(&mut self) -> Result<()> {
         use crate::verbs::waiting::{FOREVER, suspend};
-        suspend(&mut Until::new(self, Self::is_readable), FOREVER).await
+        suspend(&mut Until::new(self, Self::take_news), FOREVER).await
     }
 
-    fn is_readable(&self) -> bool {
-        self.available() != 0 || !self.socket().may_recv()
+    #[cold]
+    fn ask_for_room(&mut self, needs: usize) {
+        let written = self.written;
+        self.turned_away = Some(TurnedAway { written, needs });
+    }
+
+    /// Whether a wait is over.
+    fn take_news(&mut self) -> bool {
+        let room = self.socket().send_capacity() - self.socket().send_queue();
+        let written = self.written;
+        let answered = (self.turned_away).take_if(|it| it.written == written && it.needs <= room);
+        answered.is_some() || self.available() != 0 || !self.socket().may_recv()
     }
 
     /// Ends our side of the stream, and waits until the peer has acknowledged all of it. What the
@@ -360,20 +386,20 @@ impl Session {
         })
     }
 
-    fn run_until(&mut self, timeout: Duration, is_done: fn(&Self) -> bool) -> Result<()> {
+    fn run_until(&mut self, timeout: Duration, is_done: fn(&mut Self) -> bool) -> Result<()> {
         block(&mut Until::new(self, is_done), timeout)
     }
 }
 
 struct Until<'a> {
     session: &'a mut Session,
-    is_done: fn(&Session) -> bool,
+    is_done: fn(&mut Session) -> bool,
     /// The stack's next timer.
     due: Deadline,
 }
 
 impl<'a> Until<'a> {
-    fn new(session: &'a mut Session, is_done: fn(&Session) -> bool) -> Self {
+    fn new(session: &'a mut Session, is_done: fn(&mut Session) -> bool) -> Self {
         Self {
             session,
             is_done,

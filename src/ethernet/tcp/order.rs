@@ -9,7 +9,6 @@ use super::device::LONGEST_HEADERS;
 use crate::mlx5::payload::InlineParts;
 use crate::mlx5::request::Request;
 use crate::mlx5::sq::Armed;
-use crate::types::refusal::unlikely;
 use crate::types::{Error, Refusal, Result};
 
 /// Bytes for a [`Session`], in a frame that is ready to go. Only [`Session::fire`] sends it, so
@@ -96,7 +95,8 @@ impl Session {
     /// stack gets its copy afterwards. The order stays armed, and can be patched and fired again.
     ///
     /// # Errors
-    /// [`Refusal::Full`] while the send buffer lacks room, and an error if the session cannot send.
+    /// [`Refusal::Full`] while the send buffer lacks room, after which a
+    /// [wait](Self::wait_timeout) ends once it has enough. Another error if the session cannot send.
     #[inline]
     pub fn fire(&mut self, order: &mut Order) -> Result<Fired> {
         if order.generation != self.device.generation {
@@ -110,7 +110,8 @@ impl Session {
             return Err(self.ending());
         }
         if socket.send_capacity() - socket.send_queue() < len {
-            return Err(unlikely(Refusal::Full).into());
+            self.ask_for_room(len);
+            return Err(Refusal::Full.into());
         }
         let transmitter = &mut self.device.transmitter;
         let (progress, end) = (&mut transmitter.progress, self.written + len as u64);

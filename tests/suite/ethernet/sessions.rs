@@ -36,12 +36,20 @@ fn options(from: &Host, to: &Host, local: SocketAddr, vlan: Option<u16>) -> Sess
         .depth(32)
 }
 
-/// Runs `test` with a session to a peer that echoes, or that refuses if it does not listen.
-fn with_echo(
+#[derive(Clone, Copy, PartialEq)]
+enum Peer {
+    Echoes,
+    /// It reads everything, and never answers.
+    Swallows,
+    Refuses,
+}
+
+/// Runs `test` with a session to such a peer.
+fn with_peer(
     rig: &Rig,
     addresses: [&str; 2],
     vlan: Option<u16>,
-    listens: bool,
+    peer: Peer,
     test: impl FnOnce(mlx5_direct::Result<Session>) -> Outcome,
 ) -> Outcome {
     struct Stop<'a>(&'a AtomicBool);
@@ -68,13 +76,13 @@ fn with_echo(
             let handle = sockets.add(Socket::new(buffer(), buffer()));
             sockets
                 .get_mut::<Socket>(handle)
-                .listen(theirs.port() + u16::from(!listens))
+                .listen(theirs.port() + u16::from(peer == Peer::Refuses))
                 .unwrap();
             while !is_over.load(Ordering::Relaxed) {
                 interface.poll(Instant::now(), &mut device, &mut sockets);
                 let socket = sockets.get_mut::<Socket>(handle);
                 let mut bytes = vec![0; socket.send_capacity() - socket.send_queue()];
-                if let Ok(len) = socket.recv_slice(&mut bytes) {
+                if let (Ok(len), Peer::Echoes) = (socket.recv_slice(&mut bytes), peer) {
                     socket.send_slice(&bytes[..len]).unwrap();
                 }
                 thread::sleep(Duration::from_micros(200));
@@ -118,7 +126,7 @@ fn fired_orders_cross_the_wire_once_and_in_order_with_other_bytes() -> Outcome {
         (V6, Some(7), InlineHeaders::Layer2),
     ] {
         on_fabric(Fabric::new(), Profile::roce().inline_headers(mode), |rig| {
-            with_echo(rig, addresses, vlan, true, |session| {
+            with_peer(rig, addresses, vlan, Peer::Echoes, |session| {
                 let mut session = session?;
                 rig.a.card().capture_frames(true);
                 let mut order = session.arm(b"buy 1")?;
@@ -149,7 +157,7 @@ fn fired_orders_cross_the_wire_once_and_in_order_with_other_bytes() -> Outcome {
 #[test]
 fn the_stack_sends_a_lost_order_again_by_the_new_path() -> Outcome {
     on_embedded_ethernet(|rig| {
-        with_echo(rig, V4, None, true, |session| {
+        with_peer(rig, V4, None, Peer::Echoes, |session| {
             let mut session = session?;
             let mut order = session.arm(b"first")?;
             rig.a.card().fabric().run_until_idle();
@@ -181,7 +189,7 @@ fn the_stack_sends_a_lost_order_again_by_the_new_path() -> Outcome {
 #[test]
 fn orders_past_the_ring_and_the_window_wait_and_past_the_buffer_are_refused_whole() -> Outcome {
     on_embedded_ethernet(|rig| {
-        with_echo(rig, V4, None, true, |session| {
+        with_peer(rig, V4, None, Peer::Echoes, |session| {
             let mut session = session?;
             let (mut order, mut expected, mut queued) =
                 (session.arm(&[0; 200])?, Vec::<u8>::new(), 0);
@@ -202,9 +210,43 @@ fn orders_past_the_ring_and_the_window_wait_and_past_the_buffer_are_refused_whol
 }
 
 #[test]
+fn a_wait_ends_once_there_is_room_for_what_was_turned_away() -> Outcome {
+    on_embedded_ethernet(|rig| {
+        with_peer(rig, V4, None, Peer::Swallows, |session| {
+            let mut session = session?;
+            let mut rest = &[0; 40_000][..];
+            loop {
+                let taken = session.send(rest)?;
+                assert_ne!(taken, 0);
+                rest = &rest[taken..];
+                if rest.is_empty() {
+                    break;
+                }
+                session.wait_timeout(PATIENCE)?;
+            }
+
+            let mut order = session.arm(&[0; 200])?;
+            while session.fire(&mut order).is_ok() {}
+            session.wait_timeout(PATIENCE)?;
+            session.fire(&mut order)?;
+
+            // Room that has been used ends no wait.
+            while session.fire(&mut order).is_ok() {}
+            while session.fire(&mut order).is_err() {
+                session.poll()?;
+                thread::yield_now();
+            }
+            let idle = session.wait_timeout(Duration::from_millis(100));
+            assert!(matches!(idle, Err(Error::TimedOut { .. })), "{idle:?}");
+            Ok(())
+        })
+    })
+}
+
+#[test]
 fn a_refusal_and_a_removed_card_are_errors() -> Outcome {
     on_embedded_ethernet(|rig| {
-        with_echo(rig, V4, None, false, |session| {
+        with_peer(rig, V4, None, Peer::Refuses, |session| {
             assert!(
                 matches!(session, Err(Error::NoListener { .. })),
                 "{session:?}"
@@ -214,7 +256,7 @@ fn a_refusal_and_a_removed_card_are_errors() -> Outcome {
         let without_path =
             Session::connect(&rig.a.device, V4[1].parse()?, &SessionOptions::default());
         assert!(matches!(without_path, Err(Error::InvalidArgument { .. })));
-        with_echo(rig, V4, None, true, |session| {
+        with_peer(rig, V4, None, Peer::Echoes, |session| {
             let mut session = session?;
             rig.a.card().remove();
             assert!(
