@@ -5,6 +5,8 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
@@ -53,8 +55,8 @@ pub fn command(machine: &Machine, boot: &Path, agent: &Path, cards: &[PathBuf]) 
         .arg("-initrd").arg(kernel.initramfs)
         .arg("-append")
         .arg(format!(
-            "{KERNEL_ARGUMENTS} loglevel={log_level} MLX5_VM_KERNEL={} MLX5_VM_LINK={} MLX5_VM_CARDS={}",
-            machine.kernel, machine.link(), machine.cards
+            "{KERNEL_ARGUMENTS} tsc_early_khz={} loglevel={log_level} MLX5_VM_KERNEL={} MLX5_VM_LINK={} MLX5_VM_CARDS={}",
+            tsc_khz(), machine.kernel, machine.link(), machine.cards
         ))
         .args(["-chardev", "file,id=console,path=/dev/stdout,append=on", "-serial", "chardev:console"])
         .args(["-chardev", &format!("socket,id=agent,path={}", escape(agent)?)])
@@ -90,6 +92,33 @@ pub fn command(machine: &Machine, boot: &Path, agent: &Path, cards: &[PathBuf]) 
         qemu.args(["-device", &device.to_string()]);
     }
     Ok(qemu)
+}
+
+/// The rate of the host's time stamp counter, which under emulation is the guest's too.
+///
+/// Left to measure it, a guest that a busy host interrupts can be out by a factor of four, and its
+/// clocks and time-outs with it.
+fn tsc_khz() -> u64 {
+    // Being interrupted spoils only a reading that it falls in, so this takes the quickest of many.
+    let reading = || {
+        let readings = (0..100).map(|_| (Instant::now(), tsc(), Instant::now()));
+        let quickest = readings.min_by_key(|&(before, _, after)| after - before);
+        quickest.expect("there are readings")
+    };
+    let (start, first, _) = reading();
+    thread::sleep(Duration::from_millis(20));
+    let (end, last, _) = reading();
+    (last.wrapping_sub(first) as f64 / (end - start).as_secs_f64() / 1e3) as u64
+}
+
+#[allow(unsafe_code)]
+fn tsc() -> u64 {
+    // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
+    #[cfg(target_arch = "x86_64")]
+    return unsafe { std::arch::x86_64::_rdtsc() };
+    // A rate of zero has the kernel measure it.
+    #[cfg(not(target_arch = "x86_64"))]
+    0
 }
 
 /// The working directory and the machine's shares, less those that lie inside another.
