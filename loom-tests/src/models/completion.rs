@@ -17,6 +17,7 @@ list! {
     frames_in_place: BOTH, 3;
     frames_in_place_in_a_half_empty_ring: BOTH, 3;
     messages_apart_in_place: BOTH, 3;
+    a_message_that_its_handler_may_take_is_not_borrowed: SOFTWARE, 2;
     another_queues_receive_waits_its_turn: SOFTWARE, 2;
     arming_races_a_completion: SILICON, 3, "found by the poll", "woken";
 }
@@ -172,6 +173,26 @@ fn messages_apart_in_place() {
                 .then_some(())
         });
     }
+    card.join();
+}
+
+/// The handler owns the memory of a receive that is not posted again, and may write or free it. So the
+/// poll must make no slice of it.
+fn a_message_that_its_handler_may_take_is_not_borrowed() {
+    let rig = Rig::<1>::new();
+    let mut cq = rig.cq(0, 2);
+    let [mut first, mut second] = [0, 1].map(|index| rig.receive_queue(cq.key, index, 1));
+    second.receiver.post(7, rig.buffers[0].take()).unwrap();
+    let card = spawn(move || cq.card.write(second.card.take().fill(user_index(1), &[10])));
+
+    let borrow: fn(&Completion) -> &[u8] = |_| panic!("a slice of the handler's memory");
+    let each = |shown: &mut Completion, lent: Option<&[u8]>| {
+        assert_eq!((lent, Buffer::byte_in(&shown.moved())), (None, 10))
+    };
+    until(|| {
+        let shown = (cq.poller).poll_in_place(&mut first.receiver, 1, false, Some(borrow), each);
+        (shown == 1).then_some(())
+    });
     card.join();
 }
 
