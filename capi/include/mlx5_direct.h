@@ -37,6 +37,11 @@
 #define MLX5D_NO_CONTEXT UINT64_MAX
 
 /**
+ * The `timestamp` of a completion or a frame that the card has not stamped.
+ */
+#define MLX5D_NO_TIMESTAMP UINT64_MAX
+
+/**
  * The request succeeded.
  */
 #define MLX5D_CAUSE_NONE 0
@@ -485,7 +490,7 @@ typedef struct mlx5d_completion {
    */
   size_t len;
   /**
-   * For `mlx5d_clock_time`. It is 0 if the request failed or had no CQE of its own.
+   * For `mlx5d_clock_time`. It is `MLX5D_NO_TIMESTAMP` if the request failed or had no CQE of its own.
    */
   uint64_t timestamp;
   /**
@@ -653,7 +658,7 @@ typedef struct mlx5d_frame {
   const uint8_t *data;
   size_t len;
   /**
-   * For `mlx5d_clock_time`. It is 0 if its CQE was compressed.
+   * For `mlx5d_clock_time`. It is `MLX5D_NO_TIMESTAMP` if its CQE was compressed.
    */
   uint64_t timestamp;
   /**
@@ -981,7 +986,8 @@ enum mlx5d_status mlx5d_clock_open(const struct mlx5d_device *device, struct mlx
 enum mlx5d_status mlx5d_clock_now(const struct mlx5d_clock *clock, uint64_t *nanos);
 
 /**
- * Converts the `timestamp` of one of this card's completions or packets.
+ * Converts the `timestamp` of one of this card's completions or packets. It refuses
+ * `MLX5D_NO_TIMESTAMP`.
  *
  * Memory: nothing changes hands.
  * Threads: any.
@@ -1152,8 +1158,8 @@ enum mlx5d_status mlx5d_link_fd(struct mlx5d_link *link, int32_t *fd);
 enum mlx5d_status mlx5d_link_check(struct mlx5d_link *link);
 
 /**
- * Closes it. That ends the connection at once, so wait for the last send's completion first. NULL
- * is ignored.
+ * Closes it. That ends the connection at once, so first wait for the completion of the last send,
+ * or of an `mlx5d_nop`. NULL is ignored.
  *
  * Memory: the library takes the handle back.
  * Threads: any, once no other call is using the handle.
@@ -1852,7 +1858,8 @@ enum mlx5d_status mlx5d_srq_create(const struct mlx5d_pd *pd,
                                    struct mlx5d_receiver **receiver);
 
 /**
- * Offers memory for the next message. A longer message fails the queue pair.
+ * Offers memory for the next message. A longer message fails the queue pair, but a longer frame
+ * fails only this receive.
  *
  * Memory: after a success the queue has the buffer or list.
  * Threads: one at a time for `receiver`.
@@ -1999,6 +2006,16 @@ enum mlx5d_status mlx5d_run(struct mlx5d_qp *qp,
  * Threads: one at a time for `qp`.
  */
 enum mlx5d_status mlx5d_flush(struct mlx5d_qp *qp);
+
+/**
+ * Posts a request that sends nothing. It completes as `MLX5D_OP_OTHER` after every earlier request, so
+ * on RC its success says that the peer's card has them all, even those that were injected.
+ *
+ * Memory: nothing changes hands.
+ * Threads: one at a time for `qp`.
+ */
+enum mlx5d_status mlx5d_nop(struct mlx5d_qp *qp,
+                            uint64_t id);
 
 /**
  * Builds a send, write or frame from inline data, and keeps it apart from the queue.
@@ -2390,7 +2407,9 @@ enum mlx5d_status mlx5d_tags_wait(struct mlx5d_tags *tags,
 enum mlx5d_status mlx5d_tag_event_check(const struct mlx5d_tag_event *event);
 
 /**
- * Clears the descriptor, and has it become readable when there is something to poll.
+ * Clears the descriptor, and has it become readable when there is something to poll, or when it is
+ * time to look for dead peers, which this call does. Arm, then poll until empty, then sleep. Any other
+ * call may make an event without a wake-up, so poll after those too. It fails once the endpoint has.
  *
  * Memory: nothing changes hands.
  * Threads: one at a time for `tags`.

@@ -3,8 +3,9 @@
 use mlx5_direct::{Clock, Timestamp};
 
 use crate::arguments::{close, handle};
+use crate::completion::MLX5D_NO_TIMESTAMP;
 use crate::device::mlx5d_device;
-use crate::status::{guard, mlx5d_status};
+use crate::status::{guard, invalid, mlx5d_status};
 
 /// Reads a card's PTP clock and converts its timestamps, with no system call.
 pub struct mlx5d_clock(Clock);
@@ -42,7 +43,8 @@ pub extern "C" fn mlx5d_clock_now(
     })
 }
 
-/// Converts the `timestamp` of one of this card's completions or packets.
+/// Converts the `timestamp` of one of this card's completions or packets. It refuses
+/// `MLX5D_NO_TIMESTAMP`.
 ///
 /// Memory: nothing changes hands.
 /// Threads: any.
@@ -54,6 +56,11 @@ pub extern "C" fn mlx5d_clock_time(
 ) -> mlx5d_status {
     guard(|| {
         given!(clock, nanos);
+        if timestamp == MLX5D_NO_TIMESTAMP {
+            return Err(invalid(
+                "there is no stamp: the request failed or had no CQE of its own, or the frame's CQE was compressed",
+            ));
+        }
         *nanos = clock.0.time(Timestamp::from_ticks(timestamp)).as_nanos();
         Ok(())
     })

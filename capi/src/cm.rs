@@ -392,8 +392,8 @@ pub extern "C" fn mlx5d_link_check(link: Option<&mut mlx5d_link>) -> mlx5d_statu
     })
 }
 
-/// Closes it. That ends the connection at once, so wait for the last send's completion first. NULL
-/// is ignored.
+/// Closes it. That ends the connection at once, so first wait for the completion of the last send,
+/// or of an `mlx5d_nop`. NULL is ignored.
 ///
 /// Memory: the library takes the handle back.
 /// Threads: any, once no other call is using the handle.

@@ -48,7 +48,8 @@ pub extern "C" fn mlx5d_srq_create(
     })
 }
 
-/// Offers memory for the next message. A longer message fails the queue pair.
+/// Offers memory for the next message. A longer message fails the queue pair, but a longer frame
+/// fails only this receive.
 ///
 /// Memory: after a success the queue has the buffer or list.
 /// Threads: one at a time for `receiver`.

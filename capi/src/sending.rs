@@ -308,6 +308,19 @@ pub extern "C" fn mlx5d_flush(qp: Option<&mut mlx5d_qp>) -> mlx5d_status {
     })
 }
 
+/// Posts a request that sends nothing. It completes as `MLX5D_OP_OTHER` after every earlier request, so
+/// on RC its success says that the peer's card has them all, even those that were injected.
+///
+/// Memory: nothing changes hands.
+/// Threads: one at a time for `qp`.
+#[unsafe(no_mangle)]
+pub extern "C" fn mlx5d_nop(qp: Option<&mut mlx5d_qp>, id: u64) -> mlx5d_status {
+    guard(|| {
+        given!(qp);
+        Ok(qp.0.post(Request::nop(id))?)
+    })
+}
+
 /// An order: a request that is ready to go, any number of times.
 pub struct mlx5d_armed(Armed);
 

@@ -520,7 +520,9 @@ pub unsafe extern "C" fn mlx5d_tag_event_check(event: Option<&mlx5d_tag_event>) 
     })
 }
 
-/// Clears the descriptor, and has it become readable when there is something to poll.
+/// Clears the descriptor, and has it become readable when there is something to poll, or when it is
+/// time to look for dead peers, which this call does. Arm, then poll until empty, then sleep. Any other
+/// call may make an event without a wake-up, so poll after those too. It fails once the endpoint has.
 ///
 /// Memory: nothing changes hands.
 /// Threads: one at a time for `tags`.

@@ -243,6 +243,22 @@ static void a_server_echoes_in_place_past_its_depth(bool shared)
 	end();
 }
 
+static void a_nop_completes_once_what_was_injected_has_arrived(void)
+{
+	mlx5d_completion done;
+	begin_connected(false);
+	OK(mlx5d_inject(a.qp, 1, "last", 4));
+	OK(mlx5d_nop(a.qp, 2));
+	CHECK(mlx5d_cq_wait(a.cq, SECOND / 100, &done, sizeof done) == MLX5D_TIMED_OUT);
+	OK(mlx5d_recv_buffer(b.receiver, 3, take(&b).buffer));
+	done = next(&a);
+	CHECK(done.id == 2 && done.op == MLX5D_OP_OTHER && done.cause == MLX5D_CAUSE_NONE);
+	done = next(&b);
+	CHECK(done.len == 4 && !memcmp(done.data, "last", 4));
+	OK(mlx5d_buffer_close(done.buffer));
+	end();
+}
+
 static void a_burst_of_frames_stops_where_the_queue_is_full(void)
 {
 	begin(MLX5D_QP_RAW_PACKET, false);
@@ -315,7 +331,7 @@ static void a_frame_queue_fills_an_array_past_its_depth(uint32_t stride, bool co
 		OK(mlx5d_fabric_run(fabric));
 		CHECK(is_readable(fd));
 		OK(mlx5d_frame_queue_poll(queue, frames, sizeof *frames, DEPTH, &count));
-		CHECK(count == DEPTH && !frames[DEPTH - 1].timestamp == compression);
+		CHECK(count == DEPTH && (frames[DEPTH - 1].timestamp == MLX5D_NO_TIMESTAMP) == compression);
 		for (int at = 0; at < DEPTH; at++)
 			CHECK(frames[at].len == 64 && frames[at].data[63] == round + at && frames[at].is_verified);
 	}
@@ -368,6 +384,7 @@ static void a_feed_wakes_counts_and_unsubscribes(void)
 	CHECK(is_readable(fd));
 	OK(mlx5d_feed_poll(feed, 1, keep_packet, &packet, &count));
 	OK(mlx5d_clock_time(clock, packet.timestamp, &arrived));
+	FAILS(INVALID, "no stamp", mlx5d_clock_time(clock, MLX5D_NO_TIMESTAMP, &now));
 	OK(mlx5d_clock_now(clock, &now));
 	CHECK(count == 1 && packet.tag == 7 && llabs((int64_t)(now - arrived) - SECOND) < SECOND / 100);
 
@@ -708,6 +725,7 @@ int main(void)
 	a_run_gives_its_list_back_from_a_pool_in_the_callers_memory();
 	a_server_echoes_in_place_past_its_depth(false);
 	a_server_echoes_in_place_past_its_depth(true);
+	a_nop_completes_once_what_was_injected_has_arrived();
 	a_burst_of_frames_stops_where_the_queue_is_full();
 	for (int mode = 0; mode < 4; mode++)
 		a_frame_queue_fills_an_array_past_its_depth(mode & 2 ? 256 : 0, mode & 1);
