@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::descriptor::Descriptor;
 use super::engine::Engine;
 use super::event::Event;
 use super::health::Rounds;
@@ -57,6 +58,7 @@ pub struct TagEndpoint {
     pub(super) cq: CompletionQueue,
     pub(super) inbox: Inbox,
     pub(super) rounds: Rounds,
+    pub(super) descriptor: Descriptor,
 }
 
 impl ProtectionDomain {
@@ -69,6 +71,7 @@ impl ProtectionDomain {
             inbox: Inbox::new(self, options, srq)?,
             engine: Engine::new(self, options, offload)?,
             rounds: Rounds::new(self, options),
+            descriptor: Descriptor::new(&cq)?,
             cq,
         })
     }

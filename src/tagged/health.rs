@@ -48,6 +48,8 @@ impl Drop for PeerTie {
 /// The work that is done by the clock.
 pub(super) struct Rounds {
     next_check: Deadline,
+    /// Whether the descriptor's timer has been set for that.
+    is_timer_set: bool,
     next_keepalive: Deadline,
     partings: Arc<Partings>,
 }
@@ -67,6 +69,7 @@ impl Rounds {
     pub(super) fn new(domain: &ProtectionDomain, options: &TagOptions) -> Self {
         Self {
             next_check: Self::next_check(domain, options),
+            is_timer_set: false,
             next_keepalive: Self::next_keepalive(domain, options),
             partings: Arc::default(),
         }
@@ -130,6 +133,7 @@ impl TagEndpoint {
             engine.test_connections();
         }
         rounds.next_check = Rounds::next_check(&engine.domain, &engine.options);
+        rounds.is_timer_set = false;
         engine.failure.as_deref().cloned().map_or(verdict, Err)
     }
 
@@ -153,8 +157,35 @@ impl TagEndpoint {
     ///
     /// For an event loop: arm, **then** poll until there is no event, then sleep on the descriptor.
     /// Any other call may make an event without a wake-up, so poll after those too.
+    ///
+    /// The descriptor also becomes readable when a [health check](Self::check_health) is due, at
+    /// least once a second, and this call then makes it. It fails if the device has been removed, or
+    /// once a failed endpoint has given back every operation.
     pub fn arm(&mut self) -> Result<()> {
-        self.cq.arm(Wake::Any)
+        self.cq.arm(Wake::Any)?;
+        self.check_health_if_due();
+        let is_stepped = self.engine.domain.context().timebase().is_stepped();
+        // No descriptor can follow a stepped fabric's clock.
+        if !std::mem::replace(&mut self.rounds.is_timer_set, true) && !is_stepped {
+            self.descriptor.wake_in(self.rounds.next_check.left());
+        }
+        self.final_failure()
+    }
+
+    /// A failure stays, for `final_failure` to report.
+    #[inline]
+    fn check_health_if_due(&mut self) {
+        if self.rounds.next_check.has_passed() {
+            let _ = self.check_health();
+        }
+    }
+
+    fn final_failure(&self) -> Result<()> {
+        match self.engine.failure.as_deref() {
+            // Until then, requests that are being flushed still have events to come.
+            Some(error) if self.engine.operations.is_empty() => Err(error.clone()),
+            _ => Ok(()),
+        }
     }
 
     /// Sleeps until there is an event. Busy or idle, it checks the endpoint's health by itself, and
@@ -181,11 +212,8 @@ impl TagEndpoint {
         &mut self,
         mut look: impl FnMut(&mut Self) -> Option<T>,
     ) -> Result<Option<T>> {
-        // A busy endpoint never sleeps, so this goes by the clock. A failure stays, and is
-        // reported below once every operation has come back.
-        if self.rounds.next_check.has_passed() {
-            let _ = self.check_health();
-        }
+        // A busy endpoint never sleeps, so this goes by the clock.
+        self.check_health_if_due();
         if let Some(found) = look(self) {
             return Ok(Some(found));
         }
@@ -197,11 +225,7 @@ impl TagEndpoint {
             return Ok(Some(found));
         }
         verdict?;
-        match self.engine.failure.as_deref() {
-            // Until then, requests that are being flushed still have events to come.
-            Some(error) if self.engine.operations.is_empty() => Err(error.clone()),
-            _ => Ok(None),
-        }
+        self.final_failure().map(|()| None)
     }
 }
 
@@ -251,6 +275,6 @@ impl Waitable for TagEndpoint {
 /// See [`TagEndpoint::arm`].
 impl AsFd for TagEndpoint {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.cq.as_fd()
+        self.descriptor.as_fd()
     }
 }

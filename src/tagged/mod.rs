@@ -8,6 +8,7 @@ mod address;
 mod closing;
 mod connecting;
 mod credits;
+mod descriptor;
 mod ending;
 mod endpoint;
 mod engine;

@@ -5,8 +5,8 @@ use std::thread;
 use std::time::Duration;
 
 use mlx5_direct::Error;
-use mlx5_direct::sim::{Fabric, Profile};
-use mlx5_direct::tagged::{ANY, EXACT, PeerAddress, PeerTerms, TagMode, TagOptions, TagRefusal};
+use mlx5_direct::sim::{Fabric, Fault, Profile};
+use mlx5_direct::tagged::{ANY, EXACT, Event, PeerAddress, PeerTerms, TagError, TagMode, TagOptions, TagRefusal};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::{BIG, HUB, LONG, Node, Star, in_each_mode, options, stepped};
@@ -223,12 +223,55 @@ fn the_descriptor_wakes_an_event_loop() -> Outcome {
     };
     in_each_mode(options(), 1, |star, _| {
         star[HUB].recv(1, 0, ANY, 8);
+        // That puts off the wake-up for the next check.
+        star[HUB].endpoint.check_health()?;
         star[HUB].endpoint.arm()?;
         assert!(star[HUB].endpoint.poll().is_none());
         assert!(!is_readable(&star[HUB], PollTimeout::ZERO));
         star[1].send(2, 0, 8);
         assert!(is_readable(&star[HUB], PATIENCE.try_into()?));
         assert!(star[HUB].endpoint.poll().is_some());
+        Ok(())
+    })
+}
+
+/// One turn of an event loop that does no more than `arm` asks.
+fn next_by_descriptor(node: &mut Node) -> mlx5_direct::Result<Event> {
+    loop {
+        node.endpoint.arm()?;
+        if let Some(event) = node.endpoint.poll() {
+            return Ok(event);
+        }
+        let watched = &mut [PollFd::new(node.endpoint.as_fd(), PollFlags::POLLIN)];
+        let woken = poll(watched, PollTimeout::try_from(PATIENCE).unwrap());
+        assert_eq!(woken, Ok(1), "nothing ended the sleep");
+    }
+}
+
+#[test]
+fn an_event_loop_finds_a_dead_peer() -> Outcome {
+    let options = options().keepalive(Some(Duration::from_millis(20)));
+    in_each_mode(options, 1, |star, _| {
+        star[HUB].send(1, 7, LONG);
+        star.until_waiting(1, 1);
+        star.nodes.pop();
+        let outcome = next_by_descriptor(&mut star[HUB])?.into_result();
+        assert!(matches!(outcome, Err(TagError::PeerFailed(_))), "{outcome:?}");
+        Ok(())
+    })
+}
+
+#[test]
+fn an_event_loop_gets_its_receive_back_and_then_the_failure_of_its_cq() -> Outcome {
+    on_fabric(Fabric::new(), Profile::infiniband(), |rig| {
+        let options = options().keepalive(Some(Duration::from_millis(20)));
+        let mut node = Node::new(&rig.a, &options)?;
+        node.recv(1, 0, ANY, 8);
+        rig.a.card().inject(Fault::CqError(None))?;
+        let outcome = next_by_descriptor(&mut node)?.into_result();
+        assert!(matches!(outcome, Err(TagError::Stopped)), "{outcome:?}");
+        let end = next_by_descriptor(&mut node);
+        assert!(matches!(end, Err(Error::CqFailed(_))), "{end:?}");
         Ok(())
     })
 }
