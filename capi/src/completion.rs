@@ -93,7 +93,9 @@ impl mlx5d_completion {
             list: ptr::null_mut(),
             data: start_or_null(done.data()),
             len: done.byte_len(),
-            timestamp: done.timestamp().map_or(MLX5D_NO_TIMESTAMP, Timestamp::ticks),
+            timestamp: done
+                .timestamp()
+                .map_or(MLX5D_NO_TIMESTAMP, Timestamp::ticks),
             op: match done.op() {
                 Op::Send => MLX5D_OP_SEND,
                 Op::Write => MLX5D_OP_WRITE,

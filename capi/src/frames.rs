@@ -100,7 +100,9 @@ pub unsafe extern "C" fn mlx5d_frame_queue_poll(
                 let frame = mlx5d_frame {
                     data: bytes.as_ptr(),
                     len: bytes.len(),
-                    timestamp: frame.timestamp().map_or(MLX5D_NO_TIMESTAMP, Timestamp::ticks),
+                    timestamp: frame
+                        .timestamp()
+                        .map_or(MLX5D_NO_TIMESTAMP, Timestamp::ticks),
                     is_verified: frame.is_verified(),
                 };
                 frames.write(index, frame);

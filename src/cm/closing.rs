@@ -143,7 +143,10 @@ impl Waitable for Sends<'_> {
             return Ok(Some(()));
         }
         let link = self.connection.check_known_link();
-        let health = self.connection.send_cq().map_or(Ok(()), |cq| cq.prepare_to_sleep());
+        let health = self
+            .connection
+            .send_cq()
+            .map_or(Ok(()), |cq| cq.prepare_to_sleep());
         if self.have_arrived()? {
             return Ok(Some(()));
         }

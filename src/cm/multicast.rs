@@ -7,8 +7,8 @@ use super::datagram::check_datagram_qp;
 use super::devices::{Domains, Ends, check_device};
 use super::{DatagramTarget, Options, failure};
 use crate::types::{Error, Gid, Result};
-use crate::uverbs_ioctl::{Joiner, UserHandle};
 use crate::uverbs_ioctl::cm::{CmEvent, CmId, Service};
+use crate::uverbs_ioctl::{Joiner, UserHandle};
 use crate::verbs::qp::QpHandle;
 use crate::verbs::waiting::{Sources, Waitable, block};
 

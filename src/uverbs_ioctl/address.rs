@@ -5,13 +5,13 @@ use std::sync::{Arc, MutexGuard, PoisonError};
 
 use zerocopy::IntoBytes;
 
+use super::UserHandle;
 use super::abi::verbs::command;
 use super::abi::{mlx5, qp as abi};
 use super::command::Command;
 use super::context::Context;
 use super::object::{Handle, Object, kind};
 use super::qp::KernelQp;
-use super::UserHandle;
 use crate::types::{
     AddressAttributes, Error, Gid, GidIndex, GidType, GlobalRoute, Lid, MacAddress, PortNumber,
     QpType, Result,
@@ -253,10 +253,17 @@ impl KernelQp {
         let mut groups = self.groups();
         self.context()
             .run(OPERATION, Command::plain(command::ATTACH_MCAST, &request))?;
-        match groups.iter_mut().find(|it| (it.group, it.lid) == (group, lid)) {
+        match groups
+            .iter_mut()
+            .find(|it| (it.group, it.lid) == (group, lid))
+        {
             Some(attached) if attached.joiners.contains(&joiner) => {}
             Some(attached) => attached.joiners.push(joiner),
-            None => groups.push(Attachment { group, lid, joiners: vec![joiner] }),
+            None => groups.push(Attachment {
+                group,
+                lid,
+                joiners: vec![joiner],
+            }),
         }
         tracing::debug!(qp = %self.number, %group, %lid, "attached to a multicast group");
         Ok(())
@@ -286,7 +293,10 @@ impl KernelQp {
     fn detach(&self, groups: &mut Vec<Attachment>, group: Gid, lid: Lid) -> Result<()> {
         const OPERATION: &str = "detach from a multicast group";
         let qp_handle = self.object.live_handle(OPERATION)?;
-        let Some(position) = groups.iter().position(|it| (it.group, it.lid) == (group, lid)) else {
+        let Some(position) = groups
+            .iter()
+            .position(|it| (it.group, it.lid) == (group, lid))
+        else {
             return Err(Error::invalid(
                 OPERATION,
                 "group",

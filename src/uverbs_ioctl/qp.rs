@@ -12,15 +12,13 @@ use super::abi::ioctl::{create_qp, method, object};
 use super::abi::mlx5::{self, qp_flag};
 use super::abi::qp as abi;
 use super::abi::verbs::{command, extended};
+use super::address::Attachment;
 use super::command::{Command, Ioctl, address};
 use super::context::{Context, blame_net_raw};
 use super::ece::QpEce;
 use super::events::UserHandle;
 use super::object::{Handle, Object, kind};
-use super::address::Attachment;
-use crate::types::{
-    Error, LinkLayer, PortNumber, QpFlags, QpNumber, QpType, Result, Transport,
-};
+use crate::types::{Error, LinkLayer, PortNumber, QpFlags, QpNumber, QpType, Result, Transport};
 
 const CREATE: &str = "create a QP";
 const OPEN: &str = "open a QP";

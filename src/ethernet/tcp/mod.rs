@@ -163,7 +163,8 @@ impl Session {
             failure: None,
             turned_away: None,
         };
-        let is_answered = |it: &mut Self| !matches!(it.state(), State::SynSent | State::SynReceived);
+        let is_answered =
+            |it: &mut Self| !matches!(it.state(), State::SynSent | State::SynReceived);
         match session.run_until(options.connect_timeout, is_answered) {
             Err(Error::Disconnected { peer }) => return Err(Error::NoListener { peer }),
             Err(Error::TimedOut { .. }) => {

@@ -148,7 +148,11 @@ fn a_qp_stays_in_a_group_until_its_last_membership_is_dropped() -> Outcome {
 
         // Nor does a membership undo the caller's own attachment.
         let third = Membership::join(group, net.server_ip, &member.qp)?;
-        let path = *third.target().context("a target")?.address_handle().attributes();
+        let path = *third
+            .target()
+            .context("a target")?
+            .address_handle()
+            .attributes();
         let gid = path.route.context("a route")?.destination;
         member.qp.attach_multicast(gid, path.lid)?;
         drop(third);

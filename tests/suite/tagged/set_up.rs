@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use mlx5_direct::Error;
 use mlx5_direct::sim::{Fabric, Fault, Profile};
-use mlx5_direct::tagged::{ANY, EXACT, Event, PeerAddress, PeerTerms, TagError, TagMode, TagOptions, TagRefusal};
+use mlx5_direct::tagged::{
+    ANY, EXACT, Event, PeerAddress, PeerTerms, TagError, TagMode, TagOptions, TagRefusal,
+};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::{BIG, HUB, LONG, Node, Star, in_each_mode, options, stepped};
@@ -256,7 +258,10 @@ fn an_event_loop_finds_a_dead_peer() -> Outcome {
         star.until_waiting(1, 1);
         star.nodes.pop();
         let outcome = next_by_descriptor(&mut star[HUB])?.into_result();
-        assert!(matches!(outcome, Err(TagError::PeerFailed(_))), "{outcome:?}");
+        assert!(
+            matches!(outcome, Err(TagError::PeerFailed(_))),
+            "{outcome:?}"
+        );
         Ok(())
     })
 }
