@@ -143,10 +143,9 @@ impl Line {
             sink_counter: FlowCounter::new(context).ok(),
             ring,
             table: Table::new(),
-            vlan: match interface.vlan {
-                _ if options.any_vlan => Vlan::Any,
-                Some(id @ 1..) => Vlan::Id(id),
-                _ => Vlan::Untagged,
+            vlan: match options.any_vlan {
+                true => Vlan::ANY,
+                false => Vlan::only(interface.vlan.unwrap_or(0)),
             },
             keep_bad_checksums: options.keep_bad_checksums,
             count_fragments: options.count_fragments,
@@ -224,10 +223,7 @@ impl Line {
             ..FlowRule::udp(to)
         };
         let own = FlowRule {
-            vlan: match self.vlan {
-                Vlan::Id(id) => Some(id.into()),
-                _ => None,
-            },
+            vlan: (self.vlan.id != 0).then(|| self.vlan.id.into()),
             ..any_vlan
         };
         // Only one entry of a priority acts on a frame. So the rules that copy name no VLAN, which

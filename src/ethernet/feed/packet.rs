@@ -86,22 +86,23 @@ pub(super) enum Discard {
 
 /// The VLAN that a line takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Vlan {
-    Any,
-    /// Frames with no tag, and those whose tag only gives a priority.
-    Untagged,
-    Id(u16),
+pub(super) struct Vlan {
+    /// Zero is for untagged frames, and those whose tag only gives a priority.
+    pub(super) id: u16,
+    mask: u16,
 }
 
 impl Vlan {
-    /// An untagged frame has the id zero.
+    pub(super) const ANY: Self = Self { id: 0, mask: 0 };
+
+    pub(super) fn only(id: u16) -> Self {
+        Self { id, mask: 0xfff }
+    }
+
+    /// An untagged frame's `control` is zero.
     #[inline(always)]
-    fn takes(&self, id: u16) -> bool {
-        match *self {
-            Self::Any => true,
-            Self::Untagged => id == 0,
-            Self::Id(ours) => id != 0 && id == ours,
-        }
+    fn takes(&self, control: u16) -> bool {
+        control & self.mask == self.id
     }
 }
 
@@ -140,13 +141,13 @@ impl<'a> Datagram<'a> {
             return then(Self::parse_ipv4(&frame[size_of::<EthernetHeader>()..])?);
         }
         let (link, mut rest) = take::<EthernetHeader>(unlikely(frame))?;
-        let (mut ether_type, mut id) = (link.ether_type.get(), 0);
+        let (mut ether_type, mut control) = (link.ether_type.get(), 0);
         if ether_type == CUSTOMER_VLAN {
             let tag: &VlanHeader;
             (tag, rest) = take(rest)?;
-            (ether_type, id) = (tag.ether_type.get(), tag.control.get() & 0xfff);
+            (ether_type, control) = (tag.ether_type.get(), tag.control.get());
         }
-        if !vlan.takes(id) {
+        if !vlan.takes(control) {
             return Err(unlikely(Discard::OtherVlan));
         }
         match ether_type {
@@ -295,7 +296,7 @@ mod tests {
                 }
             }
             frame.truncate(kept);
-            let ours = Datagram::parse(&frame, &Vlan::Any, Ok);
+            let ours = Datagram::parse(&frame, &Vlan::ANY, Ok);
             prop_assert!(ours.is_ok() || !is_whole);
             let theirs = SlicedPacket::from_ethernet(&frame).ok().and_then(|it| it.transport);
             if let (Ok(ours), Some(TransportSlice::Udp(theirs))) = (ours, theirs) {

@@ -34,7 +34,7 @@ fn inject(card: &Card, vlan: u8) {
 #[test]
 fn lines_of_one_port_and_group_each_get_their_own_vlan() {
     let card = Fabric::stepped(1).add_card(Profile::roce());
-    let mut lines = [Vlan::Untagged, Vlan::Id(7), Vlan::Any].map(|vlan| line_on(&card, vlan));
+    let mut lines = [Vlan::only(0), Vlan::only(7), Vlan::ANY].map(|vlan| line_on(&card, vlan));
     lines.iter_mut().for_each(subscribe);
     [0, 7, 8].into_iter().for_each(|vlan| inject(&card, vlan));
     for (line, expected) in lines.iter_mut().zip([&[0][..], &[7], &[0, 7, 8]]) {
@@ -50,7 +50,7 @@ fn lines_of_one_port_and_group_each_get_their_own_vlan() {
 #[test]
 fn frames_that_an_earlier_copying_rule_hides_are_drops() {
     let card = Fabric::stepped(1).add_card(Profile::roce());
-    let [monitor, mut line] = [Vlan::Any; 2].map(|vlan| line_on(&card, vlan));
+    let [monitor, mut line] = [Vlan::ANY; 2].map(|vlan| line_on(&card, vlan));
     let everything = FlowRule {
         priority: 0,
         ..FlowRule::default()
