@@ -1278,8 +1278,9 @@ enum mlx5d_status mlx5d_cq_fd(struct mlx5d_cq *cq, int32_t *fd);
 enum mlx5d_status mlx5d_cq_check(struct mlx5d_cq *cq);
 
 /**
- * Closes it. The memory of requests that were never polled goes back once their queue pairs are
- * closed. NULL is ignored.
+ * Closes it. That fails the queue pairs that would take messages for nobody: those that take an
+ * SRQ's receives on it, and RC ones that have receives outstanding on it. The memory of requests that
+ * were never polled goes back once their queue pairs are closed. NULL is ignored.
  *
  * Memory: the library takes the handle back.
  * Threads: any, once no other call is using the handle.

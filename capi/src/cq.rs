@@ -244,8 +244,9 @@ pub extern "C" fn mlx5d_cq_check(cq: Option<&mut mlx5d_cq>) -> mlx5d_status {
     })
 }
 
-/// Closes it. The memory of requests that were never polled goes back once their queue pairs are
-/// closed. NULL is ignored.
+/// Closes it. That fails the queue pairs that would take messages for nobody: those that take an
+/// SRQ's receives on it, and RC ones that have receives outstanding on it. The memory of requests that
+/// were never polled goes back once their queue pairs are closed. NULL is ignored.
 ///
 /// Memory: the library takes the handle back.
 /// Threads: any, once no other call is using the handle.

@@ -231,6 +231,11 @@ impl QueueMemory {
         }
     }
 
+    /// Whether a receive of its own queue has been posted and not yet polled.
+    pub(crate) fn holds_receives(&self) -> bool {
+        !self.receive_slots.iter().all(Slot::is_vacant)
+    }
+
     /// Fails the requests that would have completed on the CQ with that key.
     ///
     /// # Safety

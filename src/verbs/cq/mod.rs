@@ -69,7 +69,8 @@ impl CqOptions {
 /// plain [`Buffer`](crate::Buffer), and a locked instruction for a frozen one or a region. The last
 /// hold on a region, a list or a dropped pool frees it, which may block.
 ///
-/// Dropping it fails the queue pairs that take an SRQ's receives on it, and gives the SRQ its entries back.
+/// Dropping it fails the queue pairs that would take messages for nobody: those that take an SRQ's
+/// receives on it, and RC ones that have receives outstanding on it. An SRQ gets its entries back.
 ///
 /// Its descriptor becomes readable when a completion arrives after [`arm`](Self::arm).
 #[doc(alias = "ibv_cq")]

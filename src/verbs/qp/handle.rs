@@ -406,11 +406,15 @@ impl Member for Shared {
         self.body.is_stopped()
     }
 
-    /// It would go on acknowledging messages that nobody gets, with entries that other QPs need.
+    /// It would go on acknowledging messages that nobody gets, and on an SRQ with entries that other QPs
+    /// need. One that has no receives may be there only to serve memory, and goes on.
     fn lose_poller(&self, cq: PollerKey) {
-        let receives_there =
-            (self.body.queues.as_ref()).is_some_and(|it| it.receive_cq.key() == cq);
-        if self.options.srq.is_some() && receives_there {
+        let Some(queues) = (self.body.queues.as_ref()).filter(|it| it.receive_cq.key() == cq)
+        else {
+            return;
+        };
+        let acknowledges = self.options.qp_type == QpType::Rc && queues.memory.holds_receives();
+        if self.options.srq.is_some() || acknowledges {
             // A QP that cannot be moved to the error state is in RESET, or has lost its device.
             let _ = lock(&self.body.control).modify(&QpAttributes::for_state(QpState::Error));
         }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use mlx5_direct::{
-    Completion, CompletionQueue, Pool, QpOptions, QpState, QueuePair, Srq, SrqOptions,
+    Access, Completion, CompletionQueue, Pool, QpOptions, QpState, QueuePair, Srq, SrqOptions,
 };
 
 use super::{all_ready, on_stepped_card, settle};
@@ -68,6 +68,32 @@ fn dropping_a_cq_gives_its_srq_entries_back_in_either_order() -> Outcome {
             assert_eq!((srq.outstanding(), srq.fill(0, &mut pool)?), (3, 1));
         }
         Ok(())
+    })
+}
+
+#[test]
+fn a_qp_acknowledges_no_message_once_its_cq_has_been_dropped() -> Outcome {
+    on_stepped_card(|rig| {
+        let (mut client, mut server) = rig.pair()?;
+        server.post_receive(1);
+        drop(server.cq);
+        client.qp.sender().send_inline(2, b"to nobody")?;
+        let done = client.cq.wait_timeout(Duration::from_secs(60))?;
+        assert!(!done.is_ok());
+        Ok(())
+    })
+}
+
+#[test]
+fn a_qp_that_only_serves_memory_needs_no_cq() -> Outcome {
+    on_stepped_card(|rig| {
+        let options = QpOptions::default().access(Access::REMOTE_WRITE);
+        let (mut client, server) = (rig.a.end(&options)?, rig.b.end(&options)?);
+        connect(&client.qp, &server.qp)?;
+        let region = rig.b.pd.create_region(8, Access::REMOTE_WRITE)?;
+        drop(server.cq);
+        (client.qp.sender()).write_inline(1, b"served", region.remote())?;
+        Ok(client.cq.wait()?.status()?)
     })
 }
 
