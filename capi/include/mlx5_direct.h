@@ -37,11 +37,6 @@
 #define MLX5D_NO_CONTEXT UINT64_MAX
 
 /**
- * The `timestamp` of a completion or a frame that the card has not stamped.
- */
-#define MLX5D_NO_TIMESTAMP UINT64_MAX
-
-/**
  * The request succeeded.
  */
 #define MLX5D_CAUSE_NONE 0
@@ -490,7 +485,7 @@ typedef struct mlx5d_completion {
    */
   size_t len;
   /**
-   * For `mlx5d_clock_time`. It is `MLX5D_NO_TIMESTAMP` if the request failed or had no CQE of its own.
+   * For `mlx5d_clock_time`. It is 0 if the request failed or had no CQE of its own.
    */
   uint64_t timestamp;
   /**
@@ -658,7 +653,7 @@ typedef struct mlx5d_frame {
   const uint8_t *data;
   size_t len;
   /**
-   * For `mlx5d_clock_time`. It is `MLX5D_NO_TIMESTAMP` if its CQE was compressed.
+   * For `mlx5d_clock_time`. It is 0 if its CQE was compressed.
    */
   uint64_t timestamp;
   /**
@@ -986,8 +981,8 @@ enum mlx5d_status mlx5d_clock_open(const struct mlx5d_device *device, struct mlx
 enum mlx5d_status mlx5d_clock_now(const struct mlx5d_clock *clock, uint64_t *nanos);
 
 /**
- * Converts the `timestamp` of one of this card's completions or packets. It refuses
- * `MLX5D_NO_TIMESTAMP`.
+ * Converts the `timestamp` of one of this card's completions or packets. It refuses 0, which
+ * stands for no stamp.
  *
  * Memory: nothing changes hands.
  * Threads: any.

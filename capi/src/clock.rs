@@ -3,7 +3,6 @@
 use mlx5_direct::{Clock, Timestamp};
 
 use crate::arguments::{close, handle};
-use crate::completion::MLX5D_NO_TIMESTAMP;
 use crate::device::mlx5d_device;
 use crate::status::{guard, invalid, mlx5d_status};
 
@@ -43,8 +42,8 @@ pub extern "C" fn mlx5d_clock_now(
     })
 }
 
-/// Converts the `timestamp` of one of this card's completions or packets. It refuses
-/// `MLX5D_NO_TIMESTAMP`.
+/// Converts the `timestamp` of one of this card's completions or packets. It refuses 0, which
+/// stands for no stamp.
 ///
 /// Memory: nothing changes hands.
 /// Threads: any.
@@ -56,7 +55,7 @@ pub extern "C" fn mlx5d_clock_time(
 ) -> mlx5d_status {
     guard(|| {
         given!(clock, nanos);
-        if timestamp == MLX5D_NO_TIMESTAMP {
+        if timestamp == 0 {
             return Err(invalid(
                 "there is no stamp: the request failed or had no CQE of its own, or the frame's CQE was compressed",
             ));

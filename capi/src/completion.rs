@@ -15,9 +15,6 @@ use crate::status::{guard, mlx5d_status};
 /// The context of a message that a queue pair took from an SRQ before it was closed. Test for it
 /// before a context indexes a table.
 pub const MLX5D_NO_CONTEXT: u64 = u64::MAX;
-
-/// The `timestamp` of a completion or a frame that the card has not stamped.
-pub const MLX5D_NO_TIMESTAMP: u64 = u64::MAX;
 const _: () = assert!(MLX5D_NO_CONTEXT == Completion::NO_CONTEXT);
 
 /// The request succeeded.
@@ -49,7 +46,7 @@ pub struct mlx5d_completion {
     pub data: *const u8,
     /// The bytes that arrived, for a receive of any kind.
     pub len: usize,
-    /// For `mlx5d_clock_time`. It is `MLX5D_NO_TIMESTAMP` if the request failed or had no CQE of its own.
+    /// For `mlx5d_clock_time`. It is 0 if the request failed or had no CQE of its own.
     pub timestamp: u64,
     /// One of `MLX5D_OP_*`.
     pub op: u32,
@@ -93,9 +90,7 @@ impl mlx5d_completion {
             list: ptr::null_mut(),
             data: start_or_null(done.data()),
             len: done.byte_len(),
-            timestamp: done
-                .timestamp()
-                .map_or(MLX5D_NO_TIMESTAMP, Timestamp::ticks),
+            timestamp: done.timestamp().map_or(0, Timestamp::ticks),
             op: match done.op() {
                 Op::Send => MLX5D_OP_SEND,
                 Op::Write => MLX5D_OP_WRITE,

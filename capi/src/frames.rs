@@ -7,7 +7,6 @@ use mlx5_direct::ethernet::{FrameQueue, FrameQueueOptions};
 use mlx5_direct::{Flow, FlowRule, Timestamp};
 
 use crate::arguments::{Array, close, handle, set, sized, socket_address, text, timeout};
-use crate::completion::MLX5D_NO_TIMESTAMP;
 use crate::device::{mlx5d_device, port_number};
 use crate::qp::mlx5d_qp;
 use crate::status::{Outcome, guard, mlx5d_status, unknown};
@@ -42,7 +41,7 @@ pub struct mlx5d_frame {
     /// From its destination MAC address on.
     pub data: *const u8,
     pub len: usize,
-    /// For `mlx5d_clock_time`. It is `MLX5D_NO_TIMESTAMP` if its CQE was compressed.
+    /// For `mlx5d_clock_time`. It is 0 if its CQE was compressed.
     pub timestamp: u64,
     /// Whether it is UDP or TCP, and the card has found both of its checksums good.
     pub is_verified: bool,
@@ -100,9 +99,7 @@ pub unsafe extern "C" fn mlx5d_frame_queue_poll(
                 let frame = mlx5d_frame {
                     data: bytes.as_ptr(),
                     len: bytes.len(),
-                    timestamp: frame
-                        .timestamp()
-                        .map_or(MLX5D_NO_TIMESTAMP, Timestamp::ticks),
+                    timestamp: frame.timestamp().map_or(0, Timestamp::ticks),
                     is_verified: frame.is_verified(),
                 };
                 frames.write(index, frame);

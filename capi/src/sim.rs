@@ -119,7 +119,12 @@ pub extern "C" fn mlx5d_fabric_create(
         cleared!(fabric);
         *fabric = handle(mlx5d_fabric(match kind {
             MLX5D_FABRIC_RUNNING => Fabric::new(),
-            MLX5D_FABRIC_STEPPED => Fabric::stepped(seed),
+            MLX5D_FABRIC_STEPPED => {
+                let fabric = Fabric::stepped(seed);
+                // The cards' counters start at 0, which in this API stands for no stamp.
+                fabric.advance(Duration::from_micros(1));
+                fabric
+            }
             MLX5D_FABRIC_NULL => Fabric::null(),
             other => return Err(unknown("kind", other)),
         }));

@@ -331,7 +331,7 @@ static void a_frame_queue_fills_an_array_past_its_depth(uint32_t stride, bool co
 		OK(mlx5d_fabric_run(fabric));
 		CHECK(is_readable(fd));
 		OK(mlx5d_frame_queue_poll(queue, frames, sizeof *frames, DEPTH, &count));
-		CHECK(count == DEPTH && (frames[DEPTH - 1].timestamp == MLX5D_NO_TIMESTAMP) == compression);
+		CHECK(count == DEPTH && !frames[DEPTH - 1].timestamp == compression);
 		for (int at = 0; at < DEPTH; at++)
 			CHECK(frames[at].len == 64 && frames[at].data[63] == round + at && frames[at].is_verified);
 	}
@@ -384,7 +384,7 @@ static void a_feed_wakes_counts_and_unsubscribes(void)
 	CHECK(is_readable(fd));
 	OK(mlx5d_feed_poll(feed, 1, keep_packet, &packet, &count));
 	OK(mlx5d_clock_time(clock, packet.timestamp, &arrived));
-	FAILS(INVALID, "no stamp", mlx5d_clock_time(clock, MLX5D_NO_TIMESTAMP, &now));
+	FAILS(INVALID, "no stamp", mlx5d_clock_time(clock, 0, &now));
 	OK(mlx5d_clock_now(clock, &now));
 	CHECK(count == 1 && packet.tag == 7 && llabs((int64_t)(now - arrived) - SECOND) < SECOND / 100);
 
