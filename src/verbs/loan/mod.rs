@@ -154,15 +154,13 @@ impl Sender {
             Ok(drafted) => drafted,
             Err(reason) => return refuse(reason, memory),
         };
-        let message = announce(draft.loan(segment).remote());
+        let loan = draft.loan(segment);
+        let message = announce(loan.remote());
         let announced = match ring.admit_announced(message.as_ref()) {
             Ok(announced) => announced,
             Err(reason) => return refuse(reason, memory),
         };
-        let (loan, bind) = (
-            draft.loan(segment),
-            draft.bind(id, announced.qp(), segment, rights),
-        );
+        let bind = draft.bind(id, announced.qp(), segment, rights);
         draft.commit(memory);
         announced.post(bind);
         Ok(loan)
