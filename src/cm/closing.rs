@@ -1,6 +1,6 @@
 //! Ends a connection after what was sent has arrived.
 
-use super::{Connection, KEEPALIVE_ID, State};
+use super::{Connection, State};
 use crate::mlx5::completion::Completion;
 use crate::types::{Error, Failure, Op, Result};
 use crate::verbs::waiting::{Sources, Waitable, block};
@@ -27,12 +27,10 @@ impl Failures {
     #[cold]
     fn add(&mut self, failure: Failure) {
         self.any = true;
-        let was_for_peer = match failure.op {
-            Op::Send | Op::CompareSwap | Op::FetchAdd => true,
-            Op::Write => failure.id != KEEPALIVE_ID,
-            _ => false,
-        };
-        if was_for_peer {
+        if matches!(
+            failure.op,
+            Op::Send | Op::Write | Op::CompareSwap | Op::FetchAdd
+        ) {
             self.undelivered.get_or_insert(failure);
         }
     }

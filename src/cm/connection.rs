@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use super::closing::Failures;
 use super::devices::Ends;
-use super::keepalive::Keepalive;
-use super::link::Side;
+use super::keepalive::{KeepaliveTimer, Keepalives};
+use super::link::{Side, WAIT_FOR_EVENT};
 use super::{Event, Link, Options, State};
 use crate::mlx5::completion::Completion;
 use crate::types::{Access, Error, Result};
@@ -61,20 +61,20 @@ impl OwnCq {
 ))]
 pub struct Connection {
     // In the order of their drops: the peer is told, the card stops, and the CQs are emptied.
-    link: Link,
-    qp: QueuePair,
+    pub(super) link: Link,
+    pub(super) qp: QueuePair,
     send_cq: OwnCq,
     receive_cq: OwnCq,
     pub(super) failures: Failures,
-    keepalive: Option<Keepalive>,
+    pub(super) keepalive: Option<KeepaliveTimer>,
 }
 
 /// The parts of a [`Connection`], each of which can go to its own thread.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Parts {
-    /// Keep it: dropping it disconnects. It goes on watching the peer's host, but a
-    /// [`keepalive`](field@Options::keepalive) needs the whole connection.
+    /// Keep it: dropping it disconnects. It goes on watching the peer's host, but only a whole
+    /// connection can post a [keep-alive](field@Options::keepalive).
     pub link: Link,
     /// The queue pair.
     pub qp: QueuePair,
@@ -115,11 +115,11 @@ impl Connection {
         let (receive_cq, receives) = OwnCq::unless(given_receive_cq, || create(receive_room))?;
         let mut qp = pd.create_qp(&qp_options, &sends, &receives)?;
         let link = Link::new(id, ends, side, &qp, options)?;
-        link.set_keepalive(options.keepalive.is_some());
+        link.peer_test().when = Keepalives::of(qp.sender(), options.keepalive);
         Ok(Self {
             keepalive: options
                 .keepalive
-                .map(|period| Keepalive::new(qp.sender(), period)),
+                .map(|period| KeepaliveTimer::new(qp.sender(), period)),
             link,
             qp,
             send_cq,
@@ -164,7 +164,7 @@ impl Connection {
             receive_cq,
             ..
         } = self;
-        link.set_keepalive(false);
+        link.peer_test().when = Keepalives::Never;
         Parts {
             link,
             qp,
@@ -251,21 +251,25 @@ impl Connection {
         &mut self.link
     }
 
-    /// See [`Link::next_event`].
+    /// See [`Link::next_event`]. It also posts a [keep-alive](field@Options::keepalive) that is due.
     pub fn next_event(&mut self) -> Result<Option<Event>> {
         self.with_link(Link::next_event)
     }
 
     /// See [`Link::wait_event`].
     pub fn wait_event(&mut self) -> Result<Event> {
-        self.with_link(Link::wait_event)
+        self.wait_event_timeout(FOREVER)
+    }
+
+    /// See [`Link::wait_event_timeout`].
+    pub fn wait_event_timeout(&mut self, timeout: Duration) -> Result<Event> {
+        block(&mut NextEvent(self), timeout)
     }
 
     /// See [`Link::wait_event_async`].
     #[cfg(feature = "tokio")]
     pub async fn wait_event_async(&mut self) -> Result<Event> {
-        let event = self.link.wait_event_async().await;
-        self.with_link(|_| event)
+        crate::verbs::waiting::suspend(&mut NextEvent(self), FOREVER).await
     }
 
     /// Fails once the connection has ended, or the device or one of its own CQs has failed. The
@@ -301,25 +305,35 @@ impl Connection {
     }
 
     fn check_link(&mut self, check: fn(&mut Link) -> Result<()>) -> Result<()> {
-        if self.failures.any {
-            // The peer may not know. If it cannot be told, the connection is closed all the same.
-            let _ = self.link.disconnect();
-        }
-        self.with_link(check)?;
-        if let (Some(keepalive), State::Established) = (&mut self.keepalive, self.link.state()) {
-            keepalive.probe_if_due(self.qp.sender());
-        }
-        Ok(())
+        let has_failed = self.failures.any;
+        self.with_link(|link| {
+            if has_failed {
+                // The peer may not know. If it cannot be told, the connection is closed all the same.
+                let _ = link.disconnect();
+            }
+            check(link)
+        })
     }
 
+    /// Runs `action`, and does the part of the link's work that needs the sender.
     pub(super) fn with_link<T>(&mut self, action: impl FnOnce(&mut Link) -> T) -> T {
         let result = action(&mut self.link);
-        if self.link.state() == State::Closed && self.link.flush().is_ok() {
+        match self.link.state() {
+            State::Established => self.post_keepalive_if_due(),
             // The QP sends nothing now. The card flushes neither a staged request that it has not
             // heard of, nor an unsignalled one that it has finished, until a later one follows.
-            self.qp.sender().flush();
+            State::Closed if self.link.flush().is_ok() => self.qp.sender().flush(),
+            _ => {}
         }
         result
+    }
+
+    /// What wakes a wait for the link's events.
+    fn link_sources(&self) -> Sources<'_> {
+        match (&self.keepalive, self.link.state()) {
+            (Some(keepalive), State::Established) => self.link.sources().or_at(&keepalive.due),
+            _ => self.link.sources(),
+        }
     }
 
     fn own_cqs(&mut self) -> impl Iterator<Item = &mut CompletionQueue> {
@@ -372,11 +386,22 @@ impl Waitable for Connection {
 
     fn sources(&self) -> Sources<'_> {
         let cqs = self.send_cq.0.iter().chain(&self.receive_cq.0);
-        let sources = (self.link.sources()).watching(cqs.filter_map(CompletionQueue::watch));
-        match (&self.keepalive, self.link.state()) {
-            (Some(keepalive), State::Established) => sources.or_at(&keepalive.due),
-            _ => sources,
-        }
+        (self.link_sources()).watching(cqs.filter_map(CompletionQueue::watch))
+    }
+}
+
+struct NextEvent<'a>(&'a mut Connection);
+
+impl Waitable for NextEvent<'_> {
+    type Output = Event;
+    const OPERATION: &'static str = WAIT_FOR_EVENT;
+
+    fn attempt(&mut self) -> Result<Option<Event>> {
+        self.0.with_link(Link::next_event_unless_closed)
+    }
+
+    fn sources(&self) -> Sources<'_> {
+        self.0.link_sources()
     }
 }
 

@@ -1,23 +1,53 @@
-//! Tests an idle connection's own QPs, for a peer that allows writes.
+//! Tests the peer's QP, where probes of its host cannot tell whether that has restarted.
 
 use std::time::Duration;
 
-use crate::mlx5::payload::Inline;
-use crate::mlx5::request::Request;
-use crate::types::{RemoteKey, RemoteSlice};
+use super::Connection;
+use crate::mlx5::sq::PostedKeepalive;
 use crate::verbs::qp::Sender;
 use crate::verbs::waiting::Deadline;
 
-/// The id of the failed completion with which a [keep-alive](field@super::Options::keepalive) finds its peer gone.
-pub const KEEPALIVE_ID: u64 = u64::MAX;
+/// When a link's owner posts a keep-alive. Each includes the occasions of those before it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Keepalives {
+    /// It does not have the sender.
+    #[default]
+    Never,
+    /// Only for a connection that would otherwise be given up. The peer may refuse the write, or it
+    /// may take a place that the caller counts on.
+    AsLastResort,
+    /// Whenever the peer's host could have restarted unseen.
+    OnDoubt,
+    Periodically,
+}
 
+impl Keepalives {
+    pub(super) fn of(sender: &Sender, period: Option<Duration>) -> Self {
+        match period {
+            Some(_) => Self::Periodically,
+            None if sender.ring.has_spare_place() => Self::OnDoubt,
+            None => Self::AsLastResort,
+        }
+    }
+}
+
+/// What the probes and a link's owner tell each other.
+#[derive(Debug, Default)]
+pub(super) struct PeerTest {
+    pub(super) when: Keepalives,
+    pub(super) is_requested: bool,
+    /// The keep-alive whose end has not been seen.
+    pub(super) posted: Option<PostedKeepalive>,
+}
+
+/// Says when the next periodic keep-alive is due.
 #[derive(Debug)]
-pub(super) struct Keepalive {
+pub(super) struct KeepaliveTimer {
     period: Duration,
     pub(super) due: Deadline,
 }
 
-impl Keepalive {
+impl KeepaliveTimer {
     pub(super) fn new(sender: &Sender, period: Duration) -> Self {
         // With no pause at all, a wait would never sleep.
         let period = period.max(Duration::from_millis(1));
@@ -27,26 +57,35 @@ impl Keepalive {
         }
     }
 
-    pub(super) fn probe_if_due(&mut self, sender: &mut Sender) {
-        if !self.due.has_passed() {
+    fn restart_if_due(&mut self, sender: &Sender) -> bool {
+        let is_due = self.due.has_passed();
+        if is_due {
+            *self = Self::new(sender, self.period);
+        }
+        is_due
+    }
+}
+
+impl Connection {
+    /// For a connection that is established.
+    pub(super) fn post_keepalive_if_due(&mut self) {
+        let sender = self.qp.sender();
+        let is_due = (self.keepalive.as_mut()).is_some_and(|timer| timer.restart_if_due(sender));
+        if !is_due && !self.link.peer_test().is_requested {
             return;
         }
-        *self = Self::new(sender, self.period);
-        // The doorbell would send it.
-        if sender.ring.has_staged_for_peer() {
-            return;
+        // A caller that waits only for events never polls, and would leave the last one in the way.
+        if sender.ring.has_unpolled_keepalive()
+            && sender.ring.occupied() == 1
+            && let Some(cq) = self.send_cq()
+        {
+            cq.ring.empty_ring();
         }
-        // Otherwise the caller's own requests are the test.
-        if sender.is_idle() {
-            // A write of no bytes needs neither a key nor a receive, and the peer's program never sees it.
-            let nowhere = RemoteSlice::new(0, 0, RemoteKey::new(0));
-            // It is refused only by a queue that has stopped.
-            let _ = sender.post(
-                Request::write(KEEPALIVE_ID, Inline(&[]), nowhere)
-                    .quiet()
-                    .unasked(),
-            );
+        // The last one may have failed since the link looked.
+        self.link.notice_failed_keepalive();
+        if let Some(posted) = self.sender().ring.post_keepalive() {
+            let test = &mut *self.link.peer_test();
+            (test.is_requested, test.posted) = (false, Some(posted));
         }
-        sender.flush();
     }
 }

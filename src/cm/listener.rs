@@ -309,7 +309,7 @@ impl Request {
     }
 
     /// As [`prepare`](Self::prepare), for a new RC QP that the caller made. Of `options`, only
-    /// the private data and the time-out count.
+    /// the private data and the two time-outs count.
     pub fn prepare_qp(self, qp: &QpHandle, options: &Options) -> Result<Link> {
         Link::new(self.id, self.ends, Side::Accepting(self.terms), qp, options)
     }

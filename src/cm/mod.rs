@@ -73,7 +73,6 @@ pub use datagram::{
     DatagramListener, DatagramRequest, DatagramTarget, Lookup, MAX_ANSWER_DATA, MAX_LOOKUP_DATA,
     QUEUE_KEY, datagram_qp_options, lookup,
 };
-pub use keepalive::KEEPALIVE_ID;
 pub use link::{Event, Link, State};
 pub use listener::{Listener, Request};
 pub use multicast::Membership;

@@ -48,15 +48,15 @@ pub struct Options {
     /// peer's program sees nothing. `None` never asks.
     ///
     /// The answers also show a host that has restarted, if the peer uses this library, later than 0.1.0.
-    /// Any other peer is given up once its host answers after two silent rounds and at least 5 s, unless
-    /// the connection has a [`keepalive`](field@Self::keepalive).
+    /// Any other peer gets a [keep-alive](field@Self::keepalive) when its host may have restarted.
+    /// The manual's page on connections says when that is possible.
     pub peer_timeout: Option<Duration>,
-    /// How often a [`Connection`](super::Connection)'s waits and health checks also test the peer's
-    /// QP: never by default. For a peer that uses another library, only that tells a restart of its
-    /// host from an outage, or finds a restart that the probes did not see.
+    /// How often a [`Connection`](super::Connection)'s waits and health checks send a keep-alive,
+    /// besides those that [`peer_timeout`](field@Self::peer_timeout) calls for: never by default.
     ///
-    /// The test is a write of no bytes, so the peer's QP must allow writes, or the connection fails.
-    /// librdmacm's do, and so does one with this option, though only to regions that allow them.
+    /// That is a write of no bytes, which has no completion. If it fails, the connection fails as
+    /// [`Error::Unreachable`]. So the peer's QP must allow writes. librdmacm's do, and so does one with
+    /// this option, though only to regions that allow them.
     pub keepalive: Option<Duration>,
 }
 

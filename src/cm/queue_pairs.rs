@@ -1,13 +1,13 @@
 //! The QPs of one link, which are flushed together when it ends.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 
+use super::keepalive::{Keepalives, PeerTest};
 use crate::os::lock;
-use crate::types::{Error, Psn, QpAttributes, QpState, Result};
+use crate::types::{Cause, Error, Psn, QpAttributes, QpState, Result};
 use crate::uverbs_ioctl::cm::CmId;
 use crate::uverbs_ioctl::hangups::Connected;
-use crate::uverbs_ioctl::peer_hosts::Loss;
+use crate::uverbs_ioctl::peer_hosts::{Loss, TestReason};
 use crate::verbs::Device;
 use crate::verbs::qp::{QpHandle, WeakQp};
 
@@ -16,11 +16,11 @@ use crate::verbs::qp::{QpHandle, WeakQp};
 pub(super) struct Unflushed {
     id: Arc<CmId>,
     qps: Mutex<Vec<WeakQp>>,
-    has_keepalive: AtomicBool,
+    peer_test: Mutex<PeerTest>,
     /// What `progress` gave when the peer was last doubted.
     progress_at_doubt: Mutex<Vec<Psn>>,
     loss: OnceLock<Loss>,
-    /// Holds the event that has the link look at `loss`.
+    /// Holds the event that has the link's owner look at `loss` and at the request for a keep-alive.
     waker: Mutex<Option<CmId>>,
 }
 
@@ -29,7 +29,7 @@ impl Unflushed {
         Arc::new(Self {
             id: Arc::clone(id),
             qps: Mutex::default(),
-            has_keepalive: AtomicBool::new(false),
+            peer_test: Mutex::default(),
             progress_at_doubt: Mutex::default(),
             loss: OnceLock::new(),
             waker: Mutex::default(),
@@ -54,9 +54,33 @@ impl Unflushed {
         self.loss.get().copied()
     }
 
-    /// Says whether something tests the peer's QP, and so settles whether its host has restarted.
-    pub(super) fn set_keepalive(&self, has_keepalive: bool) {
-        self.has_keepalive.store(has_keepalive, Ordering::Relaxed);
+    pub(super) fn peer_test(&self) -> MutexGuard<'_, PeerTest> {
+        lock(&self.peer_test)
+    }
+
+    /// Gives the peer up if that has happened, since no completion tells of it.
+    pub(super) fn notice_failed_keepalive(&self) {
+        let mut test = self.peer_test();
+        let Some(outcome) = test.posted.and_then(|posted| {
+            // The handshake's QP is the first.
+            let qp = lock(&self.qps).first()?.upgrade()?;
+            qp.outcome_of(posted)
+        }) else {
+            return;
+        };
+        // The lock stays held, so that whoever finds nothing posted also finds the loss.
+        test.posted = None;
+        match outcome {
+            Ok(()) => {}
+            Err(Cause::RetriesExhausted) => self.lose_peer(Loss::Silent),
+            Err(_) => self.lose_peer(Loss::RefusesKeepalive),
+        }
+    }
+
+    fn wake_owner(&self) -> Result<()> {
+        let waker = self.id.wake_readers()?;
+        *lock(&self.waker) = Some(waker);
+        Ok(())
     }
 
     /// The next PSN of each QP in each direction. A packet that arrives proves the peer's QP to be there,
@@ -70,8 +94,8 @@ impl Unflushed {
     }
 
     fn is_peer_tested(&self) -> bool {
-        self.has_keepalive.load(Ordering::Relaxed)
-            || self.progress() != *lock(&self.progress_at_doubt)
+        let is_periodic = self.peer_test().when == Keepalives::Periodically;
+        is_periodic || self.progress() != *lock(&self.progress_at_doubt)
     }
 
     /// The kernel gives a connection's attributes only from its request until its end.
@@ -112,8 +136,28 @@ impl Connected for Unflushed {
         *lock(&self.progress_at_doubt) = self.progress();
     }
 
+    fn test_peer(&self, reason: Option<TestReason>) {
+        self.notice_failed_keepalive();
+        let when = self.peer_test().when;
+        let is_wanted = reason.is_some_and(|reason| match reason {
+            TestReason::Unwatched => when >= Keepalives::OnDoubt,
+            TestReason::LastResort => when >= Keepalives::AsLastResort && !self.is_peer_tested(),
+        });
+        if is_wanted {
+            self.peer_test().is_requested = true;
+            // Only the sender's owner can post. If it cannot be woken, its next call does so.
+            let _ = self.wake_owner();
+        } else {
+            // It holds a port, and a sleeper has had a round to wake.
+            lock(&self.waker).take_if(|_| self.loss().is_none());
+        }
+    }
+
     fn lose_peer(&self, loss: Loss) {
         if loss == Loss::MayHaveRestarted && self.is_peer_tested() {
+            // A last resort that has not been posted yet could now only do harm.
+            let test = &mut *self.peer_test();
+            test.is_requested &= test.when != Keepalives::AsLastResort;
             return;
         }
         // A peer that has disconnected is not lost, however long that event has lain unread.
@@ -122,10 +166,9 @@ impl Connected for Unflushed {
         }
         // The link tries again when it wakes.
         let _ = self.flush();
-        match self.id.wake_readers() {
-            Ok(waker) => *lock(&self.waker) = Some(waker),
+        if self.wake_owner().is_err() {
             // This has an event too, though only once the kernel has given up resending.
-            Err(_) => drop(self.id.disconnect()),
+            let _ = self.id.disconnect();
         }
     }
 }

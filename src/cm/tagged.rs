@@ -44,7 +44,7 @@ fn on_domain_of(endpoint: &TagEndpoint, options: &Options) -> Options {
 }
 
 /// Adds a peer to `endpoint` by connecting to a listener that calls [`Request::accept_tagged`].
-/// Of `options`, the source, the private data, the time-out and the type of service count.
+/// Of `options`, the source, the private data, the two time-outs and the type of service count.
 pub fn connect_tagged(
     address: impl ToSocketAddrs,
     endpoint: &mut TagEndpoint,
@@ -100,7 +100,7 @@ impl Route {
 
 impl Request {
     /// Adds the peer that called [`connect_tagged`] to `endpoint`, and waits for it to confirm.
-    /// Of `options`, only the private data and the time-out count.
+    /// Of `options`, only the private data and the two time-outs count.
     ///
     /// A server that must not wait for one slow client calls [`start_tagged`](Self::start_tagged).
     pub fn accept_tagged(self, endpoint: &mut TagEndpoint, options: &Options) -> Result<TagLink> {

@@ -20,8 +20,6 @@ pub(crate) struct Control {
     pub(crate) signalled: Option<bool>,
     /// It has no completion unless it fails.
     pub(crate) quiet: bool,
-    /// The driver posts it by itself.
-    pub(crate) unasked: bool,
 }
 
 impl Control {
@@ -35,7 +33,6 @@ impl Control {
             immediate: 0,
             signalled: None,
             quiet: false,
-            unasked: false,
         }
     }
 }
@@ -226,12 +223,6 @@ impl<O, P, A> Request<O, P, A> {
     pub(crate) fn quietly(mut self) -> Self {
         self.control.quiet = true;
         self.unsignalled()
-    }
-
-    #[inline]
-    pub(crate) fn unasked(mut self) -> Self {
-        self.control.unasked = true;
-        self
     }
 
     #[inline]

@@ -137,7 +137,8 @@ bitflags::bitflags! {
     pub(crate) struct SendFlags: u8 {
         /// It has no completion unless it fails.
         const QUIET = 1;
-        /// Nobody waits for it, even if it is flushed: a flush's no-op, or an unsignalled tag addition.
+        /// Nobody waits for it, even if it is flushed: a flush's no-op, a keep-alive, or an
+        /// unsignalled tag addition.
         const INTERNAL = 1 << 1;
         /// It is a run, and `detail` counts its WQEs.
         const RUN = 1 << 2;
@@ -147,10 +148,8 @@ bitflags::bitflags! {
         const RECEIVE_RETURNED = 1 << 4;
         /// It is a bind and the send that announces its key, which have a place each.
         const ANNOUNCED = 1 << 5;
-        /// The driver has posted it by itself: a flush's no-op, or a keep-alive.
-        const UNASKED = 1 << 6;
         /// It is a run of frames. Each of its slots holds one's memory, which the poll drops.
-        const BURST = 1 << 7;
+        const BURST = 1 << 6;
     }
 }
 

@@ -9,7 +9,9 @@ use super::cq::Mark;
 use super::cqe::RawQp;
 use super::ring::Ring;
 use super::rq::{Backlog, ReceiveQueue, ReturnRing};
-use super::shim::{AtomicU32, AtomicU64, Ordering, Shared, SparseTable, USER_INDICES};
+use super::shim::{
+    AtomicU32, AtomicU64, Ordering, Shared, SparseTable, USER_INDICES, store_before_load,
+};
 use super::slot::SendSlot;
 use super::tm::TagEntries;
 use super::window::KeyTable;
@@ -109,11 +111,14 @@ impl ReceiveKind {
     }
 }
 
+/// Beside a syndrome: the request that failed was the driver's own, so no completion says so.
+const OF_INTERNAL: u32 = 1 << 8;
+
 /// One direction of a [`TableEntry`], and what its poller needs of that queue.
 #[repr(C)]
 pub(crate) struct Side<V> {
     owner: AtomicU32,
-    /// The syndrome of the error CQE that failed the queue, or zero.
+    /// The syndrome of the error CQE that failed the queue, or zero. It may have `OF_INTERNAL` too.
     failure: AtomicU32,
     /// The user's value, for each completion.
     context: AtomicU64,
@@ -207,6 +212,16 @@ impl<V: Copy> Side<V> {
         self.failure.store(syndrome.into(), Ordering::Relaxed);
     }
 
+    /// The same, if that CQE was for a request of the driver's own.
+    pub(crate) fn internal_failure(&self) -> Option<Cause> {
+        let failure = self.failure.load(Ordering::Relaxed);
+        (failure & OF_INTERNAL != 0).then(|| Cause::from_syndrome(failure as u8))
+    }
+
+    pub(crate) fn note_internal_failure(&self, syndrome: u8) {
+        (self.failure).store(u32::from(syndrome) | OF_INTERNAL, Ordering::Relaxed);
+    }
+
     pub(crate) fn clear_failure(&self) {
         self.note_failure(0);
     }
@@ -254,14 +269,6 @@ pub(crate) enum RoomAsk {
     OfAny = 2,
 }
 
-impl RoomAsk {
-    /// A later or a stronger ask is the greater.
-    #[inline]
-    fn at(self, tail: u64) -> u64 {
-        2 * tail + self as u64
-    }
-}
-
 /// The send side, with the progress that its poller reports to its poster.
 #[derive(Default)]
 #[repr(C, align(128))]
@@ -271,8 +278,8 @@ pub(crate) struct SendSide {
     pub(crate) tail: AtomicU64,
     /// How many of those held quiet requests.
     pub(crate) quiet: AtomicU64,
-    /// The poster's last [`RoomAsk`], packed with the tail at which it was made.
-    room_ask: AtomicU64,
+    /// The strongest [`RoomAsk`] that the poller has yet to answer, or zero.
+    room_ask: AtomicU32,
     pub(crate) state: SharedState,
     /// The local and the remote GID of a connection, for the text of a time-out.
     path: [AtomicU64; 4],
@@ -304,24 +311,43 @@ impl SendSide {
         }
     }
 
-    /// Has the poll that frees the oldest place give a completion, even if that is a quiet request's.
-    /// It is forgotten once the tail has moved. A poll that races with this may miss it.
-    #[cold]
-    pub(crate) fn ask_for_room(&self, ask: RoomAsk) {
-        let packed = ask.at(self.tail.load(Ordering::Relaxed));
-        // A poster that spins must not keep taking the line from the poller.
-        if self.room_ask.load(Ordering::Relaxed) < packed {
-            self.room_ask.store(packed, Ordering::Relaxed);
-        }
+    /// The places that the poller has freed.
+    #[inline]
+    pub(crate) fn freed(&self) -> u64 {
+        // The card's and the poller's reads of a WQE and its slot come before their reuse, and the
+        // note of a failure comes before the look at it.
+        self.tail.load(Ordering::Acquire)
     }
 
-    /// What the poster has asked while the tail was there.
+    /// Has the next poll that frees only quiet requests give a completion. A poll that has just
+    /// done so was too early, so the poster looks for room once more before it refuses.
+    #[cold]
+    pub(crate) fn ask_for_room(&self, ask: RoomAsk) {
+        // A poster that spins must not keep taking the line from the poller.
+        if !self.is_room_asked(ask) {
+            self.room_ask.store(ask as u32, Ordering::Relaxed);
+        }
+        // Pairs with `takes_room_ask`: either the poster sees the room, or the poller sees the ask.
+        store_before_load();
+    }
+
+    /// Whether that ask or a stronger one stands.
     #[inline]
-    pub(crate) fn room_asked_at(&self, tail: u64) -> Option<RoomAsk> {
-        let packed = self.room_ask.load(Ordering::Relaxed);
-        [RoomAsk::OfCallers, RoomAsk::OfAny]
-            .into_iter()
-            .find(|ask| ask.at(tail) == packed)
+    pub(crate) fn is_room_asked(&self, least: RoomAsk) -> bool {
+        self.room_ask.load(Ordering::Relaxed) >= least as u32
+    }
+
+    /// Called by the poller after `free_places`. It owes a completion if this is true.
+    #[inline]
+    pub(crate) fn takes_room_ask(&self, least: RoomAsk) -> bool {
+        // Pairs with `ask_for_room`.
+        store_before_load();
+        let is_asked = self.is_room_asked(least);
+        if is_asked {
+            // That completion also answers an ask that this overwrites.
+            self.room_ask.store(0, Ordering::Relaxed);
+        }
+        is_asked
     }
 
     pub(crate) fn set_path(&self, gids: [[u8; 16]; 2]) {

@@ -50,7 +50,7 @@ pub enum Op {
     /// The end of a loan. It has the memory that was lent, whether it succeeded or not.
     Invalidate,
     /// No request's own: a send queue was [full](crate::Refusal::Full), and
-    /// [quiet](crate::Request::quiet) requests have now left it. Its id means nothing.
+    /// [quiet](crate::Request::quiet) requests have now left it. Its id is zero.
     RoomToSend,
 }
 

@@ -171,7 +171,7 @@ pub enum Error {
     ///
     /// `errno` is `ECONNRESET` if the peer's host has forgotten a connection, and `ECONNABORTED` if
     /// it may have, because it was silent for long enough, cannot be asked, and the connection has
-    /// been idle since.
+    /// been idle since. It is `EACCES` if the peer's QP has refused a keep-alive.
     #[error("cannot reach {peer}: {}", why_unreachable(*errno))]
     Unreachable {
         /// The peer.
@@ -310,7 +310,12 @@ fn why_unreachable(errno: i32) -> String {
         }
         libc::ECONNABORTED => {
             "its host was silent for long enough to have restarted, and this peer \
-            cannot be asked whether it did; connect again, or set `Options::keepalive`"
+            could not be asked whether it did; connect again"
+                .into()
+        }
+        libc::EACCES => {
+            "its queue pair refused a keep-alive, which is a write of no bytes; have it allow \
+            writes, or set neither `Options::keepalive` nor `Options::peer_timeout`"
                 .into()
         }
         _ => format!(

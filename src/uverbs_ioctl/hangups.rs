@@ -12,7 +12,7 @@ use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
 use super::Context;
-use super::peer_hosts::Loss;
+use super::peer_hosts::{Loss, TestReason};
 use crate::os::lock;
 
 /// A connection, as any thread may see it.
@@ -23,7 +23,11 @@ pub(crate) trait Connected: Debug + Send + Sync {
     /// Notes how far its traffic has got, because the peer's host may be restarting.
     fn doubt_peer(&self);
 
-    /// Flushes its QPs and tells its owner, because probes have shown that the peer is lost.
+    /// Called in each round if the peer has no marker. It follows up the last test of the peer's QP.
+    /// Given a reason, it wakes its owner for another, if that can post one safely.
+    fn test_peer(&self, reason: Option<TestReason>);
+
+    /// Flushes its QPs and tells its owner, because the peer is lost.
     fn lose_peer(&self, loss: Loss);
 }
 

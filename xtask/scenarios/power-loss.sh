@@ -1,6 +1,7 @@
 # Idle connections probe their peers' kernels, which answer for programs that are stopped: with
 # reason 28 for a marker, and with 8 for librdmacm's peer, which has none. Two peers then lose their
-# markers without a word, as in a restart. On Ethernet the third then falls silent.
+# markers without a word, as in a restart. One of librdmacm's loses its QP so while our program is
+# away, which a keep-alive finds. On Ethernet the last then falls silent.
 #: needs example:rping
 #: spoils-guest
 #: full --kernel {6.1,6.12,latest} --link {ib,eth}
@@ -28,8 +29,9 @@ connect() {
     await 'ping data' "/tmp/$name.client" $client
 }
 
-# vanish PID: kills one of our programs, but keeps its connection's file open, so that its kernel
-# sends no disconnect. The file of its marker is the last rdma_cm file that it opened.
+# vanish PID: kills a program, but keeps its connection's file open, so that its kernel
+# sends no disconnect. That is its last rdma_cm file but one, since the last has its marker.
+# librdmacm's programs have only the one.
 vanish() {
     python3 - "$1" <<'END' &
 import ctypes, os, signal, sys
@@ -38,7 +40,7 @@ PIDFD_GETFD = 438
 pid = int(sys.argv[1])
 fds = f"/proc/{pid}/fd"
 files = sorted(int(fd) for fd in os.listdir(fds) if os.readlink(f"{fds}/{fd}").endswith("rdma_cm"))
-assert ctypes.CDLL(None).syscall(PIDFD_GETFD, os.pidfd_open(pid), files[-2], 0) >= 0
+assert ctypes.CDLL(None).syscall(PIDFD_GETFD, os.pidfd_open(pid), files[-2:][0], 0) >= 0
 os.kill(pid, signal.SIGKILL)
 signal.pause()
 END
@@ -54,6 +56,9 @@ beside_peer=(ip netns exec peer)
 connect foreign "$ipv4" 7300 rping -- "${beside_peer[@]}" stdbuf -oL /usr/bin/rping
 kill -STOP $client
 foreigns_server=$server
+connect missed "$ipv4" 7303 rping -- "${beside_peer[@]}" stdbuf -oL /usr/bin/rping
+kill -STOP $client
+absent_server=$server missed_client=$client
 connect first "$ipv4" 7301 rping -- "${beside_peer[@]}" rping
 kill -STOP $client
 our_server=$server stopped_client=$client
@@ -63,14 +68,18 @@ our_client=$client stopped_server=$server
 
 before=$(rejections)
 sleep 30
-kill -0 $foreigns_server && kill -0 $our_server && kill -0 $our_client ||
+kill -0 $foreigns_server && kill -0 $absent_server && kill -0 $our_server && kill -0 $our_client ||
     fail "a live peer was given up: $(tail -n 3 /tmp/*.server /tmp/second.client)"
 (($(rejections) - before >= 15)) || fail "only $(($(rejections) - before)) probes were answered"
 
+kill -STOP $absent_server
+vanish $missed_client
 vanish $stopped_client
 vanish $stopped_server
 fails_with 'has forgotten the connection' /tmp/first.server $our_server
 fails_with 'has forgotten the connection' /tmp/second.client $our_client
+kill -CONT $absent_server
+fails_with 'cannot reach .*timed out' /tmp/missed.server $absent_server
 kill -0 $foreigns_server || fail "it went with its neighbours: $(</tmp/foreign.server)"
 
 if [[ $MLX5_VM_LINK == eth ]]; then

@@ -1,12 +1,14 @@
 //! One producer, the card and the poller on a send ring.
 
 use crate::card::{CardSendQueue, Wqe};
-use crate::explore::{spawn, until};
+use crate::explore::{keep, reached, spawn, until};
 use crate::mlx5::payload::Inline;
 use crate::mlx5::request::Request;
+use crate::mlx5::sq::{SendRing, SharedSendRing};
 use crate::mlx5::user_index::Mode;
 use crate::mlx5::wqe::SendGeometry;
 use crate::rig::{Buffer, Rig, next_success, post_when_room};
+use crate::types::Op;
 
 list! {
     wqe_before_record: BOTH, 4;
@@ -14,6 +16,10 @@ list! {
     send_slot_reuse: BOTH, 3;
     a_full_queue_is_flushed: BOTH, 2;
     quiet_requests_and_a_run_make_room: BOTH, 2;
+    a_post_races_a_quiet_poll: SOFTWARE, 3, "refused", "admitted";
+    a_count_of_room_races_a_quiet_poll: SOFTWARE, 3, "refused", "admitted";
+    a_run_races_a_quiet_poll: SOFTWARE, 3, "refused", "admitted";
+    a_shared_post_races_a_quiet_poll: SOFTWARE, 3, "refused", "admitted";
     buffer_reuse: BOTH, 3;
 }
 
@@ -114,7 +120,7 @@ fn quiet_requests_and_a_run_make_room() {
     let poller = spawn(move || {
         let mut done = next_success(&mut cq.poller);
         // Once for each refusal of the run that it has seen.
-        while done.op() == crate::types::Op::RoomToSend {
+        while done.op() == Op::RoomToSend {
             done = next_success(&mut cq.poller);
         }
         assert_eq!(done.id(), 9);
@@ -126,6 +132,50 @@ fn quiet_requests_and_a_run_make_room() {
     card.join();
     poller.join();
     assert_eq!(queue.sender.outstanding(), 0);
+}
+
+/// Quiet requests fill the ring, and a poll frees it while one more is posted in some way. A poster
+/// that is refused sleeps until that poll gives something.
+fn refuse_while_polling(is_refused: fn(&Rig<1>, &mut SendRing) -> bool) {
+    let rig = Rig::<1>::new();
+    let mut cq = rig.cq(0, 2);
+    let mut queue = rig.send_queue(cq.key, Mode::Plain, 2, 1);
+    for id in 0..2 {
+        queue.sender.post(Request::nop(id).quiet()).unwrap();
+        queue.card.execute(&mut cq.card);
+    }
+    let poller = spawn(move || cq.poller.poll().map(|done| done.op()));
+
+    let is_refused = is_refused(&rig, &mut queue.sender);
+    let told = poller.join();
+    reached(if is_refused { "refused" } else { "admitted" });
+    assert!(
+        !is_refused || told == Some(Op::RoomToSend),
+        "nothing ends the wait for room"
+    );
+}
+
+fn a_post_races_a_quiet_poll() {
+    refuse_while_polling(|_, sender| sender.stage(Request::nop(2)).is_err());
+}
+
+fn a_count_of_room_races_a_quiet_poll() {
+    refuse_while_polling(|_, sender| sender.room() == 0);
+}
+
+fn a_run_races_a_quiet_poll() {
+    refuse_while_polling(|rig, sender| {
+        let buffer = rig.buffers[0].take().holding(1);
+        (sender.post_run(9, buffer, |_, piece| Request::send(9, piece))).is_err()
+    });
+}
+
+fn a_shared_post_races_a_quiet_poll() {
+    refuse_while_polling(|_, sender| {
+        // SAFETY: the sender does not post again.
+        let shared = keep(unsafe { SharedSendRing::new(sender) });
+        shared.post(Request::nop(2)).is_err()
+    });
 }
 
 /// An unsignalled send's buffer comes back through a flush and its pool, and is written again.

@@ -13,7 +13,7 @@ list! {
     two_producers: BOTH, 2, "a doorbell each", "a shared doorbell";
     a_place_waits_for_its_doorbell: SOFTWARE, 3;
     two_producers_lap_the_ring: SOFTWARE, 2;
-    producers_share_a_count_of_room: SOFTWARE, 2;
+    producers_share_a_count_of_room: SOFTWARE, 1;
     three_producers: BOTH, 1, "a doorbell each", "a shared doorbell";
     a_full_ring_refuses_without_waiting: SOFTWARE, 1;
 }

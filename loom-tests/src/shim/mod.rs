@@ -70,6 +70,10 @@ pub(crate) fn body_before_release() {
     device_fence(Ordering::Release);
 }
 
+pub(crate) fn store_before_load() {
+    fence(Ordering::SeqCst);
+}
+
 /// A pause orders nothing.
 pub(crate) fn back_off() {}
 

@@ -1,9 +1,10 @@
 //! A link's part in finding a peer whose host has lost power or restarted.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard};
 
 use super::{Link, State};
+use crate::cm::keepalive::{Keepalives, PeerTest};
 use crate::os::namespace::Namespace;
 use crate::types::{Error, Result};
 use crate::uverbs_ioctl::peer_hosts::{Client, Loss, Way};
@@ -34,21 +35,33 @@ impl Link {
     /// Has the peer's host probed, once the handshake is complete.
     pub(super) fn watch_host(&mut self) {
         let connection = Arc::downgrade(&self.unflushed);
+        let allows_writes = self.theirs.as_ref().is_some_and(|it| it.allows_writes);
+        if let when @ Keepalives::OnDoubt = &mut self.peer_test().when
+            && !allows_writes
+        {
+            *when = Keepalives::AsLastResort;
+        }
         if let (Some(watch), Some(timeout)) = (&mut self.host_watch, self.peer_timeout) {
             watch.establish(timeout, connection);
         }
     }
 
-    pub(in crate::cm) fn set_keepalive(&self, has_keepalive: bool) {
-        self.unflushed.set_keepalive(has_keepalive);
+    pub(in crate::cm) fn peer_test(&self) -> MutexGuard<'_, PeerTest> {
+        self.unflushed.peer_test()
     }
 
-    /// The failure of an open connection whose peer the probes have given up.
+    pub(in crate::cm) fn notice_failed_keepalive(&self) {
+        self.unflushed.notice_failed_keepalive();
+    }
+
+    /// The failure of an open connection whose peer has been given up.
     pub(super) fn lost_peer(&self) -> Option<Error> {
+        self.notice_failed_keepalive();
         let errno = match self.unflushed.loss()? {
             Loss::Silent => libc::ETIMEDOUT,
             Loss::Forgotten => libc::ECONNRESET,
             Loss::MayHaveRestarted => libc::ECONNABORTED,
+            Loss::RefusesKeepalive => libc::EACCES,
         };
         let peer = self.ends.peer;
         (self.state != State::Closed).then_some(Error::Unreachable { peer, errno })

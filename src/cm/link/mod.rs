@@ -14,7 +14,7 @@ use super::options::{MAX_ACCEPT_DATA, MAX_REQUEST_DATA, private_data};
 use super::queue_pairs::Unflushed;
 use super::{Options, failure};
 use crate::os::watched::Watch;
-use crate::types::{Error, QpAttributes, QpNumber, Result};
+use crate::types::{Access, Error, QpAttributes, QpNumber, Result};
 use crate::uverbs_ioctl::KernelQp;
 use crate::uverbs_ioctl::cm::{CmEvent, CmId, Parameters};
 use crate::uverbs_ioctl::ece::Ece;
@@ -22,6 +22,8 @@ use crate::uverbs_ioctl::peer_hosts::HostWatch;
 use crate::verbs::ProtectionDomain;
 use crate::verbs::qp::{QpHandle, WeakQp};
 use crate::verbs::waiting::{FOREVER, Sources, Waitable, block};
+
+pub(super) const WAIT_FOR_EVENT: &str = "wait for a connection's event";
 
 /// How far a connection has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -126,6 +128,7 @@ impl Link {
             has_srq: qp.options().srq.is_some(),
             responder_depth,
             initiator_depth,
+            allows_writes: given.access.contains(Access::REMOTE_WRITE),
             retry_count: given.retry_count,
             rnr_retry: given.rnr_retry,
             ece: Ece::ours(qp.with_kernel(KernelQp::offered_ece)),
@@ -272,7 +275,7 @@ impl Link {
     /// [`check_health`](Self::check_health) repeats it.
     pub fn next_event(&mut self) -> Result<Option<Event>> {
         self.pd().context().probe_peers();
-        while let Some(event) = self.id.next_event()? {
+        while let Some(event) = self.id.next_own_event()? {
             self.notice_lost_peer()?;
             match self.react(event) {
                 Ok(None) => {}
@@ -281,6 +284,13 @@ impl Link {
             }
         }
         self.notice_failure().map(|()| None)
+    }
+
+    pub(super) fn next_event_unless_closed(&mut self) -> Result<Option<Event>> {
+        match self.next_event()? {
+            None => self.verdict().map(|()| None),
+            event => Ok(event),
+        }
     }
 
     /// Sleeps until the next change. Once the connection has closed, it fails as
@@ -444,13 +454,10 @@ struct NextEvent<'a>(&'a mut Link);
 
 impl Waitable for NextEvent<'_> {
     type Output = Event;
-    const OPERATION: &'static str = "wait for a connection's event";
+    const OPERATION: &'static str = WAIT_FOR_EVENT;
 
     fn attempt(&mut self) -> Result<Option<Event>> {
-        match self.0.next_event()? {
-            None => self.0.verdict().map(|()| None),
-            event => Ok(event),
-        }
+        self.0.next_event_unless_closed()
     }
 
     fn sources(&self) -> Sources<'_> {

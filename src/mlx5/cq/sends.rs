@@ -14,7 +14,6 @@ use crate::mlx5::ring::Ring;
 use crate::mlx5::shim::Ordering;
 use crate::mlx5::slot::{Occupied, PackedInfo, Posted, SendFlags, SendInfo, SendSlot};
 use crate::mlx5::user_index::{Mode, PollerKey, RoomAsk, SendSide};
-use crate::types::refusal::unlikely;
 use crate::types::{Cause, Op, QpNumber};
 
 /// The oldest request of a send queue that the poller has not taken.
@@ -64,12 +63,6 @@ impl<'a> Oldest<'a> {
     #[inline]
     pub(crate) fn is_named_by(&self, cqe: &Cqe) -> bool {
         self.info().wqe_counter == cqe.wqe_counter
-    }
-
-    /// Its id, if it is a request that answers `ask`.
-    fn id_for(&self, ask: RoomAsk) -> Option<u64> {
-        let is_callers = !self.info().flags.contains(SendFlags::UNASKED);
-        (is_callers || ask == RoomAsk::OfAny).then(|| self.request.id())
     }
 
     /// Changes what the slot says, for a later step on the same request.
@@ -160,12 +153,10 @@ pub(super) unsafe fn decode(
     }
     let mut first = oldest()?;
     if first.info().flags.contains(SendFlags::QUIET) {
-        let asked = (side.room_asked_at(first.tail)).map(|ask| unlikely(&first).id_for(ask));
+        let flags = first.info().flags;
         // SAFETY: the caller is the side's poller (rule 5).
         if unsafe { pass_quiet(side, slots, cqe) } {
-            if let Some(owed) = asked {
-                tell_of_room(side, owed, cqe, outlet);
-            }
+            tell_of_room(side, flags, cqe, outlet);
             return Some(Step::Consumed);
         }
         first = oldest()?;
@@ -175,19 +166,22 @@ pub(super) unsafe fn decode(
     Some(step)
 }
 
-/// A poster that has found its queue full may sleep until a completion, so it is given one with `id`.
-/// Without that, the next CQE does it.
-#[cold]
+/// A poster that has found its queue full may sleep until a completion, so it is given one.
+/// `first` is of the first quiet request that `cqe` ended. One of the driver's is always alone.
 #[inline(never)]
-fn tell_of_room(side: &SendSide, id: Option<u64>, cqe: &Cqe, outlet: &mut Outlet<'_>) {
-    match id.map(Posted::without_memory) {
-        Some(notice) => outlet.put(Completion::new(
+fn tell_of_room(side: &SendSide, first: SendFlags, cqe: &Cqe, outlet: &mut Outlet<'_>) {
+    let least = match first.contains(SendFlags::INTERNAL) {
+        true => RoomAsk::OfAny,
+        false => RoomAsk::OfCallers,
+    };
+    if side.takes_room_ask(least) {
+        let (notice, context) = (Posted::without_memory(0), side.side.context());
+        outlet.put(Completion::new(
             notice,
             Op::RoomToSend,
             cqe.qp_word,
-            side.side.context(),
-        )),
-        None => side.ask_for_room(RoomAsk::OfCallers),
+            context,
+        ));
     }
 }
 
@@ -218,8 +212,11 @@ unsafe fn pass_quiet(side: &SendSide, slots: Ring<SendSlot>, cqe: &Cqe) -> bool 
 #[cold]
 fn fail(oldest: Oldest<'_>, cqe: &Cqe, codes: ErrorCodes, outlet: &mut Outlet<'_>) -> Step {
     let (side, info, is_flush) = (oldest.side, oldest.info(), codes.cause() == Cause::Flushed);
-    if !is_flush {
-        side.side.note_failure(codes.syndrome);
+    let is_internal = info.flags.contains(SendFlags::INTERNAL);
+    match (is_flush, is_internal && oldest.is_named_by(cqe)) {
+        (true, _) => {}
+        (false, true) => side.side.note_internal_failure(codes.syndrome),
+        (false, false) => side.side.note_failure(codes.syndrome),
     }
     let earlier = Some(info.failure).filter(|&codes| codes != ErrorCodes::default());
     // No two WQEs of a ring are half the counter's range apart.
@@ -235,7 +232,7 @@ fn fail(oldest: Oldest<'_>, cqe: &Cqe, codes: ErrorCodes, outlet: &mut Outlet<'_
     let failure = earlier.or((consumed || is_flush).then_some(codes));
     let done = oldest.complete(cqe.qp_word);
     match failure {
-        Some(_) if info.flags.contains(SendFlags::INTERNAL) => {}
+        Some(_) if is_internal => {}
         Some(codes) => outlet.put(done.failed_on_card(codes).on_path(side.path())),
         None if info.flags.contains(SendFlags::QUIET) => {}
         None => outlet.put(done),

@@ -48,6 +48,13 @@ pub(crate) fn body_before_release() {
     unsafe { asm!("dmb oshld", options(nostack, preserves_flags)) }
 }
 
+/// Keeps two threads that each store a word, and then load the other's, from both seeing the old values.
+#[inline(always)]
+pub(crate) fn store_before_load() {
+    // SAFETY: a barrier only orders accesses.
+    unsafe { asm!("dmb ish", options(nostack, preserves_flags)) }
+}
+
 /// Copies bytes that the card or another thread may be writing. The compiler cannot see the
 /// accesses, so a race gives a mix of old and new bytes and nothing worse.
 ///

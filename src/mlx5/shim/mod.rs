@@ -17,7 +17,7 @@ pub(crate) mod thread;
 
 pub(crate) use arch::{
     body_before_release, flush_doorbell, owner_before_body, prefetch, racy_copy,
-    record_before_doorbell, ring_before_record,
+    record_before_doorbell, ring_before_record, store_before_load,
 };
 
 /// Entries in a device's user index table.

@@ -157,13 +157,10 @@ impl SendRing {
         let frames = &mut frames.fuse();
         let permitted = self.queue.permits(Class::Frame);
         let room = match permitted {
-            Ok(()) => self.queue.depth.saturating_sub(self.occupied().into()),
+            Ok(()) => self.room(),
             // A refusal needs a frame to hand back.
             Err(_) => 1,
         };
-        if room == 0 {
-            self.ask_for_room();
-        }
         let mut burst = Burst {
             id,
             cursor: self.cursor,

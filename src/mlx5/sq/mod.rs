@@ -9,13 +9,16 @@ mod announce;
 mod armed;
 mod batch;
 mod burst;
+mod keepalive;
 mod queue;
+mod room;
 mod run;
 mod shared;
 
 #[cfg(not(loom_models))]
 pub use armed::{Armable, Armed};
 pub(crate) use batch::SendBatch;
+pub(crate) use keepalive::PostedKeepalive;
 pub(crate) use queue::{Cursor, Room, SendQueue, SendRules};
 pub(crate) use shared::SharedSendRing;
 
@@ -23,7 +26,6 @@ use super::doorbell::{Doorbell, Register, WqeCopy, Written};
 use super::operation::{Addressing, Class, Operation};
 use super::payload::{Payload, PayloadLimits};
 use super::request::Request;
-use super::user_index::RoomAsk;
 use super::wqe::ethernet::SHORTEST_FRAME;
 use crate::types::refusal::{unlikely, unpacked};
 use crate::types::{Op, Refusal, Refused};
@@ -38,6 +40,8 @@ pub(crate) struct SendRing {
     pub(super) doorbell: Doorbell,
     /// The last WQE that was staged. It matters only until the next doorbell.
     staged: Written,
+    /// The head just after the last keep-alive.
+    keepalive_end: u64,
 }
 
 // SAFETY: the doorbell is rung only through `&mut self`, on whichever thread has the ring (rule 6).
@@ -56,6 +60,7 @@ impl SendRing {
             queue,
             doorbell,
             staged: Written::default(),
+            keepalive_end: 0,
         }
     }
 
@@ -99,41 +104,28 @@ impl SendRing {
     #[cold]
     #[inline(never)]
     fn reserve_slowly(&mut self, class: Class, head: u64) -> Result<Room, Refusal> {
-        let tail = self.raise_limit(class)?;
-        let room = self.queue.admit((head + 1).saturating_sub(tail));
+        self.raise_limit(class)?;
+        let mut room = self.room_at(head);
         if room.is_err() {
             self.ask_for_room();
-            // Binds may be what fills the queue, and their poster need not know that they are staged.
-            if !self.has_staged_for_peer() {
-                self.ring_staged();
-            }
+            room = self.room_at(head);
+        }
+        // Binds may be what fills the queue, and their poster need not know that they are staged.
+        if room.is_err() && !self.has_staged_for_peer() {
+            self.ring_staged();
         }
         room
     }
 
-    /// See [`SendSide::ask_for_room`](super::user_index::SendSide::ask_for_room).
-    pub(crate) fn ask_for_room(&self) {
-        // A keep-alive can fill a queue of one.
-        self.queue.side().ask_for_room(match self.queue.depth {
-            1 => RoomAsk::OfAny,
-            _ => RoomAsk::OfCallers,
-        });
-    }
-
-    /// Whether that has been done since the last poll that made room.
-    pub(crate) fn is_room_asked(&self) -> bool {
-        self.queue.side().room_asked_at(self.queue.tail()).is_some()
-    }
-
-    /// Looks at the QP's state and the poller's tail, raises the class's limit, and gives that tail.
+    /// Looks at the QP's state and the poller's tail, and raises the class's limit.
     #[inline(always)]
-    fn raise_limit(&mut self, class: Class) -> Result<u64, Refusal> {
+    fn raise_limit(&mut self, class: Class) -> Result<(), Refusal> {
         self.queue.permits(class)?;
         let tail = self.queue.tail();
         if class != Class::Any || !self.doorbell.owes_fence() {
             self.admitted_below[class as usize] = tail + self.queue.places - 1;
         }
-        Ok(tail)
+        Ok(())
     }
 
     /// Whether the place at the cursor is admitted. A stale limit does not take a post off the inlined
@@ -380,7 +372,7 @@ impl SendRing {
         }
         // SAFETY: the place at the cursor is free (rule 2).
         unsafe {
-            let last = self.queue.write_flush(&mut self.cursor);
+            let last = self.queue.write_internal(&mut self.cursor, Request::nop(0));
             self.ring(last);
         }
     }

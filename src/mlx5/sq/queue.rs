@@ -126,8 +126,7 @@ impl SendQueue {
     /// The places that the poller has freed.
     #[inline]
     pub(crate) fn tail(&self) -> u64 {
-        // The card's and the poller's reads of a WQE and its slot come before their reuse.
-        self.side().tail.load(Ordering::Acquire)
+        self.side().freed()
     }
 
     /// How many of the `occupied` places will give a completion, if `quiet` quiet requests have been
@@ -262,16 +261,9 @@ impl SendQueue {
         ds: u32,
         signalled: bool,
     ) -> (Written, Option<WqeCopy>) {
-        let Control {
-            id,
-            op,
-            quiet,
-            unasked,
-            ..
-        } = request.control;
+        let Control { id, op, quiet, .. } = request.control;
         let mut flags = SendFlags::empty();
         flags.set(SendFlags::QUIET, quiet);
-        flags.set(SendFlags::UNASKED, unasked);
         let (place, info) = (cursor.head, SendInfo::new(cursor.wqebb, op, flags));
         let wqe = self.writer(cursor.wqebb);
         // SAFETY: the place was admitted for this request, and `ds` is its measure.
@@ -284,21 +276,26 @@ impl SendQueue {
         }
     }
 
-    /// Writes a signalled no-op that has no completion at `cursor`, and moves past it.
+    /// Writes a request of the driver's own at `cursor`, and moves past it. It is signalled, and
+    /// gives no completion even if it fails.
     ///
     /// # Safety
-    /// The place at `cursor` is free, and the queue permits [`Class::Any`].
-    pub(super) unsafe fn write_flush(&self, cursor: &mut Cursor) -> Written {
-        let request = Request::nop(0).quiet();
-        let flags = SendFlags::QUIET | SendFlags::INTERNAL | SendFlags::UNASKED;
+    /// The place at `cursor` is free, the queue permits the request's class, and its payload is empty.
+    pub(super) unsafe fn write_internal<O: Operation>(
+        &self,
+        cursor: &mut Cursor,
+        request: Request<O, Inline<'static>>,
+    ) -> Written {
+        let (request, flags) = (request.quietly(), SendFlags::QUIET | SendFlags::INTERNAL);
         let info = SendInfo::new(cursor.wqebb, request.control.op, flags);
-        // SAFETY: the place is the poster's (rule 2), and a no-op is only its header.
+        let ds = Request::<O, Inline<'_>>::HEADER_DS;
+        // SAFETY: the place is the poster's (rule 2), and a request without data is only its header.
         unsafe {
             self.fill(cursor.head, info, Posted::without_memory(0));
-            self.write_wqe(self.limits, cursor, &request, FLUSH_DS, true)
+            self.write_wqe(self.limits, cursor, &request, ds, true)
         }
     }
 }
 
-/// The size of the no-op that `write_flush` writes.
+/// The size of the no-op of a flush.
 pub(super) const FLUSH_DS: u32 = Request::<shape::Nop, Inline<'_>>::HEADER_DS;

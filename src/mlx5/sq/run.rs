@@ -6,7 +6,6 @@ use crate::mlx5::operation::{Addressing, Operation};
 use crate::mlx5::payload::{Memory, RunPiece};
 use crate::mlx5::request::Request;
 use crate::mlx5::slot::{Posted, SendFlags, SendInfo};
-use crate::mlx5::user_index::RoomAsk;
 use crate::types::refusal::unlikely;
 use crate::types::{Op, Refusal, Refused};
 
@@ -56,8 +55,9 @@ impl SendRing {
         let Some(first) = segments.first() else {
             return Err(unlikely(Refusal::UnevenRun));
         };
-        self.reserve(class, cursor.head + count as u64 - 1)
-            .map_err(|reason| self.refuse_run(reason, count))?;
+        if !self.is_admitted(class, cursor.head + count as u64 - 1) {
+            self.reserve_run_slowly(class, count)?;
+        }
         let (queue, mut last) = (self.queue, Written::default());
         for (index, segment) in segments.iter().enumerate() {
             let request = request(index, RunPiece(segment));
@@ -69,25 +69,5 @@ impl SendRing {
         unsafe { queue.writer(last.wqebb).signal() };
         cursor.signalled = cursor.head;
         Ok((last, request(0, RunPiece(first)).control.op))
-    }
-
-    /// Why a run of `count` was not admitted. If that is `Full`, polls will make room for it.
-    #[cold]
-    #[inline(never)]
-    pub(super) fn refuse_run(&mut self, reason: Refusal, count: usize) -> Refusal {
-        let limit = self.queue.depth as u32;
-        if reason != Refusal::Full {
-            return reason;
-        } else if count > limit as usize {
-            return Refusal::TooManySegments { count, limit };
-        }
-        self.queue.side().ask_for_room(RoomAsk::OfAny);
-        // Up to half the depth may be unsignalled requests that no CQE will free, and a run can need
-        // more than the other half. A refusal must not send what is staged, though.
-        let unsignalled = self.cursor.head - self.cursor.signalled;
-        if unsignalled + count as u64 > self.queue.depth && !self.has_staged() {
-            self.flush();
-        }
-        reason
     }
 }

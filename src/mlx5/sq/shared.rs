@@ -213,17 +213,14 @@ impl SharedSendRing {
     ) -> Result<(), Refused<P::Returned>> {
         let queue = &self.ring.queue;
         let claimed = request.measure(queue.limits).and_then(|ds| {
-            let claim = self.claim(Request::<O, P, A>::CLASS, ds, |used| queue.admit(used))?;
+            let admit =
+                |head| (queue.admit(self.used_with(head))).or_else(|_| self.ask_and_admit(head));
+            let claim = self.claim(Request::<O, P, A>::CLASS, ds, admit)?;
             Ok((claim, ds))
         });
         let (claim, ds) = match claimed {
             Ok(claimed) => claimed,
-            Err(reason) => {
-                if unlikely(reason) == Refusal::Full {
-                    self.ring.ask_for_room();
-                }
-                return Err(request.refuse(reason));
-            }
+            Err(reason) => return Err(request.refuse(reason)),
         };
         // SAFETY: the claimed place is this producer's (rule 2). Payloads are sealed, so no
         // caller's code runs while later requests wait for it.
@@ -241,8 +238,8 @@ impl SharedSendRing {
     pub(crate) fn flush(&self) {
         let queue = &self.ring.queue;
         let signalled = self.contended.signalled.load(Ordering::Relaxed);
-        let admit = |used| {
-            (used <= queue.places)
+        let admit = |head| {
+            (self.used_with(head) <= queue.places)
                 .then_some(Room::None)
                 .ok_or(Refusal::Full)
         };
@@ -251,7 +248,11 @@ impl SharedSendRing {
         }
         match self.claim(Class::Any, FLUSH_DS, admit) {
             // SAFETY: the claimed place is this producer's (rule 2).
-            Ok(claim) => unsafe { self.publish(claim, |cursor| queue.write_flush(cursor)) },
+            Ok(claim) => unsafe {
+                self.publish(claim, |cursor| {
+                    queue.write_internal(cursor, Request::nop(0))
+                })
+            },
             // A queue with no room ends in a signal already, but all of it may be staged.
             Err(Refusal::Full) if self.ring.has_staged() => self.ring_staged(),
             Err(_) => {}
@@ -291,7 +292,7 @@ impl SharedSendRing {
         )
     }
 
-    /// Reserves the next place. `admit` is told how many would then be in use.
+    /// Reserves the next place. `admit` is told which that is.
     #[inline(always)]
     fn claim(
         &self,
@@ -309,7 +310,7 @@ impl SharedSendRing {
                 seen = self.give_way(seen);
             }
             let (at, has_baton) = (seen.place(), seen.has_baton());
-            seen = match admit(self.used_with(at.head)) {
+            seen = match admit(at.head) {
                 Ok(room) => match self.move_claims(seen, at.after(ds)) {
                     Ok(_) => {
                         return Ok(Claim {
@@ -352,6 +353,18 @@ impl SharedSendRing {
             return used;
         }
         distance(self.count_reusable(), head) + 1
+    }
+
+    /// Follows a look that found the queue full, so that a wait for room ends.
+    #[cold]
+    #[inline(never)]
+    fn ask_and_admit(&self, head: u64) -> Result<Room, Refusal> {
+        // With a head that is out of date, `claim` tries again and refuses nothing.
+        if self.claims().place().head != head {
+            return Err(Refusal::Full);
+        }
+        self.ring.ask_for_room();
+        self.ring.queue.admit(self.used_with(head))
     }
 
     /// The card can finish a WQE that its record counts while the ringer has yet to copy that WQE to

@@ -29,6 +29,10 @@ pub(crate) struct Parameters {
     pub(crate) has_srq: bool,
     pub(crate) responder_depth: u8,
     pub(crate) initiator_depth: u8,
+    /// The QP is known to allow writes. No field says that, so it travels as the absence of end-to-end
+    /// flow control, which Linux passes on and ignores. Other libraries' QPs take their rights from the
+    /// kernel, which always grants writes, and all of ours that deny them set the bit.
+    pub(crate) allows_writes: bool,
     /// Only a request carries it, and it holds for both sides.
     pub(crate) retry_count: u8,
     /// How the receiver of these terms is to retry.
@@ -45,6 +49,7 @@ impl Parameters {
             has_srq: false,
             responder_depth: 0,
             initiator_depth: 0,
+            allows_writes: false,
             retry_count: 0,
             rnr_retry: RnrRetry::Times(0),
             ece: Ece::default(),
@@ -62,7 +67,7 @@ impl Parameters {
             srq: self.has_srq.into(),
             responder_resources: self.responder_depth,
             initiator_depth: self.initiator_depth,
-            flow_control: 1,
+            flow_control: (!self.allows_writes).into(),
             retry_count: self.retry_count,
             rnr_retry_count: self.rnr_retry.code(),
             valid: 1,
@@ -75,6 +80,7 @@ impl Parameters {
             has_srq: raw.srq != 0,
             responder_depth: raw.responder_resources,
             initiator_depth: raw.initiator_depth,
+            allows_writes: raw.flow_control == 0,
             retry_count: raw.retry_count,
             rnr_retry: RnrRetry::from_code(raw.rnr_retry_count),
             ece,
@@ -205,6 +211,7 @@ mod tests {
         let parameters = Parameters {
             qp: QpNumber::new(0x123456),
             has_srq: true,
+            allows_writes: true,
             responder_depth: 3,
             initiator_depth: 5,
             retry_count: 6,

@@ -426,6 +426,17 @@ impl CmId {
         let event = self.channel.next_event()?;
         Ok(event.map(|(_, event)| event))
     }
+
+    /// The same for a connection, which passes over the events of [`wake_readers`](Self::wake_readers).
+    /// That id is on any card, and would tell of that card's removal.
+    pub(crate) fn next_own_event(&self) -> Result<Option<CmEvent>> {
+        loop {
+            match self.channel.next_event()? {
+                Some((number, _)) if number != self.id => {}
+                event => return Ok(event.map(|(_, event)| event)),
+            }
+        }
+    }
 }
 
 impl AsFd for CmId {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::markers::{MarkerPort, PeersMarker};
 use super::way::{Progress, Way, with_port};
-use super::{Finding, Loss, News, ROUNDS_PER_TIMEOUT, Serial};
+use super::{Finding, Loss, News, ROUNDS_PER_TIMEOUT, Serial, TestReason};
 use crate::types::Error;
 use crate::uverbs_ioctl::cm::{CmChannel, CmEvent, CmId, PrivateData, Service};
 use crate::uverbs_ioctl::hangups::Connected;
@@ -22,6 +22,8 @@ const SHORTEST_RESTART: Duration = Duration::from_secs(5);
 /// The rounds between missing a marker and failing its connections. A disconnect may be on its way:
 /// a process that exits closes its descriptors one by one, and a lost message is sent again after 4.3 s.
 const ROUNDS_OF_GRACE: u32 = 2;
+/// The rounds that a connection's owner has to wake and post a test.
+const ROUNDS_TO_TEST: u32 = 2;
 /// The markers that a round asks for after one was missed, since a restart takes them all.
 const BATCH: usize = 16;
 const MOST_PROBES: usize = 4 * BATCH;
@@ -78,6 +80,10 @@ pub(super) struct Host {
     /// These two say what has happened since its last turn.
     has_answered: bool,
     has_missed_marker: bool,
+    /// It could have restarted unseen since its connections were last tested.
+    is_unwatched: bool,
+    /// Spaces those tests, for a caller that is often away.
+    turns_until_test: u32,
     pub(super) last_turn: Duration,
     pub(super) due: Duration,
 }
@@ -95,6 +101,8 @@ impl Host {
             unanswered: None,
             has_answered: false,
             has_missed_marker: false,
+            is_unwatched: false,
+            turns_until_test: 0,
             last_turn: Duration::ZERO,
             due,
         }
@@ -135,6 +143,7 @@ impl Host {
 
     /// It comes before the round's events are read, which may excuse the host.
     pub(super) fn begin_turn(&mut self, now: Duration) {
+        self.is_unwatched |= now - self.last_turn > SHORTEST_RESTART;
         (self.last_turn, self.rounds_left) = (now, self.rounds_left.saturating_sub(1));
     }
 
@@ -182,10 +191,18 @@ impl Host {
         let is_long =
             (self.unanswered).is_some_and(|[first, last]| last - first >= SHORTEST_RESTART);
         let has_answered = std::mem::take(&mut self.has_answered);
+        let is_test_due = self.is_test_due(has_answered);
         for watched in (self.connections.values_mut()).filter(|it| it.marker.get().is_none()) {
             let mut tell = |finding| news.push((watched.connection.clone(), finding));
+            let is_last_chance = watched.doubt == Doubt::Pending(ROUNDS_TO_TEST + 1) && !is_long;
+            tell(Finding::Unmarked(match is_last_chance {
+                true => Some(TestReason::LastResort),
+                false => is_test_due.then_some(TestReason::Unwatched),
+            }));
             watched.doubt = match watched.doubt {
-                Doubt::Raised if has_answered => Doubt::Pending(ROUNDS_PER_TIMEOUT),
+                Doubt::Raised if has_answered => {
+                    Doubt::Pending(ROUNDS_PER_TIMEOUT + ROUNDS_TO_TEST)
+                }
                 Doubt::None | Doubt::Pending(_) if is_long => {
                     tell(Finding::Doubted);
                     Doubt::Raised
@@ -198,6 +215,17 @@ impl Host {
                 unchanged => unchanged,
             };
         }
+    }
+
+    /// A test waits for an answer, since one that is sent into an outage fails its connection.
+    fn is_test_due(&mut self, has_answered: bool) -> bool {
+        self.is_unwatched |= !has_answered;
+        self.turns_until_test = self.turns_until_test.saturating_sub(1);
+        let is_due = self.is_unwatched && has_answered && self.turns_until_test == 0;
+        if is_due {
+            (self.is_unwatched, self.turns_until_test) = (false, ROUNDS_PER_TIMEOUT);
+        }
+        is_due
     }
 
     fn newest(&self) -> Option<Serial> {

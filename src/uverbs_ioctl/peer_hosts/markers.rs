@@ -147,7 +147,7 @@ fn listen(channel: &Arc<CmChannel>, service: Service, address: SocketAddr) -> Re
 impl Markers {
     /// One serves all addresses: the kernel looks at the card and the port alone to decide between
     /// the two reasons that a probe tells apart.
-    fn raise_ours(&mut self, channel: &Arc<CmChannel>, way: &Way) -> Result<()> {
+    pub(super) fn raise_ours(&mut self, channel: &Arc<CmChannel>, way: &Way) -> Result<()> {
         if self.ours.is_none() {
             let id = listen(channel, Service::Marker, way.local)?;
             let route = id.route()?;
@@ -165,7 +165,6 @@ impl Markers {
         way: &Way,
         exchange: &mut Exchange,
     ) -> Result<()> {
-        self.raise_ours(channel, way)?;
         let address = with_port(way.local, exchange.client.greeting_port());
         let listener = match self.listeners.get(&address).and_then(Weak::upgrade) {
             Some(shared) => shared,
@@ -187,7 +186,6 @@ impl Markers {
         way: &Way,
         exchange: &mut Exchange,
     ) -> Result<()> {
-        self.raise_ours(channel, way)?;
         let to = with_port(way.peer, exchange.client.greeting_port());
         let id = way.start(channel, Service::Greeting, to, RESOLUTION_TIMEOUT)?;
         exchange.greeting = Some(id.number());

@@ -50,12 +50,25 @@ pub(crate) enum Loss {
     Forgotten,
     /// It has no marker, and has carried nothing since a silence that was long enough for a restart.
     MayHaveRestarted,
+    /// Its QP is there, and has failed the write that tested it.
+    RefusesKeepalive,
+}
+
+/// Why the QP of a peer that has no marker is to be tested.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum TestReason {
+    /// For a while that host left a probe unanswered, or was not asked.
+    Unwatched,
+    /// It is about to be lost as [`Loss::MayHaveRestarted`].
+    LastResort,
 }
 
 /// What a round has found of one connection.
 #[derive(Clone, Copy, Debug)]
 enum Finding {
     Doubted,
+    /// Its peer has no marker.
+    Unmarked(Option<TestReason>),
     Lost(Loss),
 }
 
@@ -154,7 +167,8 @@ impl PeerHosts {
         state.watches += 1;
         self.open_channel(state);
         if let Some(channel) = &state.channel
-            && let Err(error) = begin(&mut state.markers, channel, &way, &mut exchange)
+            && let Err(error) = (state.markers.raise_ours(channel, &way))
+                .and_then(|()| begin(&mut state.markers, channel, &way, &mut exchange))
         {
             tracing::debug!(%error, "a connection does without markers");
         }
@@ -208,11 +222,16 @@ impl PeerHosts {
         // Each takes its QP's lock.
         drop(state);
         for (connection, finding) in news {
-            tracing::debug!(?finding, "the probes have news of a peer");
-            match (connection.upgrade(), finding) {
-                (Some(connection), Finding::Doubted) => connection.doubt_peer(),
-                (Some(connection), Finding::Lost(loss)) => connection.lose_peer(loss),
-                (None, _) => {}
+            if !matches!(finding, Finding::Unmarked(None)) {
+                tracing::debug!(?finding, "the probes have news of a peer");
+            }
+            let Some(connection) = connection.upgrade() else {
+                continue;
+            };
+            match finding {
+                Finding::Doubted => connection.doubt_peer(),
+                Finding::Unmarked(reason) => connection.test_peer(reason),
+                Finding::Lost(loss) => connection.lose_peer(loss),
             }
         }
     }

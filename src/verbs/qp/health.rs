@@ -3,6 +3,7 @@
 use super::QpHandle;
 use super::body::Control;
 use crate::mlx5::cqe::Cqe;
+use crate::mlx5::sq::PostedKeepalive;
 use crate::types::{AsyncEvent, Cause, Error, QpAttributes, QpFault, QpState, Result};
 
 impl QpHandle {
@@ -60,6 +61,29 @@ impl QpHandle {
                 .find_map(|cqe| fatal(cqe, false)))
             .or_else(|| entry.receive.failure()),
         ]
+    }
+
+    /// How a keep-alive has ended, if it has, whether that has been polled or not.
+    pub(crate) fn outcome_of(&self, keepalive: PostedKeepalive) -> Option<Result<(), Cause>> {
+        let queues = self.queues()?;
+        let (index, side) = (queues.memory.user_index(), &queues.memory.entry().send);
+        // The ring comes first: a CQE that a poll takes meanwhile is then in the table.
+        let unpolled = queues.send_cq.unpolled().find(|cqe| {
+            cqe.user_index() == index
+                && cqe.opcode().is_send_side()
+                && cqe.wqe_counter.get() == keepalive.wqe_counter
+        });
+        let failure = match unpolled {
+            Some(cqe) => cqe.error().map(|codes| codes.cause()),
+            None if side.freed() > keepalive.place => side.side.internal_failure(),
+            None => return None,
+        };
+        // What has flushed it has a report of its own.
+        Some(
+            failure
+                .filter(|&cause| cause != Cause::Flushed)
+                .map_or(Ok(()), Err),
+        )
     }
 
     pub(super) fn forget_failure(&self, control: &Control) {

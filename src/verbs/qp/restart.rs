@@ -33,11 +33,6 @@ impl QueuePair {
 }
 
 impl Sender {
-    /// Whether a poll has passed every request, the quiet ones included.
-    pub(crate) fn is_idle(&self) -> bool {
-        self.ring.occupied() == 0
-    }
-
     /// Whether a poll has yet to pass a request that the card has been told of.
     pub(crate) fn has_rung_requests(&self) -> bool {
         self.ring.occupied() as usize > self.ring.staged_ops().count()

@@ -145,11 +145,7 @@ impl Sender {
     /// or quiet requests only after a [`flush`](Self::flush). After zero, a wait for room ends as it
     /// does after [`Refusal::Full`](crate::Refusal::Full).
     pub fn room(&self) -> u32 {
-        let room = (self.handle.options().send_depth).saturating_sub(self.ring.occupied());
-        if room == 0 {
-            self.ring.ask_for_room();
-        }
-        room
+        self.ring.room() as u32
     }
 }
 

@@ -211,3 +211,15 @@ fn reclaimed_memory_outlasts_a_close() -> Outcome {
         Ok(())
     })
 }
+
+#[test]
+fn a_failed_write_fails_the_close_whatever_its_id() -> Outcome {
+    on_any_net(|net| {
+        let (server, mut client) = net.pair()?;
+        let closed_to_peers = server.pd().create_region(8, Access::empty())?;
+        (client.sender()).write_inline(u64::MAX, b"lost", closed_to_peers.remote())?;
+        let failure = client.wait_timeout(PATIENCE)?.status().unwrap_err();
+        assert_eq!(client.close(), Err(Error::Failed(failure)));
+        Ok(())
+    })
+}

@@ -10,6 +10,7 @@ mod power_loss;
 mod queues;
 mod restarts;
 mod tagged;
+mod unmarked;
 mod waiting;
 
 use std::net::{IpAddr, SocketAddr};

@@ -14,10 +14,10 @@ use super::*;
 /// The round that asks, the one that reads the answer, and two of grace.
 const LATEST: Duration = Duration::from_secs(12);
 /// It is shorter than the default time-out.
-const OUTAGE: Duration = Duration::from_secs(12);
+pub(super) const OUTAGE: Duration = Duration::from_secs(12);
 
 /// Restarts `host` in no time, and with it goes all that its `program` held.
-fn restart<T>(host: &Host, program: T) -> Outcome {
+pub(super) fn restart<T>(host: &Host, program: T) -> Outcome {
     host.card().inject(Fault::PowerLoss)?;
     drop(program);
     Ok(host.card().inject(Fault::LinkUp)?)
@@ -39,22 +39,8 @@ fn assert_forgotten<T: std::fmt::Debug>(result: mlx5_direct::Result<T>) {
 }
 
 /// Options for another process on `host`.
-fn another_process(host: &Host) -> Result<Options> {
+pub(super) fn another_process(host: &Host) -> Result<Options> {
     Ok(Options::on(&Device::open_sim(host.card())?.create_pd()?))
-}
-
-/// A connection whose client, like librdmacm's, does not listen for a greeting.
-fn pair_with_foreign_client(
-    net: &Net<'_>,
-    server: &Options,
-    client: &Options,
-) -> Result<(Connection, Connection)> {
-    let mut listener = net.listen()?;
-    net.server
-        .card()
-        .fabric()
-        .fail_next("CM_LISTEN", libc::EADDRINUSE);
-    shake_hands(&mut listener, server, client)
 }
 
 fn probes_during(fabric: &Fabric, action: impl FnOnce()) -> usize {
@@ -228,70 +214,6 @@ fn a_disconnect_that_comes_late_or_is_read_late_is_still_orderly() -> Outcome {
             assert_idle(server.wait_timeout(5 * SECOND));
             drop(client);
             assert_eq!(server.wait_event()?, cm::Event::Disconnected);
-        }
-        Ok(())
-    })
-}
-
-#[test]
-fn a_peer_without_a_marker_is_not_failed_by_that_of_a_neighbour() -> Outcome {
-    on_stepped_net(|net, _| {
-        let neighbours = default_pair(net)?;
-        let foreign = another_process(net.client)?;
-        let (mut server, mut client) =
-            pair_with_foreign_client(net, &net.server_options(), &foreign)?;
-        assert_idle(server.wait_timeout(100 * SECOND));
-        drop(neighbours);
-        assert_idle(server.wait_timeout(1000 * SECOND));
-        deliver(&mut client, &mut server, b"still here")
-    })
-}
-
-#[test]
-fn a_peer_without_a_marker_is_given_up_after_a_silence_unless_traffic_or_a_keepalive_can_tell()
--> Outcome {
-    on_stepped_net(|net, _| {
-        let tested = |options: Options| options.keepalive(Some(60 * SECOND));
-        let foreign = tested(another_process(net.client)?);
-        let pair = |options| pair_with_foreign_client(net, &options, &foreign);
-        let (mut plain, _plains) = pair(net.server_options())?;
-        let (mut kept, mut kepts) = pair(tested(net.server_options()))?;
-        let (mut used, mut useds) = pair(net.server_options())?;
-        let (parted, _parteds) = pair(tested(net.server_options()))?;
-        let mut parted = parted.into_parts();
-
-        net.client.card().inject(Fault::Silence)?;
-        assert_idle(plain.wait_timeout(OUTAGE));
-        net.client.card().inject(Fault::LinkUp)?;
-        let (mut newer, _newers) = pair(net.server_options())?;
-        assert_idle(plain.wait_timeout(10 * SECOND));
-        deliver(&mut useds, &mut used, b"in use")?;
-        let error = plain.wait_timeout(LATEST).unwrap_err();
-        assert_eq!(error.errno(), Some(libc::ECONNABORTED), "{error}");
-        assert!(error.to_string().contains("long enough to have restarted"));
-        assert_eq!(
-            parted.link.check_health().unwrap_err().errno(),
-            error.errno()
-        );
-        assert_idle(kept.wait_timeout(200 * SECOND));
-        newer.check_health()?;
-        deliver(&mut used, &mut useds, b"in use")?;
-        deliver(&mut kepts, &mut kept, b"still here")
-    })
-}
-
-#[test]
-fn a_peer_without_a_marker_outlasts_a_silence_too_short_for_a_restart() -> Outcome {
-    on_stepped_net(|net, _| {
-        let options = net.server_options().peer_timeout(Some(5 * SECOND));
-        let (mut server, _client) = pair_with_foreign_client(net, &options, &net.client_options())?;
-        for _ in 0..5 {
-            net.client.card().inject(Fault::Silence)?;
-            assert_idle(server.wait_timeout(3 * SECOND));
-            net.client.card().inject(Fault::LinkUp)?;
-            // Nor does time in which no call is made count as silence.
-            net.client.card().fabric().advance(60 * SECOND);
-            assert_idle(server.wait_timeout(10 * SECOND));
         }
         Ok(())
     })

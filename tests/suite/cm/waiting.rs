@@ -178,14 +178,15 @@ fn a_keepalive_is_unseen_by_a_live_peer_and_finds_one_that_lost_power() -> Outco
         assert!(server.poll().is_none());
 
         rig.b.card().inject(Fault::PowerLoss)?;
-        let probe = server.wait_timeout(PATIENCE)?.status().unwrap_err();
-        assert_eq!(
-            (probe.id, probe.cause),
-            (cm::KEEPALIVE_ID, Cause::RetriesExhausted)
-        );
         assert_flushed(&server.wait_timeout(PATIENCE)?);
         let ended = server.wait_timeout(PATIENCE);
-        assert!(matches!(ended, Err(Error::Disconnected { .. })));
+        assert!(matches!(
+            ended,
+            Err(Error::Unreachable {
+                errno: libc::ETIMEDOUT,
+                ..
+            })
+        ));
         Ok(())
     })
 }

@@ -50,7 +50,7 @@ fn however_a_queue_was_found_full_the_poll_that_makes_room_says_so_once() -> Out
                 .collect();
             assert_eq!(
                 told,
-                [(Op::RoomToSend, Ok(()), 100, 7, sender.number())],
+                [(Op::RoomToSend, Ok(()), 0, 7, sender.number())],
                 "way {way}"
             );
             // Without another refusal, quiet requests are quiet.

@@ -1,0 +1,348 @@
+//! A peer that has no marker cannot be asked whether its host has restarted, so its QP is tested.
+
+use std::time::Duration;
+
+use mlx5_direct::sim::{Fabric, Fault};
+use mlx5_direct::{Access, Error, Inline, QpAttributes, QpOptions, QpState, Refusal, Request};
+
+use super::asynchronous::run;
+use super::power_loss::{
+    SECOND, assert_flushed, assert_idle, default_pair, on_stepped_net, post_receive,
+};
+use super::restarts::{OUTAGE, another_process, restart};
+use super::*;
+
+/// The rounds that space the tests, one for the probe, the retries, and a round to see them fail.
+const LATEST: Duration = Duration::from_secs(30);
+
+/// A connection whose client, like librdmacm's, does not listen for a greeting.
+fn pair_with_foreign_client(
+    net: &Net<'_>,
+    server: &Options,
+    client: &Options,
+) -> Result<(Connection, Connection)> {
+    let mut listener = net.listen()?;
+    net.server
+        .card()
+        .fabric()
+        .fail_next("CM_LISTEN", libc::EADDRINUSE);
+    shake_hands(&mut listener, server, client)
+}
+
+/// Such a connection, whose client also allows writes as librdmacm's does.
+fn pair_with_writable_client(net: &Net<'_>, server: &Options) -> Result<(Connection, Connection)> {
+    let client = another_process(net.client)?.access(Access::REMOTE_WRITE);
+    pair_with_foreign_client(net, server, &client)
+}
+
+fn outage(net: &Net<'_>, waiter: &mut Connection, length: Duration) -> Outcome {
+    net.client.card().inject(Fault::Silence)?;
+    assert_idle(waiter.wait_timeout(length));
+    Ok(net.client.card().inject(Fault::LinkUp)?)
+}
+
+fn packets_sent(end: &Connection) -> Result<u32> {
+    Ok(end
+        .qp()
+        .query()?
+        .attributes
+        .send_psn
+        .context("a PSN")?
+        .get())
+}
+
+#[track_caller]
+fn assert_unreachable(error: &Error, errno: i32) {
+    assert!(
+        matches!(error, Error::Unreachable { .. }) && error.errno() == Some(errno),
+        "{error}"
+    );
+}
+
+/// Waits on a whole connection for that many seconds, and gives its failure.
+type Waiter = fn(&mut Connection, &Fabric, u32) -> Result<Option<Error>>;
+
+const WAITERS: [Waiter; 5] = [
+    |end, _, seconds| Ok(end.wait_timeout(seconds * SECOND).err()),
+    |end, _, seconds| Ok(end.wait_event_timeout(seconds * SECOND).err()),
+    |end, fabric, seconds| {
+        let mut checks =
+            (0..seconds).map(|_| (fabric.advance(SECOND), end.poll(), end.check_health()));
+        Ok(checks.find_map(|(_, done, health)| {
+            assert!(done.is_none(), "a keep-alive has no completion");
+            health.err()
+        }))
+    },
+    // An event loop that watches no CQ, and calls only what is readable.
+    |end, fabric, seconds| {
+        for _ in 0..seconds {
+            fabric.advance(SECOND);
+            end.pd().device().next_event()?;
+            if is_readable(end)?
+                && let Err(error) = end.next_event()
+            {
+                return Ok(Some(error));
+            }
+        }
+        Ok(None)
+    },
+    |end, fabric, seconds| {
+        let mut checks = (0..seconds).map(|_| (fabric.advance(SECOND), end.check_health()).1);
+        Ok(checks.find_map(Result::err))
+    },
+];
+
+fn is_readable(end: &Connection) -> Result<bool> {
+    use nix::poll::{PollFd, PollFlags, poll};
+    Ok(poll(
+        &mut [PollFd::new(
+            std::os::fd::AsFd::as_fd(end),
+            PollFlags::POLLIN,
+        )],
+        0u8,
+    )? != 0)
+}
+
+#[track_caller]
+fn assert_healthy(failure: Option<Error>) {
+    assert!(
+        matches!(failure, None | Some(Error::TimedOut { .. })),
+        "{failure:?}"
+    );
+}
+
+#[test]
+fn each_waiter_learns_of_a_restart_that_was_short_or_came_while_it_was_away() -> Outcome {
+    for waiter in WAITERS {
+        for (idle, is_away) in [
+            (0, false),
+            (100, false),
+            (101, false),
+            (102, false),
+            (100, true),
+        ] {
+            on_stepped_net(|net, fabric| {
+                let (mut server, client) = pair_with_writable_client(net, &net.server_options())?;
+                assert_healthy(waiter(&mut server, fabric, idle)?);
+                net.client.card().inject(Fault::PowerLoss)?;
+                drop(client);
+                let early = match is_away {
+                    true => (fabric.advance(600 * SECOND), None).1,
+                    false => waiter(&mut server, fabric, 5)?,
+                };
+                net.client.card().inject(Fault::LinkUp)?;
+                assert_healthy(early);
+                let failure = waiter(&mut server, fabric, LATEST.as_secs() as u32)?;
+                assert_unreachable(&failure.context("a failure")?, libc::ETIMEDOUT);
+                Ok(())
+            })?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn each_waiter_outlasts_one_outage_after_another() -> Outcome {
+    for waiter in WAITERS {
+        on_stepped_net(|net, fabric| {
+            let (mut server, mut client) = pair_with_writable_client(net, &net.server_options())?;
+            assert_healthy(waiter(&mut server, fabric, 60)?);
+            for _ in 0..3 {
+                net.client.card().inject(Fault::Silence)?;
+                assert_healthy(waiter(&mut server, fabric, OUTAGE.as_secs() as u32)?);
+                net.client.card().inject(Fault::LinkUp)?;
+                assert_healthy(waiter(&mut server, fabric, 60)?);
+            }
+            assert!(client.poll().is_none());
+            deliver(&mut client, &mut server, b"still here")
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_task_learns_of_it_and_gets_its_receive_back() -> Outcome {
+    on_stepped_net(|net, fabric| {
+        for waits_for_event in [false, true] {
+            let (mut server, client) = pair_with_writable_client(net, &net.server_options())?;
+            post_receive(&mut server)?;
+            restart(net.client, client)?;
+            fabric.advance(600 * SECOND);
+            run(async {
+                if waits_for_event {
+                    assert_unreachable(
+                        &server.wait_event_async().await.unwrap_err(),
+                        libc::ETIMEDOUT,
+                    );
+                }
+                assert_flushed(server.wait_async().await?);
+                assert_unreachable(&server.wait_async().await.unwrap_err(), libc::ETIMEDOUT);
+                Ok(())
+            })?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn nothing_is_written_while_the_host_is_watched_or_to_a_peer_that_has_a_marker() -> Outcome {
+    on_stepped_net(|net, fabric| {
+        let writable = net.client_options().access(Access::REMOTE_WRITE);
+        let (marked, _markeds) = net.pair_by_steps(&net.server_options(), &writable)?;
+        let (server, _client) = pair_with_writable_client(net, &net.server_options())?;
+        let mut ends = [marked, server];
+        let mut sent_during = |seconds: u32, pause: Duration| {
+            let before = [packets_sent(&ends[0])?, packets_sent(&ends[1])?];
+            for _ in 0..seconds {
+                fabric.advance(pause);
+                ends.iter_mut().try_for_each(Connection::check_health)?;
+            }
+            anyhow::Ok([
+                packets_sent(&ends[0])? - before[0],
+                packets_sent(&ends[1])? - before[1],
+            ])
+        };
+        assert_eq!(
+            sent_during(60, SECOND)?,
+            [0, 1],
+            "the first probe takes some rounds"
+        );
+        assert_eq!(sent_during(1000, SECOND)?, [0, 0]);
+        assert_eq!(sent_during(50, 60 * SECOND)?, [0, 10]);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_test_takes_none_of_the_callers_room_and_sends_nothing_that_is_staged() -> Outcome {
+    on_stepped_net(|net, fabric| {
+        let pause = |end: &mut Connection| {
+            (0..20).try_for_each(|_| (fabric.advance(60 * SECOND), end.check_health()).1)
+        };
+        for depth in [1, 7, 8, 128] {
+            let options = net
+                .server_options()
+                .qp(QpOptions::default().send_depth(depth));
+            let (mut server, mut client) = pair_with_writable_client(net, &options)?;
+            post_receive(&mut client)?;
+            let before = packets_sent(&server)?;
+            (server.sender()).stage(Request::send(1, Inline(b"not yet")))?;
+            pause(&mut server)?;
+            assert_eq!(packets_sent(&server)?, before);
+            server.sender().ring();
+            assert_eq!(succeeded(&mut server)?.id(), 1);
+
+            pause(&mut server)?;
+            assert_eq!(packets_sent(&server)? > before + 1, depth >= 8);
+            (0..depth).try_for_each(|id| server.sender().post(Request::nop(id.into())))?;
+            let refused = server.sender().post(Request::nop(0)).unwrap_err();
+            assert_eq!(refused.reason, Refusal::Full);
+            for id in 0..depth {
+                assert_eq!(succeeded(&mut server)?.id(), u64::from(id));
+            }
+            server.close()?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_test_that_nobody_posts_holds_no_id() -> Outcome {
+    on_stepped_net(|net, fabric| {
+        let (mut served, _serveds) = default_pair(net)?;
+        let pairs = (0..20).map(|_| pair_with_writable_client(net, &net.server_options()));
+        let _unserved = Result::<Vec<_>>::from_iter(pairs)?;
+        let before = fabric.live_objects().cm_ids;
+        assert_idle(served.wait_timeout(60 * SECOND));
+        // The rest are probes.
+        assert!(fabric.live_objects().cm_ids <= before + 3);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_peer_without_a_marker_is_not_failed_by_that_of_a_neighbour() -> Outcome {
+    on_stepped_net(|net, _| {
+        let neighbours = default_pair(net)?;
+        let foreign = another_process(net.client)?;
+        let (mut server, mut client) =
+            pair_with_foreign_client(net, &net.server_options(), &foreign)?;
+        assert_idle(server.wait_timeout(100 * SECOND));
+        drop(neighbours);
+        assert_idle(server.wait_timeout(1000 * SECOND));
+        deliver(&mut client, &mut server, b"still here")
+    })
+}
+
+#[test]
+fn a_peer_that_may_deny_writes_is_tested_only_in_place_of_being_given_up() -> Outcome {
+    on_stepped_net(|net, _| {
+        let foreign = another_process(net.client)?;
+        let pair = || pair_with_foreign_client(net, &net.server_options(), &foreign);
+        let (mut denied, _denieds) = pair()?;
+        let (mut used, mut useds) = pair()?;
+        // Like the kernel's, this one allows writes and has not said so.
+        let (mut allowed, mut alloweds) = pair()?;
+        let mut rights = QpAttributes::for_state(QpState::ReadyToSend);
+        rights.access = Some(Access::REMOTE_WRITE);
+        alloweds.qp().modify(&rights)?;
+        let mut parted = pair().map(|(server, client)| (server.into_parts(), client))?;
+        let (mut unserved, _unserveds) = pair()?;
+
+        outage(net, &mut denied, OUTAGE)?;
+        let (mut newer, _newers) = pair()?;
+        assert_idle(denied.wait_timeout(10 * SECOND));
+        deliver(&mut useds, &mut used, b"in use")?;
+        let error = denied.wait_timeout(LATEST).unwrap_err();
+        assert_unreachable(&error, libc::EACCES);
+        assert!(error.to_string().contains("refused a keep-alive"));
+        assert_idle(allowed.wait_timeout(200 * SECOND));
+        for error in [parted.0.link.check_health(), unserved.check_health()].map(Result::unwrap_err)
+        {
+            assert_unreachable(&error, libc::ECONNABORTED);
+            assert!(error.to_string().contains("long enough to have restarted"));
+        }
+        newer.check_health()?;
+        deliver(&mut used, &mut useds, b"in use")?;
+        deliver(&mut alloweds, &mut allowed, b"still here")
+    })
+}
+
+#[test]
+fn a_last_resort_is_dropped_once_traffic_has_shown_the_peer_to_be_there() -> Outcome {
+    on_stepped_net(|net, fabric| {
+        let (mut served, _serveds) = default_pair(net)?;
+        let foreign = another_process(net.client)?;
+        let (mut server, mut client) =
+            pair_with_foreign_client(net, &net.server_options(), &foreign)?;
+        post_receive(&mut server)?;
+        outage(net, &mut served, OUTAGE)?;
+        let start = fabric.now();
+        while !is_readable(&server)? {
+            assert_idle(served.wait_timeout(SECOND));
+            assert!(fabric.now() - start < LATEST);
+        }
+        client.sender().send_inline(1, b"late")?;
+        assert_idle(served.wait_timeout(LATEST));
+        assert_eq!(succeeded(&mut server)?.data(), b"late");
+        assert_idle(server.wait_timeout(LATEST));
+        Ok(())
+    })
+}
+
+#[test]
+fn a_peer_without_a_marker_outlasts_a_silence_too_short_for_a_restart() -> Outcome {
+    on_stepped_net(|net, _| {
+        let options = net.server_options().peer_timeout(Some(5 * SECOND));
+        let (mut server, _client) = pair_with_foreign_client(net, &options, &net.client_options())?;
+        for _ in 0..5 {
+            net.client.card().inject(Fault::Silence)?;
+            assert_idle(server.wait_timeout(3 * SECOND));
+            net.client.card().inject(Fault::LinkUp)?;
+            // Nor does time in which no call is made count as silence.
+            net.client.card().fabric().advance(60 * SECOND);
+            assert_idle(server.wait_timeout(10 * SECOND));
+        }
+        Ok(())
+    })
+}
