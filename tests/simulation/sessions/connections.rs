@@ -55,7 +55,7 @@ impl End {
 impl Sessions<'_> {
     pub(super) fn connect(&mut self) -> Option<()> {
         let host = self.dice.roll(0..2);
-        let options = options_on(self.hosts[host].pd.as_ref()?);
+        let options = options_on(self.hosts[host].pd.as_ref()?, self.hosts[host].is_foreign);
         let address = self.hosts[1 - host].address(CONNECTIONS_PORT);
         self.trace(format_args!("host {host} connects"));
         if self.dice.one_in(2) {

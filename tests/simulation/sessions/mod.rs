@@ -11,10 +11,11 @@ mod tasks;
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use mlx5_direct::cm::{Listener, Options};
 use mlx5_direct::sim::{Card, Fabric, Fault, Profile};
-use mlx5_direct::{Buffer, Device, Error, Pool, PoolOptions, ProtectionDomain, QpOptions};
+use mlx5_direct::{Access, Buffer, Device, Error, Pool, PoolOptions, ProtectionDomain, QpOptions};
 
 use self::connections::{Connecting, End};
 use self::messages::Messages;
@@ -28,7 +29,7 @@ use crate::world::Tally;
 pub const COVERAGE: &str = "accepted connected-by-future cancelled-connect cancelled-wait cancelled-close \
     message-received closed taken-apart learned-of-end Flushed \
     tag-link cancelled-tag-connect tag-closed injected eager-received rendezvous-received tag-cancelled tag-peer-failed endpoint-dropped \
-    removal refused-command forgotten";
+    removal refused-command forgotten failed-keepalive";
 
 const CONNECTIONS_PORT: u16 = 7471;
 const TAGS_PORT: u16 = 7472;
@@ -45,6 +46,8 @@ struct Host {
     tag_listener: Option<Listener>,
     /// Its card or one of its CQs has failed, perhaps with messages that it had acknowledged.
     may_lose: bool,
+    /// Like librdmacm, it has no marker, probes nobody, and allows writes.
+    is_foreign: bool,
 }
 
 /// What has gone wrong on purpose, and so which promises still hold.
@@ -74,17 +77,18 @@ pub struct Sessions<'a> {
 }
 
 impl Host {
-    fn new(card: Card) -> Result<Self, Error> {
+    fn new(card: Card, is_foreign: bool) -> Result<Self, Error> {
         let device = Device::open_sim(&card)?;
         let pd = device.create_pd()?;
         let pool = PoolOptions::new(BUFFERS, BUFFER_SIZE).remote_read(true);
-        let listen = |port| Listener::bind_with((card.ipv4(), port), &options_on(&pd));
+        let listen = |port| Listener::bind_with((card.ipv4(), port), &options_on(&pd, is_foreign));
         Ok(Self {
             pool: Some(pd.create_pool_with(&pool)?),
             spare: Vec::new(),
             listener: Some(listen(CONNECTIONS_PORT)?),
             tag_listener: Some(listen(TAGS_PORT)?),
             may_lose: false,
+            is_foreign,
             device: Some(device),
             pd: Some(pd),
             card,
@@ -110,18 +114,24 @@ impl Host {
     }
 }
 
-fn options_on(pd: &ProtectionDomain) -> Options {
-    Options::on(pd).qp(QpOptions::default().send_depth(8).receive_depth(8))
+fn options_on(pd: &ProtectionDomain, is_foreign: bool) -> Options {
+    let options = Options::on(pd).qp(QpOptions::default().send_depth(8).receive_depth(8));
+    match is_foreign {
+        true => options.peer_timeout(None).access(Access::REMOTE_WRITE),
+        false => options,
+    }
 }
 
 impl<'a> Sessions<'a> {
     pub fn new(seed: u64, traced: bool, tally: &'a mut Tally) -> Self {
         let (mut dice, fabric) = (Dice(seed), Fabric::stepped(seed));
         let profile = dice.of(&[Profile::infiniband, Profile::roce, Profile::connectx6_dx])();
-        let host = |()| Host::new(fabric.add_card(profile.clone())).expect("a healthy card");
+        let host = |is_foreign| {
+            Host::new(fabric.add_card(profile.clone()), is_foreign).expect("a healthy card")
+        };
         Self {
+            hosts: [false, dice.one_in(4)].map(host),
             dice,
-            hosts: [(); 2].map(host),
             fabric,
             connecting: Vec::new(),
             ends: Vec::new(),
@@ -186,6 +196,7 @@ impl<'a> Sessions<'a> {
                 50..60 => _ = self.send_tagged(),
                 60..68 => _ = self.receive_tagged(),
                 68..79 => _ = self.poll_endpoint(),
+                79..81 if self.hosts[1].is_foreign => self.pause(),
                 79..91 => self.step(),
                 91 if self.dice.one_in(2) => _ = self.close(),
                 91 => _ = self.close_peer(),
@@ -204,6 +215,12 @@ impl<'a> Sessions<'a> {
         let steps = self.dice.of(&[1, 5, 20, 100]);
         self.trace(format_args!("the cards take {steps} steps"));
         (0..steps).for_each(|_| _ = self.fabric.step());
+    }
+
+    /// It is long enough for a restart, so keep-alives follow.
+    fn pause(&mut self) {
+        self.trace(format_args!("the programs pause"));
+        self.fabric.advance(Duration::from_secs(6));
     }
 
     fn inject(&mut self) {

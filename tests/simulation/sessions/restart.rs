@@ -15,7 +15,7 @@ impl Sessions<'_> {
         let host = self.dice.roll(0..2);
         self.trace(format_args!("host {host} restarts"));
         // A fault in a handshake can leave a connection without markers.
-        let has_markers = !self.mishaps.network && !self.mishaps.host;
+        let is_calm = !self.mishaps.network && !self.mishaps.host;
         (self.mishaps.network, self.mishaps.host) = (true, true);
 
         self.hosts[host]
@@ -33,6 +33,11 @@ impl Sessions<'_> {
         }
         self.hosts[host].card.inject(Fault::LinkUp).expect("a port");
 
+        if self.hosts[1].is_foreign {
+            self.pause();
+            let ends = (0..self.ends.len()).filter(|_| is_calm && host == 1);
+            return ends.for_each(|at| _ = self.await_failed_keepalive(at));
+        }
         for at in 0..self.ends.len() {
             let end = &mut self.ends[at];
             let state = end
@@ -40,7 +45,7 @@ impl Sessions<'_> {
                 .as_deref()
                 .or(end.link.as_ref())
                 .map(|it| it.state());
-            if !has_markers || state != Some(State::Established) {
+            if !is_calm || state != Some(State::Established) {
                 continue;
             }
             let failure = (0..PATIENCE_SECONDS).find_map(|_| {
@@ -55,5 +60,23 @@ impl Sessions<'_> {
                 self.tally.count("forgotten");
             }
         }
+    }
+
+    /// Only a whole connection can test a peer that has no marker.
+    fn await_failed_keepalive(&mut self, at: usize) -> Option<()> {
+        (self.ends[at].whole.as_ref()?.state() == State::Established).then_some(())?;
+        for _ in 0..2 * PATIENCE_SECONDS {
+            self.fabric.advance(Duration::from_secs(1));
+            while let Some(completion) = self.ends[at].whole.as_mut()?.poll() {
+                self.complete(at, &completion);
+            }
+            if let Err(failure) = self.ends[at].whole.as_mut()?.check_health() {
+                if failure.errno() == Some(libc::ETIMEDOUT) {
+                    self.tally.count("failed-keepalive");
+                }
+                return Some(());
+            }
+        }
+        panic!("end {at} never learns of the restart");
     }
 }

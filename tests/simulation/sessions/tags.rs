@@ -94,7 +94,7 @@ impl Sessions<'_> {
         }
         // The private data tells the other side which peer this is.
         let options =
-            options_on(self.hosts[host].pd.as_ref()?).private_data([self.peers.len() as u8]);
+            options_on(self.hosts[host].pd.as_ref()?, false).private_data([self.peers.len() as u8]);
         let address = self.hosts[1 - host].address(TAGS_PORT);
         if self.dice.one_in(8) {
             let (endpoint, options) = (
@@ -146,7 +146,7 @@ impl Sessions<'_> {
         let request = self.tolerate(request)??;
         let (far, options) = (
             request.private_data()[cm::TAG_DATA],
-            options_on(request.pd()),
+            options_on(request.pd(), false),
         );
         let near = self.endpoint_on(host).filter(|_| far != u8::MAX)?;
         let started = request.start_tagged(self.endpoints[near].handle.as_mut()?, &options);
