@@ -100,16 +100,8 @@ pub struct Session {
     segment_size: usize,
     max_order: u32,
     failure: Option<Error>,
-    turned_away: Option<TurnedAway>,
-}
-
-/// A send or an order that found too little room, and that the caller may be waiting to repeat.
-#[derive(Clone, Copy)]
-struct TurnedAway {
-    /// The length of the stream then. Once it has grown, the caller has found room by itself.
-    written: u64,
-    /// The room with which it can go on.
-    needs: usize,
+    /// The room for a send or an order that found too little, and that the caller may be waiting to repeat.
+    awaited_room: Option<usize>,
 }
 
 fn stack_time(timebase: &Timebase) -> Instant {
@@ -161,7 +153,7 @@ impl Session {
             segment_size: 0,
             max_order: options.max_order,
             failure: None,
-            turned_away: None,
+            awaited_room: None,
         };
         let is_answered =
             |it: &mut Self| !matches!(it.state(), State::SynSent | State::SynReceived);
@@ -297,9 +289,9 @@ impl Session {
             .socket_mut()
             .send_slice(bytes)
             .map_err(|_| self.ending())?;
-        self.written += taken as u64;
+        self.note_written(taken);
         if taken < bytes.len() {
-            self.ask_for_room(1);
+            self.awaited_room.get_or_insert(1);
         }
         // The bytes are taken, so a failure is for the next call to report.
         drop(self.poll());
@@ -361,17 +353,17 @@ impl Session {
         suspend(&mut Until::new(self, Self::take_news), FOREVER).await
     }
 
-    #[cold]
-    fn ask_for_room(&mut self, needs: usize) {
-        let written = self.written;
-        self.turned_away = Some(TurnedAway { written, needs });
+    /// A caller that has written as much as it was waiting to has found that room by itself.
+    #[inline]
+    fn note_written(&mut self, len: usize) {
+        self.written += len as u64;
+        self.awaited_room.take_if(|needed| *needed <= len);
     }
 
     /// Whether a wait is over.
     fn take_news(&mut self) -> bool {
         let room = self.socket().send_capacity() - self.socket().send_queue();
-        let written = self.written;
-        let answered = (self.turned_away).take_if(|it| it.written == written && it.needs <= room);
+        let answered = self.awaited_room.take_if(|needed| *needed <= room);
         answered.is_some() || self.available() != 0 || !self.socket().may_recv()
     }
 

@@ -9,6 +9,7 @@ use super::device::LONGEST_HEADERS;
 use crate::mlx5::payload::InlineParts;
 use crate::mlx5::request::Request;
 use crate::mlx5::sq::Armed;
+use crate::types::refusal::unlikely;
 use crate::types::{Error, Refusal, Result};
 
 /// Bytes for a [`Session`], in a frame that is ready to go. Only [`Session::fire`] sends it, so
@@ -110,7 +111,7 @@ impl Session {
             return Err(self.ending());
         }
         if socket.send_capacity() - socket.send_queue() < len {
-            self.ask_for_room(len);
+            unlikely(self).awaited_room = Some(len);
             return Err(Refusal::Full.into());
         }
         let transmitter = &mut self.device.transmitter;
@@ -130,7 +131,7 @@ impl Session {
         }
         let taken = socket.send_slice(order.bytes());
         debug_assert_eq!(taken, Ok(len), "the socket was open and had room");
-        self.written = end;
+        self.note_written(len);
         Ok(fired)
     }
 

@@ -230,6 +230,14 @@ fn a_wait_ends_once_there_is_room_for_what_was_turned_away() -> Outcome {
             session.wait_timeout(PATIENCE)?;
             session.fire(&mut order)?;
 
+            // A smaller send in between does not take the order's turn.
+            while session.fire(&mut order).is_ok() {}
+            while session.send(b"!")? == 0 {
+                thread::yield_now();
+            }
+            session.wait_timeout(PATIENCE)?;
+            session.fire(&mut order)?;
+
             // Room that has been used ends no wait.
             while session.fire(&mut order).is_ok() {}
             while session.fire(&mut order).is_err() {
