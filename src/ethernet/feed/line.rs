@@ -372,9 +372,10 @@ impl Line {
         // The ring is read on both sides of the counter, so that a frame that arrives meanwhile is
         // taken neither for a drop nor for one that the counter has missed.
         let arrived_before = self.ring.frames() + u64::from(self.ring.backlog());
-        let steered = (self.counter.iter().chain(&self.sink_counter))
-            .filter_map(|it| Some(it.frames_and_bytes().ok()?[0]))
-            .max();
+        let count =
+            |counter: &Option<FlowCounter>| Some(counter.as_ref()?.frames_and_bytes().ok()?[0]);
+        let at_sink = count(&self.sink_counter).map(|frames| frames + self.passed_sink_by());
+        let steered = count(&self.counter).max(at_sink);
         let (frames, backlog) = (self.ring.frames(), self.ring.backlog());
         let drops = (steered.unwrap_or(0)).saturating_sub(frames + u64::from(backlog));
         if let (Some(known), Some(steered)) = (self.counted_drops, steered) {
@@ -393,6 +394,17 @@ impl Line {
             drops: (self.counted_drops)
                 .or_else(|| (drops == 0 && self.port_has_dropped_none()).then_some(0)),
         }
+    }
+
+    /// The polled frames that no sink's rule matches.
+    fn passed_sink_by(&self) -> u64 {
+        let names_vlan = self.vlan.id != 0;
+        self.discards.fragment
+            + if names_vlan {
+                self.discards.other_vlan
+            } else {
+                0
+            }
     }
 
     fn port_has_dropped_none(&self) -> bool {

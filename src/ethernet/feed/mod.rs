@@ -56,7 +56,8 @@ pub struct FeedOptions {
 #[non_exhaustive]
 pub enum Sharing {
     /// The feed gets a copy ahead of every rule that takes frames. They go on to the rules that are at
-    /// least as specific as the subscription, and the card drops those that none takes.
+    /// least as specific as the subscription, and the card drops those that none takes. A libibverbs
+    /// rule for a multicast address counts as less specific, so it needs [`Kernel`](Self::Kernel).
     Programs,
     /// The feed gets such a copy, and the frames go on to every rule, or else to the kernel's sockets.
     Kernel,

@@ -61,3 +61,22 @@ fn frames_that_an_earlier_copying_rule_hides_are_drops() {
     let it = line.statistics();
     assert_eq!((it.backlog, it.drops), (0, Some(3)));
 }
+
+#[test]
+fn another_vlans_frames_do_not_make_up_for_hidden_ones() {
+    let card = Fabric::stepped(1).add_card(Profile::roce());
+    let [monitor, mut line] = [Vlan::ANY, Vlan::only(7)].map(|vlan| line_on(&card, vlan));
+    let own_vlan = FlowRule {
+        priority: 0,
+        vlan: Some(7.into()),
+        ..FlowRule::default()
+    };
+    let _rule = (monitor.steer(&own_vlan, Fate::Copied, None, None)).unwrap();
+    subscribe(&mut line);
+    [7, 8, 7, 8, 8]
+        .into_iter()
+        .for_each(|vlan| inject(&card, vlan));
+    line.poll(32, &mut |_| panic!("the monitor has the line's own frames"));
+    let it = line.statistics();
+    assert_eq!((it.discards.other_vlan, it.drops), (3, Some(2)));
+}
