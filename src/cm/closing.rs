@@ -46,8 +46,8 @@ struct Sends<'a> {
 impl Connection {
     /// Waits until every request that was posted has reached the peer, and then disconnects.
     ///
-    /// It takes the completions of sends and writes. Those of receives, reads, atomics and reclaimed
-    /// loans stay for [`wait`](Self::wait). It fails with the first request that fails, even
+    /// It takes the completions of sends and writes. Those of receives, reclaimed loans, and reads and
+    /// atomics that succeeded stay for [`wait`](Self::wait). It fails with the first request that fails, even
     /// a send, write or atomic that a poll, a wait or an earlier close has reported. It also fails after
     /// [`Options::timeout`](field@super::Options::timeout) if the peer has posted too few receives.
     /// It disconnects in each case.

@@ -17,7 +17,7 @@ pub(super) enum Keepalives {
     /// may take a place that the caller counts on.
     AsLastResort,
     /// Whenever the peer's host could have restarted unseen.
-    OnDoubt,
+    WhenUnwatched,
     Periodically,
 }
 
@@ -25,7 +25,7 @@ impl Keepalives {
     pub(super) fn of(sender: &Sender, period: Option<Duration>) -> Self {
         match period {
             Some(_) => Self::Periodically,
-            None if sender.ring.has_spare_place() => Self::OnDoubt,
+            None if sender.ring.has_spare_place() => Self::WhenUnwatched,
             None => Self::AsLastResort,
         }
     }
@@ -75,8 +75,9 @@ impl Connection {
             return;
         }
         // A caller that waits only for events never polls, and would leave the last one in the way.
+        // With a completion among those taken, later ones would overtake it.
         if sender.ring.has_unpolled_keepalive()
-            && sender.ring.occupied() == 1
+            && sender.outstanding() == 0
             && let Some(cq) = self.send_cq()
         {
             cq.ring.empty_ring();

@@ -7,7 +7,7 @@ use crate::os::lock;
 use crate::types::{Cause, Error, Psn, QpAttributes, QpState, Result};
 use crate::uverbs_ioctl::cm::CmId;
 use crate::uverbs_ioctl::hangups::Connected;
-use crate::uverbs_ioctl::peer_hosts::{Loss, TestReason};
+use crate::uverbs_ioctl::peer_hosts::{Loss, TestAdvice};
 use crate::verbs::Device;
 use crate::verbs::qp::{QpHandle, WeakQp};
 
@@ -136,19 +136,20 @@ impl Connected for Unflushed {
         *lock(&self.progress_at_doubt) = self.progress();
     }
 
-    fn test_peer(&self, reason: Option<TestReason>) {
+    fn test_peer(&self, advice: TestAdvice) {
         self.notice_failed_keepalive();
         let when = self.peer_test().when;
-        let is_wanted = reason.is_some_and(|reason| match reason {
-            TestReason::Unwatched => when >= Keepalives::OnDoubt,
-            TestReason::LastResort => when >= Keepalives::AsLastResort && !self.is_peer_tested(),
-        });
+        let is_wanted = match advice {
+            TestAdvice::AsBefore | TestAdvice::HoldBack => false,
+            TestAdvice::Unwatched => when >= Keepalives::WhenUnwatched,
+            TestAdvice::LastResort => when >= Keepalives::AsLastResort && !self.is_peer_tested(),
+        };
+        let test = &mut *self.peer_test();
+        test.is_requested = is_wanted || test.is_requested && advice != TestAdvice::HoldBack;
         if is_wanted {
-            self.peer_test().is_requested = true;
             // Only the sender's owner can post. If it cannot be woken, its next call does so.
             let _ = self.wake_owner();
-        } else {
-            // It holds a port, and a sleeper has had a round to wake.
+        } else if !test.is_requested {
             lock(&self.waker).take_if(|_| self.loss().is_none());
         }
     }

@@ -12,7 +12,7 @@ use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
 use super::Context;
-use super::peer_hosts::{Loss, TestReason};
+use super::peer_hosts::{Loss, TestAdvice};
 use crate::os::lock;
 
 /// A connection, as any thread may see it.
@@ -24,8 +24,8 @@ pub(crate) trait Connected: Debug + Send + Sync {
     fn doubt_peer(&self);
 
     /// Called in each round if the peer has no marker. It follows up the last test of the peer's QP.
-    /// Given a reason, it wakes its owner for another, if that can post one safely.
-    fn test_peer(&self, reason: Option<TestReason>);
+    /// If another is advised, it wakes its owner, provided that this can post one safely.
+    fn test_peer(&self, advice: TestAdvice);
 
     /// Flushes its QPs and tells its owner, because the peer is lost.
     fn lose_peer(&self, loss: Loss);

@@ -47,6 +47,15 @@ impl SendRing {
         self.queue.tail() < self.keepalive_end
     }
 
+    /// The places in use, apart from a keep-alive's.
+    #[inline]
+    pub(crate) fn occupied_by_caller(&self) -> u64 {
+        let tail = self.queue.tail();
+        self.cursor
+            .head
+            .saturating_sub(tail + u64::from(tail < self.keepalive_end))
+    }
+
     /// Whether a keep-alive leaves the caller the whole depth.
     pub(crate) fn has_spare_place(&self) -> bool {
         self.queue.places > self.queue.depth

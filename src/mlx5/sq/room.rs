@@ -19,7 +19,10 @@ impl SendRing {
     /// How many more requests the queue takes. After zero, a poll tells of room.
     #[inline]
     pub(crate) fn room(&self) -> u64 {
-        let room = || self.queue.depth.saturating_sub(self.occupied().into());
+        let room = || {
+            let free = self.queue.places.saturating_sub(self.occupied().into());
+            free.min(self.queue.depth.saturating_sub(self.occupied_by_caller()))
+        };
         match room() {
             0 => {
                 self.ask_for_room();

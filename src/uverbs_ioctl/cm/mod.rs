@@ -136,7 +136,8 @@ impl CmId {
     /// Makes its descriptor readable, for as long as the result is kept, with an event that means
     /// nothing. Only the kernel can add an event, and a loopback address resolves at once.
     pub(crate) fn wake_readers(&self) -> Result<Self> {
-        let other = self.channel.create_id(self.service)?;
+        // It takes a port, so it keeps out of the space of connections.
+        let other = self.channel.create_id(Service::Datagram)?;
         other.resolve_address(None, (Ipv4Addr::LOCALHOST, 0).into(), Duration::ZERO)?;
         Ok(other)
     }

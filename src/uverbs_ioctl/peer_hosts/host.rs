@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::markers::{MarkerPort, PeersMarker};
 use super::way::{Progress, Way, with_port};
-use super::{Finding, Loss, News, ROUNDS_PER_TIMEOUT, Serial, TestReason};
+use super::{Finding, Loss, News, ROUNDS_PER_TIMEOUT, Serial, TestAdvice};
 use crate::types::Error;
 use crate::uverbs_ioctl::cm::{CmChannel, CmEvent, CmId, PrivateData, Service};
 use crate::uverbs_ioctl::hangups::Connected;
@@ -191,13 +191,13 @@ impl Host {
         let is_long =
             (self.unanswered).is_some_and(|[first, last]| last - first >= SHORTEST_RESTART);
         let has_answered = std::mem::take(&mut self.has_answered);
-        let is_test_due = self.is_test_due(has_answered);
+        let advice = self.advise(has_answered);
         for watched in (self.connections.values_mut()).filter(|it| it.marker.get().is_none()) {
             let mut tell = |finding| news.push((watched.connection.clone(), finding));
             let is_last_chance = watched.doubt == Doubt::Pending(ROUNDS_TO_TEST + 1) && !is_long;
             tell(Finding::Unmarked(match is_last_chance {
-                true => Some(TestReason::LastResort),
-                false => is_test_due.then_some(TestReason::Unwatched),
+                true => TestAdvice::LastResort,
+                false => advice,
             }));
             watched.doubt = match watched.doubt {
                 Doubt::Raised if has_answered => {
@@ -217,15 +217,18 @@ impl Host {
         }
     }
 
-    /// A test waits for an answer, since one that is sent into an outage fails its connection.
-    fn is_test_due(&mut self, has_answered: bool) -> bool {
-        self.is_unwatched |= !has_answered;
+    /// What this turn says to all its connections that have no marker.
+    fn advise(&mut self, has_answered: bool) -> TestAdvice {
         self.turns_until_test = self.turns_until_test.saturating_sub(1);
-        let is_due = self.is_unwatched && has_answered && self.turns_until_test == 0;
-        if is_due {
+        if !has_answered {
+            self.is_unwatched = true;
+            TestAdvice::HoldBack
+        } else if self.is_unwatched && self.turns_until_test == 0 {
             (self.is_unwatched, self.turns_until_test) = (false, ROUNDS_PER_TIMEOUT);
+            TestAdvice::Unwatched
+        } else {
+            TestAdvice::AsBefore
         }
-        is_due
     }
 
     fn newest(&self) -> Option<Serial> {

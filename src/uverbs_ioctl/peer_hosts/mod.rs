@@ -54,10 +54,14 @@ pub(crate) enum Loss {
     RefusesKeepalive,
 }
 
-/// Why the QP of a peer that has no marker is to be tested.
+/// What a round says about testing the QP of a peer that has no marker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum TestReason {
-    /// For a while that host left a probe unanswered, or was not asked.
+pub(crate) enum TestAdvice {
+    /// Its host answers, and nothing has changed.
+    AsBefore,
+    /// Its host has not answered, and a test that is sent into an outage fails its connection.
+    HoldBack,
+    /// Its host answers, but for a while it did not, or was not asked.
     Unwatched,
     /// It is about to be lost as [`Loss::MayHaveRestarted`].
     LastResort,
@@ -68,7 +72,7 @@ pub(crate) enum TestReason {
 enum Finding {
     Doubted,
     /// Its peer has no marker.
-    Unmarked(Option<TestReason>),
+    Unmarked(TestAdvice),
     Lost(Loss),
 }
 
@@ -222,7 +226,7 @@ impl PeerHosts {
         // Each takes its QP's lock.
         drop(state);
         for (connection, finding) in news {
-            if !matches!(finding, Finding::Unmarked(None)) {
+            if !matches!(finding, Finding::Unmarked(TestAdvice::AsBefore)) {
                 tracing::debug!(?finding, "the probes have news of a peer");
             }
             let Some(connection) = connection.upgrade() else {
@@ -230,7 +234,7 @@ impl PeerHosts {
             };
             match finding {
                 Finding::Doubted => connection.doubt_peer(),
-                Finding::Unmarked(reason) => connection.test_peer(reason),
+                Finding::Unmarked(advice) => connection.test_peer(advice),
                 Finding::Lost(loss) => connection.lose_peer(loss),
             }
         }

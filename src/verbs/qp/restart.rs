@@ -33,9 +33,9 @@ impl QueuePair {
 }
 
 impl Sender {
-    /// Whether a poll has yet to pass a request that the card has been told of.
+    /// Whether a poll has yet to pass a request of the caller's that the card has been told of.
     pub(crate) fn has_rung_requests(&self) -> bool {
-        self.ring.occupied() as usize > self.ring.staged_ops().count()
+        self.ring.occupied_by_caller() as usize > self.ring.staged_ops().count()
     }
 
     /// As [`QueuePair::drain`]. It drains the receiving half too.

@@ -234,7 +234,9 @@ fn a_test_takes_none_of_the_callers_room_and_sends_nothing_that_is_staged() -> O
 
             pause(&mut server)?;
             assert_eq!(packets_sent(&server)? > before + 1, depth >= 8);
+            assert_eq!(server.sender().room(), depth);
             (0..depth).try_for_each(|id| server.sender().post(Request::nop(id.into())))?;
+            assert_eq!(server.sender().room(), 0);
             let refused = server.sender().post(Request::nop(0)).unwrap_err();
             assert_eq!(refused.reason, Refusal::Full);
             for id in 0..depth {
@@ -247,15 +249,55 @@ fn a_test_takes_none_of_the_callers_room_and_sends_nothing_that_is_staged() -> O
 }
 
 #[test]
-fn a_test_that_nobody_posts_holds_no_id() -> Outcome {
+fn an_unpolled_test_on_the_callers_cq_does_not_hold_up_a_close() -> Outcome {
+    on_stepped_net(|net, fabric| {
+        let cq = net.server.device.create_cq(1024)?;
+        let options = net.server_options().send_cq(&cq.handle());
+        let (mut server, _client) = pair_with_writable_client(net, &options)?;
+        let before = packets_sent(&server)?;
+        assert_healthy(WAITERS[1](&mut server, fabric, 60)?);
+        assert_eq!(packets_sent(&server)?, before + 1);
+        Ok(server.close()?)
+    })
+}
+
+#[test]
+fn a_caller_that_injects_and_never_polls_is_still_tested() -> Outcome {
+    on_stepped_net(|net, fabric| {
+        let (mut server, mut client) = pair_with_writable_client(net, &net.server_options())?;
+        post_receive(&mut client)?;
+        assert_idle(server.wait_event_timeout(60 * SECOND));
+        server.sender().inject(Request::send(1, Inline(b"quiet")))?;
+        assert_idle(server.wait_event_timeout(60 * SECOND));
+        restart(net.client, client)?;
+        fabric.advance(600 * SECOND);
+        assert_unreachable(
+            &server.wait_event_timeout(LATEST).unwrap_err(),
+            libc::ETIMEDOUT,
+        );
+        Ok(())
+    })
+}
+
+#[test]
+fn a_test_waits_for_a_late_owner_but_not_into_an_outage() -> Outcome {
     on_stepped_net(|net, fabric| {
         let (mut served, _serveds) = default_pair(net)?;
-        let pairs = (0..20).map(|_| pair_with_writable_client(net, &net.server_options()));
-        let _unserved = Result::<Vec<_>>::from_iter(pairs)?;
-        let before = fabric.live_objects().cm_ids;
+        let (mut late, _lates) = pair_with_writable_client(net, &net.server_options())?;
+        let before = packets_sent(&late)?;
         assert_idle(served.wait_timeout(60 * SECOND));
-        // The rest are probes.
-        assert!(fabric.live_objects().cm_ids <= before + 3);
+        assert!(is_readable(&late)?);
+
+        net.client.card().inject(Fault::Silence)?;
+        assert_idle(served.wait_timeout(7 * SECOND));
+        assert_idle(late.wait_timeout(2 * SECOND));
+        net.client.card().inject(Fault::LinkUp)?;
+        assert_eq!(packets_sent(&late)?, before);
+
+        assert_idle(late.wait_timeout(60 * SECOND));
+        assert_eq!(packets_sent(&late)?, before + 1);
+        // Each end of two connections, three markers, and a probe or two.
+        assert!(fabric.live_objects().cm_ids <= 4 + 3 + 2);
         Ok(())
     })
 }
