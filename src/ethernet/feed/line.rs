@@ -5,6 +5,7 @@ use std::collections::hash_map::Entry;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use super::drops::{Drops, Reading};
 use super::packet::{Datagram, Discard, Packet, Vlan};
 use super::table::{Key, Table};
 use super::{FeedOptions, LineId, Sharing};
@@ -16,6 +17,9 @@ use crate::types::{Error, FlowRule, PortMatch, PortNumber, Result};
 use crate::uverbs_ioctl::port_watch::PortWatch;
 use crate::uverbs_ioctl::{Fate, FlowCounter, Object, Steering, kind};
 use crate::verbs::Device;
+
+/// A sink's priority, which is behind every default one. With a VLAN it is one less, since sinks may overlap.
+const SINK_PRIORITY: u8 = 14;
 
 /// The frames that reached a line's ring and were not delivered, by cause.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -94,11 +98,8 @@ pub(super) struct Line {
     counter: Option<FlowCounter>,
     /// Counts frames a second time, which shows those that passed the line's first rules by.
     sink_counter: Option<FlowCounter>,
-    /// It is `None` once the counter has missed a frame, or a rule has gone without it.
-    counted_drops: Option<u64>,
+    drops: Drops,
     port: PortNumber,
-    /// The whole port's drops before the line had a rule.
-    port_drops: Option<u32>,
     pub(super) ring: FrameQueue,
     table: Table,
     vlan: Vlan,
@@ -132,13 +133,13 @@ impl Line {
             return Err(Error::unsupported("checking a feed's checksums", why));
         }
         let counter = FlowCounter::new(context).ok();
+        let port_drops = device.port_out_of_buffer(options.port).ok();
         Ok(Self {
             id,
             memberships: Memberships::on(&interface),
             rules: HashMap::new(),
-            counted_drops: counter.is_some().then_some(0),
+            drops: Drops::new(counter.is_some(), port_drops, ring.fewest_frames(max_frame)),
             port: options.port,
-            port_drops: device.port_out_of_buffer(options.port).ok(),
             counter,
             sink_counter: FlowCounter::new(context).ok(),
             ring,
@@ -166,9 +167,10 @@ impl Line {
             keep_bad_checksums,
             discards,
             id,
+            drops,
             ..
         } = self;
-        ring.poll(
+        let taken = ring.poll(
             most,
             #[inline(always)]
             |done| {
@@ -202,7 +204,11 @@ impl Line {
                     Err(cause) => discards.count(cause),
                 }
             },
-        )
+        );
+        if taken != 0 {
+            drops.note_poll(ring);
+        }
+        taken
     }
 
     /// The rules of a subscription. The card finds no ports in a fragment, so it has port zero.
@@ -250,7 +256,9 @@ impl Line {
                 ),
                 _ => error,
             })?;
-        self.counted_drops = self.counted_drops.filter(|_| is_counted);
+        if !is_counted {
+            self.drops.note_uncounted_rule();
+        }
         let sink = match (fate, is_last_reader) {
             (Fate::Copied, true) => self.install_sink(&own)?,
             _ => None,
@@ -262,10 +270,10 @@ impl Line {
         })
     }
 
-    /// Keeps frames that have been copied from the kernel, once rules that equal `own` have had them.
+    /// Keeps frames that have been copied from the kernel, once other programs' rules have had them.
     fn install_sink(&self, own: &FlowRule) -> Result<Option<Object<kind::Flow>>> {
         let behind = FlowRule {
-            priority: own.effective_priority() + 1,
+            priority: SINK_PRIORITY - u8::from(own.vlan.is_some()),
             ..*own
         };
         match self.steer(&behind, Fate::Dropped, None, self.sink_counter.as_ref()) {
@@ -369,21 +377,19 @@ impl Line {
     }
 
     pub(super) fn statistics(&mut self) -> LineStatistics {
-        // The ring is read on both sides of the counter, so that a frame that arrives meanwhile is
-        // taken neither for a drop nor for one that the counter has missed.
+        let port_drops = self.ring.device().port_out_of_buffer(self.port).ok();
         let arrived_before = self.ring.frames() + u64::from(self.ring.backlog());
         let count =
             |counter: &Option<FlowCounter>| Some(counter.as_ref()?.frames_and_bytes().ok()?[0]);
         let at_sink = count(&self.sink_counter).map(|frames| frames + self.passed_sink_by());
         let steered = count(&self.counter).max(at_sink);
         let (frames, backlog) = (self.ring.frames(), self.ring.backlog());
-        let drops = (steered.unwrap_or(0)).saturating_sub(frames + u64::from(backlog));
-        if let (Some(known), Some(steered)) = (self.counted_drops, steered) {
-            // Equal rules share an entry of the card's, and Linux ends its counting when any
-            // counter leaves it (`del_sw_hw_rule`). Starting it again would end the others' in turn.
-            let has_counted_all = steered >= arrived_before + known;
-            self.counted_drops = has_counted_all.then_some(drops.max(known));
-        }
+        let reading = Reading {
+            port_drops,
+            arrived_before,
+            steered,
+            arrived: frames + u64::from(backlog),
+        };
         LineStatistics {
             frames,
             discards: Discards {
@@ -391,8 +397,7 @@ impl Line {
                 ..self.discards
             },
             backlog,
-            drops: (self.counted_drops)
-                .or_else(|| (drops == 0 && self.port_has_dropped_none()).then_some(0)),
+            drops: self.drops.update(&self.ring, &reading),
         }
     }
 
@@ -405,11 +410,6 @@ impl Line {
             } else {
                 0
             }
-    }
-
-    fn port_has_dropped_none(&self) -> bool {
-        let now = || self.ring.device().port_out_of_buffer(self.port);
-        self.port_drops.is_some_and(|then| now() == Ok(then))
     }
 }
 

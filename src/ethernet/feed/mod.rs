@@ -1,5 +1,6 @@
 //! Market data: many multicast subscriptions, over one or more lines.
 
+mod drops;
 mod line;
 mod packet;
 mod table;
@@ -55,9 +56,9 @@ pub struct FeedOptions {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Sharing {
-    /// The feed gets a copy ahead of every rule that takes frames. They go on to the rules that are at
-    /// least as specific as the subscription, and the card drops those that none takes. A libibverbs
-    /// rule for a multicast address counts as less specific, so it needs [`Kernel`](Self::Kernel).
+    /// The feed gets a copy ahead of every rule that takes frames. They go on to the rules of any default
+    /// priority, and the card drops those that none takes. Linux puts a libibverbs rule for a multicast
+    /// address behind that, so it needs [`Kernel`](Self::Kernel).
     Programs,
     /// The feed gets such a copy, and the frames go on to every rule, or else to the kernel's sockets.
     Kernel,

@@ -265,6 +265,17 @@ impl FrameQueue {
         self.geometry.most_cqes()
     }
 
+    /// How many frames of `max_frame` bytes it takes to fill it. A buffer that is partly used counts for none.
+    pub(super) fn fewest_frames(&self, max_frame: usize) -> u64 {
+        let StrideGeometry {
+            buffers,
+            strides,
+            stride_bytes,
+        } = self.geometry;
+        let whole_buffers = buffers - u32::from(self.geometry.is_striding());
+        (whole_buffers * (strides / (max_frame as u32).div_ceil(stride_bytes).max(1)).max(1)).into()
+    }
+
     /// The bytes of its buffers, spare ones included.
     pub fn buffer_bytes(&self) -> usize {
         self.poller.buffers.bytes()

@@ -317,6 +317,77 @@ fn without_its_counter_a_line_vouches_only_for_a_port_that_has_lost_nothing() ->
 }
 
 #[test]
+fn a_counter_that_stops_while_the_ring_is_full_or_after_it_was_hides_no_drop() -> Outcome {
+    on_embedded_ethernet(|rig| {
+        // Frames that are lost before the other feed goes, those lost after it, and good ones at the end.
+        for [before, after, good] in [[0, 5, 0], [5, 0, 2], [5, 0, 5], [5, 5, 0]] {
+            let packet = tick();
+            let (mut feed, line) = feed_on(&rig.a, FeedOptions::default())?;
+            let (mut other, other_line) = feed_on(&rig.a, FeedOptions::default())?;
+            feed.subscribe(line, packet.to, 1)?;
+            other.subscribe(other_line, packet.to, 2)?;
+            for _ in 0..16 + before {
+                inject(&rig.a, &packet.frame(0, 8));
+                take(&mut other, 1);
+            }
+            drop(other);
+            (0..after).for_each(|_| inject(&rig.a, &packet.frame(0, 8)));
+            take(&mut feed, 16);
+            (0..good).for_each(|_| inject(&rig.a, &packet.frame(0, 8)));
+            for _ in 0..2 {
+                assert_eq!(
+                    feed.statistics(line)?.drops,
+                    None,
+                    "{before} {after} {good}"
+                );
+            }
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn two_full_rings_have_their_counts_again_once_the_counter_moves() -> Outcome {
+    on_embedded_ethernet(|rig| {
+        let packet = tick();
+        let mut feeds = [
+            feed_on(&rig.a, FeedOptions::default())?,
+            feed_on(&rig.a, FeedOptions::default())?,
+        ];
+        for (feed, line) in &mut feeds {
+            feed.subscribe(*line, packet.to, 1)?;
+        }
+        for (frames, drops) in [(21, None), (1, Some(5))] {
+            (0..frames).for_each(|_| inject(&rig.a, &packet.frame(0, 8)));
+            for (feed, line) in &mut feeds {
+                take(feed, frames.min(16));
+                assert_eq!(feed.statistics(*line)?.drops, drops);
+            }
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_feed_takes_nothing_from_a_rule_of_any_default_priority_that_comes_later() -> Outcome {
+    on_embedded_ethernet(|rig| {
+        let (packet, (mut feed, line)) = (tick(), feed_on(&rig.a, FeedOptions::default())?);
+        feed.subscribe(line, packet.to, 5)?;
+        let mut reader = listener(&rig.a, &raw())?;
+        for priority in 0..=FlowRule::default().effective_priority() {
+            let _rule = reader.qp.create_flow(&FlowRule {
+                priority,
+                ..packet.rule()
+            })?;
+            inject(&rig.a, &packet.frame(priority.into(), 8));
+            take(&mut feed, 1);
+            arrives(&mut reader, &packet.frame(priority.into(), 8));
+        }
+        Ok(())
+    })
+}
+
+#[test]
 fn a_line_or_a_key_of_another_feed_is_refused() -> Outcome {
     on_embedded_ethernet(|rig| {
         let (mut ours, our_line) = feed_on(&rig.a, FeedOptions::default())?;
