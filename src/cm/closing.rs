@@ -46,8 +46,8 @@ struct Sends<'a> {
 impl Connection {
     /// Waits until every request that was posted has reached the peer, and then disconnects.
     ///
-    /// It takes the completions of sends and writes. Those of receives, reclaimed loans, and reads and
-    /// atomics that succeeded stay for [`wait`](Self::wait). It fails with the first request that fails, even
+    /// It takes the completions of sends and writes. Those of receives, reads, atomics and reclaimed
+    /// loans stay for [`wait`](Self::wait). It fails with the first request that fails, even
     /// a send, write or atomic that a poll, a wait or an earlier close has reported. It also fails after
     /// [`Options::timeout`](field@super::Options::timeout) if the peer has posted too few receives.
     /// It disconnects in each case.
@@ -107,11 +107,10 @@ impl<'a> Sends<'a> {
         while let Some(completion) = self.connection.send_cq().and_then(|cq| cq.poll()) {
             self.connection.failures.note(&completion);
             let status = completion.status();
-            let has_result = match completion.op() {
-                Op::Read | Op::CompareSwap | Op::FetchAdd => status.is_ok(),
-                op => op == Op::Invalidate,
-            };
-            if has_result {
+            if matches!(
+                completion.op(),
+                Op::Read | Op::CompareSwap | Op::FetchAdd | Op::Invalidate
+            ) {
                 self.results.push(completion);
             }
             status?;

@@ -72,7 +72,7 @@ impl Unflushed {
         test.posted = None;
         match outcome {
             Ok(()) => {}
-            Err(Cause::RetriesExhausted) => self.lose_peer(Loss::Silent),
+            Err(Cause::RetriesExhausted) => self.lose_peer(Loss::IgnoresKeepalive),
             Err(_) => self.lose_peer(Loss::RefusesKeepalive),
         }
     }

@@ -249,7 +249,7 @@ pub enum TagError {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum PeerFault {
-    /// This side disconnected or removed it.
+    /// This side disconnected or removed it, or its link has ended. The link says why.
     #[error("it was disconnected")]
     Disconnected,
     /// The card failed a request to it, or a message from it.

@@ -171,7 +171,7 @@ pub enum Error {
     ///
     /// `errno` is `ECONNRESET` if the peer's host has forgotten a connection, and `ECONNABORTED` if
     /// it may have, because it was silent for long enough, cannot be asked, and the connection has
-    /// been idle since. It is `EACCES` if the peer's QP has refused a keep-alive.
+    /// been idle since. It is `ENOTCONN` if a keep-alive got no answer, and `EACCES` if it was refused.
     #[error("cannot reach {peer}: {}", why_unreachable(*errno))]
     Unreachable {
         /// The peer.
@@ -311,6 +311,11 @@ fn why_unreachable(errno: i32) -> String {
         libc::ECONNABORTED => {
             "its host was silent for long enough to have restarted, and this peer \
             could not be asked whether it did; connect again"
+                .into()
+        }
+        libc::ENOTCONN => {
+            "its queue pair did not answer a keep-alive, as after a restart of its host or in an \
+            outage; connect again"
                 .into()
         }
         libc::EACCES => {

@@ -79,7 +79,7 @@ vanish $stopped_server
 fails_with 'has forgotten the connection' /tmp/first.server $our_server
 fails_with 'has forgotten the connection' /tmp/second.client $our_client
 kill -CONT $absent_server
-fails_with 'cannot reach .*timed out' /tmp/missed.server $absent_server
+fails_with 'did not answer a keep-alive' /tmp/missed.server $absent_server
 kill -0 $foreigns_server || fail "it went with its neighbours: $(</tmp/foreign.server)"
 
 if [[ $MLX5_VM_LINK == eth ]]; then

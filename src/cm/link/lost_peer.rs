@@ -61,6 +61,7 @@ impl Link {
             Loss::Silent => libc::ETIMEDOUT,
             Loss::Forgotten => libc::ECONNRESET,
             Loss::MayHaveRestarted => libc::ECONNABORTED,
+            Loss::IgnoresKeepalive => libc::ENOTCONN,
             Loss::RefusesKeepalive => libc::EACCES,
         };
         let peer = self.ends.peer;

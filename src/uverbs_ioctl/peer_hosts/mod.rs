@@ -50,6 +50,8 @@ pub(crate) enum Loss {
     Forgotten,
     /// It has no marker, and has carried nothing since a silence that was long enough for a restart.
     MayHaveRestarted,
+    /// Nothing has acknowledged the write that tested its QP.
+    IgnoresKeepalive,
     /// Its QP is there, and has failed the write that tested it.
     RefusesKeepalive,
 }

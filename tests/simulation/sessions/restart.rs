@@ -71,7 +71,7 @@ impl Sessions<'_> {
                 self.complete(at, &completion);
             }
             if let Err(failure) = self.ends[at].whole.as_mut()?.check_health() {
-                if failure.errno() == Some(libc::ETIMEDOUT) {
+                if failure.errno() == Some(libc::ENOTCONN) {
                     self.tally.count("failed-keepalive");
                 }
                 return Some(());

@@ -223,3 +223,18 @@ fn a_failed_write_fails_the_close_whatever_its_id() -> Outcome {
         Ok(())
     })
 }
+
+#[test]
+fn the_read_that_fails_a_close_still_completes_with_its_buffer() -> Outcome {
+    on_any_net(|net| {
+        let (server, mut client) = net.pair()?;
+        let closed_to_peers = server.pd().create_region(8, Access::empty())?;
+        let target = filled(&mut client.pd().create_pool(1, 8)?, b"old");
+        (client.sender()).read(3, target, closed_to_peers.remote())?;
+        let error = client.close().unwrap_err();
+        let done = client.wait_timeout(PATIENCE)?;
+        assert_eq!(done.status().map_err(Error::Failed), Err(error));
+        assert!(done.into_buffer().is_some());
+        Ok(())
+    })
+}

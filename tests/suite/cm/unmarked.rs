@@ -133,7 +133,7 @@ fn each_waiter_learns_of_a_restart_that_was_short_or_came_while_it_was_away() ->
                 net.client.card().inject(Fault::LinkUp)?;
                 assert_healthy(early);
                 let failure = waiter(&mut server, fabric, LATEST.as_secs() as u32)?;
-                assert_unreachable(&failure.context("a failure")?, libc::ETIMEDOUT);
+                assert_unreachable(&failure.context("a failure")?, libc::ENOTCONN);
                 Ok(())
             })?;
         }
@@ -172,11 +172,11 @@ fn a_task_learns_of_it_and_gets_its_receive_back() -> Outcome {
                 if waits_for_event {
                     assert_unreachable(
                         &server.wait_event_async().await.unwrap_err(),
-                        libc::ETIMEDOUT,
+                        libc::ENOTCONN,
                     );
                 }
                 assert_flushed(server.wait_async().await?);
-                assert_unreachable(&server.wait_async().await.unwrap_err(), libc::ETIMEDOUT);
+                assert_unreachable(&server.wait_async().await.unwrap_err(), libc::ENOTCONN);
                 Ok(())
             })?;
         }
@@ -273,7 +273,7 @@ fn a_caller_that_injects_and_never_polls_is_still_tested() -> Outcome {
         fabric.advance(600 * SECOND);
         assert_unreachable(
             &server.wait_event_timeout(LATEST).unwrap_err(),
-            libc::ETIMEDOUT,
+            libc::ENOTCONN,
         );
         Ok(())
     })

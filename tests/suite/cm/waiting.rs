@@ -183,7 +183,7 @@ fn a_keepalive_is_unseen_by_a_live_peer_and_finds_one_that_lost_power() -> Outco
         assert!(matches!(
             ended,
             Err(Error::Unreachable {
-                errno: libc::ETIMEDOUT,
+                errno: libc::ENOTCONN,
                 ..
             })
         ));
