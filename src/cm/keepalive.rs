@@ -75,7 +75,7 @@ impl Connection {
             return;
         }
         // A caller that waits only for events never polls, and would leave the last one in the way.
-        // With a completion among those taken, later ones would overtake it.
+        // No completion may be taken along with it, since later ones would overtake that.
         if sender.ring.has_unpolled_keepalive()
             && sender.outstanding() == 0
             && let Some(cq) = self.send_cq()

@@ -1,65 +1,26 @@
-//! The QPs of one link, which are flushed together when it ends.
+//! What becomes of a link's QPs when the probes doubt its peer, or give it up.
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
+use std::sync::MutexGuard;
 
-use super::keepalive::{Keepalives, PeerTest};
+use super::Unflushed;
+use crate::cm::keepalive::{Keepalives, PeerTest};
 use crate::os::lock;
-use crate::types::{Cause, Error, Psn, QpAttributes, QpState, Result};
-use crate::uverbs_ioctl::cm::CmId;
+use crate::types::{Cause, Psn, Result};
 use crate::uverbs_ioctl::hangups::Connected;
 use crate::uverbs_ioctl::peer_hosts::{Loss, TestAdvice};
-use crate::verbs::Device;
-use crate::verbs::qp::{QpHandle, WeakQp};
-
-/// Those that have not been flushed yet.
-#[derive(Debug)]
-pub(super) struct Unflushed {
-    id: Arc<CmId>,
-    qps: Mutex<Vec<WeakQp>>,
-    peer_test: Mutex<PeerTest>,
-    /// What `progress` gave when the peer was last doubted.
-    progress_at_doubt: Mutex<Vec<Psn>>,
-    loss: OnceLock<Loss>,
-    /// Holds the event that has the link's owner look at `loss` and at the request for a keep-alive.
-    waker: Mutex<Option<CmId>>,
-}
+use crate::verbs::qp::WeakQp;
 
 impl Unflushed {
-    pub(super) fn new(id: &Arc<CmId>) -> Arc<Self> {
-        Arc::new(Self {
-            id: Arc::clone(id),
-            qps: Mutex::default(),
-            peer_test: Mutex::default(),
-            progress_at_doubt: Mutex::default(),
-            loss: OnceLock::new(),
-            waker: Mutex::default(),
-        })
-    }
-
-    pub(super) fn add(&self, qp: &QpHandle) {
-        lock(&self.qps).push(qp.downgrade());
-    }
-
-    /// From now on, a wait on any CQ of `device` flushes them when the peer goes.
-    pub(super) fn watch_from(self: &Arc<Self>, device: &Device) -> Result<()> {
-        let connection = Arc::downgrade(self) as Weak<dyn Connected>;
-        (device
-            .context()
-            .hangups()
-            .watch(self.id.watch().fd, connection))
-        .map_err(|errno| Error::kernel("watch a connection", errno))
-    }
-
-    pub(super) fn loss(&self) -> Option<Loss> {
+    pub(in crate::cm) fn loss(&self) -> Option<Loss> {
         self.loss.get().copied()
     }
 
-    pub(super) fn peer_test(&self) -> MutexGuard<'_, PeerTest> {
+    pub(in crate::cm) fn peer_test(&self) -> MutexGuard<'_, PeerTest> {
         lock(&self.peer_test)
     }
 
     /// Gives the peer up if that has happened, since no completion tells of it.
-    pub(super) fn notice_failed_keepalive(&self) {
+    pub(in crate::cm) fn notice_failed_keepalive(&self) {
         let mut test = self.peer_test();
         let Some(outcome) = test.posted.and_then(|posted| {
             // The handshake's QP is the first.
@@ -96,30 +57,6 @@ impl Unflushed {
     fn is_peer_tested(&self) -> bool {
         let is_periodic = self.peer_test().when == Keepalives::Periodically;
         is_periodic || self.progress() != *lock(&self.progress_at_doubt)
-    }
-
-    /// The kernel gives a connection's attributes only from its request until its end.
-    fn has_ended(&self) -> bool {
-        (self.id.qp_attributes(QpState::Init))
-            .is_err_and(|error| error.errno() == Some(libc::EINVAL))
-    }
-
-    /// A QP that the kernel refuses to flush stays for the next call.
-    pub(super) fn flush(&self) -> Result<()> {
-        // Held throughout, so that once the link has closed, no other thread is still flushing.
-        let qps = &mut *lock(&self.qps);
-        let (failed, mut result) = (QpAttributes::for_state(QpState::Error), Ok(()));
-        qps.retain(
-            |qp| match qp.upgrade().map_or(Ok(()), |qp| qp.modify(&failed)) {
-                // After those failures the CQs give the buffers back instead.
-                Ok(()) | Err(Error::DeviceRemoved { .. } | Error::CqFailed(_)) => false,
-                Err(error) => {
-                    result = Err(error);
-                    true
-                }
-            },
-        );
-        result
     }
 }
 
