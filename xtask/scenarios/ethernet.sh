@@ -21,15 +21,14 @@ start() {
     is_member "$1" "$2" || fail "$1 has not joined $2"
 }
 
-# trade PEER_INTERFACE GROUP OUR_ADDRESS [FRAGMENTS]
+# trade PEER_INTERFACE GROUP OUR_ADDRESS FRAGMENTS FRAMES_OF_OTHER_VLANS
 trade() {
     prints "^order 6 from $3\$" peer "${exchange[@]}" feed "$1" "$2" 30001
     wait "$engine" || fail "$(</tmp/engine)"
     prints '^gap: ticks 4 to 5 ' cat /tmp/engine
     grep -Eq '^tick 6 at [0-9.]+: order sent [1-9][0-9]* ns later' /tmp/engine
     grep -q '^4 orders, 2 ticks missing, 0 frames dropped' /tmp/engine
-    local expected=
-    (($# < 4)) || expected="discarded: Discards { bad_checksum: 0, fragment: $4, other_vlan: 0, malformed: 0, unsubscribed: 0, too_long: 0 }"
+    local expected="discarded: Discards { bad_checksum: 0, fragment: $4, other_vlan: $5, malformed: 0, unsubscribed: 0, too_long: 0 }"
     [[ $(grep -E 'ignored|discarded' /tmp/engine || true) == "$expected" ]] || fail "$(</tmp/engine)"
 }
 
@@ -49,7 +48,7 @@ await '^got' /tmp/30002 "${listener[30002]}"
 # The feed counts fragments, which have no port, and the socket still gets them.
 peer "${exchange[@]}" large net1 233.252.0.1 30002
 await '^got eeee' /tmp/30002 "${listener[30002]}"
-trade net1 233.252.0.1 "$ipv4" 3
+trade net1 233.252.0.1 "$ipv4" 3 0
 peer "${exchange[@]}" send net1 233.252.0.1 30001
 await '^got ffff' /tmp/30001 "${listener[30001]}"
 [[ $(grep -c '^got' /tmp/30001) == 1 ]] || fail "the kernel got the feed too"
@@ -57,7 +56,7 @@ kill "${listener[@]}"
 
 start net0 ff0e::db8:0:1 '[ff0e::db8:0:1]:30001'
 peer "${exchange[@]}" large net1 ff0e::db8:0:1 30001
-trade net1 ff0e::db8:0:1 "$ipv6" 3
+trade net1 ff0e::db8:0:1 "$ipv6" 3 0
 ! is_member net0 ff0e::db8:0:1 || fail "the membership outlived the engine"
 
 # On a VLAN interface, the same group on another VLAN is not ours. Its tick would hide all others.
@@ -72,7 +71,7 @@ link set feed up
 END
 start feed 233.252.0.2 233.252.0.2:30001
 peer "${exchange[@]}" send net1 233.252.0.2 30001
-trade feed 233.252.0.2 198.51.100.1
+trade feed 233.252.0.2 198.51.100.1 0 1
 
 ip link delete feed
 peer ip link delete feed
