@@ -47,7 +47,7 @@ impl SendRing {
     #[inline(never)]
     fn admit_announced_slowly(&mut self) -> Result<(), Refusal> {
         let at_send = self.at_announcement();
-        let room = self.reserve_run_slowly(Class::Window, PLACES as usize)?;
+        let room = self.reserve_run(Class::Window, PLACES as usize)?;
         if self.queue.signals(&at_send, false, room) {
             self.cursor.signalled = at_send.head + 1;
         }

@@ -156,11 +156,14 @@ impl SendRing {
         // Both loops draw from it, and what follows a `None` was not meant to be sent.
         let frames = &mut frames.fuse();
         let permitted = self.queue.permits(Class::Frame);
-        let room = match permitted {
-            Ok(()) => self.room(),
+        let mut room = match permitted {
+            Ok(()) => self.queue.depth.saturating_sub(self.occupied().into()),
             // A refusal needs a frame to hand back.
             Err(_) => 1,
         };
+        if room == 0 {
+            room = unlikely(&*self).room();
+        }
         let mut burst = Burst {
             id,
             cursor: self.cursor,

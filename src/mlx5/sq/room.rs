@@ -17,7 +17,6 @@ impl SendRing {
     }
 
     /// How many more requests the queue takes. After zero, a poll tells of room.
-    #[inline]
     pub(crate) fn room(&self) -> u64 {
         let room = || {
             let free = self.queue.places.saturating_sub(self.occupied().into());
@@ -47,21 +46,26 @@ impl SendRing {
     }
 
     /// Admits `count` WQEs from the cursor on, or none. If that is `Full`, polls will make room for them.
+    #[inline(always)]
+    pub(super) fn reserve_run(&mut self, class: Class, count: usize) -> Result<Room, Refusal> {
+        if self.is_admitted(class, self.cursor.head + count as u64 - 1) {
+            return Ok(Room::Some);
+        }
+        self.reserve_run_slowly(class, count)
+    }
+
     #[cold]
     #[inline(never)]
-    pub(super) fn reserve_run_slowly(
-        &mut self,
-        class: Class,
-        count: usize,
-    ) -> Result<Room, Refusal> {
+    fn reserve_run_slowly(&mut self, class: Class, count: usize) -> Result<Room, Refusal> {
         let (limit, last) = (self.queue.depth as u32, self.cursor.head + count as u64 - 1);
-        self.queue.permits(class)?;
+        self.raise_limit(class)?;
         if count > limit as usize {
             return Err(Refusal::TooManySegments { count, limit });
         }
-        if self.room_at(last).is_err() {
-            self.queue.side().ask_for_room(RoomAsk::OfAny);
+        if let Ok(room) = self.room_at(last) {
+            return Ok(room);
         }
+        self.queue.side().ask_for_room(RoomAsk::OfAny);
         let room = self.reserve(class, last);
         // Up to half the depth may be unsignalled requests that no CQE will free, and a run can need
         // more than the other half. A refusal must not send what is staged, though.

@@ -55,9 +55,7 @@ impl SendRing {
         let Some(first) = segments.first() else {
             return Err(unlikely(Refusal::UnevenRun));
         };
-        if !self.is_admitted(class, cursor.head + count as u64 - 1) {
-            self.reserve_run_slowly(class, count)?;
-        }
+        self.reserve_run(class, count)?;
         let (queue, mut last) = (self.queue, Written::default());
         for (index, segment) in segments.iter().enumerate() {
             let request = request(index, RunPiece(segment));
