@@ -168,6 +168,15 @@ impl<'a> Sessions<'a> {
             | Error::Failed(_)
             | Error::Undelivered { .. }
             | Error::TimedOut { .. } => true,
+            // A keep-alive fails for whatever would fail any other request.
+            Error::Unreachable {
+                errno: libc::ENOTCONN,
+                ..
+            } => self.hosts[1].is_foreign,
+            Error::Unreachable {
+                errno: libc::EACCES,
+                ..
+            } => self.hosts[1].is_foreign && self.mishaps.host,
             Error::Unreachable { .. } => self.mishaps.network,
             Error::OverLimit { field, .. } => field.contains("peers"),
             _ => self.mishaps.host,
