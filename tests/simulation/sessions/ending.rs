@@ -38,6 +38,7 @@ impl Sessions<'_> {
         if kind.ends_with("TagEndpoint") {
             self.tally.count("endpoint-dropped");
         }
+        self.mishaps.cq_dropped |= kind.ends_with("CompletionQueue");
         drop(handle);
         self.hosts.iter_mut().for_each(Host::sweep);
         true

@@ -15,7 +15,9 @@ use std::time::Duration;
 
 use mlx5_direct::cm::{Listener, Options};
 use mlx5_direct::sim::{Card, Fabric, Fault, Profile};
-use mlx5_direct::{Access, Buffer, Device, Error, Pool, PoolOptions, ProtectionDomain, QpOptions};
+use mlx5_direct::{
+    Access, Buffer, Device, Error, Pool, PoolOptions, ProtectionDomain, QpOptions, QpState,
+};
 
 use self::connections::{Connecting, End};
 use self::messages::Messages;
@@ -59,6 +61,8 @@ struct Mishaps {
     host: bool,
     /// A QP could not be stopped, so memory that its peer may read is rightly leaked.
     unstopped: bool,
+    /// That fails a QP with receives on it, even in the middle of its handshake.
+    cq_dropped: bool,
 }
 
 pub struct Sessions<'a> {
@@ -178,6 +182,10 @@ impl<'a> Sessions<'a> {
                 ..
             } => self.hosts[1].is_foreign && self.mishaps.host,
             Error::Unreachable { .. } => self.mishaps.network,
+            Error::WrongState {
+                state: QpState::Error,
+                ..
+            } if self.mishaps.cq_dropped => true,
             Error::OverLimit { field, .. } => field.contains("peers"),
             _ => self.mishaps.host,
         };
