@@ -11,7 +11,8 @@ use crate::types::{Refusal, Refused};
 
 list! {
     two_producers: BOTH, 2, "a doorbell each", "a shared doorbell";
-    a_place_waits_for_its_doorbell: SOFTWARE, 3;
+    a_place_waits_for_its_doorbell: SOFTWARE, 3, "held", "free";
+    an_only_place_is_never_held: SOFTWARE, 3;
     two_producers_lap_the_ring: SOFTWARE, 2;
     producers_share_a_count_of_room: SOFTWARE, 1;
     three_producers: BOTH, 1, "a doorbell each", "a shared doorbell";
@@ -113,14 +114,44 @@ fn a_full_ring_refuses_without_waiting() {
     card.check_doorbells();
 }
 
-/// The card runs a WQE from the record alone, and its place is claimed again while the producer
-/// that wrote it may still be copying it to the register.
+/// The card runs a WQE from the record alone, and its place is wanted again while the producer
+/// that wrote it may still be copying it to the register. Only then is a post refused, and a
+/// completion is still to come.
 fn a_place_waits_for_its_doorbell() {
-    let (ring, mut card, mut cq) = shared_ring(1, 1);
+    let (ring, mut card, mut cq) = shared_ring(2, 1);
     let successor = spawn(move || {
         assert_eq!(execute_and_poll(&mut card, &mut cq), 0);
-        post_when_room((), |()| send(ring, 10));
+        send(ring, 10).unwrap();
+        let is_refused = send(ring, 11).is_err();
         assert_eq!(execute_and_poll(&mut card, &mut cq), 10);
+        if is_refused {
+            send(ring, 11).unwrap();
+        }
+        reached(if is_refused { "held" } else { "free" });
+        assert_eq!(execute_and_poll(&mut card, &mut cq), 11);
+        for id in [12, 13] {
+            if send(ring, id).is_err() {
+                assert_ne!(ring.outstanding(), 0);
+            }
+        }
+        while ring.outstanding() != 0 {
+            execute_and_poll(&mut card, &mut cq);
+        }
+        card
+    });
+    send(ring, 0).unwrap();
+    successor.join().check_doorbells();
+}
+
+/// No later request could end a wait for the only place, so it is free as soon as it is polled.
+fn an_only_place_is_never_held() {
+    let (ring, mut card, mut cq) = shared_ring(1, 1);
+    let successor = spawn(move || {
+        for id in [0, 1] {
+            assert_eq!(execute_and_poll(&mut card, &mut cq), id);
+            send(ring, id + 1).unwrap();
+        }
+        assert_eq!(execute_and_poll(&mut card, &mut cq), 2);
         card
     });
     send(ring, 0).unwrap();

@@ -108,9 +108,9 @@ struct Claim {
 #[repr(align(128))]
 struct Contended {
     claims: AtomicU64,
-    /// The requests whose doorbell has been rung.
+    /// The requests that no BlueFlame copy has yet to read, once they have been polled.
     rung: AtomicU64,
-    /// A count of requests that have been both rung for and polled. It may be stale.
+    /// A count of requests that are both among those and polled. It may be stale.
     reusable: AtomicU64,
     /// The head just after a recent signalled request. A stale one only brings a signal forward.
     signalled: AtomicU64,
@@ -437,13 +437,23 @@ impl SharedSendRing {
     /// The caller has the baton, `last` is a complete WQE, and so is every one before it.
     #[inline(always)]
     unsafe fn ring_doorbell(&self, last: Place, ds: u32, is_lone: bool) {
-        // SAFETY: the doorbell comes with the baton (rule 6), and `rung` keeps `last` from reuse.
+        let queue = &self.ring.queue;
+        // The reads of each WQE so far come before its reuse.
+        let free_places = || self.contended.rung.store(last.head + 1, Ordering::Release);
+        // SAFETY: the doorbell comes with the baton (rule 6). A plain doorbell reads `last` before the
+        // record lets the card finish it, and during a BlueFlame copy `rung` keeps it from reuse.
         unsafe {
-            let (doorbell, wqes) = (self.contended.doorbell.borrow_mut(), self.ring.queue.wqes);
-            doorbell.ring_for(wqes, last.holding(ds), is_lone);
-        };
-        // The reads of the WQE come before its reuse.
-        self.contended.rung.store(last.head + 1, Ordering::Release);
+            let doorbell = self.contended.doorbell.borrow_mut();
+            // A post that is refused during the copy needs a later request's completion to end its
+            // wait, and a queue of one has none.
+            if is_lone && queue.depth > 1 {
+                doorbell.ring(queue.wqes, last.holding(ds), None);
+                free_places();
+            } else {
+                free_places();
+                unlikely(doorbell).ring_plainly(queue.wqes, last.holding(ds));
+            }
+        }
     }
 
     /// Leaves the baton for the next claim, unless there has been one since `next` was free.
