@@ -1,5 +1,7 @@
 //! Ends a connection after what was sent has arrived.
 
+use std::collections::VecDeque;
+
 use super::{Connection, State};
 use crate::mlx5::completion::Completion;
 use crate::types::{Error, Failure, Op, Result};
@@ -40,7 +42,7 @@ impl Failures {
 struct Sends<'a> {
     connection: &'a mut Connection,
     /// The completions that it has taken and that hold something for the caller.
-    results: Vec<Completion>,
+    results: VecDeque<Completion>,
 }
 
 impl Connection {
@@ -61,8 +63,7 @@ impl Connection {
         arrived.and(self.disconnect())
     }
 
-    /// As [`close`](Self::close). If the future is dropped, the connection stays open, and the results
-    /// that it had come to may be given after later completions.
+    /// As [`close`](Self::close). If the future is dropped, the connection stays open.
     #[cfg(feature = "tokio")]
     pub async fn close_async(&mut self) -> Result<()> {
         self.begin_closing()?;
@@ -95,7 +96,7 @@ impl<'a> Sends<'a> {
     fn of(connection: &'a mut Connection) -> Self {
         Self {
             connection,
-            results: Vec::new(),
+            results: VecDeque::new(),
         }
     }
 
@@ -111,7 +112,7 @@ impl<'a> Sends<'a> {
                 completion.op(),
                 Op::Read | Op::CompareSwap | Op::FetchAdd | Op::Invalidate
             ) {
-                self.results.push(completion);
+                self.results.push_back(completion);
             }
             status?;
         }
@@ -121,12 +122,8 @@ impl<'a> Sends<'a> {
 
 impl Drop for Sends<'_> {
     fn drop(&mut self) {
-        if let (Some(cq), false) = (self.connection.send_cq(), self.results.is_empty()) {
-            // Later completions may be waiting, and these go ahead of them.
-            cq.ring.empty_ring();
-            for result in self.results.drain(..).rev() {
-                cq.ring.salvaged().push_front(result);
-            }
+        if let Some(cq) = self.connection.send_cq() {
+            cq.ring.put_back(std::mem::take(&mut self.results));
         }
     }
 }

@@ -5,6 +5,7 @@ mod sessions;
 
 use std::mem::offset_of;
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicU8;
 
 pub(super) use sessions::Session;
 
@@ -38,7 +39,7 @@ unsafe impl Sync for CqLayout {}
 pub(crate) struct Mark(pub(in crate::mlx5) u32);
 
 /// # Safety
-/// `cqe` lies in a mapped ring.
+/// `cqe` lies in a mapped ring, or is the blank one that covers it.
 #[inline]
 unsafe fn load_op_own(cqe: NonNull<Cqe>) -> u8 {
     // SAFETY: the byte is mapped. Acquiring puts the card's writes of the CQE before our reads.
@@ -208,6 +209,18 @@ impl CqeReader {
 
     pub(super) fn entries(&self) -> u32 {
         self.layout.entries
+    }
+
+    /// Makes the ring seem empty until `uncover`, with no test in any poll: the reader watches an
+    /// owner bit that never turns.
+    pub(super) fn cover(&mut self) {
+        static BLANK: [AtomicU8; CQE_BYTES] = [const { AtomicU8::new(0) }; CQE_BYTES];
+        (self.next, self.owner_bit) = (NonNull::from(&BLANK).cast(), op_own::OWNER);
+    }
+
+    pub(super) fn uncover(&mut self) {
+        self.next = self.layout.cqe(self.index);
+        self.owner_bit = self.layout.owner_bit(self.index);
     }
 
     /// The CQEs from the next one up to a mark.

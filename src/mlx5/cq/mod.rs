@@ -8,6 +8,7 @@ mod frames;
 mod in_place;
 mod messages;
 mod receives;
+mod salvage;
 pub(super) mod sends;
 
 use std::collections::VecDeque;
@@ -104,6 +105,8 @@ pub(crate) struct CompletionRing {
     queues: QueueFinder,
     /// The completions of queues that have stopped. They follow whatever is in the ring.
     salvaged: VecDeque<Completion>,
+    /// Some were put back, and the ring is [covered](CqeReader::cover) so that they come first.
+    is_salvage_first: bool,
     /// Counts events, since the card ignores an arm that carries an old number.
     arm_sequence: u32,
     /// A poll in place has put a receive in a backlog.
@@ -125,6 +128,7 @@ impl CompletionRing {
             key,
             queues,
             salvaged: VecDeque::new(),
+            is_salvage_first: false,
             arm_sequence: 0,
             has_used_backlog: false,
         }
@@ -200,13 +204,6 @@ impl CompletionRing {
             }
         }
         self.next_salvaged(outlet);
-    }
-
-    /// Out of line, so that `cargo xtask machine-code` can hold every load in `next_slowly` to the
-    /// owner bit's barrier.
-    #[inline(never)]
-    fn next_salvaged(&mut self, outlet: &mut Outlet<'_>) {
-        outlet.0 = self.salvaged.pop_front().map(Polled::owned);
     }
 
     /// It is `None` if the CQE fits no request.
@@ -296,23 +293,6 @@ impl CompletionRing {
             left -= 1;
         }
         most - left
-    }
-
-    /// Takes every completion that is in the ring now, for later polls to give. This allocates.
-    pub(crate) fn empty_ring(&mut self) {
-        let (layout, mut taken) = (self.cqes.layout, std::mem::take(&mut self.salvaged));
-        let mark = layout.mark(None);
-        while !layout.has_passed(mark)
-            && let Some(completion) = self.poll()
-        {
-            taken.push_back(completion);
-        }
-        self.salvaged = taken;
-    }
-
-    /// Where the requests of a queue that has stopped go, for later polls to give.
-    pub(crate) fn salvaged(&mut self) -> &mut VecDeque<Completion> {
-        &mut self.salvaged
     }
 
     /// Asks for one event when a completion arrives that has not been polled.

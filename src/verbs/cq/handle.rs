@@ -319,10 +319,7 @@ impl CqHandle {
     pub(in crate::verbs) fn free_parked(&self) {
         // Each of these may hold a caller's memory, whose drop may come back here, so each is
         // dropped once its lock has been released.
-        let discarded = lock(&self.0.orphaned_poller).as_mut().map(|poller| {
-            poller.empty_ring();
-            std::mem::take(poller.salvaged())
-        });
+        let discarded = (lock(&self.0.orphaned_poller).as_mut()).map(CompletionRing::take_all);
         drop(discarded);
         loop {
             let mut members = lock(&self.0.members);

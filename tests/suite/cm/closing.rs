@@ -238,3 +238,35 @@ fn the_read_that_fails_a_close_still_completes_with_its_buffer() -> Outcome {
         Ok(())
     })
 }
+
+#[test]
+fn results_that_a_dropped_close_had_taken_come_before_later_completions() -> Outcome {
+    on_any_net(|net| {
+        for resizes in [false, true] {
+            let serving = net.server_options().access(Access::REMOTE_READ);
+            let (mut server, mut client) = net.pair_with(&serving, &net.client_options())?;
+            let region = server.pd().create_region(8, Access::REMOTE_READ)?;
+            let mut pool = client.pd().create_pool(2, 8)?;
+            for id in [1, 2] {
+                (client.sender()).read(id, filled(&mut pool, &[0; 8]), region.remote())?;
+            }
+            // It waits for a receive, and so does the close.
+            client.sender().send_inline(3, b"late")?;
+            while client.sender().outstanding() > 1 {
+                assert!(run(async { Ok(once(client.close_async()).await) })?.is_none());
+            }
+            let buffer = filled(&mut server.pd().create_pool(1, 8)?, b"");
+            server.receiver().recv(0, buffer)?;
+            succeeded(&mut server)?;
+            let cq = client.send_cq().context("its own CQ")?;
+            if resizes {
+                cq.resize(4 * cq.capacity())?;
+            }
+            for id in 1..=3 {
+                assert_eq!(succeeded(&mut client)?.id(), id);
+            }
+            deliver(&mut client, &mut server, b"and it goes on")?;
+        }
+        Ok(())
+    })
+}

@@ -68,6 +68,7 @@ impl CompletionRing {
     /// `next` is this ring's [`successor`](CqLayout::successor), to which the card has turned. Nobody
     /// else reads it yet, and no poll comes before [`turn_to`](Self::turn_to).
     pub(crate) unsafe fn move_cqes(&mut self, next: &CqLayout) -> bool {
+        self.cqes.uncover();
         // SAFETY: nothing is published here.
         while let Some(cqe) = unsafe { self.cqes.peek() } {
             if cqe.opcode() == MARKER {
@@ -90,5 +91,6 @@ impl CompletionRing {
         next.publish(next.published() + 1);
         // SAFETY: this is the only poller (rule 4).
         self.cqes = unsafe { CqeReader::new(next) };
+        self.give_salvage_first(self.is_salvage_first);
     }
 }
