@@ -277,7 +277,25 @@ fn learn(theirs: &PeersMarker, marker: Option<MarkerPort>) {
 
 #[cfg(test)]
 mod tests {
+    use mlx5_sim::{Fabric, Profile};
+
     use super::*;
+    use crate::Device;
+
+    #[test]
+    fn a_marker_is_raised_only_on_the_card_that_probes_will_reach() -> Result<()> {
+        let fabric = Fabric::stepped(1);
+        let cards = [(); 2].map(|()| fabric.add_card(Profile::roce()));
+        let (ours, other) = (Device::open_sim(&cards[0])?, Device::open_sim(&cards[1])?);
+        let channel = CmChannel::open(&ours.context().peer_hosts().manager)?;
+        let addresses = cards.each_ref().map(|card| (card.ipv4(), 0).into());
+        let mut markers = Markers::default();
+        for (device, is_raised) in [(other, false), (ours, true)] {
+            markers.raise_ours(&channel, &Way::new(addresses, None, device.info().guid))?;
+            assert_eq!(markers.ours.is_some(), is_raised);
+        }
+        Ok(())
+    }
 
     /// Other releases read and write these bytes.
     #[test]

@@ -167,3 +167,39 @@ impl Drop for Shared {
         });
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use mlx5_sim::{Fabric, Profile};
+
+    use super::*;
+    use crate::{ConnectOptions, Device, QpOptions, QpType, XrcOpen};
+
+    #[test]
+    fn the_event_of_another_librarys_reset_does_not_end_our_wait() -> anyhow::Result<()> {
+        let card = Fabric::stepped(1).add_card(Profile::infiniband());
+        let (device, file) = (Device::open_sim(&card)?, tempfile::tempfile()?);
+        let (domain, options) = (
+            device.open_xrc_domain(&file, XrcOpen::CreateNew)?,
+            ConnectOptions::default(),
+        );
+        let created = domain.create_target(&options)?;
+        let opened = domain.open_target(created.number(), &options)?;
+        let (cq, initiator) = (device.create_cq(256)?, QpOptions::new(QpType::XrcInitiator));
+        let peer = (device.create_pd()?.create_qp(&initiator, &cq, &cq)?).endpoint()?;
+        created.connect(&peer)?;
+        // As libibverbs does it, which waits for no event.
+        for state in [QpState::Error, QpState::Reset] {
+            opened.apply(&mut opened.control(), &QpAttributes::for_state(state))?;
+            card.fabric().run_until_idle();
+        }
+        opened.connect(&peer)?;
+
+        card.hold_last_wqe_events(true);
+        let reset = QpAttributes::for_state(QpState::Reset);
+        let waited = created.modify(&reset);
+        assert!(matches!(waited, Err(Error::TimedOut { .. })), "{waited:?}");
+        card.hold_last_wqe_events(false);
+        Ok(created.modify(&reset)?)
+    }
+}
