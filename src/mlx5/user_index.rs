@@ -323,12 +323,18 @@ impl SendSide {
     /// done so was too early, so the poster looks for room once more before it refuses.
     #[cold]
     pub(crate) fn ask_for_room(&self, ask: RoomAsk) {
+        self.note_room_ask(ask);
+        // Pairs with `takes_room_ask`: either the poster sees the room, or the poller sees the ask.
+        store_before_load();
+    }
+
+    /// The same without the barrier, for a poster that is also the poller.
+    #[inline]
+    pub(crate) fn note_room_ask(&self, ask: RoomAsk) {
         // A poster that spins must not keep taking the line from the poller.
         if !self.is_room_asked(ask) {
             self.room_ask.store(ask as u32, Ordering::Relaxed);
         }
-        // Pairs with `takes_room_ask`: either the poster sees the room, or the poller sees the ask.
-        store_before_load();
     }
 
     /// Whether that ask or a stronger one stands.

@@ -40,7 +40,13 @@ impl SendRing {
         });
     }
 
-    /// Whether that has been done since a poll last told of room.
+    /// As `ask_for_room`, for a poster that is also the poller and posts no keep-alive.
+    #[inline]
+    pub(crate) fn note_room_ask(&self) {
+        self.queue.side().note_room_ask(RoomAsk::OfCallers);
+    }
+
+    /// Whether either has been done since a poll last told of room.
     pub(crate) fn is_room_asked(&self) -> bool {
         self.queue.side().is_room_asked(RoomAsk::OfCallers)
     }

@@ -59,7 +59,7 @@ impl DcPool {
         for _ in 0..more {
             let mut initiator = Initiator::new(&self.domain, &self.each, &self.cq, &self.steps)?;
             if is_room_asked {
-                initiator.qp.sender().ring.ask_for_room();
+                initiator.qp.sender().ring.note_room_ask();
             }
             self.by_number
                 .insert(initiator.qp.number(), self.initiators.len());

@@ -36,7 +36,7 @@ impl DcPool {
         let has_room = self.peer(peer).is_none() || self.may_park(peer.index);
         if !has_room {
             for initiator in &mut self.initiators {
-                initiator.qp.sender().ring.ask_for_room();
+                initiator.qp.sender().ring.note_room_ask();
             }
         }
         has_room
