@@ -1,6 +1,7 @@
 //! Holds our instruction counts to their baselines. It times nothing, and needs no libmlx5.
 
 use std::collections::BTreeMap;
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::{env, fs};
 
@@ -12,10 +13,26 @@ use crate::report::geometric_mean;
 
 const BASELINE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/versus/baseline.json");
 const HOW_TO_RECORD: &str = "cargo bench --bench versus -- --record";
-/// Counts are exact, but for what the C library's `memcpy` does on each kind of CPU.
+/// Has glibc copy as on a CPU with only AVX2. With AVX-512, a row that copies 1 KiB counts 6% fewer.
+const SAME_MEMCPY: (&str, &str) = ("GLIBC_TUNABLES", "glibc.cpu.hwcaps=-AVX512F,-AVX512VL,-RTM");
+/// Counts are exact, but for the seeds of hash tables and the version of the C library.
 const SLACK: f64 = 1.03;
 /// Another compiler moves single rows by more than any useful limit, so only their mean is held.
 const OTHER_COMPILER_SLACK: f64 = 1.15;
+
+/// Starts the program again if need be, since glibc picks its `memcpy` before `main`.
+pub fn use_same_memcpy() -> Result<()> {
+    let (name, value) = SAME_MEMCPY;
+    if env::var_os(name).is_some_and(|it| it == value) {
+        return Ok(());
+    }
+    let mut again = Command::new(env::current_exe()?);
+    Err(again
+        .args(env::args_os().skip(1))
+        .env(name, value)
+        .exec()
+        .into())
+}
 
 fn compiler() -> Result<String> {
     let mut rustc = Command::new(env::var_os("RUSTC").unwrap_or("rustc".into()));

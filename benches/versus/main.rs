@@ -157,6 +157,9 @@ fn run() -> Result<()> {
         cfg!(target_arch = "x86_64"),
         "this benchmark counts instructions with the trap flag, which only x86-64 has"
     );
+    if options.check || options.record {
+        guard::use_same_memcpy()?;
+    }
     Meter::install()?;
     let mut loops = loops::all();
     loops.retain(|row| options.selects(row.name));
