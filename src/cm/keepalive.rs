@@ -75,12 +75,12 @@ impl Connection {
             return;
         }
         // A caller that waits only for events never polls, and would leave the last one in the way.
-        // No completion may be taken along with it, since later ones would overtake that.
+        // No completion may be taken along with it, since `outstanding` would then miss that.
         if sender.ring.has_unpolled_keepalive()
             && sender.outstanding() == 0
             && let Some(cq) = self.send_cq()
         {
-            cq.ring.empty_ring();
+            cq.ring.salvage_ring();
         }
         // The last one may have failed since the link looked.
         self.link.notice_failed_keepalive();

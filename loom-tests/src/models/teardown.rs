@@ -119,7 +119,7 @@ fn stopping_races_a_poll() {
 
     until(|| (state.get() == QueueState::Stopped).then_some(()));
     let (side, slots) = (&rig.entry(0).send, queue.slots);
-    cq.poller.empty_ring();
+    cq.poller.salvage_ring();
     // SAFETY: this is the poller, and the card has let go.
     unsafe { abandon_sends(side, slots.ring(), QP, cq.poller.salvaged()) };
     let outcomes: Vec<_> = std::iter::from_fn(|| cq.poller.poll())
@@ -136,7 +136,7 @@ fn salvage_races_a_post() {
     let mut queue = rig.send_queue(cq.key, Mode::Plain, 2, 1);
     let (side, slots) = (&rig.entry(0).send, queue.slots);
     let mut salvage = move || {
-        cq.poller.empty_ring();
+        cq.poller.salvage_ring();
         // SAFETY: this is the poller, and there is no card.
         unsafe { abandon_sends(side, slots.ring(), QP, cq.poller.salvaged()) };
         let done = cq.poller.poll()?;

@@ -207,3 +207,7 @@ pub(crate) unsafe fn owner_byte(at: NonNull<u8>) -> OwnerByte {
     let (memory, offset) = Memory::find(at).expect("a completion ring");
     OwnerByte(memory.owner(offset / memory.granule))
 }
+
+pub(crate) fn blank_cqe() -> NonNull<u8> {
+    Memory::completion_ring(1).at(0)
+}

@@ -13,8 +13,8 @@ pub(crate) use std::sync::atomic::Ordering;
 pub(crate) use atomic::{AtomicPtr, AtomicU8, AtomicU32, AtomicU64};
 use loom::sync::atomic::fence;
 pub(crate) use memory::{
-    Memory, card_read, owner_byte, racy_copy, record_word, ring_borrow, ring_read, ring_write,
-    ring_write_bytes,
+    Memory, blank_cqe, card_read, owner_byte, racy_copy, record_word, ring_borrow, ring_read,
+    ring_write, ring_write_bytes,
 };
 pub(crate) use register::{
     Delivery, Uar, WqebbCopy, assert_doorbells_have_left, flush_doorbell, register_write,

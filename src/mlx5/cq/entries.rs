@@ -5,7 +5,6 @@ mod sessions;
 
 use std::mem::offset_of;
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicU8;
 
 pub(super) use sessions::Session;
 
@@ -214,8 +213,7 @@ impl CqeReader {
     /// Makes the ring seem empty until `uncover`, with no test in any poll: the reader watches an
     /// owner bit that never turns.
     pub(super) fn cover(&mut self) {
-        static BLANK: [AtomicU8; CQE_BYTES] = [const { AtomicU8::new(0) }; CQE_BYTES];
-        (self.next, self.owner_bit) = (NonNull::from(&BLANK).cast(), op_own::OWNER);
+        (self.next, self.owner_bit) = (shim::blank_cqe().cast(), op_own::OWNER);
     }
 
     pub(super) fn uncover(&mut self) {
@@ -230,7 +228,7 @@ impl CqeReader {
 
     #[inline]
     pub(super) fn has_cqe(&self) -> bool {
-        // SAFETY: the ring is mapped (rule 1).
+        // SAFETY: the ring is mapped (rule 1), and the blank CQE is static.
         (unsafe { load_op_own(self.next) } ^ self.owner_bit) & op_own::OWNER == 0
     }
 
@@ -251,7 +249,7 @@ impl CqeReader {
     #[inline]
     pub(super) unsafe fn peek_kind<'a>(&self) -> Option<(&'a Cqe, CqeKind)> {
         let next = self.next;
-        // SAFETY: the ring is mapped (rule 1).
+        // SAFETY: the ring is mapped (rule 1), and the blank CQE is static.
         let last_byte = unsafe { load_op_own(next) } ^ self.owner_bit;
         (last_byte & op_own::OWNER == 0).then(|| {
             // The body and the message must not be read before the bit that says they are there.

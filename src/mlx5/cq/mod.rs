@@ -103,10 +103,10 @@ pub(crate) struct CompletionRing {
     cqes: CqeReader,
     key: PollerKey,
     queues: QueueFinder,
-    /// The completions of queues that have stopped. They follow whatever is in the ring.
+    /// Completions that have no CQE, or have lost it. They follow whatever is in the ring.
     salvaged: VecDeque<Completion>,
-    /// Some were put back, and the ring is [covered](CqeReader::cover) so that they come first.
-    is_salvage_first: bool,
+    /// Some of those were put back, so the ring is [hidden](CqeReader::cover) until all have been given.
+    is_covered: bool,
     /// Counts events, since the card ignores an arm that carries an old number.
     arm_sequence: u32,
     /// A poll in place has put a receive in a backlog.
@@ -128,7 +128,7 @@ impl CompletionRing {
             key,
             queues,
             salvaged: VecDeque::new(),
-            is_salvage_first: false,
+            is_covered: false,
             arm_sequence: 0,
             has_used_backlog: false,
         }

@@ -11,22 +11,22 @@ impl CompletionRing {
     #[inline(never)]
     pub(super) fn next_salvaged(&mut self, outlet: &mut Outlet<'_>) {
         outlet.0 = self.salvaged.pop_front().map(Polled::owned);
-        if self.is_salvage_first && self.salvaged.is_empty() {
-            self.give_salvage_first(false);
+        if self.is_covered && self.salvaged.is_empty() {
+            self.set_covered(false);
         }
     }
 
-    pub(super) fn give_salvage_first(&mut self, is_first: bool) {
-        self.is_salvage_first = is_first;
-        match is_first {
+    pub(super) fn set_covered(&mut self, is_covered: bool) {
+        self.is_covered = is_covered;
+        match is_covered {
             true => self.cqes.cover(),
             false => self.cqes.uncover(),
         }
     }
 
-    /// Takes every completion that polls could give now, oldest first. This allocates.
+    /// Takes what is salvaged, and then every completion that is in the ring now. This allocates.
     pub(crate) fn take_all(&mut self) -> VecDeque<Completion> {
-        self.give_salvage_first(false);
+        self.set_covered(false);
         let (layout, mut taken) = (self.cqes.layout, std::mem::take(&mut self.salvaged));
         let mark = layout.mark(None);
         while !layout.has_passed(mark)
@@ -42,12 +42,12 @@ impl CompletionRing {
         if !taken.is_empty() {
             taken.append(&mut self.salvaged);
             self.salvaged = taken;
-            self.give_salvage_first(true);
+            self.set_covered(true);
         }
     }
 
-    /// Takes every completion that is in the ring now, for later polls to give.
-    pub(crate) fn empty_ring(&mut self) {
+    /// Frees the ring of what is in it now. Later polls give the same completions, in order.
+    pub(crate) fn salvage_ring(&mut self) {
         let taken = self.take_all();
         self.put_back(taken);
     }

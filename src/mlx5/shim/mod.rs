@@ -177,6 +177,12 @@ pub(crate) unsafe fn owner_byte<'a>(at: NonNull<u8>) -> &'a AtomicU8 {
     unsafe { AtomicU8::from_ptr(at.as_ptr()) }
 }
 
+/// The 64 bytes of a CQE that are all zero for ever, and whose last may be given to `owner_byte`.
+pub(crate) fn blank_cqe() -> NonNull<u8> {
+    static BLANK: [AtomicU8; 64] = [const { AtomicU8::new(0) }; 64];
+    NonNull::from(&BLANK).cast()
+}
+
 /// One 64-bit store to a UAR register. It is atomic because queues on different threads share the
 /// plain registers. The barriers on both sides keep the compiler from merging or moving it.
 ///

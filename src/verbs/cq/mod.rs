@@ -174,7 +174,7 @@ impl CompletionQueue {
         self.handle.advance_departures();
         let (mut stopped, still) = self.handle.stopped_members(failed);
         if failed {
-            self.ring.empty_ring();
+            self.ring.salvage_ring();
         } else if !stopped.is_empty() {
             // A queue's last CQEs come before the requests that it has left, so it waits its turn.
             (self.handle.unpolled()).for_each(|cqe| drop(stopped.remove(&cqe.user_index())));

@@ -91,6 +91,6 @@ impl CompletionRing {
         next.publish(next.published() + 1);
         // SAFETY: this is the only poller (rule 4).
         self.cqes = unsafe { CqeReader::new(next) };
-        self.give_salvage_first(self.is_salvage_first);
+        self.set_covered(self.is_covered);
     }
 }
