@@ -246,7 +246,7 @@ impl Doorbell {
             if is_lone {
                 self.ring(wqes, last, None);
             } else if self.blueflame_ds != 0 {
-                self.write_plain_doorbell(wqes, last);
+                self.write_plain_doorbell(wqes, last, || {});
             } else {
                 unlikely(self).ring_plainly(wqes, last);
             }
@@ -259,6 +259,22 @@ impl Doorbell {
     /// As for `ring`.
     #[inline(never)]
     pub(crate) unsafe fn ring_plainly(&mut self, wqes: Ring<Wqebb>, last: Written) {
+        // SAFETY: the WQEs are complete (rule 6), and `last` stays as it is.
+        unsafe { self.let_go_and_ring(wqes, last, || {}) }
+    }
+
+    /// As `ring_plainly`. It calls `let_go` once it has finished with the WQEs, and before the card
+    /// can learn of them.
+    ///
+    /// # Safety
+    /// Those WQEs are complete (rule 6), and nobody else writes them before `let_go` is called.
+    #[inline(always)]
+    pub(crate) unsafe fn let_go_and_ring(
+        &mut self,
+        wqes: Ring<Wqebb>,
+        last: Written,
+        let_go: impl FnOnce(),
+    ) {
         (self.staged, self.blueflame_ds) = (0, self.register.blueflame_ds());
         // SAFETY: the WQEs are complete (rule 6). Those from the unfenced one on have not been rung for.
         unsafe {
@@ -270,17 +286,23 @@ impl Doorbell {
                     WqeWriter::new(wqes, wqebb).fence_after_umr();
                 }
             }
-            self.write_plain_doorbell(wqes, last);
+            self.write_plain_doorbell(wqes, last, let_go);
         }
     }
 
     /// # Safety
     /// As for `ring_with`.
     #[inline(always)]
-    unsafe fn write_plain_doorbell(&mut self, wqes: Ring<Wqebb>, last: Written) {
+    unsafe fn write_plain_doorbell(
+        &mut self,
+        wqes: Ring<Wqebb>,
+        last: Written,
+        let_go: impl FnOnce(),
+    ) {
         // SAFETY: the register is this queue's, and the WQEs are complete (rule 6).
         unsafe {
             let doorbell = shim::ring_read(wqes.at(last.wqebb as usize).cast());
+            let_go();
             self.ring_with(last, |register| shim::register_write(register, doorbell));
         }
     }

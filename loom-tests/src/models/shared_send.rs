@@ -11,8 +11,9 @@ use crate::types::{Refusal, Refused};
 
 list! {
     two_producers: BOTH, 2, "a doorbell each", "a shared doorbell";
-    a_place_waits_for_its_doorbell: SOFTWARE, 3, "held", "free";
+    a_place_waits_for_its_doorbell: SOFTWARE, 2, "held", "free";
     an_only_place_is_never_held: SOFTWARE, 3;
+    racing_flushes_share_a_no_op: SOFTWARE, 2;
     two_producers_lap_the_ring: SOFTWARE, 2;
     producers_share_a_count_of_room: SOFTWARE, 1;
     three_producers: BOTH, 1, "a doorbell each", "a shared doorbell";
@@ -118,25 +119,18 @@ fn a_full_ring_refuses_without_waiting() {
 /// that wrote it may still be copying it to the register. Only then is a post refused, and a
 /// completion is still to come.
 fn a_place_waits_for_its_doorbell() {
-    let (ring, mut card, mut cq) = shared_ring(2, 1);
+    let (ring, mut card, mut cq) = shared_ring(4, 1);
     let successor = spawn(move || {
         assert_eq!(execute_and_poll(&mut card, &mut cq), 0);
-        send(ring, 10).unwrap();
-        let is_refused = send(ring, 11).is_err();
-        assert_eq!(execute_and_poll(&mut card, &mut cq), 10);
-        if is_refused {
-            send(ring, 11).unwrap();
-        }
+        (10..13).for_each(|id| send(ring, id).unwrap());
+        let is_refused = send(ring, 13).is_err();
         reached(if is_refused { "held" } else { "free" });
-        assert_eq!(execute_and_poll(&mut card, &mut cq), 11);
-        for id in [12, 13] {
-            if send(ring, id).is_err() {
-                assert_ne!(ring.outstanding(), 0);
-            }
-        }
         while ring.outstanding() != 0 {
             execute_and_poll(&mut card, &mut cq);
         }
+        // A doorbell that they have shared holds none of their places.
+        send(ring, 14).unwrap();
+        assert_eq!(execute_and_poll(&mut card, &mut cq), 14);
         card
     });
     send(ring, 0).unwrap();
@@ -156,6 +150,18 @@ fn an_only_place_is_never_held() {
     });
     send(ring, 0).unwrap();
     successor.join().check_doorbells();
+}
+
+/// A queue that held only no-ops could refuse a post, and then give nothing to end its wait.
+fn racing_flushes_share_a_no_op() {
+    let (ring, mut card, mut cq) = shared_ring(4, 1);
+    ring.post(Request::nop(1).unsignalled()).unwrap();
+    let flushers = [(); 2].map(|()| spawn(move || ring.flush()));
+    flushers.into_iter().for_each(Thread::join);
+    (2..4).for_each(|id| send(ring, id).unwrap());
+    (0..4).for_each(|_| drop(card.execute(&mut cq.card)));
+    (1..4).for_each(|id| assert_eq!(next_success(&mut cq.poller).id(), id));
+    card.check_doorbells();
 }
 
 /// Two producers take turns in one place.

@@ -28,8 +28,8 @@ use crate::shim::{self, Memory, Ordering, Uar};
 use crate::types::{QpNumber, Refusal, Refused};
 
 pub(crate) const QP: QpNumber = QpNumber::new(0x123);
-/// The shared sender's count of requests has 47 bits.
-const FIRST_REQUEST: u64 = (1 << 47) - 1;
+/// The shared sender's count of requests has 46 bits.
+const FIRST_REQUEST: u64 = (1 << 46) - 1;
 const FIRST_CQE: u32 = 0xff_ffff;
 
 /// A device, with `N` buffers.

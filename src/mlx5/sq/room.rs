@@ -46,7 +46,7 @@ impl SendRing {
         self.queue.side().note_room_ask(RoomAsk::OfCallers);
     }
 
-    /// Whether either has been done since a poll last told of room.
+    /// Whether room has been asked for since a poll last told of some.
     pub(crate) fn is_room_asked(&self) -> bool {
         self.queue.side().is_room_asked(RoomAsk::OfCallers)
     }

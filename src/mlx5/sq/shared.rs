@@ -40,22 +40,30 @@ impl Place {
     }
 }
 
-/// The next free place, and whether the baton lies there: 47 bits of head, 16 of WQEBB, and a flag.
+/// The next free place: 46 bits of head, 16 of WQEBB, and two flags.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct ClaimWord(u64);
 
 impl ClaimWord {
+    /// The baton lies there.
     const BATON: u64 = 1;
-    const HEAD_SHIFT: u32 = 17;
+    /// The place before it has the no-op of a flush.
+    const FLUSHED: u64 = 2;
+    const WQEBB_SHIFT: u32 = 2;
+    const HEAD_SHIFT: u32 = Self::WQEBB_SHIFT + u16::BITS;
 
     #[inline]
     fn new(place: Place) -> Self {
-        Self(place.head << Self::HEAD_SHIFT | u64::from(place.wqebb as u16) << 1)
+        Self(place.head << Self::HEAD_SHIFT | u64::from(place.wqebb as u16) << Self::WQEBB_SHIFT)
     }
 
     #[inline]
     fn with_baton(self) -> Self {
         Self(self.0 | Self::BATON)
+    }
+
+    fn without_baton(self) -> Self {
+        Self(self.0 & !Self::BATON)
     }
 
     #[inline]
@@ -64,10 +72,15 @@ impl ClaimWord {
     }
 
     #[inline]
+    fn flushed(self) -> Self {
+        Self(self.0 | Self::FLUSHED)
+    }
+
+    #[inline]
     fn place(self) -> Place {
         Place {
             head: self.0 >> Self::HEAD_SHIFT,
-            wqebb: u32::from((self.0 >> 1) as u16),
+            wqebb: u32::from((self.0 >> Self::WQEBB_SHIFT) as u16),
         }
     }
 }
@@ -108,9 +121,9 @@ struct Claim {
 #[repr(align(128))]
 struct Contended {
     claims: AtomicU64,
-    /// The requests that no BlueFlame copy has yet to read, once they have been polled.
-    rung: AtomicU64,
-    /// A count of requests that are both among those and polled. It may be stale.
+    /// No doorbell will read the WQE of a place below this again.
+    released: AtomicU64,
+    /// Places below this have been both released and polled. It may be stale.
     reusable: AtomicU64,
     /// The head just after a recent signalled request. A stale one only brings a signal forward.
     signalled: AtomicU64,
@@ -124,6 +137,8 @@ pub(crate) struct SharedSendRing {
     /// As its last producer left it. Only its `queue` is used until `unshare`.
     ring: SendRing,
     stamps: Box<[AtomicU32]>,
+    /// Binds were staged when it was shared, and nothing for the peer.
+    has_staged_only_binds: bool,
 }
 
 // SAFETY: the doorbell passes from thread to thread with the baton (rule 6), and the rest is atomic.
@@ -148,13 +163,14 @@ impl SharedSendRing {
         Self {
             contended: Contended {
                 claims: AtomicU64::new(ClaimWord::new(Place { head, wqebb }).with_baton().0),
-                rung: AtomicU64::new(head),
+                released: AtomicU64::new(head),
                 reusable: AtomicU64::new(ring.queue.tail()),
                 signalled: AtomicU64::new(signalled),
                 quiet: AtomicU64::new(quiet),
                 doorbell: Shared::new(ring.doorbell),
             },
             stamps: vacant_slots(ring.queue.places.next_power_of_two() as u32),
+            has_staged_only_binds: ring.has_staged() && !ring.has_staged_for_peer(),
             ring: SendRing { ..*ring },
         }
     }
@@ -213,9 +229,11 @@ impl SharedSendRing {
     ) -> Result<(), Refused<P::Returned>> {
         let queue = &self.ring.queue;
         let claimed = request.measure(queue.limits).and_then(|ds| {
-            let admit =
-                |head| (queue.admit(self.used_with(head))).or_else(|_| self.ask_and_admit(head));
-            let claim = self.claim(Request::<O, P, A>::CLASS, ds, admit)?;
+            let admit = |seen: ClaimWord| {
+                let head = seen.place().head;
+                (queue.admit(self.used_with(head))).or_else(|_| self.ask_and_admit(head))
+            };
+            let claim = self.claim(Request::<O, P, A>::CLASS, ds, admit, |next| next)?;
             Ok((claim, ds))
         });
         let (claim, ds) = match claimed {
@@ -238,15 +256,17 @@ impl SharedSendRing {
     pub(crate) fn flush(&self) {
         let queue = &self.ring.queue;
         let signalled = self.contended.signalled.load(Ordering::Relaxed);
-        let admit = |head| {
-            (self.used_with(head) <= queue.places)
+        // Flushes that race add one no-op between them. A queue that held nothing else would
+        // refuse a post, and then give no completion to end the wait for room.
+        let admit = |seen: ClaimWord| {
+            (seen != seen.flushed() && self.used_with(seen.place().head) <= queue.places)
                 .then_some(Room::None)
                 .ok_or(Refusal::Full)
         };
         if distance(signalled, self.claims().place().head) == 0 || self.occupied() == 0 {
             return;
         }
-        match self.claim(Class::Any, FLUSH_DS, admit) {
+        match self.claim(Class::Any, FLUSH_DS, admit, ClaimWord::flushed) {
             // SAFETY: the claimed place is this producer's (rule 2).
             Ok(claim) => unsafe {
                 self.publish(claim, |cursor| {
@@ -263,7 +283,7 @@ impl SharedSendRing {
     #[cold]
     fn ring_staged(&self) {
         let seen = self.claims();
-        if !seen.has_baton() || self.move_claims(seen, seen.place()).is_err() {
+        if !seen.has_baton() || self.move_claims(seen, seen.without_baton()).is_err() {
             return;
         }
         // SAFETY: the doorbell comes with the baton (rule 6). If it has staged WQEs, nothing has been
@@ -279,26 +299,27 @@ impl SharedSendRing {
         }
     }
 
-    /// Makes `next` the next free place, and takes the baton if it lies in the claim word. It fails
+    /// Makes `next` the claim word, and takes the baton if it lies in the claim word. It fails
     /// with the word that it finds, unless that is `seen`.
     #[inline(always)]
-    fn move_claims(&self, seen: ClaimWord, next: Place) -> Result<u64, u64> {
+    fn move_claims(&self, seen: ClaimWord, next: ClaimWord) -> Result<u64, u64> {
         // If the baton comes with the claim, so does the doorbell as its last holder left it.
         (self.contended.claims).compare_exchange(
             seen.0,
-            ClaimWord::new(next).0,
+            next.0,
             Ordering::Acquire,
             Ordering::Relaxed,
         )
     }
 
-    /// Reserves the next place. `admit` is told which that is.
+    /// Reserves the next place. `admit` is told which that is, and `mark` may flag the word after it.
     #[inline(always)]
     fn claim(
         &self,
         class: Class,
         ds: u32,
-        admit: impl Fn(u64) -> Result<Room, Refusal>,
+        admit: impl Fn(ClaimWord) -> Result<Room, Refusal>,
+        mark: impl Fn(ClaimWord) -> ClaimWord,
     ) -> Result<Claim, Refusal> {
         self.ring.queue.permits(class)?;
         let mut seen = self.claims();
@@ -310,8 +331,8 @@ impl SharedSendRing {
                 seen = self.give_way(seen);
             }
             let (at, has_baton) = (seen.place(), seen.has_baton());
-            seen = match admit(at.head) {
-                Ok(room) => match self.move_claims(seen, at.after(ds)) {
+            seen = match admit(seen) {
+                Ok(room) => match self.move_claims(seen, mark(ClaimWord::new(at.after(ds)))) {
                     Ok(_) => {
                         return Ok(Claim {
                             at,
@@ -364,19 +385,23 @@ impl SharedSendRing {
             return Err(Refusal::Full);
         }
         self.ring.ask_for_room();
+        // They may be what fills the queue, and their poster need not know that they are staged.
+        if self.has_staged_only_binds {
+            self.ring_staged();
+        }
         self.ring.queue.admit(self.used_with(head))
     }
 
     /// The card can finish a WQE that its record counts while the ringer has yet to copy that WQE to
-    /// the register, so a polled request's place is not free until its doorbell has been rung.
+    /// the register, so a polled request's place is not free until it has been released.
     #[cold]
     #[inline(never)]
     fn count_reusable(&self) -> u64 {
         // Pairs with `ring_doorbell`.
-        let rung = self.contended.rung.load(Ordering::Acquire);
+        let released = self.contended.released.load(Ordering::Acquire);
         let tail = self.ring.queue.tail();
-        let reusable = if distance(rung, tail) < distance(tail, rung) {
-            rung
+        let reusable = if distance(released, tail) < distance(tail, released) {
+            released
         } else {
             tail
         };
@@ -437,21 +462,20 @@ impl SharedSendRing {
     /// The caller has the baton, `last` is a complete WQE, and so is every one before it.
     #[inline(always)]
     unsafe fn ring_doorbell(&self, last: Place, ds: u32, is_lone: bool) {
-        let queue = &self.ring.queue;
+        /// A BlueFlame copy holds its place after the poll. A post that is refused meanwhile needs a
+        /// later request's completion to end its wait, and one of two later ones may be a no-op.
+        const LEAST_BLUEFLAME_DEPTH: u64 = 3;
+        let (queue, wqe) = (&self.ring.queue, last.holding(ds));
         // The reads of each WQE so far come before its reuse.
-        let free_places = || self.contended.rung.store(last.head + 1, Ordering::Release);
-        // SAFETY: the doorbell comes with the baton (rule 6). A plain doorbell reads `last` before the
-        // record lets the card finish it, and during a BlueFlame copy `rung` keeps it from reuse.
+        let release = || (self.contended.released).store(last.head + 1, Ordering::Release);
+        // SAFETY: the doorbell comes with the baton (rule 6), and no place is reused until `release`.
         unsafe {
             let doorbell = self.contended.doorbell.borrow_mut();
-            // A post that is refused during the copy needs a later request's completion to end its
-            // wait, and a queue of one has none.
-            if is_lone && queue.depth > 1 {
-                doorbell.ring(queue.wqes, last.holding(ds), None);
-                free_places();
+            if is_lone && queue.depth >= LEAST_BLUEFLAME_DEPTH {
+                doorbell.ring(queue.wqes, wqe, None);
+                release();
             } else {
-                free_places();
-                unlikely(doorbell).ring_plainly(queue.wqes, last.holding(ds));
+                unlikely(doorbell).let_go_and_ring(queue.wqes, wqe, release);
             }
         }
     }
@@ -459,17 +483,16 @@ impl SharedSendRing {
     /// Leaves the baton for the next claim, unless there has been one since `next` was free.
     #[inline]
     fn lay_baton_down(&self, next: Place) -> bool {
+        let lay_on = |word: ClaimWord| {
+            let (claims, with_baton) = (&self.contended.claims, word.with_baton());
+            // Pairs with `claim`.
+            claims.compare_exchange(word.0, with_baton.0, Ordering::Release, Ordering::Relaxed)
+        };
         let unclaimed = ClaimWord::new(next);
-        // Pairs with `claim`.
-        self.contended
-            .claims
-            .compare_exchange(
-                unclaimed.0,
-                unclaimed.with_baton().0,
-                Ordering::Release,
-                Ordering::Relaxed,
-            )
-            .is_ok()
+        match lay_on(unclaimed).map_err(ClaimWord) {
+            Ok(_) => true,
+            Err(now) => now == unclaimed.flushed() && lay_on(now).is_ok(),
+        }
     }
 
     /// Rings for the requests that others have finished, until it can pass the baton on.

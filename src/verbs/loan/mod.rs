@@ -168,7 +168,8 @@ impl Sender {
 
     /// Ends a loan. If the peer's send with invalidate has been polled, the memory comes back at
     /// once. Otherwise this posts an invalidation, whose completion has `id` and
-    /// [`Op::Invalidate`](crate::Op::Invalidate). After a refusal the loan goes on.
+    /// [`Op::Invalidate`](crate::Op::Invalidate), and which like any post sends what is staged. After a
+    /// refusal the loan goes on.
     #[doc(alias = "ibv_wr_local_inv", alias = "IBV_WR_LOCAL_INV")]
     #[inline(always)]
     pub fn reclaim(&mut self, id: u64, loan: Loan) -> Result<Reclaimed, Refused<()>> {

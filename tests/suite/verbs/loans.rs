@@ -440,3 +440,23 @@ fn another_cards_loan_with_the_same_key_ends_nothing_here() -> Outcome {
         })
     })
 }
+
+#[test]
+fn a_shared_queue_that_is_full_of_staged_binds_makes_room() -> Outcome {
+    on_any_card(|rig| {
+        let options = (QpOptions::default().access(ALL_ACCESS).loans(4)).send_depth(4);
+        let (mut a, b) = (rig.a.end(&options)?, rig.b.end(&options)?);
+        connect(&a.qp, &b.qp)?;
+        let (mut sender, _receiver) = a.qp.split();
+        for id in 0..4 {
+            let _ = sender.lend_for_reading(id, filled(&mut a.pool, b"lent"))?;
+        }
+        let shared = sender.into_shared();
+        while let Err(refused) = shared.post(Request::nop(9)) {
+            assert_eq!(refused.reason, Refusal::Full);
+            assert_eq!(a.cq.wait_timeout(PATIENCE)?.op(), Op::RoomToSend);
+        }
+        while a.cq.wait_timeout(PATIENCE)?.id() != 9 {}
+        Ok(())
+    })
+}
