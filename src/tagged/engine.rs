@@ -43,6 +43,8 @@ pub(super) struct Engine {
     /// The most buffers to keep posted, which stands in for the credits of a lone foreign peer.
     pub(super) throttle: u32,
     pub(super) held_back: u32,
+    /// A probe has found nothing since the connections were last tested, so its caller waits too.
+    pub(super) has_probed_in_vain: bool,
     pub(super) card_matches: u64,
     pub(super) software_matches: u64,
     pub(super) failure: Option<Box<Error>>,
@@ -79,6 +81,7 @@ impl Engine {
             to_free: reserved(peers)?,
             throttle: UNTHROTTLED,
             held_back: 0,
+            has_probed_in_vain: false,
             card_matches: 0,
             software_matches: 0,
             failure: None,

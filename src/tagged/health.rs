@@ -232,7 +232,8 @@ impl TagEndpoint {
 impl Engine {
     /// Tests the connection to each peer that something waits for, and that has no request under way.
     fn test_connections(&mut self) {
-        let is_listening = !self.receives.is_empty();
+        let is_listening =
+            std::mem::take(&mut self.has_probed_in_vain) || !self.receives.is_empty();
         for slot in self.peers.slots() {
             if !self.peers.at(slot).is_some_and(|peer| peer.is_connected()) {
                 continue;

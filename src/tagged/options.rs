@@ -61,8 +61,8 @@ pub struct TagOptions {
     /// The smallest receive that is worth offloading: 1,024 bytes. One that is smaller than the
     /// eager limit is never offloaded either.
     pub offload_threshold: u32,
-    /// How often a health check tests the connection to a silent peer that a send or a receive waits
-    /// for: every second. With `None`, those wait for a dead peer until it is disconnected.
+    /// How often a health check tests the connection to a silent peer that a send, a receive or a
+    /// probe waits for: every second. With `None`, those wait for a dead peer until it is disconnected.
     pub keepalive: Option<Duration>,
     /// The port, the GID and the timers. Peers are allowed remote reads besides.
     pub connection: ConnectOptions,

@@ -163,8 +163,9 @@ impl TagEndpoint {
     fn look_for(&mut self, pattern: Pattern) -> Option<Envelope> {
         self.catch_up();
         let waiting = &mut self.engine.waiting;
-        let message = waiting.find(pattern)?;
-        Some(waiting.store.envelope(message))
+        let found = waiting.find(pattern);
+        self.engine.has_probed_in_vain |= found.is_none();
+        found.map(|message| waiting.store.envelope(message))
     }
 }
 

@@ -224,6 +224,24 @@ fn an_endpoint_that_only_receives_finds_a_dead_peer() -> Outcome {
 }
 
 #[test]
+fn an_endpoint_that_only_probes_finds_a_dead_peer() -> Outcome {
+    stepped(0, Profile::infiniband(), options(), 1, |star, rig| {
+        star.check_link(1);
+        star.nodes.pop();
+        let hub = &mut star[HUB];
+        let mut events = Vec::new();
+        for _ in 0..10 {
+            assert_eq!(hub.endpoint.probe_from(hub.peers[0], 0, ANY), None);
+            hub.endpoint.check_health()?;
+            rig.a.card().fabric().advance(Duration::from_secs(1));
+            events.extend(hub.endpoint.poll());
+        }
+        assert!(matches!(events[..], [Event::PeerFailed(..)]), "{events:?}");
+        Ok(())
+    })
+}
+
+#[test]
 fn a_peer_that_has_never_spoken_has_a_minute_to_connect_and_is_then_tested() -> Outcome {
     let each_second = options().keepalive(Some(Duration::from_secs(1)));
     stepped(0, Profile::infiniband(), each_second, 2, |star, rig| {
