@@ -3,6 +3,7 @@
 use std::mem::MaybeUninit;
 use std::ptr;
 
+use mlx5_direct::verbs::cq::Shown;
 use mlx5_direct::{Cause, Completion, Failure, Held, Op, Timestamp};
 
 use crate::memory::{Pointer, mlx5d_buffer, mlx5d_list};
@@ -75,15 +76,15 @@ pub(crate) unsafe fn reveal<T: Copy, const N: usize>(words: &MaybeUninit<[u64; N
     unsafe { words.as_ptr().cast::<T>().read() }
 }
 
-impl mlx5d_completion {
-    /// Describes a completion, and leaves its memory with it.
-    #[inline(always)]
-    pub(crate) fn lent(done: &Completion) -> Self {
+/// Describes a `Completion` or a `Shown`, and leaves its memory with it.
+macro_rules! describe {
+    ($done:expr) => {{
+        let done = $done;
         let (cause, detail) = match done.status() {
             Ok(()) => (MLX5D_CAUSE_NONE, MaybeUninit::uninit()),
             Err(failure) => (cause_code(failure.cause), hide(failure)),
         };
-        Self {
+        mlx5d_completion {
             id: done.id(),
             context: done.context(),
             buffer: ptr::null_mut(),
@@ -108,12 +109,19 @@ impl mlx5d_completion {
             has_immediate: done.immediate().is_some(),
             detail,
         }
+    }};
+}
+
+impl mlx5d_completion {
+    #[inline(always)]
+    pub(crate) fn lent(shown: &Shown<'_>) -> Self {
+        describe!(shown)
     }
 
     /// Describes a completion, and hands its memory over.
     #[inline(always)]
     pub(crate) fn owned(done: Completion) -> Self {
-        let mut described = Self::lent(&done);
+        let mut described = describe!(&done);
         match done.into_memory() {
             Some(Held::Buffer(buffer)) => described.buffer = buffer.into_handle(),
             Some(Held::List(list)) => described.list = list.into_handle(),

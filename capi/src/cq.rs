@@ -7,7 +7,7 @@ use mlx5_direct::verbs::cq::Shown;
 use mlx5_direct::{CompletionQueue, Op, Wake};
 
 use crate::arguments::{Array, close, handle, timeout};
-use crate::completion::{mlx5d_completion, start_or_null};
+use crate::completion::mlx5d_completion;
 use crate::device::mlx5d_device;
 use crate::receiver::{Queue, mlx5d_receiver};
 use crate::status::{guard, mlx5d_status};
@@ -147,10 +147,7 @@ pub unsafe extern "C" fn mlx5d_cq_poll_in_place(
                         user,
                         &match shown.into_completion() {
                             Ok(done) => mlx5d_completion::owned(done),
-                            Err(lent) => mlx5d_completion {
-                                data: start_or_null(lent.data()),
-                                ..mlx5d_completion::lent(&lent)
-                            },
+                            Err(lent) => mlx5d_completion::lent(&lent),
                         },
                     ),
                 }

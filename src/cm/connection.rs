@@ -202,7 +202,7 @@ impl Connection {
             && let Some(cq) = (self.send_cq.if_ready()).or_else(|| self.receive_cq.if_ready())
         {
             left -= cq.show(&mut receiver.ring, left, false, |shown| {
-                self.failures.note(&shown);
+                self.failures.note(shown.completion);
                 each(sender, shown);
             });
         }

@@ -82,3 +82,9 @@ fn a_half_with_one_producer_cannot_be_shared() -> Result<()> {
 fn the_card_cannot_be_told_to_write_shared_bytes() -> Result<()> {
     check("read_only_target")
 }
+
+/// That would read as empty if the message had stayed in its CQE.
+#[test]
+fn a_message_that_is_shown_in_place_cannot_pass_for_a_completion() -> Result<()> {
+    check("shown_message")
+}

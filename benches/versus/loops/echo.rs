@@ -4,6 +4,7 @@ use std::thread;
 
 use anyhow::{Context, Result};
 use mlx5_direct::cm::{self, Connection};
+use mlx5_direct::verbs::cq::Shown;
 use mlx5_direct::{Completion, CompletionQueue, Device, Inline, Op, Pool, Request, Sender, sim};
 
 use super::Loop;
@@ -147,7 +148,7 @@ fn serve_shared<const FENCED: bool>(cq: &mut CompletionQueue, program: &mut Prog
 }
 
 #[inline(never)]
-fn on_lent(senders: &mut [Sender], sum: &mut u64, done: &Completion, message: &[u8]) {
+fn on_lent(senders: &mut [Sender], sum: &mut u64, done: &Shown<'_>, message: &[u8]) {
     done.status().expect("a success");
     *sum += message.len() as u64 + first_word(message);
     let reply = Request::send(0, Inline(message));

@@ -2,6 +2,7 @@
 //! peer/loans.c has libmlx5's.
 
 use anyhow::{Context, Result, ensure};
+use mlx5_direct::verbs::cq::Shown;
 use mlx5_direct::verbs::loan::Loan;
 use mlx5_direct::{Buffer, Completion, Inline, Op, Pool, RemoteSlice, Request, Sender};
 
@@ -61,10 +62,21 @@ impl Client {
 }
 
 #[inline(never)]
+fn on_shown_answer(client: &mut Client, done: &Shown<'_>, answer: &[u8]) {
+    done.status().expect("a success");
+    end_loan(client, done.context(), answer);
+}
+
+#[inline(never)]
 fn on_answer(client: &mut Client, done: &Completion, answer: &[u8]) {
     done.status().expect("a success");
+    end_loan(client, done.context(), answer);
+}
+
+#[inline(always)]
+fn end_loan(client: &mut Client, qp: u64, answer: &[u8]) {
     let loan = client.loans[first_word(answer) as usize].expect("a request");
-    let sender = &mut client.senders[done.context() as usize];
+    let sender = &mut client.senders[qp as usize];
     if let Some(data) = sender.reclaim(0, loan).expect(ROOM).into_buffer() {
         client.sum += first_word(&data);
     }
@@ -101,7 +113,7 @@ fn ours(probe: &mut Probe, ender: Ender) -> Result<()> {
             Op::Invalidate => {
                 on_invalidated(&mut client, done.into_completion().expect("no receive"))
             }
-            _ => on_answer(&mut client, &done, done.data()),
+            _ => on_shown_answer(&mut client, &done, done.data()),
         });
         submit(&mut client, &mut program.pool, |sender, buffer, number| {
             let announce = |remote| command(number, remote);

@@ -1,22 +1,49 @@
 //! Polling that lends each message, and posts its receive again.
 
 use std::fmt;
-use std::ops::Deref;
 
 use super::CompletionQueue;
 use crate::mlx5::completion::Completion;
+use crate::mlx5::cqe::FrameInfo;
 use crate::mlx5::rq::Posters;
+use crate::types::{Failure, Op, QpNumber, RemoteKey};
 use crate::verbs::Datagram;
+use crate::verbs::clock::Timestamp;
 
-/// A completion that [`poll_in_place`](CompletionQueue::poll_in_place) shows. It derefs to the
-/// [`Completion`], but only its own [`data`](Self::data) and [`datagram`](Self::datagram) have the message.
+/// A completion that [`poll_in_place`](CompletionQueue::poll_in_place) shows.
 pub struct Shown<'a> {
-    completion: &'a mut Completion,
+    /// It is not for the caller, since its `data` lacks a message that has stayed in its CQE.
+    pub(crate) completion: &'a mut Completion,
     /// Its message, if its receive is being posted again.
     lent: Option<&'a [u8]>,
 }
 
+/// The methods that `Shown` has in common with `Completion`.
+macro_rules! as_completion {
+    ($($name:ident -> $result:ty),* $(,)?) => {$(
+        #[doc = concat!("As [`Completion::", stringify!($name), "`].")]
+        #[inline(always)]
+        pub fn $name(&self) -> $result {
+            self.completion.$name()
+        }
+    )*};
+}
+
 impl Shown<'_> {
+    as_completion! {
+        id -> u64,
+        context -> u64,
+        op -> Op,
+        is_ok -> bool,
+        status -> Result<(), Failure>,
+        queue_pair -> QpNumber,
+        byte_len -> usize,
+        immediate -> Option<u32>,
+        invalidated_key -> Option<RemoteKey>,
+        frame -> Option<FrameInfo>,
+        timestamp -> Option<Timestamp>,
+    }
+
     /// The message that arrived for a [`Buffer`](crate::Buffer), where the card put it. A small one
     /// may be in its CQE.
     #[inline(always)]
@@ -30,6 +57,12 @@ impl Shown<'_> {
         self.datagram_in(self.data())
     }
 
+    /// As [`Completion::datagram_in`].
+    #[inline]
+    pub fn datagram_in<'a>(&self, received: &'a [u8]) -> Option<Datagram<'a>> {
+        self.completion.datagram_in(received)
+    }
+
     /// Takes the completion, and so its memory, unless it is a receive that is being posted again.
     #[inline]
     pub fn into_completion(self) -> Result<Completion, Self> {
@@ -37,15 +70,6 @@ impl Shown<'_> {
             Some(_) => Err(self),
             None => Ok(self.completion.moved()),
         }
-    }
-}
-
-impl Deref for Shown<'_> {
-    type Target = Completion;
-
-    #[inline]
-    fn deref(&self) -> &Completion {
-        self.completion
     }
 }
 

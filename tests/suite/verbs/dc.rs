@@ -9,8 +9,8 @@ use mlx5_direct::verbs::dc::{
     DcAddress, DcKey, DcPeer, DcPool, DcPoolOptions, DcTarget, DcTargetOptions,
 };
 use mlx5_direct::{
-    AckTimeout, BufferList, Cause, Completion, CompletionQueue, ConnectOptions, Error, Inline, Mtu,
-    Pool, QpNumber, QpOptions, QpType, Refusal, Request, Srq, SrqOptions,
+    AckTimeout, BufferList, Cause, Completion, CompletionQueue, ConnectOptions, Error, Failure,
+    Inline, Mtu, Pool, QpNumber, QpOptions, QpType, Refusal, Request, Srq, SrqOptions,
 };
 
 use super::refused;
@@ -319,10 +319,14 @@ fn no_poll_is_empty_while_it_gives_the_backlog_back() -> Outcome {
             rig.a.card().inject(mlx5_direct::sim::Fault::Removal)?;
             let mut until_empty = |pool: &mut DcPool| {
                 let mut causes = Vec::new();
-                let mut note = |done: &Completion| causes.push(done.status().unwrap_err().cause);
+                let mut note = |status: Result<(), Failure>| causes.push(status.unwrap_err().cause);
                 match in_place {
-                    true => while pool.poll_in_place(&mut srq, 8, |done| note(&done)) != 0 {},
-                    false => std::iter::from_fn(|| pool.poll()).for_each(|done| note(&done)),
+                    true => {
+                        while pool.poll_in_place(&mut srq, 8, |done| note(done.status())) != 0 {}
+                    }
+                    false => {
+                        std::iter::from_fn(|| pool.poll()).for_each(|done| note(done.status()))
+                    }
                 }
                 causes
             };
