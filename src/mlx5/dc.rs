@@ -62,22 +62,31 @@ pub(crate) struct Parking {
     free: Vec<u32>,
 }
 
+fn try_collect<T>(values: impl ExactSizeIterator<Item = T>) -> Option<Vec<T>> {
+    let mut all = Vec::new();
+    all.try_reserve_exact(values.len()).ok()?;
+    all.extend(values);
+    Some(all)
+}
+
 impl Parking {
+    /// `None` if the heap is short.
+    ///
     /// # Safety
     /// `wqebbs_each` is that of `ring`, a DC initiator's. Requests are only ever staged on rings with
     /// its geometry.
-    pub(crate) unsafe fn new(capacity: u32, ring: &SendRing, wqebbs_each: u32) -> Self {
+    pub(crate) unsafe fn new(capacity: u32, ring: &SendRing, wqebbs_each: u32) -> Option<Self> {
         let wqebbs_each = wqebbs_each as usize;
         // A writer wants a power of two of WQEBBs from its entry on, though it uses only the entry's.
         let wqebbs = capacity as usize * wqebbs_each + wqebbs_each.next_power_of_two();
-        Self {
+        Some(Self {
             // SAFETY: a WQEBB is plain bytes.
-            wqes: unsafe { Box::new_zeroed_slice(wqebbs).assume_init() },
+            wqes: try_collect((0..wqebbs).map(|_| unsafe { std::mem::zeroed() }))?.into(),
             wqebbs_each,
             limits: ring.queue.limits,
-            requests: (0..capacity).map(|_| None).collect(),
-            free: (0..capacity).rev().collect(),
-        }
+            requests: try_collect((0..capacity).map(|_| None))?.into(),
+            free: try_collect((0..capacity).rev())?,
+        })
     }
 
     pub(crate) fn room(&self) -> u32 {

@@ -22,6 +22,7 @@ use smoltcp::iface::{Config, Interface, PollResult, SocketHandle, SocketSet};
 use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
 use smoltcp::time::Instant;
 use smoltcp::wire::{HardwareAddress, IPV4_HEADER_LEN, IPV6_HEADER_LEN, IpCidr, TCP_HEADER_LEN};
+use zerocopy::FromZeros;
 
 use crate::types::{Error, PortNumber, Result, setters};
 use crate::verbs::Device;
@@ -44,7 +45,7 @@ pub struct SessionOptions {
     pub depth: u32,
     /// The longest armed order: 256 bytes.
     pub max_order: u32,
-    /// The size of the send buffer and of the receive buffer: 64 KiB.
+    /// The size of the send buffer and of the receive buffer: 64 KiB, and at most 1 GiB.
     pub buffer: u32,
     /// How long to wait for the next hop's address, and then for the peer: 10 s.
     pub connect_timeout: Duration,
@@ -117,6 +118,14 @@ fn interface(device: &mut SessionDevice, now: Instant) -> Interface {
     interface
 }
 
+fn socket_buffer(len: u32) -> Result<SocketBuffer<'static>> {
+    let bytes = u8::new_vec_zeroed(len as usize).map_err(|_| Error::NoMemory {
+        operation: path::OPERATION,
+        reason: format!("the heap has no room for a `buffer` of {len} bytes in each direction"),
+    })?;
+    Ok(SocketBuffer::new(bytes))
+}
+
 impl Session {
     /// Connects to `remote`, by the route and from the address that the kernel would use. The host's
     /// own ARP and TCP go on working. It needs `CAP_NET_RAW`.
@@ -134,8 +143,10 @@ impl Session {
         let timebase = device.context().timebase();
         let mut device = SessionDevice::open(device, remote, options)?;
         let mut interface = interface(&mut device, stack_time(&timebase));
-        let buffer = || SocketBuffer::new(vec![0; options.buffer as usize]);
-        let mut socket = Socket::new(buffer(), buffer());
+        let mut socket = Socket::new(
+            socket_buffer(options.buffer)?,
+            socket_buffer(options.buffer)?,
+        );
         socket.set_nagle_enabled(false);
         socket.set_ack_delay(None);
         socket.set_hop_limit(Some(HOP_LIMIT));

@@ -36,7 +36,7 @@ pub struct DcPoolOptions {
     pub initiators: u32,
     /// How many requests one peer may have outstanding: 32. That is also the most in one turn.
     pub depth: u32,
-    /// How many requests may wait for an initiator, of all peers together: 1,024.
+    /// How many requests may wait for an initiator, of all peers together: 1,024, and at most 2²⁰.
     pub backlog: u32,
     /// The most inline bytes in one request: 44, which fit the two WQEBBs that any request takes.
     pub max_inline: u32,

@@ -164,13 +164,24 @@ impl ProtectionDomain {
         let granted = (options.clone())
             .max_inline(first.options().max_inline)
             .segments(first.options().send_segments);
+        let no_memory = || Error::NoMemory {
+            operation: CREATE,
+            reason: format!(
+                "the heap has no room for a `backlog` of {} requests",
+                options.backlog
+            ),
+        };
+        // SAFETY: every initiator has that geometry, and the pool posts to no other ring.
+        let parking = unsafe { Parking::new(options.backlog, &first.ring, wqebbs_each) };
+        let parking = parking.ok_or_else(no_memory)?;
+        let mut line = VecDeque::new();
+        (line.try_reserve_exact(options.backlog as usize)).map_err(|_| no_memory())?;
         Ok(DcPool {
-            // SAFETY: every initiator has that geometry, and the pool posts to no other ring.
-            parking: unsafe { Parking::new(options.backlog, &first.ring, wqebbs_each) },
+            parking,
             by_number: (initiators.iter().map(|it| it.qp.number()).zip(0..)).collect(),
             initiators,
             peers: Vec::new(),
-            line: VecDeque::with_capacity(options.backlog as usize),
+            line,
             cancelled: Vec::new(),
             given_back: 0,
             needs_service: false,
