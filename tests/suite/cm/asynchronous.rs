@@ -9,7 +9,7 @@ use mlx5_direct::Error;
 use tokio::time::{sleep, timeout};
 
 use super::*;
-use crate::harness::filled;
+use crate::harness::{filled, on_embedded_card};
 
 pub(super) fn run<T>(future: impl Future<Output = Result<T>> + Send) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -89,6 +89,85 @@ fn dropped_futures_lose_no_connection_completion_or_buffer() -> Outcome {
                 };
                 assert_eq!((done.id(), done.data()), (number.into(), &[number][..]));
             }
+            Ok(())
+        })
+    })
+}
+
+#[test]
+fn a_route_and_the_acceptance_of_a_request_are_awaited() -> Outcome {
+    on_any_net(|net| {
+        let (mut listener, options) = (net.listen()?, net.client_options());
+        let (address, terms) = (
+            listener.local_addr(),
+            net.server_options().private_data(b"welcome"),
+        );
+        let (mut server, mut client) = run(async {
+            let mut client = cm::Route::resolve_async(address, &options)
+                .await?
+                .prepare(&options)?;
+            let accept = async { listener.request_async().await?.accept_async(&terms).await };
+            let (server, ()) = tokio::try_join!(accept, client.establish_async())?;
+            Ok((server, client))
+        })?;
+        assert!(client.private_data().starts_with(b"welcome"));
+        deliver(&mut client, &mut server, b"awaited")
+    })
+}
+
+#[test]
+fn a_dropped_acceptance_rejects_the_peer() -> Outcome {
+    on_any_net(|net| {
+        let (mut listener, options) = (net.listen()?, net.server_options());
+        for has_replied in [false, true] {
+            let mut client = net.knock(listener.local_addr())?;
+            let accept = listener.request_timeout(PATIENCE)?.accept_async(&options);
+            match has_replied {
+                // The client has yet to confirm, so one poll cannot finish it.
+                true => assert!(run(async { Ok(once(accept).await) })?.is_none()),
+                false => drop(accept),
+            }
+            let ended = client
+                .establish()
+                .and_then(|()| client.wait_timeout(PATIENCE));
+            assert!(
+                matches!(ended, Err(Error::Rejected { .. })),
+                "{has_replied}: {ended:?}"
+            );
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_dropped_search_or_connect_leaves_nothing_behind() -> Outcome {
+    on_embedded_card(|rig| {
+        let net = Net::ipv4(rig)?;
+        let mut listener = net.listen()?;
+        // A source port that is still bound would fail the next try.
+        let mut options = net.client_options();
+        options.source = Some((net.client_ip, 40_000).into());
+        let (address, fabric) = (listener.local_addr(), rig.a.card().fabric());
+        let before = fabric.live_objects();
+        run(async {
+            drop(cm::Route::resolve_async(address, &options));
+            // The software card resolves at once, so the first poll gives the route.
+            once(cm::Route::resolve_async(address, &options))
+                .await
+                .transpose()?;
+            assert_eq!(fabric.live_objects(), before);
+            assert!(
+                listener.try_request()?.is_none(),
+                "a search asks the peer nothing"
+            );
+
+            let request = tokio::select! {
+                request = listener.request_async() => request?,
+                early = cm::connect_async(address, &options) => anyhow::bail!("{early:?}"),
+            };
+            let late = request.accept_async(&net.server_options()).await;
+            assert!(matches!(late, Err(Error::Rejected { .. })), "{late:?}");
+            cm::Route::resolve_async(address, &options).await?;
             Ok(())
         })
     })

@@ -3,10 +3,12 @@
 use std::fs;
 use std::time::Duration;
 
+use mlx5_direct::cm::{DatagramListener, Lookup, Membership, Resolver, Route};
 use mlx5_direct::sim::{CqNumber, Fabric, Fault, Profile};
 use mlx5_direct::{Cause, CompletionQueue, Error, Inline, QpOptions, Request};
 
 use super::asynchronous::{once, run};
+use super::datagrams::datagram_end;
 use super::*;
 use crate::harness::{filled, on_embedded_card, on_fabric, until};
 
@@ -98,6 +100,113 @@ fn every_sleeper_learns_of_a_removal_whoever_reads_the_event() -> Outcome {
                 "{error:?}"
             );
         }
+        Ok(())
+    })
+}
+
+/// Runs `test` with a way to remove the server's card, with and without a rival that reads the device's events.
+fn with_removal(test: impl Fn(&Net<'_>, &dyn Fn()) -> Outcome) -> Outcome {
+    [false, true].into_iter().try_for_each(|has_rival| {
+        on_embedded_card(|rig| {
+            test(&Net::ipv4(rig)?, &|| {
+                rig.a.card().remove();
+                while has_rival && matches!(rig.a.device.next_event(), Ok(Some(_))) {}
+            })
+        })
+    })
+}
+
+#[track_caller]
+fn assert_removed(errors: &[Option<Error>]) {
+    let is_removal = |error: &Option<Error>| matches!(error, Some(Error::DeviceRemoved { .. }));
+    assert!(errors.iter().all(is_removal), "{errors:#?}");
+}
+
+fn awaited_error<T>(future: impl Future<Output = Result<T, Error>> + Send) -> Option<Error> {
+    run(async { Ok(future.await.err()) }).expect("the wait to end")
+}
+
+#[test]
+fn datagram_listeners_and_lookups_learn_of_a_removal() -> Outcome {
+    with_removal(|net, remove| {
+        let options = net.server_options();
+        let bind = |ip| DatagramListener::bind((ip, 0), &options);
+        let (own, any) = (net.server_ip, IpAddr::from([0; 4]));
+        let (blocking, awaited) = ([bind(own)?, bind(any)?], [bind(own)?, bind(any)?]);
+        let mut polled = bind(own)?;
+        let mut silent = DatagramListener::bind((net.client_ip, 0), &net.client_options())?;
+        let peer = silent.local_addr();
+        let mut lookup = Lookup::start(peer, &options)?;
+        thread::scope(|scope| {
+            let mut sleepers = vec![
+                scope.spawn(|| cm::lookup(peer, &options).err()),
+                scope.spawn(|| awaited_error(cm::lookup_async(peer, &options))),
+                scope.spawn(|| when_readable(&mut lookup, Lookup::try_finish).err()),
+                scope.spawn(|| when_readable(&mut polled, DatagramListener::try_request).err()),
+            ];
+            sleepers.extend(
+                blocking.map(|mut it| scope.spawn(move || it.request_timeout(PATIENCE).err())),
+            );
+            sleepers.extend(
+                awaited.map(|mut it| scope.spawn(move || awaited_error(it.request_async()))),
+            );
+            let _unanswered = [(); 3].map(|()| silent.request_timeout(PATIENCE).unwrap());
+            thread::sleep(Duration::from_millis(50));
+            remove();
+            assert_removed(&Vec::from_iter(
+                sleepers.into_iter().map(|it| it.join().unwrap()),
+            ));
+        });
+        Ok(())
+    })
+}
+
+/// The software card resolves at once, so these are caught between two calls and never asleep.
+#[test]
+fn a_search_for_a_route_learns_of_a_removal() -> Outcome {
+    with_removal(|net, remove| {
+        let (peer, options) = (SocketAddr::new(net.client_ip, 1), net.server_options());
+        let mut resolver = Resolver::start(peer, &options)?;
+        let mut lookup = Lookup::start(peer, &options)?;
+        remove();
+        assert_removed(&[
+            when_readable(&mut resolver, Resolver::try_finish).err(),
+            when_readable(&mut lookup, Lookup::try_finish).err(),
+            Route::resolve(peer, &options).err(),
+            awaited_error(Route::resolve_async(peer, &options)),
+            cm::lookup(peer, &options).err(),
+            awaited_error(cm::lookup_async(peer, &options)),
+        ]);
+        Ok(())
+    })
+}
+
+/// The software card joins at once too.
+#[test]
+fn a_join_and_a_member_learn_of_a_removal() -> Outcome {
+    with_removal(|net, remove| {
+        let (group, local) = (IpAddr::from([239, 1, 2, 6]), net.server_ip);
+        let qp = datagram_end(net.server)?.qp;
+        let handle = qp.handle();
+        let mut members = [
+            Membership::start(group, local, &qp)?,
+            Membership::join(group, local, &qp)?,
+            Membership::join_to_send(group, local, &qp)?,
+        ];
+        remove();
+        assert_removed(
+            &members
+                .each_mut()
+                .map(|it| when_readable(it, |it| Ok(it.poll()?.map(drop))).err()),
+        );
+        assert_removed(&members.each_mut().map(|it| it.poll().err()));
+        assert!(members.iter().all(|it| it.target().is_none()));
+        assert_removed(&[
+            Membership::join(group, local, &qp).err(),
+            Membership::join_to_send(group, local, &qp).err(),
+            awaited_error(Membership::join_async(group, local, &handle)),
+            awaited_error(Membership::join_to_send_async(group, local, &handle)),
+        ]);
         Ok(())
     })
 }
