@@ -41,7 +41,8 @@ use crate::workload::Column;
 #[derive(Parser)]
 #[command(bin_name = "cargo bench --bench versus --")]
 struct Options {
-    /// Measure only the rows whose names contain this. `two_threads` and `growth` count as rows.
+    /// Measure only the rows whose names contain this. `two_threads` and `growth` count as rows,
+    /// and `growth_KIND` is one line of `growth`.
     #[arg(conflicts_with = "record")]
     filter: Option<String>,
     /// Use the rdma-core in DIR/include and DIR/lib, not the installed one.
@@ -79,6 +80,15 @@ impl Options {
             return name == row.trim().to_lowercase();
         }
         (self.filter.as_ref()).is_none_or(|filter| name.contains(&filter.trim().to_lowercase()))
+    }
+
+    /// A part of a kind's name selects nothing, since these rows are slow.
+    fn growth_kinds(&self) -> Vec<growth::Kind> {
+        let filter = self.filter.as_ref().map(|it| it.trim().to_lowercase());
+        let named = filter.as_ref().and_then(|it| it.strip_prefix("growth_"));
+        let mut kinds = growth::KINDS.to_vec();
+        kinds.retain(|(name, _)| self.selects("growth") || named == Some(name));
+        kinds
     }
 }
 
@@ -118,6 +128,7 @@ fn compare(options: &Options, loops: &[Loop], mut rows: Vec<Row>) -> Result<()> 
         rows: measure(loops, &rows, Some(&mut peer), options.passes)?,
         libmlx5: peer.version.clone(),
         contention: None,
+        growth: Vec::new(),
         footprint: None,
     };
     if HAS_CALLS && options.selects("two_threads") && options.passes != 0 {
@@ -126,9 +137,12 @@ fn compare(options: &Options, loops: &[Loop], mut rows: Vec<Row>) -> Result<()> 
             eprintln!("Two CPUs were never free at once, so there is no figure for two threads.");
         }
     }
-    if HAS_CALLS && options.selects("growth") && options.passes != 0 {
-        report.rows.extend(growth::rows()?);
-        report.footprint = Some(growth::footprint()?);
+    if HAS_CALLS && options.passes != 0 {
+        report.growth = growth::rows(&options.growth_kinds(), options.passes)?;
+        report.footprint = options
+            .selects("growth")
+            .then(growth::footprint)
+            .transpose()?;
     }
     print(options, &report);
     if let Some(path) = &options.chart {
@@ -173,8 +187,9 @@ fn run() -> Result<()> {
         rows.retain(|row| row.handover().is_none());
         loops.retain(|row| row.ours.is_some());
     }
-    let has_others =
-        HAS_CALLS && !only_counts && (options.selects("two_threads") || options.selects("growth"));
+    let has_others = HAS_CALLS
+        && !only_counts
+        && (options.selects("two_threads") || !options.growth_kinds().is_empty());
     ensure!(
         !rows.is_empty() || !loops.is_empty() || has_others,
         "no row has such a name"
@@ -203,6 +218,7 @@ fn run() -> Result<()> {
             rows: table,
             libmlx5: "no libmlx5".into(),
             contention: None,
+            growth: Vec::new(),
             footprint: None,
         };
         print(&options, &report);

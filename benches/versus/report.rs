@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde_json::{Map, Value, json};
 
-use crate::growth::Footprint;
+use crate::growth::{COUNTS, Footprint, Growth, STEPS};
 use crate::loops::{self, Set};
 use crate::measure::{Cost, Measured};
 use crate::rows::{FENCED, MAIN};
@@ -15,6 +15,7 @@ pub struct Report {
     pub libmlx5: String,
     pub rows: Vec<Measured>,
     pub contention: Option<Contention>,
+    pub growth: Vec<Growth>,
     pub footprint: Option<Footprint>,
 }
 
@@ -145,6 +146,11 @@ impl Report {
         let means = self.means().into_iter();
         let spread =
             |Spread([low, median, high])| json!({ "p10": low, "p50": median, "p90": high });
+        let growth = self.growth.iter().map(|row| {
+            let steps =
+                (STEPS.iter().zip(row.ns)).map(|(step, ns)| (step.replace(' ', "_"), json!(ns)));
+            (row.kind.into(), steps.collect::<Map<_, _>>().into())
+        });
         json!({
             "rows": rows.collect::<Value>(),
             "libmlx5_version": self.libmlx5,
@@ -157,6 +163,7 @@ impl Report {
                 "speed_up": spread(it.speed_up),
                 "races": it.races,
             })),
+            "growth": { "counts": COUNTS, "ns": growth.collect::<Map<_, _>>() },
             "bytes": self.footprint.as_ref().map(|it| json!({
                 "default_qp": it.default_qp,
                 "smallest_qp": it.smallest_qp,
@@ -282,6 +289,17 @@ impl fmt::Display for Report {
             ] {
                 line(f, name, &figures.map(|figure| format!("{figure:.2}")))?;
             }
+        }
+        if !self.growth.is_empty() {
+            let title = format!("Mean µs with {} / {}", COUNTS[0], COUNTS[1]);
+            heading(f, &title, &[&STEPS[..], &["worst ratio"]].concat())?;
+        }
+        for row in &self.growth {
+            let figure = |it: Option<f64>| it.map_or("-".into(), |it| format!("{it:.1}"));
+            let both =
+                |ns: [Option<f64>; 2]| ns.map(|ns| figure(ns.map(|ns| ns / 1e3))).join(" / ");
+            let cells = [&row.ns.map(both)[..], &[figure(row.worst_ratio())]].concat();
+            line(f, row.kind, &cells)?;
         }
         if let Some(it) = &self.footprint {
             heading(f, "Memory", &["bytes"])?;
