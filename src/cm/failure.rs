@@ -89,10 +89,9 @@ pub(super) fn pass_over_if_the_peers(error: Error) -> Result<()> {
         | Error::TimedOut { .. }
         // A listener that depends on that card hears of it by itself.
         | Error::DeviceRemoved { .. }
-        // ENXIO is rdma_cm's word for a removed card. With the rest, the move to RTR has failed to
-        // find the peer's MAC address.
+        // The move to RTR has failed to find the peer's MAC address.
         | Error::Kernel {
-            errno: libc::ENXIO | libc::ETIMEDOUT | libc::EHOSTUNREACH | libc::ENETUNREACH,
+            errno: libc::ETIMEDOUT | libc::EHOSTUNREACH | libc::ENETUNREACH,
             ..
         } => tracing::debug!(%error, "passed over a peer"),
         Error::NoDevice(_) | Error::NoRdmaDevice { .. } | Error::Unsupported { .. } => {

@@ -7,7 +7,7 @@ use super::datagram::check_datagram_qp;
 use super::devices::{Domains, Ends, check_device};
 use super::{DatagramTarget, Options, failure};
 use crate::types::{Error, Gid, Result};
-use crate::uverbs_ioctl::cm::{CmEvent, CmId, Service};
+use crate::uverbs_ioctl::cm::{CmEvent, CmId, DatagramPeer, Service};
 use crate::uverbs_ioctl::{Joiner, UserHandle};
 use crate::verbs::qp::QpHandle;
 use crate::verbs::waiting::{Sources, Waitable, block};
@@ -29,7 +29,8 @@ pub struct Membership {
     /// The QP that receives, unless the membership is only for sending.
     qp: Option<QpHandle>,
     attached: Option<(Gid, Joiner)>,
-    target: Option<DatagramTarget>,
+    /// `None` until the join is complete.
+    outcome: Option<Result<DatagramTarget>>,
 }
 
 impl Membership {
@@ -90,7 +91,7 @@ impl Membership {
             group,
             qp: (!send_only).then(|| qp.clone()),
             attached: None,
-            target: None,
+            outcome: None,
         })
     }
 
@@ -107,30 +108,34 @@ impl Membership {
 
     /// Where to send to the group, once the join is complete.
     pub fn target(&self) -> Option<&DatagramTarget> {
-        self.target.as_ref()
+        self.outcome.as_ref()?.as_ref().ok()
     }
 
     /// Reads the kernel's news without waiting, and returns [`target`](Self::target).
     ///
-    /// It fails if the join has failed, or has been lost to a change of subnet manager.
+    /// Once the join has failed, or has been lost to a change of subnet manager, every call fails.
     pub fn poll(&mut self) -> Result<Option<&DatagramTarget>> {
         while let Some(event) = self.id.next_event()? {
             if let Some(error) = failure::of_event(&event, Service::Datagram, self.group) {
-                self.target = None;
-                return Err(error);
+                self.outcome = Some(Err(error));
+            } else if let CmEvent::Resolved(peer) = event {
+                self.outcome = Some(self.attach(&peer));
             }
-            let CmEvent::Resolved(peer) = event else {
-                continue;
-            };
-            if let (Some(qp), Some(route), None) = (&self.qp, peer.address.route, self.attached) {
-                let joiner = Joiner::Membership(UserHandle::unique());
-                qp.join_multicast(route.destination, peer.address.lid, joiner)?;
-                self.attached = Some((route.destination, joiner));
-            }
-            self.target = Some(DatagramTarget::new(&peer, &self.ends.pd)?);
         }
-        check_device(Self::OPERATION, self.ends.pd.device()).inspect_err(|_| self.target = None)?;
-        Ok(self.target())
+        if let Err(error) = check_device(Self::OPERATION, self.ends.pd.device()) {
+            self.outcome = Some(Err(error));
+        }
+        let outcome = self.outcome.as_ref().map(Result::as_ref);
+        outcome.transpose().map_err(Error::clone)
+    }
+
+    fn attach(&mut self, peer: &DatagramPeer) -> Result<DatagramTarget> {
+        if let (Some(qp), Some(route), None) = (&self.qp, peer.address.route, self.attached) {
+            let joiner = Joiner::Membership(UserHandle::unique());
+            qp.join_multicast(route.destination, peer.address.lid, joiner)?;
+            self.attached = Some((route.destination, joiner));
+        }
+        DatagramTarget::new(peer, &self.ends.pd)
     }
 }
 

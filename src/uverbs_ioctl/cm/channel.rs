@@ -89,6 +89,8 @@ pub(super) fn explain(operation: &'static str, errno: Errno) -> Error {
     tracing::debug!(operation, %errno, "the connection manager refused a command");
     match errno {
         Errno::EACCES => Error::CredentialsChanged { operation },
+        // The kernel has closed the id, and the event that says so may still be unread.
+        Errno::ENXIO => Error::DeviceRemoved { operation },
         _ => Error::kernel(operation, errno),
     }
 }

@@ -116,7 +116,7 @@ fn a_route_and_the_acceptance_of_a_request_are_awaited() -> Outcome {
 }
 
 #[test]
-fn a_dropped_acceptance_rejects_the_peer() -> Outcome {
+fn a_dropped_acceptance_turns_the_peer_away() -> Outcome {
     on_any_net(|net| {
         let (mut listener, options) = (net.listen()?, net.server_options());
         for has_replied in [false, true] {
@@ -130,10 +130,11 @@ fn a_dropped_acceptance_rejects_the_peer() -> Outcome {
             let ended = client
                 .establish()
                 .and_then(|()| client.wait_timeout(PATIENCE));
-            assert!(
-                matches!(ended, Err(Error::Rejected { .. })),
-                "{has_replied}: {ended:?}"
-            );
+            match ended {
+                Err(Error::Rejected { .. }) => assert!(!has_replied),
+                Err(Error::Disconnected { .. }) => assert!(has_replied),
+                other => panic!("{has_replied}: {other:?}"),
+            }
         }
         Ok(())
     })
@@ -166,7 +167,7 @@ fn a_dropped_search_or_connect_leaves_nothing_behind() -> Outcome {
                 early = cm::connect_async(address, &options) => anyhow::bail!("{early:?}"),
             };
             let late = request.accept_async(&net.server_options()).await;
-            assert!(matches!(late, Err(Error::Rejected { .. })), "{late:?}");
+            assert!(matches!(late, Err(Error::Disconnected { .. })), "{late:?}");
             cm::Route::resolve_async(address, &options).await?;
             Ok(())
         })

@@ -257,7 +257,7 @@ fn results_that_a_dropped_close_had_taken_come_before_later_completions() -> Out
             }
             let buffer = filled(&mut server.pd().create_pool(1, 8)?, b"");
             server.receiver().recv(0, buffer)?;
-            succeeded(&mut server)?;
+            assert_eq!(succeeded(&mut server)?.data(), b"late");
             let cq = client.send_cq().context("its own CQ")?;
             if resizes {
                 cq.resize(4 * cq.capacity())?;

@@ -122,6 +122,13 @@ fn assert_removed(errors: &[Option<Error>]) {
     assert!(errors.iter().all(is_removal), "{errors:#?}");
 }
 
+/// For calls that begin after the removal, which has taken the card's address with it.
+#[track_caller]
+fn assert_gone(errors: &[Option<Error>]) {
+    let is_gone = |error: &Option<Error>| matches!(error, Some(Error::NoRdmaDevice { .. }));
+    assert!(errors.iter().all(is_gone), "{errors:#?}");
+}
+
 fn awaited_error<T>(future: impl Future<Output = Result<T, Error>> + Send) -> Option<Error> {
     run(async { Ok(future.await.err()) }).expect("the wait to end")
 }
@@ -172,6 +179,8 @@ fn a_search_for_a_route_learns_of_a_removal() -> Outcome {
         assert_removed(&[
             when_readable(&mut resolver, Resolver::try_finish).err(),
             when_readable(&mut lookup, Lookup::try_finish).err(),
+        ]);
+        assert_gone(&[
             Route::resolve(peer, &options).err(),
             awaited_error(Route::resolve_async(peer, &options)),
             cm::lookup(peer, &options).err(),
@@ -201,7 +210,7 @@ fn a_join_and_a_member_learn_of_a_removal() -> Outcome {
         );
         assert_removed(&members.each_mut().map(|it| it.poll().err()));
         assert!(members.iter().all(|it| it.target().is_none()));
-        assert_removed(&[
+        assert_gone(&[
             Membership::join(group, local, &qp).err(),
             Membership::join_to_send(group, local, &qp).err(),
             awaited_error(Membership::join_async(group, local, &handle)),
