@@ -217,19 +217,25 @@ fn dc_peer(it: &Trial) -> Result<Means> {
     )
 }
 
-/// Both ends, with the handshake.
-fn connection(it: &Trial) -> Result<Means> {
+/// The two ends of a connection count as two handles, and share the time of the handshake.
+fn connection_end(it: &Trial) -> Result<Means> {
     let cq = it.device.create_cq(32 * it.count)?;
     let options = cm::Options::on(&it.pd).qp(shallow(QpType::Rc));
     let options = options.send_cq(&cq).receive_cq(&cq);
     let mut listener = cm::Listener::bind_with((it.card.ipv4(), 0), &options)?;
+    let mut other_end = None;
     it.run(|| {
+        if let Some(server) = other_end.take() {
+            return Ok(server);
+        }
         let mut client = cm::Route::resolve(listener.local_addr(), &options)?.prepare(&options)?;
         client.start()?;
         let mut server = listener.request()?.prepare(&options)?;
         server.start()?;
         client.establish()?;
-        server.establish().map(|()| (client, server))
+        server.establish()?;
+        other_end = Some(server);
+        anyhow::Ok(client)
     })
 }
 
@@ -256,7 +262,7 @@ pub const KINDS: &[Kind] = &[
     ("tag_peer", tag_peer),
     ("dc_target", dc_target),
     ("dc_peer", dc_peer),
-    ("connection", connection),
+    ("connection_end", connection_end),
 ];
 
 fn growth(&(kind, run): &Kind, passes: u32) -> Result<Growth> {

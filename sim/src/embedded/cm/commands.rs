@@ -331,7 +331,8 @@ fn migrate(cm: &mut ConnectionManager, request: &mut Request<'_>) -> Result {
         id,
         argument: fd,
     } = request.decode()?;
-    let fd = request.caller.descriptor(fd as i32).map_err(|_| ENOENT)?;
+    let fd = (request.caller.descriptor(fd as i32))
+        .map_err(|errno| if errno == EBADF { ENOENT } else { errno })?;
     let (_, label) = Descriptor::recognise(fd, Role::RdmaCm).ok_or(EINVAL)?;
     let events_reported = cm.usable(label.file, id)?.events_reported;
     let mut unread = cm.channel(label.file).extract(|event| event.owner == id);
