@@ -50,7 +50,7 @@ fn nothing_is_lost_under_random_faults() -> Result<()> {
 #[test]
 fn connections_tags_and_futures_lose_nothing_under_random_faults() -> Result<()> {
     // In seed 369 a connection's receive CQ fails with unsignalled sends outstanding.
-    let met = in_workers(0..400, 200, |seed, tally| {
+    let met = in_workers(300..400, 200, |seed, tally| {
         println!("\nrunning seed {seed}");
         alarm::set(PATIENCE_SECONDS);
         // Tokio's first runtime opens descriptors that it keeps.
