@@ -1,15 +1,14 @@
 //! How the command layer explains the kernel's refusals and keeps its events.
 
-use std::os::fd::AsFd;
+use std::time::Duration;
 
 use mlx5_direct::sim::Fault;
 use mlx5_direct::{
-    AsyncEvent, Device, Error, GidIndex, GlobalRoute, LinkLayer, PortNumber, Psn, QpAttributes,
-    QpOptions, QpState,
+    AsyncEvent, Error, GidIndex, GlobalRoute, LinkLayer, PortNumber, Psn, QpAttributes, QpOptions,
+    QpState,
 };
-use nix::poll::{PollFd, PollFlags, poll};
 
-use crate::harness::{Outcome, on_any_card, on_embedded_card};
+use crate::harness::{Outcome, is_readable, on_any_card, on_embedded_card};
 
 #[test]
 fn a_refused_modify_names_the_state_the_fields_or_the_gid() -> Outcome {
@@ -121,19 +120,17 @@ fn an_eio_means_removal_only_when_the_device_is_gone() -> Outcome {
 
 #[test]
 fn a_health_check_leaves_events_readable() -> Outcome {
-    let is_readable =
-        |device: &Device| poll(&mut [PollFd::new(device.as_fd(), PollFlags::POLLIN)], 0u8) == Ok(1);
     on_embedded_card(|rig| {
         let device = &rig.a.device;
         rig.a.card().inject(Fault::LinkDown)?;
         device.check_health()?;
-        assert!(is_readable(device));
+        assert!(is_readable(device, Duration::ZERO));
         assert_eq!(
             device.next_event()?,
             Some(AsyncEvent::PortDown(PortNumber::FIRST))
         );
         assert_eq!(device.next_event()?, None);
-        assert!(!is_readable(device));
+        assert!(!is_readable(device, Duration::ZERO));
         Ok(())
     })
 }

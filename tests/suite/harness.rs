@@ -1,6 +1,7 @@
 //! The cards that a test runs on, and shorthands for using them.
 
 use std::io::Write;
+use std::os::fd::AsFd;
 use std::time::Duration;
 use std::{env, thread};
 
@@ -9,6 +10,7 @@ use mlx5_direct::{
     Access, Buffer, Completion, CompletionQueue, Device, DeviceOptions, Pool, ProtectionDomain,
     QpOptions, QueuePair, Transport,
 };
+use nix::poll::{PollFd, PollFlags, ppoll};
 
 pub type Outcome = anyhow::Result<()>;
 
@@ -219,6 +221,11 @@ impl End {
             .recv(id, buffer)
             .expect("room for a receive");
     }
+}
+
+pub fn is_readable(descriptor: impl AsFd, within: Duration) -> bool {
+    let mut watched = [PollFd::new(descriptor.as_fd(), PollFlags::POLLIN)];
+    ppoll(&mut watched, Some(within.into()), None).expect("a pollable descriptor") == 1
 }
 
 /// Tries until `attempt` gives something, leaving the CPU to the other threads in between.

@@ -20,9 +20,8 @@ use std::thread;
 use anyhow::{Context, Result};
 use mlx5_direct::cm::{self, Connection, Listener, Options};
 use mlx5_direct::{Completion, Gid, Op};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use crate::harness::{Host, Outcome, PATIENCE, Rig, named_device, on_any_card};
+use crate::harness::{Host, Outcome, PATIENCE, Rig, is_readable, named_device, on_any_card};
 
 /// A server's host and a client's, with their addresses of one IP family.
 struct Net<'a> {
@@ -157,14 +156,7 @@ fn when_readable<S: AsFd, T>(
     ask: impl Fn(&mut S) -> mlx5_direct::Result<Option<T>>,
 ) -> mlx5_direct::Result<T> {
     loop {
-        let timeout = PollTimeout::try_from(PATIENCE).unwrap();
-        assert_eq!(
-            poll(
-                &mut [PollFd::new(source.as_fd(), PollFlags::POLLIN)],
-                timeout
-            ),
-            Ok(1)
-        );
+        assert!(is_readable(&*source, PATIENCE), "nothing ended the sleep");
         if let Some(answer) = ask(source)? {
             return Ok(answer);
         }

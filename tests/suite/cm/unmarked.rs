@@ -78,7 +78,7 @@ const WAITERS: [Waiter; 5] = [
         for _ in 0..seconds {
             fabric.advance(SECOND);
             end.pd().device().next_event()?;
-            if is_readable(end)?
+            if is_readable(&*end, Duration::ZERO)
                 && let Err(error) = end.next_event()
             {
                 return Ok(Some(error));
@@ -91,17 +91,6 @@ const WAITERS: [Waiter; 5] = [
         Ok(checks.find_map(Result::err))
     },
 ];
-
-fn is_readable(end: &Connection) -> Result<bool> {
-    use nix::poll::{PollFd, PollFlags, poll};
-    Ok(poll(
-        &mut [PollFd::new(
-            std::os::fd::AsFd::as_fd(end),
-            PollFlags::POLLIN,
-        )],
-        0u8,
-    )? != 0)
-}
 
 #[track_caller]
 fn assert_healthy(failure: Option<Error>) {
@@ -286,7 +275,7 @@ fn a_test_waits_for_a_late_owner_but_not_into_an_outage() -> Outcome {
         let (mut late, _lates) = pair_with_writable_client(net, &net.server_options())?;
         let before = packets_sent(&late)?;
         assert_idle(served.wait_timeout(60 * SECOND));
-        assert!(is_readable(&late)?);
+        assert!(is_readable(&late, Duration::ZERO));
 
         net.client.card().inject(Fault::Silence)?;
         assert_idle(served.wait_timeout(7 * SECOND));
@@ -360,7 +349,7 @@ fn a_last_resort_is_dropped_once_traffic_has_shown_the_peer_to_be_there() -> Out
         post_receive(&mut server)?;
         outage(net, &mut served, OUTAGE)?;
         let start = fabric.now();
-        while !is_readable(&server)? {
+        while !is_readable(&server, Duration::ZERO) {
             assert_idle(served.wait_timeout(SECOND));
             assert!(fabric.now() - start < LATEST);
         }

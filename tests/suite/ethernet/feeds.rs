@@ -1,16 +1,14 @@
 //! Feeds and taps.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::os::fd::AsFd;
 use std::time::Duration;
 
 use mlx5_direct::ethernet::{Feed, FeedEvent, FeedOptions, LineId, Sharing, Tap, TapOptions};
 use mlx5_direct::sim::Fault;
 use mlx5_direct::{AsyncEvent, Device, Error, FlowRule, PortNumber};
-use nix::poll::{PollFd, PollFlags, poll};
 
 use super::{Packet, active, arrives, listener, on_embedded_ethernet, on_ethernet, raw, send};
-use crate::harness::{Host, Outcome, PATIENCE, pattern};
+use crate::harness::{Host, Outcome, PATIENCE, is_readable, pattern};
 
 fn feed_on(host: &Host, options: FeedOptions) -> anyhow::Result<(Feed, LineId)> {
     let mut feed = Feed::new(&options.depth(16))?;
@@ -517,17 +515,15 @@ fn a_flap_and_a_removal_are_events_whoever_reads_the_devices() -> Outcome {
 #[test]
 fn a_failure_that_another_reader_takes_still_wakes_a_feed() -> Outcome {
     on_embedded_ethernet(|rig| {
-        let is_readable =
-            |feed: &Feed| poll(&mut [PollFd::new(feed.as_fd(), PollFlags::POLLIN)], 0u8) == Ok(1);
         let (mut feed, line) = feed_on(&rig.a, FeedOptions::default())?;
         feed.arm();
-        assert!(!is_readable(&feed));
+        assert!(!is_readable(&feed, Duration::ZERO));
         rig.a.card().inject(Fault::CqError(None))?;
         rig.a.card().fabric().run_until_idle();
         while rig.a.device.next_event()?.is_some() {}
-        assert!(is_readable(&feed));
+        assert!(is_readable(&feed, Duration::ZERO));
         assert!(matches!(feed.next_event(), Some(FeedEvent::Failed(it, _)) if it == line));
-        assert!(!is_readable(&feed));
+        assert!(!is_readable(&feed, Duration::ZERO));
         Ok(())
     })
 }

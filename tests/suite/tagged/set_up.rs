@@ -1,6 +1,5 @@
 //! Creating endpoints, connecting and removing peers, and sleeping.
 
-use std::os::fd::AsFd;
 use std::thread;
 use std::time::Duration;
 
@@ -9,10 +8,9 @@ use mlx5_direct::sim::{Fabric, Fault, Profile};
 use mlx5_direct::tagged::{
     ANY, EXACT, Event, PeerAddress, PeerTerms, TagError, TagMode, TagOptions, TagRefusal,
 };
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::{BIG, HUB, LONG, Node, Star, in_each_mode, options, stepped};
-use crate::harness::{Outcome, PATIENCE, filled, on_any_card, on_fabric, pattern};
+use crate::harness::{Outcome, PATIENCE, filled, is_readable, on_any_card, on_fabric, pattern};
 
 #[test]
 fn the_mode_follows_the_card_and_the_options() -> Outcome {
@@ -215,26 +213,24 @@ fn waiting_threads_exchange_both_kinds_of_message() -> Outcome {
     })
 }
 
+/// On a stepped fabric no health check wakes the descriptor, so only the message can.
 #[test]
 fn the_descriptor_wakes_an_event_loop() -> Outcome {
-    let is_readable = |node: &Node, timeout: PollTimeout| {
-        poll(
-            &mut [PollFd::new(node.endpoint.as_fd(), PollFlags::POLLIN)],
-            timeout,
-        ) == Ok(1)
-    };
-    in_each_mode(options(), 1, |star, _| {
-        star[HUB].recv(1, 0, ANY, 8);
-        // That puts off the wake-up for the next check.
-        star[HUB].endpoint.check_health()?;
-        star[HUB].endpoint.arm()?;
-        assert!(star[HUB].endpoint.poll().is_none());
-        assert!(!is_readable(&star[HUB], PollTimeout::ZERO));
-        star[1].send(2, 0, 8);
-        assert!(is_readable(&star[HUB], PATIENCE.try_into()?));
-        assert!(star[HUB].endpoint.poll().is_some());
-        Ok(())
-    })
+    for options in [options(), options().list_size(0)] {
+        stepped(0, Profile::infiniband(), options, 1, |star, _| {
+            star[HUB].recv(1, 0, ANY, 8);
+            star.run_card();
+            star[HUB].endpoint.arm()?;
+            assert!(star[HUB].endpoint.poll().is_none());
+            star[1].send(2, 0, 8);
+            assert!(!is_readable(&star[HUB].endpoint, Duration::ZERO));
+            star.run_card();
+            assert!(is_readable(&star[HUB].endpoint, Duration::ZERO));
+            assert!(star[HUB].endpoint.poll().is_some());
+            Ok(())
+        })?;
+    }
+    Ok(())
 }
 
 /// One turn of an event loop that does no more than `arm` asks.
@@ -244,9 +240,10 @@ fn next_by_descriptor(node: &mut Node) -> mlx5_direct::Result<Event> {
         if let Some(event) = node.endpoint.poll() {
             return Ok(event);
         }
-        let watched = &mut [PollFd::new(node.endpoint.as_fd(), PollFlags::POLLIN)];
-        let woken = poll(watched, PollTimeout::try_from(PATIENCE).unwrap());
-        assert_eq!(woken, Ok(1), "nothing ended the sleep");
+        assert!(
+            is_readable(&node.endpoint, PATIENCE),
+            "nothing ended the sleep"
+        );
     }
 }
 

@@ -8,8 +8,8 @@ use mlx5_direct::{
     RendezvousHeader, SrqOptions, TagHeader, TagOpcode, TagSrqOptions,
 };
 
-use super::{is_readable, refused};
-use crate::harness::{Outcome, connect, expect, on_any_card, on_fabric};
+use super::refused;
+use crate::harness::{Outcome, connect, expect, is_readable, on_any_card, on_fabric};
 
 fn check(leave: impl Fn(QueuePair) -> anyhow::Result<Option<QueuePair>>) -> Outcome {
     on_fabric(Fabric::stepped(1), Profile::infiniband(), |rig| {

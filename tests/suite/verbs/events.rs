@@ -9,8 +9,10 @@ use mlx5_direct::{
     SrqOptions, Wake,
 };
 
-use super::{await_event, failure, is_readable, on_stepped_card, ready_ids, settle};
-use crate::harness::{Outcome, PATIENCE, connect, on_any_card, on_embedded_card, until};
+use super::{await_event, failure, on_stepped_card, ready_ids, settle};
+use crate::harness::{
+    Outcome, PATIENCE, connect, is_readable, on_any_card, on_embedded_card, until,
+};
 
 #[test]
 fn an_armed_cq_wakes_on_each_vector_and_arming_clears_it() -> Outcome {

@@ -25,16 +25,13 @@ mod tag_faults;
 mod xrc;
 
 use std::fmt::Debug;
-use std::os::fd::AsFd;
-use std::time::Duration;
 
 use mlx5_direct::sim::{Fabric, Profile};
 use mlx5_direct::{
     AsyncEvent, Cause, CompletionQueue, Device, LinkLayer, PortNumber, QpOptions, QpType,
 };
-use nix::poll::{PollFd, PollFlags, ppoll};
 
-use crate::harness::{End, Host, Outcome, PATIENCE, Rig, next, on_fabric};
+use crate::harness::{End, Host, Outcome, PATIENCE, Rig, is_readable, next, on_fabric};
 
 /// Checks that `result` is an error whose text has `words`.
 #[track_caller]
@@ -51,11 +48,6 @@ fn refused<T: Debug, E: ToString>(result: Result<T, E>, words: &str) -> E {
 fn failure(cq: &mut CompletionQueue) -> (u64, Cause) {
     let failure = next(cq).status().expect_err("a failed request");
     (failure.id, failure.cause)
-}
-
-fn is_readable(descriptor: impl AsFd, within: Duration) -> bool {
-    let mut watched = [PollFd::new(descriptor.as_fd(), PollFlags::POLLIN)];
-    ppoll(&mut watched, Some(within.into()), None).expect("a pollable descriptor") == 1
 }
 
 /// Sleeps on the device's descriptor until `wanted` comes. A shared card may raise others first.

@@ -6,7 +6,6 @@ use std::time::Duration;
 use mlx5_direct::sim::{Fabric, Profile};
 use mlx5_direct::{CqOptions, CqeSize, Error, QpOptions, Wake};
 
-use super::is_readable;
 use crate::harness::*;
 
 fn options(depth: u32) -> QpOptions {
