@@ -9,7 +9,7 @@ use mlx5_direct::{Error, QpOptions};
 
 use super::asynchronous::run;
 use super::*;
-use crate::harness::{on_embedded_card, until};
+use crate::harness::on_embedded_card;
 
 /// A listener that would wait for a silent client for longer than the test waits for anything.
 fn patient_listener(net: &Net<'_>) -> Result<Listener> {
@@ -58,13 +58,13 @@ fn a_silent_client_is_dropped_in_time_and_gives_its_room_back() -> Outcome {
             .timeout(Duration::from_millis(20));
         let mut listener = Listener::bind_with((net.server_ip, 0), &options)?;
         let (room, mut silent) = (cq.unreserved(), net.knock(listener.local_addr())?);
-        // The first call then starts the handshake, however slow the machine is.
+        // The first call starts the handshake, so a slow start takes nothing from the second's time.
         assert!(is_readable(&listener, PATIENCE));
-        until(|| {
-            let nobody = listener.accept_timeout(Duration::from_millis(50));
+        for time in [Duration::ZERO, Duration::from_millis(300)] {
+            let nobody = listener.accept_timeout(time);
             assert!(matches!(nobody, Err(Error::TimedOut { .. })));
-            (cq.unreserved() == room).then_some(())
-        });
+        }
+        assert_eq!(cq.unreserved(), room);
         while silent.wait_event().is_ok() {}
         assert_eq!(silent.state(), State::Closed);
         Ok(())
