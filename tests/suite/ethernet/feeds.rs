@@ -128,7 +128,8 @@ fn what_is_not_delivered_is_counted_by_cause() -> Outcome {
             .frame(0, 30)
         };
         let frames = [
-            changed(41, 0),
+            // A payload byte, since the checksum differs with the port and may have any value.
+            changed(42, !pattern(0, 30)[0]),
             changed(20, 0x20),
             changed(38, 9),
             on_vlan(7),
