@@ -1,7 +1,6 @@
 //! A child neither disturbs nor destroys what its parent has open.
 
 use std::fmt::Debug;
-use std::os::fd::AsFd;
 use std::process::Command;
 use std::time::Duration;
 use std::{env, fs, thread};
@@ -13,20 +12,15 @@ use mlx5_direct::sim::{Fabric, Profile};
 use mlx5_direct::tagged::TagOptions;
 use mlx5_direct::verbs::dc::DcPoolOptions;
 use mlx5_direct::{Device, Error, Inline, QpOptions, QpState, Request, Wake};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::harness::{
-    ALL_ACCESS, Outcome, PATIENCE, expect, filled, named_device, on_any_card, skip,
+    ALL_ACCESS, Outcome, PATIENCE, expect, filled, is_readable, named_device, on_any_card, skip,
 };
 use crate::{alone, exchange, in_child};
 
 fn refused<T: Debug>(result: Result<T, Error>) -> Outcome {
     ensure!(matches!(result, Err(Error::Forked { .. })), "{result:?}");
     Ok(())
-}
-
-fn is_readable(fd: &dyn AsFd, timeout: PollTimeout) -> bool {
-    poll(&mut [PollFd::new(fd.as_fd(), PollFlags::POLLIN)], timeout) == Ok(1)
 }
 
 /// Counts the writable mappings of a card's registers, but not the embedded card's own large one.
@@ -105,7 +99,7 @@ fn a_child_can_neither_give_commands_nor_take_events() -> Outcome {
         b.cq.arm(Wake::Any)?;
         b.post_receive(7);
         a.qp.sender().send_inline(8, b"wakes again")?;
-        assert!(is_readable(&b.cq, PATIENCE.try_into()?));
+        assert!(is_readable(&b.cq, PATIENCE));
         in_child(|| {
             refused(b.cq.arm(Wake::Any))?;
             refused(b.cq.check_health())?;
@@ -116,7 +110,7 @@ fn a_child_can_neither_give_commands_nor_take_events() -> Outcome {
             refused(rig.a.pd.create_qp(&QpOptions::default(), &roomy, &roomy))?;
             refused(a.qp.drain())
         })?;
-        assert!(is_readable(&b.cq, PollTimeout::ZERO));
+        assert!(is_readable(&b.cq, Duration::ZERO));
         assert_eq!(a.qp.state()?, QpState::ReadyToSend);
         Ok(())
     })
@@ -218,7 +212,7 @@ fn a_child_that_uses_a_feed_is_told_and_leaves_it_to_the_parent() -> Outcome {
         .write(&mut frame, b"tick")?;
     card.inject_frame(&frame);
     fabric.run_until_idle();
-    ensure!(is_readable(&feed, PollTimeout::ZERO), "no wake-up");
+    ensure!(is_readable(&feed, Duration::ZERO), "no wake-up");
     assert_eq!(feed.poll(8, |it| assert_eq!(it.payload(), b"tick")), 1);
     Ok(())
 }

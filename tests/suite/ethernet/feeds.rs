@@ -1,11 +1,11 @@
-//! Feeds and taps.
+//! Feeds.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use mlx5_direct::ethernet::{Feed, FeedEvent, FeedOptions, LineId, Sharing, Tap, TapOptions};
+use mlx5_direct::ethernet::{Feed, FeedEvent, FeedOptions, LineId, Sharing};
 use mlx5_direct::sim::Fault;
-use mlx5_direct::{AsyncEvent, Device, Error, FlowRule, PortNumber};
+use mlx5_direct::{AsyncEvent, Error, FlowRule, PortNumber};
 
 use super::{Packet, active, arrives, listener, on_embedded_ethernet, on_ethernet, raw, send};
 use crate::harness::{Host, Outcome, PATIENCE, is_readable, pattern};
@@ -599,27 +599,6 @@ fn a_bad_subscription_is_refused_and_leaves_no_rule() -> Outcome {
             assert!(text.contains(complaint), "{text}");
         }
         assert_eq!(rig.a.card().live_objects(), before);
-        Ok(())
-    })
-}
-
-#[test]
-fn a_tap_sees_both_directions_and_takes_nothing() -> Outcome {
-    on_ethernet(|rig| {
-        let device: &Device = &rig.a.device;
-        let mut tap = Tap::new(device, &TapOptions::default().depth(256))?;
-        let mut wire = super::Wire::new(rig)?;
-        let (inbound, outbound) = (wire.packet.frame(1, 40), Packet::unique().frame(2, 40));
-        assert_eq!(wire.carry(&inbound).data(), inbound);
-        send(&mut active(&rig.a, &raw())?, &outbound);
-        let mut seen = Vec::new();
-        while seen.len() < 2 {
-            tap.wait_timeout(PATIENCE)?;
-            tap.poll(32, |frame, _| {
-                seen.extend([&inbound, &outbound].iter().position(|it| *it == frame))
-            });
-        }
-        assert_eq!(seen, [0, 1]);
         Ok(())
     })
 }

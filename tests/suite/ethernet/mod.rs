@@ -8,6 +8,7 @@ mod line_rate;
 mod replay;
 mod sessions;
 mod steering;
+mod taps;
 mod timestamps;
 
 use std::net::SocketAddr;
