@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::markers::{MarkerPort, PeersMarker};
+use super::markers::{Marker, PeersMarker};
 use super::way::{Progress, Way, with_port};
 use super::{Finding, Loss, News, ROUNDS_PER_TIMEOUT, Serial, TestAdvice};
 use crate::types::Error;
@@ -36,6 +36,7 @@ struct Watched {
     marker: PeersMarker,
     /// When its marker was last asked for, or else when it was established.
     probed_at: Duration,
+    times_probed: usize,
     /// Set once its marker has been missed.
     grace: Option<u32>,
     doubt: Doubt,
@@ -54,9 +55,7 @@ enum Doubt {
 #[derive(Debug)]
 struct Probe {
     id: CmId,
-    marker: Option<MarkerPort>,
-    /// A later connection's peer may have a new marker on that port, of which this says nothing.
-    newest: Serial,
+    marker: Option<Marker>,
     started_at: Duration,
     /// When its latest step began.
     asked_at: Duration,
@@ -123,6 +122,7 @@ impl Host {
             connection,
             marker,
             probed_at: now,
+            times_probed: 0,
             grace: None,
             doubt: Doubt::None,
         };
@@ -231,31 +231,31 @@ impl Host {
         }
     }
 
-    fn newest(&self) -> Option<Serial> {
-        self.connections.keys().next_back().copied()
-    }
-
-    /// The markers that have waited longest for a probe, which are noted as probed.
-    fn choose_markers(&mut self, most: usize, now: Duration) -> Vec<MarkerPort> {
+    /// The markers that have waited longest, each with the port to ask for. They are noted as probed.
+    fn choose_markers(&mut self, most: usize, now: Duration) -> Vec<(Marker, u16)> {
         let mut waiting = BTreeMap::new();
         for watched in self.connections.values().filter(|it| it.grace.is_none()) {
             if let Some(&marker) = watched.marker.get() {
-                waiting.entry(marker).or_insert(watched.probed_at);
+                let port = marker.port_to_probe(watched.times_probed);
+                waiting.entry(marker).or_insert((watched.probed_at, port));
             }
         }
         let mut chosen = Vec::from_iter(waiting.keys().copied());
-        chosen.sort_by_key(|marker| waiting[marker]);
+        chosen.sort_by_key(|marker| waiting[marker].0);
         chosen.truncate(most);
         for watched in self.connections.values_mut() {
             if watched.marker.get().is_some_and(|it| chosen.contains(it)) {
                 watched.probed_at = now;
+                watched.times_probed += 1;
             }
         }
-        chosen
+        Vec::from_iter(chosen.into_iter().map(|it| (it, waiting[&it].1)))
     }
 
     fn start_probes(&mut self, channel: &Arc<CmChannel>, now: Duration) {
-        let Some(newest) = self.newest() else { return };
+        if self.is_empty() {
+            return;
+        }
         let most = if std::mem::take(&mut self.has_missed_marker) {
             BATCH
         } else {
@@ -263,20 +263,20 @@ impl Host {
         };
         let markers = self.choose_markers(most, now);
         // Without a marker a probe is for port 0, on which nobody can listen.
-        let unmarked = markers.is_empty().then_some(None);
+        let unmarked = markers.is_empty().then_some((None, 0));
         // With a path, any address on the port will do. Ours needs no answer from IPoIB or the
         // subnet manager, whose failures leave a connection working.
         let address = self.way.path.map_or(self.way.peer, |_| self.way.local);
-        for marker in markers.into_iter().map(Some).chain(unmarked) {
+        let marked = markers.into_iter().map(|(it, port)| (Some(it), port));
+        for (marker, port) in marked.chain(unmarked) {
             if self.probes.len() >= MOST_PROBES {
                 self.probes.pop_front();
             }
-            let to = with_port(address, marker.map_or(0, |port| port.0));
+            let to = with_port(address, port);
             match self.way.start(channel, Service::Probe, to, self.round) {
                 Ok(id) => self.probes.push_back(Probe {
                     id,
                     marker,
-                    newest,
                     started_at: now,
                     asked_at: now,
                     is_sent: false,
@@ -298,16 +298,13 @@ impl Host {
             Ok(Some(Progress::Sent)) => (probe.asked_at, probe.is_sent) = (now, true),
             Ok(Some(Progress::Answered { reason, .. })) => {
                 let Probe {
-                    marker,
-                    newest,
-                    started_at,
-                    ..
+                    marker, started_at, ..
                 } = *probe;
                 tracing::debug!(peer = %self.way.peer.ip(), ?marker, ?reason, "a peer's host answered");
                 self.probes.remove(place);
                 self.probes.retain(|it| it.started_at >= started_at);
                 if let (Some(marker), Some(NO_LISTENER)) = (marker, reason) {
-                    self.miss(marker, newest);
+                    self.miss(marker);
                 }
                 self.has_answered = true;
                 self.excuse(now);
@@ -322,8 +319,8 @@ impl Host {
         }
     }
 
-    fn miss(&mut self, marker: MarkerPort, newest: Serial) {
-        for (_, watched) in self.connections.range_mut(..=newest) {
+    fn miss(&mut self, marker: Marker) {
+        for watched in self.connections.values_mut() {
             if watched.marker.get() == Some(&marker) && watched.grace.is_none() {
                 (watched.grace, self.has_missed_marker) = (Some(ROUNDS_OF_GRACE), true);
             }

@@ -1,7 +1,7 @@
 //! How the two ends of a connection tell each other where their markers are.
 //!
-//! A *marker* is a listener that takes no request. A device keeps one while it has connections, on a
-//! port that the kernel picks at random. A probe of that port tells whether it is still there.
+//! A *marker* is a few listeners that take no request. A device keeps one while it has connections, on
+//! ports that the kernel picks at random. A probe that finds any of them free shows that it has gone.
 //!
 //! The handshake has no room for a port that a program would not see. Nor can the port be guessed and
 //! tried: another process's marker might answer, and its end would fail a healthy connection. So the
@@ -34,11 +34,22 @@ const ANY_BACKLOG: u32 = 0;
 /// The last byte is the format's version.
 const MAGIC: [u8; 8] = *b"mlx5dir\x01";
 
+/// After a restart another marker may get an old one's port, and would answer for it. With Linux's
+/// 28,232 ports, the chance that it gets all four is below 1 in 10^16.
+const PORTS_PER_MARKER: usize = 4;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct MarkerPort(pub(super) u16);
+pub(super) struct Marker([u16; PORTS_PER_MARKER]);
+
+impl Marker {
+    /// Its ports take turns.
+    pub(super) fn port_to_probe(self, earlier_probes: usize) -> u16 {
+        self.0[earlier_probes % PORTS_PER_MARKER]
+    }
+}
 
 /// Where the marker of one connection's peer is, once that is known.
-pub(super) type PeersMarker = Arc<OnceLock<MarkerPort>>;
+pub(super) type PeersMarker = Arc<OnceLock<Marker>>;
 
 /// A connection's client end, by which both ends name the connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,24 +76,24 @@ struct Greeting {
     magic: [u8; 8],
     client_qp: U32,
     client_port: U16,
-    /// The sender's, or 0 if it has none.
-    marker: U16,
+    /// The sender's, or zeros if it has none.
+    marker: [U16; PORTS_PER_MARKER],
 }
 
-fn encode(client: Client, marker: Option<MarkerPort>) -> PrivateData {
+fn encode(client: Client, marker: Option<Marker>) -> PrivateData {
     let greeting = Greeting {
         magic: MAGIC,
         client_qp: client.qp.get().into(),
         client_port: client.port.into(),
-        marker: marker.map_or(0, |port| port.0).into(),
+        marker: marker.map(|it| it.0.map(U16::new)).unwrap_or_default(),
     };
     greeting.as_bytes().iter().copied().collect()
 }
 
-fn decode(data: &[u8]) -> Option<(Client, Option<MarkerPort>)> {
+fn decode(data: &[u8]) -> Option<(Client, Option<Marker>)> {
     let (greeting, _) = Greeting::read_from_prefix(data).ok()?;
     let qp = QpNumber::new(greeting.client_qp.get());
-    let marker = Some(MarkerPort(greeting.marker.get())).filter(|port| port.0 != 0);
+    let marker = Some(Marker(greeting.marker.map(U16::get))).filter(|it| !it.0.contains(&0));
     (greeting.magic == MAGIC).then(|| (Client::new(qp, greeting.client_port.get()), marker))
 }
 
@@ -130,7 +141,7 @@ impl Exchange {
 
 #[derive(Debug, Default)]
 pub(super) struct Markers {
-    ours: Option<(CmId, MarkerPort)>,
+    ours: Option<(Vec<CmId>, Marker)>,
     /// Clients that want the same port share its listener.
     listeners: HashMap<SocketAddr, Weak<CmId>>,
     awaiting: BTreeMap<Client, Awaiting>,
@@ -148,14 +159,22 @@ impl Markers {
     /// One serves all addresses: the kernel looks at the card and the port alone to decide between
     /// the two reasons that a probe tells apart.
     pub(super) fn raise_ours(&mut self, channel: &Arc<CmChannel>, way: &Way) -> Result<()> {
-        if self.ours.is_none() {
-            let id = listen(channel, Service::Marker, way.local)?;
-            let route = id.route()?;
+        if self.ours.is_some() {
+            return Ok(());
+        }
+        let (mut listeners, mut ports) = (Vec::new(), [0; PORTS_PER_MARKER]);
+        for port in &mut ports {
+            let listener = listen(channel, Service::Marker, way.local)?;
+            let route = listener.route()?;
             // ARP can bring a connection to another card than its address has. Probes take the same way.
             let is_found = route.device.is_some_and(|it| it.guid == way.card);
-            self.ours =
-                (route.local.filter(|_| is_found)).map(|bound| (id, MarkerPort(bound.port())));
+            let Some(bound) = route.local.filter(|_| is_found) else {
+                return Ok(());
+            };
+            *port = bound.port();
+            listeners.push(listener);
         }
+        self.ours = Some((listeners, Marker(ports)));
         Ok(())
     }
 
@@ -215,7 +234,7 @@ impl Markers {
         number: u32,
         event: CmEvent,
     ) -> Option<CmEvent> {
-        let ours = self.ours.as_ref().map(|&(_, port)| port);
+        let ours = self.ours.as_ref().map(|&(_, marker)| marker);
         if let CmEvent::Request { id, parameters } = event {
             // Dropping it rejects what is not for us.
             let request = channel.take_request(id, Service::Greeting);
@@ -268,7 +287,7 @@ impl Markers {
     }
 }
 
-fn learn(theirs: &PeersMarker, marker: Option<MarkerPort>) {
+fn learn(theirs: &PeersMarker, marker: Option<Marker>) {
     tracing::debug!(?marker, "learnt of a peer's marker");
     if let Some(marker) = marker {
         theirs.get_or_init(|| marker);
@@ -302,16 +321,21 @@ mod tests {
     fn a_greeting_keeps_its_format_and_nothing_else_passes_for_one() {
         let (client, marker) = (
             Client::new(QpNumber::new(0x12_3456), 0x8001),
-            MarkerPort(0x9abc),
+            Marker([0x9abc, 0x8002, 0xc003, 0xee04]),
         );
         let bytes = encode(client, Some(marker));
-        assert_eq!(&bytes[..], b"mlx5dir\x01\x00\x12\x34\x56\x80\x01\x9a\xbc");
+        assert_eq!(
+            &bytes[..],
+            b"mlx5dir\x01\x00\x12\x34\x56\x80\x01\x9a\xbc\x80\x02\xc0\x03\xee\x04"
+        );
         assert_eq!(client.greeting_port(), 61_078);
         assert_eq!(
             decode(&[&bytes[..], &[0; 120]].concat()),
             Some((client, Some(marker)))
         );
         assert_eq!(decode(&encode(client, None)), Some((client, None)));
+        let partial = encode(client, Some(Marker([0x9abc, 0, 0, 0])));
+        assert_eq!(decode(&partial), Some((client, None)));
         assert!((0..bytes.len()).all(|len| decode(&bytes[..len]).is_none()));
         assert_eq!(decode(&[0; 136]), None);
     }

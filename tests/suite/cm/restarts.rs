@@ -13,6 +13,7 @@ use super::*;
 
 /// The round that asks, the one that reads the answer, and two of grace.
 const LATEST: Duration = Duration::from_secs(12);
+pub(super) const PORTS_PER_MARKER: usize = 4;
 /// It is shorter than the default time-out.
 pub(super) const OUTAGE: Duration = Duration::from_secs(12);
 
@@ -167,6 +168,33 @@ fn a_server_that_is_back_on_its_port_keeps_only_its_new_connections() -> Outcome
 }
 
 #[test]
+fn a_new_marker_on_some_of_the_old_ones_ports_does_not_hide_a_restart() -> Outcome {
+    on_stepped_net(|net, _| {
+        let connect = |listener: &mut Listener| {
+            let client = another_process(net.client)?;
+            shake_hands(listener, &net.server_options(), &client)
+        };
+        // The software card hands out ports in order, and starts again after the last.
+        let earlier_port = net.listen()?.local_addr().port();
+        drop(net.listen()?);
+        let (mut old, client) = connect(&mut net.listen()?)?;
+        // The QP stays, since a request with its number would end the old connection as stale.
+        let client = client.into_parts();
+        restart(net.client, client.link)?;
+        let mut listener = net.listen()?;
+        while listener.local_addr().port() != earlier_port {
+            listener = net.listen()?;
+        }
+        let (mut new, mut client) = connect(&mut listener)?;
+        // The two markers take turns. Two of the old one's ports answer, and the third does not.
+        assert_idle(old.wait_timeout(LATEST + 8 * SECOND));
+        assert_forgotten(old.wait_timeout(LATEST));
+        assert_idle(new.wait_timeout(100 * SECOND));
+        deliver(&mut client, &mut new, b"still here")
+    })
+}
+
+#[test]
 fn a_process_that_went_unheard_takes_no_other_with_it_and_a_restart_takes_all() -> Outcome {
     on_stepped_net(|net, fabric| {
         let pairs = (0..40)
@@ -262,7 +290,7 @@ fn a_device_keeps_one_marker_for_all_its_connections_and_none_after_them() -> Ou
         let pairs =
             (0..50).map(|_| net.pair_by_steps(&net.server_options(), &net.client_options()));
         let mut pairs = Result::<Vec<_>>::from_iter(pairs)?;
-        assert_eq!(ids(), 2 * 50 + 2);
+        assert_eq!(ids(), 2 * (50 + PORTS_PER_MARKER));
         let (mut server, client) = pairs.pop().context("a pair")?;
         restart(net.client, (client, pairs))?;
         assert_forgotten(server.wait_timeout(LATEST + SECOND));

@@ -9,7 +9,7 @@ use super::asynchronous::run;
 use super::power_loss::{
     SECOND, assert_flushed, assert_idle, default_pair, on_stepped_net, post_receive,
 };
-use super::restarts::{OUTAGE, another_process, restart};
+use super::restarts::{OUTAGE, PORTS_PER_MARKER, another_process, restart};
 use super::*;
 
 /// The rounds that space the tests, one for the probe, the retries, and a round to see them fail.
@@ -286,7 +286,7 @@ fn a_test_waits_for_a_late_owner_but_not_into_an_outage() -> Outcome {
         assert_idle(late.wait_timeout(60 * SECOND));
         assert_eq!(packets_sent(&late)?, before + 1);
         // Each end of two connections, three markers, and a probe or two.
-        assert!(fabric.live_objects().cm_ids <= 4 + 3 + 2);
+        assert!(fabric.live_objects().cm_ids <= 4 + 3 * PORTS_PER_MARKER + 2);
         Ok(())
     })
 }
