@@ -16,8 +16,8 @@ pub(super) enum Keepalives {
     /// Only for a connection that would otherwise be given up. The peer may refuse the write, or it
     /// may take a place that the caller counts on.
     AsLastResort,
-    /// Whenever the peer's host could have restarted unseen.
-    WhenUnwatched,
+    /// Now and then, and soon after the peer's host has been silent or unwatched.
+    WhenAdvised,
     Periodically,
 }
 
@@ -25,7 +25,7 @@ impl Keepalives {
     pub(super) fn of(sender: &Sender, period: Option<Duration>) -> Self {
         match period {
             Some(_) => Self::Periodically,
-            None if sender.ring.has_spare_place() => Self::WhenUnwatched,
+            None if sender.ring.has_spare_place() => Self::WhenAdvised,
             None => Self::AsLastResort,
         }
     }

@@ -48,8 +48,8 @@ pub struct Options {
     /// peer's program sees nothing. `None` never asks.
     ///
     /// The answers also show a host that has restarted, if the peer uses this library, later than 0.1.0.
-    /// Any other peer gets a [keep-alive](field@Self::keepalive) when its host may have restarted.
-    /// The manual's page on connections says when that is possible.
+    /// Any other peer gets a [keep-alive](field@Self::keepalive) every 20 rounds, and sooner after a
+    /// silence. The manual's page on connections says when that is possible.
     pub peer_timeout: Option<Duration>,
     /// How often a [`Connection`](super::Connection)'s waits and health checks send a keep-alive,
     /// besides those that [`peer_timeout`](field@Self::peer_timeout) calls for: never by default.

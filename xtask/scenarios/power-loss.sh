@@ -1,7 +1,8 @@
 # Idle connections probe their peers' kernels, which answer for programs that are stopped: with
 # reason 28 for a marker, and with 8 for librdmacm's peer, which has none. Two peers then lose their
-# markers without a word, as in a restart. One of librdmacm's loses its QP so while our program is
-# away, which a keep-alive finds. On Ethernet the last then falls silent.
+# markers without a word, as in a restart. Two of librdmacm's lose their QPs so, which a keep-alive
+# finds: one while our program is away, and one while every probe is answered. On Ethernet the last
+# then falls silent.
 #: needs example:rping
 #: spoils-guest
 #: full --kernel {6.1,6.12,latest} --link {ib,eth}
@@ -59,6 +60,9 @@ foreigns_server=$server
 connect missed "$ipv4" 7303 rping -- "${beside_peer[@]}" stdbuf -oL /usr/bin/rping
 kill -STOP $client
 absent_server=$server missed_client=$client
+connect unseen "$ipv4" 7304 rping -- "${beside_peer[@]}" stdbuf -oL /usr/bin/rping
+kill -STOP $client
+watchful_server=$server unseen_client=$client
 connect first "$ipv4" 7301 rping -- "${beside_peer[@]}" rping
 kill -STOP $client
 our_server=$server stopped_client=$client
@@ -68,18 +72,21 @@ our_client=$client stopped_server=$server
 
 before=$(rejections)
 sleep 30
-kill -0 $foreigns_server && kill -0 $absent_server && kill -0 $our_server && kill -0 $our_client ||
-    fail "a live peer was given up: $(tail -n 3 /tmp/*.server /tmp/second.client)"
+for survivor in $foreigns_server $absent_server $watchful_server $our_server $our_client; do
+    kill -0 $survivor || fail "a live peer was given up: $(tail -n 3 /tmp/*.server /tmp/second.client)"
+done
 (($(rejections) - before >= 15)) || fail "only $(($(rejections) - before)) probes were answered"
 
 kill -STOP $absent_server
 vanish $missed_client
+vanish $unseen_client
 vanish $stopped_client
 vanish $stopped_server
 fails_with 'has forgotten the connection' /tmp/first.server $our_server
 fails_with 'has forgotten the connection' /tmp/second.client $our_client
 kill -CONT $absent_server
 fails_with 'did not answer a keep-alive' /tmp/missed.server $absent_server
+fails_with 'did not answer a keep-alive' /tmp/unseen.server $watchful_server
 kill -0 $foreigns_server || fail "it went with its neighbours: $(</tmp/foreign.server)"
 
 if [[ $MLX5_VM_LINK == eth ]]; then

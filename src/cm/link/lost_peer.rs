@@ -36,7 +36,7 @@ impl Link {
     pub(super) fn watch_host(&mut self) {
         let connection = Arc::downgrade(&self.unflushed);
         let allows_writes = self.theirs.as_ref().is_some_and(|it| it.allows_writes);
-        if let when @ Keepalives::WhenUnwatched = &mut self.peer_test().when
+        if let when @ Keepalives::WhenAdvised = &mut self.peer_test().when
             && !allows_writes
         {
             *when = Keepalives::AsLastResort;

@@ -78,7 +78,7 @@ impl Connected for Unflushed {
         let when = self.peer_test().when;
         let is_wanted = match advice {
             TestAdvice::AsBefore | TestAdvice::HoldBack => false,
-            TestAdvice::Unwatched => when >= Keepalives::WhenUnwatched,
+            TestAdvice::Test => when >= Keepalives::WhenAdvised,
             TestAdvice::LastResort => when >= Keepalives::AsLastResort && !self.is_peer_tested(),
         };
         let test = &mut *self.peer_test();

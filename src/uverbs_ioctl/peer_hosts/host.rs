@@ -1,10 +1,11 @@
 //! The probes of one host, and what their answers say of its connections.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::markers::{Marker, PeersMarker};
+use super::test_schedule::TestSchedule;
 use super::way::{Progress, Way, with_port};
 use super::{Finding, Loss, News, ROUNDS_PER_TIMEOUT, Serial, TestAdvice};
 use crate::types::Error;
@@ -79,10 +80,7 @@ pub(super) struct Host {
     /// These two say what has happened since its last turn.
     has_answered: bool,
     has_missed_marker: bool,
-    /// It could have restarted unseen since its connections were last tested.
-    is_unwatched: bool,
-    /// Spaces those tests, for a caller that is often away.
-    turns_until_test: u32,
+    tests: TestSchedule,
     pub(super) last_turn: Duration,
     pub(super) due: Duration,
 }
@@ -100,8 +98,7 @@ impl Host {
             unanswered: None,
             has_answered: false,
             has_missed_marker: false,
-            is_unwatched: false,
-            turns_until_test: 0,
+            tests: TestSchedule::new(),
             last_turn: Duration::ZERO,
             due,
         }
@@ -143,7 +140,9 @@ impl Host {
 
     /// It comes before the round's events are read, which may excuse the host.
     pub(super) fn begin_turn(&mut self, now: Duration) {
-        self.is_unwatched |= now - self.last_turn > SHORTEST_RESTART;
+        if now - self.last_turn > SHORTEST_RESTART {
+            self.tests.note_unwatched();
+        }
         (self.last_turn, self.rounds_left) = (now, self.rounds_left.saturating_sub(1));
     }
 
@@ -191,7 +190,11 @@ impl Host {
         let is_long =
             (self.unanswered).is_some_and(|[first, last]| last - first >= SHORTEST_RESTART);
         let has_answered = std::mem::take(&mut self.has_answered);
-        let advice = self.advise(has_answered);
+        self.tests.take_turn(has_answered);
+        let advice = match has_answered {
+            true => TestAdvice::AsBefore,
+            false => TestAdvice::HoldBack,
+        };
         for watched in (self.connections.values_mut()).filter(|it| it.marker.get().is_none()) {
             let mut tell = |finding| news.push((watched.connection.clone(), finding));
             let is_last_chance = watched.doubt == Doubt::Pending(ROUNDS_TO_TEST + 1) && !is_long;
@@ -217,17 +220,25 @@ impl Host {
         }
     }
 
-    /// What this turn says to all its connections that have no marker.
-    fn advise(&mut self, has_answered: bool) -> TestAdvice {
-        self.turns_until_test = self.turns_until_test.saturating_sub(1);
-        if !has_answered {
-            self.is_unwatched = true;
-            TestAdvice::HoldBack
-        } else if self.is_unwatched && self.turns_until_test == 0 {
-            (self.is_unwatched, self.turns_until_test) = (false, ROUNDS_PER_TIMEOUT);
-            TestAdvice::Unwatched
-        } else {
-            TestAdvice::AsBefore
+    fn unmarked(&self) -> impl Iterator<Item = &Watched> {
+        (self.connections.values()).filter(|it| it.marker.get().is_none())
+    }
+
+    pub(super) fn test_awaits_answer(&self) -> bool {
+        self.tests.awaits_answer() && self.unmarked().next().is_some()
+    }
+
+    /// For between two rounds. `answered` has the numbers of the probes whose answers have come.
+    pub(super) fn preview_answers(&mut self, answered: &HashSet<u32>) {
+        if self.probe_numbers().any(|it| answered.contains(&it)) {
+            self.tests.note_answer();
+        }
+    }
+
+    pub(super) fn advise_test_if_ready(&mut self, news: &mut News) {
+        if self.tests.take_ready() {
+            let finding = Finding::Unmarked(TestAdvice::Test);
+            news.extend(self.unmarked().map(|it| (it.connection.clone(), finding)));
         }
     }
 
@@ -307,6 +318,7 @@ impl Host {
                     self.miss(marker);
                 }
                 self.has_answered = true;
+                self.tests.note_answer();
                 self.excuse(now);
             }
             Err(error) => {

@@ -9,9 +9,10 @@
 
 mod host;
 mod markers;
+mod test_schedule;
 mod way;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::{Arc, Mutex, Weak};
@@ -39,6 +40,9 @@ const ROUNDS_PER_TIMEOUT: u32 = 5;
 const HOSTS_PER_ROUND: usize = 256;
 /// With no pause at all, a wait would never sleep.
 const SHORTEST_ROUND: Duration = Duration::from_millis(1);
+/// While a test is due, the first look for the answer that it waits for comes this long after the
+/// round. Each further pause is twice the last.
+const FIRST_LOOK: Duration = Duration::from_millis(10);
 /// A server sleeps at most this often for its greeting to leave, for up to a millisecond each time.
 const GREETING_SLEEPS: u32 = 10;
 
@@ -63,8 +67,8 @@ pub(crate) enum TestAdvice {
     AsBefore,
     /// Its host has not answered, and a test that is sent into an outage fails its connection.
     HoldBack,
-    /// Its host answers, but for a while it did not, or was not asked.
-    Unwatched,
+    /// A test is due, and its host has just answered.
+    Test,
     /// It is about to be lost as [`Loss::MayHaveRestarted`].
     LastResort,
 }
@@ -102,8 +106,9 @@ struct State {
     channel: Option<Arc<CmChannel>>,
     /// The probes' events that have been read, by the number of their ids. They wait for a round.
     probe_events: Vec<(u32, CmEvent)>,
-    /// The next round of any host.
+    /// The next round of any host, or the next look for an answer.
     due: Option<Duration>,
+    last_round: Duration,
     serial: Serial,
     /// Our marker and the channel go with the last.
     watches: usize,
@@ -215,15 +220,21 @@ impl PeerHosts {
         Some(due.saturating_sub(self.clock.now()))
     }
 
-    /// Does the round that is due, if one is. Otherwise it makes no system call.
+    /// Does the round that is due, or looks for an answer that a test awaits. Otherwise it makes no system call.
     pub(crate) fn serve(&self) {
         let mut state = lock(&self.state);
         let Some(now) = (state.due).and_then(|due| Some(self.clock.now()).filter(|&it| it >= due))
         else {
             return;
         };
-        let news = self.round(&mut state, now);
-        let due = state.hosts.values().map(|host| host.due).min();
+        let mut news = News::new();
+        if state.hosts.values().any(|host| host.due <= now) {
+            self.round(&mut state, now, &mut news);
+        } else {
+            state.look_for_answers();
+        }
+        (state.hosts.values_mut()).for_each(|host| host.advise_test_if_ready(&mut news));
+        let due = state.next_due(now);
         self.schedule(&mut state, due);
         // Each takes its QP's lock.
         drop(state);
@@ -242,11 +253,8 @@ impl PeerHosts {
         }
     }
 
-    fn round(&self, state: &mut State, now: Duration) -> News {
-        let mut news = News::new();
-        if state.hosts.is_empty() {
-            return news;
-        }
+    fn round(&self, state: &mut State, now: Duration, news: &mut News) {
+        state.last_round = now;
         self.open_channel(state);
         let mut turns = Vec::new();
         for (&key, host) in state.hosts.iter_mut().filter(|(_, host)| host.due <= now) {
@@ -265,10 +273,9 @@ impl PeerHosts {
         state.markers.expire(now);
         for &(_, key) in &turns {
             let channel = state.channel.as_ref();
-            (state.hosts.entry(key)).and_modify(|host| host.end_turn(channel, now, &mut news));
+            (state.hosts.entry(key)).and_modify(|host| host.end_turn(channel, now, news));
         }
         state.hosts.retain(|_, host| !host.is_empty());
-        news
     }
 }
 
@@ -279,6 +286,23 @@ fn next_round(now: Duration, round: Duration) -> Duration {
 }
 
 impl State {
+    fn next_due(&self, now: Duration) -> Option<Duration> {
+        let look = (self.hosts.values().any(Host::test_awaits_answer))
+            .then(|| now + (now - self.last_round).max(FIRST_LOOK));
+        (self.hosts.values().map(|host| host.due).chain(look)).min()
+    }
+
+    /// Shows the hosts what has come since the last round. The probes move on only in the next, so that
+    /// each round still finds one answer.
+    fn look_for_answers(&mut self) {
+        self.read_events();
+        let answered: HashSet<u32> = (self.probe_events.iter())
+            .filter(|(_, event)| matches!(event, CmEvent::Rejected { .. }))
+            .map(|&(number, _)| number)
+            .collect();
+        (self.hosts.values_mut()).for_each(|host| host.preview_answers(&answered));
+    }
+
     /// Moves each greeting on as far as the kernel has got.
     fn read_events(&mut self) {
         while let Some(channel) = &self.channel {

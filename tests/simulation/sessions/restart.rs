@@ -9,6 +9,8 @@ use super::Sessions;
 
 /// Twice what the probes should need.
 const PATIENCE_SECONDS: u32 = 24;
+/// The time between two routine tests of a peer that has no marker.
+const TEST_PERIOD_SECONDS: u32 = 60;
 
 impl Sessions<'_> {
     pub(super) fn restart_a_host(&mut self) {
@@ -34,7 +36,10 @@ impl Sessions<'_> {
         self.hosts[host].card.inject(Fault::LinkUp).expect("a port");
 
         if self.hosts[1].is_foreign {
-            self.pause();
+            // Without the pause the restart leaves no trace, and only a routine test finds it.
+            if self.dice.roll(0..2) == 0 {
+                self.pause();
+            }
             let ends = (0..self.ends.len()).filter(|_| is_calm && host == 1);
             return ends.for_each(|at| _ = self.await_failed_keepalive(at));
         }
@@ -65,7 +70,7 @@ impl Sessions<'_> {
     /// Only a whole connection can test a peer that has no marker.
     fn await_failed_keepalive(&mut self, at: usize) -> Option<()> {
         (self.ends[at].whole.as_ref()?.state() == State::Established).then_some(())?;
-        for _ in 0..2 * PATIENCE_SECONDS {
+        for _ in 0..TEST_PERIOD_SECONDS + PATIENCE_SECONDS {
             self.fabric.advance(Duration::from_secs(1));
             while let Some(completion) = self.ends[at].whole.as_mut()?.poll() {
                 self.complete(at, &completion);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use mlx5_direct::sim::{Fabric, Fault};
+use mlx5_direct::sim::{Fabric, Fault, Impairment};
 use mlx5_direct::{Access, Error, Inline, QpAttributes, QpOptions, QpState, Refusal, Request};
 
 use super::asynchronous::run;
@@ -14,6 +14,9 @@ use super::*;
 
 /// The rounds that space the tests, one for the probe, the retries, and a round to see them fail.
 const LATEST: Duration = Duration::from_secs(30);
+
+/// The seconds between two tests of a peer whose host always answers.
+const TEST_PERIOD: u32 = 60;
 
 /// A connection whose client, like librdmacm's, does not listen for a greeting.
 fn pair_with_foreign_client(
@@ -131,6 +134,55 @@ fn each_waiter_learns_of_a_restart_that_was_short_or_came_while_it_was_away() ->
 }
 
 #[test]
+fn each_waiter_learns_of_a_restart_that_no_probe_noticed() -> Outcome {
+    for waiter in WAITERS {
+        for idle in [30, 72, 75] {
+            on_stepped_net(|net, fabric| {
+                let (mut server, client) = pair_with_writable_client(net, &net.server_options())?;
+                assert_healthy(waiter(&mut server, fabric, idle)?);
+                restart(net.client, client)?;
+                let failure = waiter(&mut server, fabric, TEST_PERIOD + 4)?;
+                assert_unreachable(&failure.context("a failure")?, libc::ENOTCONN);
+                Ok(())
+            })?;
+        }
+    }
+    Ok(())
+}
+
+/// The first test follows a silence, or the handshake. The second is routine.
+fn wait_until_second_test(end: &mut Connection) -> Outcome {
+    const STEP: Duration = Duration::from_millis(50);
+    let before = packets_sent(end)?;
+    assert_idle(end.wait_timeout(TEST_PERIOD * SECOND));
+    for _ in 0..LATEST.as_millis() / STEP.as_millis() {
+        assert_idle(end.wait_timeout(STEP));
+        if packets_sent(end)? == before + 2 {
+            return Ok(());
+        }
+    }
+    anyhow::bail!("there was no second test")
+}
+
+#[test]
+fn an_outage_that_starts_a_moment_before_a_test_holds_it_back() -> Outcome {
+    for delay in [0, 1, 15].map(Duration::from_millis) {
+        on_stepped_net(|net, _| {
+            let (mut server, mut client) = pair_with_writable_client(net, &net.server_options())?;
+            (net.server.card()).impair_path_to(net.client.card(), Impairment::none().delay(delay));
+            for ahead in [150, 2900, 3500].map(Duration::from_millis) {
+                wait_until_second_test(&mut server)?;
+                assert_idle(server.wait_timeout(TEST_PERIOD * SECOND - ahead));
+                outage(net, &mut server, OUTAGE)?;
+            }
+            assert_idle(server.wait_timeout(LATEST));
+            deliver(&mut client, &mut server, b"still here")
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
 fn each_waiter_outlasts_one_outage_after_another() -> Outcome {
     for waiter in WAITERS {
         on_stepped_net(|net, fabric| {
@@ -174,7 +226,7 @@ fn a_task_learns_of_it_and_gets_its_receive_back() -> Outcome {
 }
 
 #[test]
-fn nothing_is_written_while_the_host_is_watched_or_to_a_peer_that_has_a_marker() -> Outcome {
+fn tests_are_seldom_and_never_for_a_peer_that_has_a_marker() -> Outcome {
     on_stepped_net(|net, fabric| {
         let writable = net.client_options().access(Access::REMOTE_WRITE);
         let (marked, _markeds) = net.pair_by_steps(&net.server_options(), &writable)?;
@@ -196,7 +248,7 @@ fn nothing_is_written_while_the_host_is_watched_or_to_a_peer_that_has_a_marker()
             [0, 1],
             "the first probe takes some rounds"
         );
-        assert_eq!(sent_during(1000, SECOND)?, [0, 0]);
+        assert_eq!(sent_during(20 * TEST_PERIOD, SECOND)?, [0, 20]);
         assert_eq!(sent_during(50, 60 * SECOND)?, [0, 10]);
         Ok(())
     })
