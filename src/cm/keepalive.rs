@@ -17,7 +17,7 @@ pub(super) enum Keepalives {
     /// may take a place that the caller counts on.
     AsLastResort,
     /// Now and then, and soon after the peer's host has been silent or unwatched.
-    WhenAdvised,
+    OnSchedule,
     Periodically,
 }
 
@@ -25,7 +25,7 @@ impl Keepalives {
     pub(super) fn of(sender: &Sender, period: Option<Duration>) -> Self {
         match period {
             Some(_) => Self::Periodically,
-            None if sender.ring.has_spare_place() => Self::WhenAdvised,
+            None if sender.ring.has_spare_place() => Self::OnSchedule,
             None => Self::AsLastResort,
         }
     }
@@ -85,8 +85,7 @@ impl Connection {
         // The last one may have failed since the link looked.
         self.link.notice_failed_keepalive();
         if let Some(posted) = self.sender().ring.post_keepalive() {
-            let test = &mut *self.link.peer_test();
-            (test.is_requested, test.posted) = (false, Some(posted));
+            self.link.note_keepalive(posted);
         }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::{Arc, MutexGuard};
 
 use super::{Link, State};
 use crate::cm::keepalive::{Keepalives, PeerTest};
+use crate::mlx5::sq::PostedKeepalive;
 use crate::os::namespace::Namespace;
 use crate::types::{Error, Result};
 use crate::uverbs_ioctl::peer_hosts::{Client, Loss, Way};
@@ -36,7 +37,7 @@ impl Link {
     pub(super) fn watch_host(&mut self) {
         let connection = Arc::downgrade(&self.unflushed);
         let allows_writes = self.theirs.as_ref().is_some_and(|it| it.allows_writes);
-        if let when @ Keepalives::WhenAdvised = &mut self.peer_test().when
+        if let when @ Keepalives::OnSchedule = &mut self.peer_test().when
             && !allows_writes
         {
             *when = Keepalives::AsLastResort;
@@ -48,6 +49,12 @@ impl Link {
 
     pub(in crate::cm) fn peer_test(&self) -> MutexGuard<'_, PeerTest> {
         self.unflushed.peer_test()
+    }
+
+    pub(in crate::cm) fn note_keepalive(&self, posted: PostedKeepalive) {
+        let test = &mut *self.peer_test();
+        (test.is_requested, test.posted) = (false, Some(posted));
+        self.unflushed.release_waker();
     }
 
     pub(in crate::cm) fn notice_failed_keepalive(&self) {

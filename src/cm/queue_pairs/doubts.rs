@@ -44,6 +44,11 @@ impl Unflushed {
         Ok(())
     }
 
+    /// A waker holds one of the host's ports, so it goes as soon as the owner has nothing to look at.
+    pub(in crate::cm) fn release_waker(&self) {
+        lock(&self.waker).take_if(|_| self.loss().is_none());
+    }
+
     /// The next PSN of each QP in each direction. A packet that arrives proves the peer's QP to be there,
     /// and one that leaves either does so too or fails ours.
     fn progress(&self) -> Vec<Psn> {
@@ -78,16 +83,16 @@ impl Connected for Unflushed {
         let when = self.peer_test().when;
         let is_wanted = match advice {
             TestAdvice::AsBefore | TestAdvice::HoldBack => false,
-            TestAdvice::Test => when >= Keepalives::WhenAdvised,
+            TestAdvice::TestNow => when >= Keepalives::OnSchedule,
             TestAdvice::LastResort => when >= Keepalives::AsLastResort && !self.is_peer_tested(),
         };
         let test = &mut *self.peer_test();
         test.is_requested = is_wanted || test.is_requested && advice != TestAdvice::HoldBack;
-        if is_wanted {
-            // Only the sender's owner can post. If it cannot be woken, its next call does so.
+        if !test.is_requested {
+            self.release_waker();
+        } else if is_wanted || lock(&self.waker).is_none() {
+            // Only the sender's owner can post. If it cannot be woken, the next round tries again.
             let _ = self.wake_owner();
-        } else if !test.is_requested {
-            lock(&self.waker).take_if(|_| self.loss().is_none());
         }
     }
 

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use super::keepalive_schedule::KeepaliveSchedule;
 use super::markers::{Marker, PeersMarker};
-use super::test_schedule::TestSchedule;
 use super::way::{Progress, Way, with_port};
 use super::{Finding, Loss, News, ROUNDS_PER_TIMEOUT, Serial, TestAdvice};
 use crate::types::Error;
@@ -80,7 +80,7 @@ pub(super) struct Host {
     /// These two say what has happened since its last turn.
     has_answered: bool,
     has_missed_marker: bool,
-    tests: TestSchedule,
+    keepalives: KeepaliveSchedule,
     pub(super) last_turn: Duration,
     pub(super) due: Duration,
 }
@@ -98,7 +98,7 @@ impl Host {
             unanswered: None,
             has_answered: false,
             has_missed_marker: false,
-            tests: TestSchedule::new(),
+            keepalives: KeepaliveSchedule::new(),
             last_turn: Duration::ZERO,
             due,
         }
@@ -140,8 +140,8 @@ impl Host {
 
     /// It comes before the round's events are read, which may excuse the host.
     pub(super) fn begin_turn(&mut self, now: Duration) {
-        if now - self.last_turn > SHORTEST_RESTART {
-            self.tests.note_unwatched();
+        if now - self.last_turn >= 2 * self.round {
+            self.keepalives.note_missed_round();
         }
         (self.last_turn, self.rounds_left) = (now, self.rounds_left.saturating_sub(1));
     }
@@ -153,16 +153,18 @@ impl Host {
         now: Duration,
         news: &mut News,
     ) {
-        let Some(channel) = channel else {
-            return self.excuse(now);
-        };
+        if channel.is_none() {
+            self.excuse(now);
+        }
         if self.rounds_left == 0 {
             let all = std::mem::take(&mut self.connections).into_values();
             return news.extend(all.map(|it| (it.connection, Finding::Lost(Loss::Silent))));
         }
         self.give_up_forgotten(news);
         self.weigh_silence(now, news);
-        self.start_probes(channel, now);
+        if let Some(channel) = channel {
+            self.start_probes(channel, now);
+        }
     }
 
     fn give_up_forgotten(&mut self, news: &mut News) {
@@ -190,7 +192,7 @@ impl Host {
         let is_long =
             (self.unanswered).is_some_and(|[first, last]| last - first >= SHORTEST_RESTART);
         let has_answered = std::mem::take(&mut self.has_answered);
-        self.tests.take_turn(has_answered);
+        self.keepalives.end_round(has_answered);
         let advice = match has_answered {
             true => TestAdvice::AsBefore,
             false => TestAdvice::HoldBack,
@@ -224,20 +226,20 @@ impl Host {
         (self.connections.values()).filter(|it| it.marker.get().is_none())
     }
 
-    pub(super) fn test_awaits_answer(&self) -> bool {
-        self.tests.awaits_answer() && self.unmarked().next().is_some()
+    pub(super) fn keepalive_awaits_answer(&self) -> bool {
+        self.keepalives.awaits_answer() && self.unmarked().next().is_some()
     }
 
     /// For between two rounds. `answered` has the numbers of the probes whose answers have come.
-    pub(super) fn preview_answers(&mut self, answered: &HashSet<u32>) {
+    pub(super) fn look_for_answer(&mut self, answered: &HashSet<u32>) {
         if self.probe_numbers().any(|it| answered.contains(&it)) {
-            self.tests.note_answer();
+            self.keepalives.note_answer();
         }
     }
 
-    pub(super) fn advise_test_if_ready(&mut self, news: &mut News) {
-        if self.tests.take_ready() {
-            let finding = Finding::Unmarked(TestAdvice::Test);
+    pub(super) fn advise_keepalive_if_ready(&mut self, news: &mut News) {
+        if self.keepalives.take_ready() {
+            let finding = Finding::Unmarked(TestAdvice::TestNow);
             news.extend(self.unmarked().map(|it| (it.connection.clone(), finding)));
         }
     }
@@ -318,7 +320,7 @@ impl Host {
                     self.miss(marker);
                 }
                 self.has_answered = true;
-                self.tests.note_answer();
+                self.keepalives.note_answer();
                 self.excuse(now);
             }
             Err(error) => {

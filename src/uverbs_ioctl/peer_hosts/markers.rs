@@ -34,8 +34,8 @@ const ANY_BACKLOG: u32 = 0;
 /// The last byte is the format's version.
 const MAGIC: [u8; 8] = *b"mlx5dir\x01";
 
-/// After a restart another marker may get an old one's port, and would answer for it. With Linux's
-/// 28,232 ports, the chance that it gets all four is below 1 in 10^16.
+/// After a restart a new marker may get an old one's port, and would answer for it. Linux has 28,232
+/// ports, so one gets all four less than once in 10^16 restarts, and a hundred between them once in 10^7.
 const PORTS_PER_MARKER: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -8,8 +8,8 @@
 //! is judged by rounds and not by time, so a caller that was away never blames the peer for it.
 
 mod host;
+mod keepalive_schedule;
 mod markers;
-mod test_schedule;
 mod way;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -40,7 +40,7 @@ const ROUNDS_PER_TIMEOUT: u32 = 5;
 const HOSTS_PER_ROUND: usize = 256;
 /// With no pause at all, a wait would never sleep.
 const SHORTEST_ROUND: Duration = Duration::from_millis(1);
-/// While a test is due, the first look for the answer that it waits for comes this long after the
+/// While a keep-alive is due, the first look for the answer that it waits for comes this long after the
 /// round. Each further pause is twice the last.
 const FIRST_LOOK: Duration = Duration::from_millis(10);
 /// A server sleeps at most this often for its greeting to leave, for up to a millisecond each time.
@@ -68,7 +68,7 @@ pub(crate) enum TestAdvice {
     /// Its host has not answered, and a test that is sent into an outage fails its connection.
     HoldBack,
     /// A test is due, and its host has just answered.
-    Test,
+    TestNow,
     /// It is about to be lost as [`Loss::MayHaveRestarted`].
     LastResort,
 }
@@ -84,7 +84,8 @@ enum Finding {
 
 type News = Vec<(Weak<dyn Connected>, Finding)>;
 
-/// Numbers the connections in the order in which they were established.
+/// Numbers the connections in the order in which they were established. The oldest of those that share
+/// a marker says which of its ports is next.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Serial(u64);
 
@@ -115,7 +116,7 @@ struct State {
 }
 
 /// The hosts that a device has connections to. By the host's clock, its descriptor is readable
-/// while a round is due.
+/// while a round is due, or a look for an answer between two rounds.
 #[derive(Debug)]
 pub(crate) struct PeerHosts {
     timer: TimerFd,
@@ -220,7 +221,8 @@ impl PeerHosts {
         Some(due.saturating_sub(self.clock.now()))
     }
 
-    /// Does the round that is due, or looks for an answer that a test awaits. Otherwise it makes no system call.
+    /// Does the round that is due, or looks for an answer that a keep-alive awaits. If it is time
+    /// for neither, it makes no system call.
     pub(crate) fn serve(&self) {
         let mut state = lock(&self.state);
         let Some(now) = (state.due).and_then(|due| Some(self.clock.now()).filter(|&it| it >= due))
@@ -233,7 +235,7 @@ impl PeerHosts {
         } else {
             state.look_for_answers();
         }
-        (state.hosts.values_mut()).for_each(|host| host.advise_test_if_ready(&mut news));
+        (state.hosts.values_mut()).for_each(|host| host.advise_keepalive_if_ready(&mut news));
         let due = state.next_due(now);
         self.schedule(&mut state, due);
         // Each takes its QP's lock.
@@ -287,7 +289,7 @@ fn next_round(now: Duration, round: Duration) -> Duration {
 
 impl State {
     fn next_due(&self, now: Duration) -> Option<Duration> {
-        let look = (self.hosts.values().any(Host::test_awaits_answer))
+        let look = (self.hosts.values().any(Host::keepalive_awaits_answer))
             .then(|| now + (now - self.last_round).max(FIRST_LOOK));
         (self.hosts.values().map(|host| host.due).chain(look)).min()
     }
@@ -300,7 +302,7 @@ impl State {
             .filter(|(_, event)| matches!(event, CmEvent::Rejected { .. }))
             .map(|&(number, _)| number)
             .collect();
-        (self.hosts.values_mut()).for_each(|host| host.preview_answers(&answered));
+        (self.hosts.values_mut()).for_each(|host| host.look_for_answer(&answered));
     }
 
     /// Moves each greeting on as far as the kernel has got.

@@ -183,6 +183,79 @@ fn an_outage_that_starts_a_moment_before_a_test_holds_it_back() -> Outcome {
 }
 
 #[test]
+fn a_restart_is_found_though_this_host_can_send_few_probes_or_none() -> Outcome {
+    for rounds_per_probe in [2, u32::MAX] {
+        on_stepped_net(|net, fabric| {
+            let (mut server, client) = pair_with_writable_client(net, &net.server_options())?;
+            let mut wait = |rounds: u32| {
+                (1..=rounds).find_map(|round| {
+                    if round % rounds_per_probe != 0 {
+                        fabric.fail_next("CM_CONNECT", libc::ENOMEM);
+                    }
+                    let error = server.wait_timeout(3 * SECOND).err();
+                    fabric.cancel_failures();
+                    error.filter(|error| !matches!(error, Error::TimedOut { .. }))
+                })
+            };
+            assert_healthy(wait(100));
+            restart(net.client, client)?;
+            assert_unreachable(&wait(36).context("a failure")?, libc::ENOTCONN);
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn an_owner_that_could_not_be_woken_is_woken_in_the_next_round() -> Outcome {
+    on_stepped_net(|net, fabric| {
+        let (mut server, _client) = pair_with_writable_client(net, &net.server_options())?;
+        let delay = Impairment::none().delay(SECOND / 1000);
+        (net.server.card()).impair_path_to(net.client.card(), delay);
+        wait_until_second_test(&mut server)?;
+        let serve_after = |pause: Duration| {
+            fabric.advance(pause);
+            net.server.device.next_event()
+        };
+        // A round falls on each third second, and only a look between two rounds finds an answer.
+        serve_after(
+            3 * SECOND - Duration::from_nanos(fabric.now().as_nanos() as u64 % 3_000_000_000),
+        )?;
+        (1..20).try_for_each(|_| serve_after(3 * SECOND).map(drop))?;
+        fabric.fail_next("CM_RESOLVE_IP", libc::EADDRNOTAVAIL);
+        serve_after(SECOND)?;
+        assert_eq!(fabric.cancel_failures(), 0);
+        assert!(!is_readable(&server, Duration::ZERO));
+
+        serve_after(2 * SECOND)?;
+        assert!(is_readable(&server, Duration::ZERO));
+        let (packets, ids) = (packets_sent(&server)?, fabric.live_objects().cm_ids);
+        assert_eq!(server.next_event()?, None);
+        assert_eq!(
+            fabric.live_objects().cm_ids,
+            ids - 1,
+            "what woke it has gone"
+        );
+        fabric.advance(SECOND);
+        assert_eq!(packets_sent(&server)?, packets + 1);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_longer_time_out_makes_tests_rarer() -> Outcome {
+    on_stepped_net(|net, _| {
+        let options = net.server_options().peer_timeout(Some(30 * SECOND));
+        let (mut server, _client) = pair_with_writable_client(net, &options)?;
+        assert_idle(server.wait_timeout(TEST_PERIOD * SECOND));
+        let before = packets_sent(&server)?;
+        assert_idle(server.wait_timeout(20 * TEST_PERIOD * SECOND));
+        assert_eq!(packets_sent(&server)? - before, 10);
+        Ok(())
+    })
+}
+
+#[test]
 fn each_waiter_outlasts_one_outage_after_another() -> Outcome {
     for waiter in WAITERS {
         on_stepped_net(|net, fabric| {
