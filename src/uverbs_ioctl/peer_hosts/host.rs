@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::keepalive_schedule::KeepaliveSchedule;
+use super::keepalive_schedule::{Groups, KeepaliveSchedule};
 use super::markers::{Marker, PeersMarker};
 use super::way::{Progress, Way, with_port};
 use super::{Finding, Loss, News, ROUNDS_PER_TIMEOUT, Serial, TestAdvice};
@@ -98,7 +98,7 @@ impl Host {
             unanswered: None,
             has_answered: false,
             has_missed_marker: false,
-            keepalives: KeepaliveSchedule::new(),
+            keepalives: KeepaliveSchedule::default(),
             last_turn: Duration::ZERO,
             due,
         }
@@ -222,26 +222,27 @@ impl Host {
         }
     }
 
-    fn unmarked(&self) -> impl Iterator<Item = &Watched> {
-        (self.connections.values()).filter(|it| it.marker.get().is_none())
+    fn unmarked_in(&self, groups: Groups) -> impl Iterator<Item = &Watched> {
+        (self.connections.iter())
+            .filter(move |&(&serial, it)| groups.contains(serial) && it.marker.get().is_none())
+            .map(|(_, watched)| watched)
     }
 
     pub(super) fn keepalive_awaits_answer(&self) -> bool {
-        self.keepalives.awaits_answer() && self.unmarked().next().is_some()
+        self.unmarked_in(self.keepalives.due()).next().is_some()
     }
 
     /// For between two rounds. `answered` has the numbers of the probes whose answers have come.
     pub(super) fn look_for_answer(&mut self, answered: &HashSet<u32>) {
         if self.probe_numbers().any(|it| answered.contains(&it)) {
-            self.keepalives.note_answer();
+            self.keepalives.release_due();
         }
     }
 
     pub(super) fn advise_keepalive_if_ready(&mut self, news: &mut News) {
-        if self.keepalives.take_ready() {
-            let finding = Finding::Unmarked(TestAdvice::TestNow);
-            news.extend(self.unmarked().map(|it| (it.connection.clone(), finding)));
-        }
+        let ready = self.keepalives.take_ready();
+        let finding = Finding::Unmarked(TestAdvice::TestNow);
+        news.extend((self.unmarked_in(ready)).map(|it| (it.connection.clone(), finding)));
     }
 
     /// The markers that have waited longest, each with the port to ask for. They are noted as probed.
@@ -320,7 +321,7 @@ impl Host {
                     self.miss(marker);
                 }
                 self.has_answered = true;
-                self.keepalives.note_answer();
+                self.keepalives.release_due();
                 self.excuse(now);
             }
             Err(error) => {

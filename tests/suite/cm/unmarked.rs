@@ -17,6 +17,7 @@ const LATEST: Duration = Duration::from_secs(30);
 
 /// The seconds between two tests of a peer whose host always answers.
 const TEST_PERIOD: u32 = 60;
+const ROUND: Duration = Duration::from_secs(3);
 
 /// A connection whose client, like librdmacm's, does not listen for a greeting.
 fn pair_with_foreign_client(
@@ -150,28 +151,49 @@ fn each_waiter_learns_of_a_restart_that_no_probe_noticed() -> Outcome {
     Ok(())
 }
 
-/// The first test follows a silence, or the handshake. The second is routine.
-fn wait_until_second_test(end: &mut Connection) -> Outcome {
-    const STEP: Duration = Duration::from_millis(50);
+/// Ends 100 ms after the round that had a routine test.
+fn wait_for_routine_test(end: &mut Connection, fabric: &Fabric) -> Outcome {
+    // This lets the test pass that follows a silence or the handshake. Rounds fall on multiples of their length.
+    let past_round = Duration::from_nanos((fabric.now().as_nanos() % ROUND.as_nanos()) as u64);
+    assert_idle(end.wait_timeout(LATEST - past_round + SECOND / 10));
     let before = packets_sent(end)?;
-    assert_idle(end.wait_timeout(TEST_PERIOD * SECOND));
-    for _ in 0..LATEST.as_millis() / STEP.as_millis() {
-        assert_idle(end.wait_timeout(STEP));
-        if packets_sent(end)? == before + 2 {
+    for _ in 0..20 {
+        assert_idle(end.wait_timeout(ROUND));
+        if packets_sent(end)? > before {
             return Ok(());
         }
     }
-    anyhow::bail!("there was no second test")
+    anyhow::bail!("there was no routine test")
+}
+
+#[test]
+fn routine_tests_are_spread_over_their_period() -> Outcome {
+    on_stepped_net(|net, fabric| {
+        let client = another_process(net.client)?.access(Access::REMOTE_WRITE);
+        let pairs = (0..40).map(|_| pair_with_foreign_client(net, &net.server_options(), &client));
+        let (mut servers, _clients): (Vec<_>, Vec<_>) = pairs.collect::<Result<_>>()?;
+        let mut tests_in_a_round = || {
+            fabric.advance(ROUND);
+            net.server.device.next_event()?;
+            let woken = (servers.iter_mut()).filter(|it| is_readable(&**it, Duration::ZERO));
+            woken.map(|it| it.next_event().map(|_| 1)).sum()
+        };
+        let rounds: Vec<u32> = (0..40)
+            .map(|_| tests_in_a_round())
+            .collect::<mlx5_direct::Result<_>>()?;
+        assert_eq!(rounds[20..], [2; 20]);
+        Ok(())
+    })
 }
 
 #[test]
 fn an_outage_that_starts_a_moment_before_a_test_holds_it_back() -> Outcome {
     for delay in [0, 1, 15].map(Duration::from_millis) {
-        on_stepped_net(|net, _| {
+        on_stepped_net(|net, fabric| {
             let (mut server, mut client) = pair_with_writable_client(net, &net.server_options())?;
             (net.server.card()).impair_path_to(net.client.card(), Impairment::none().delay(delay));
-            for ahead in [150, 2900, 3500].map(Duration::from_millis) {
-                wait_until_second_test(&mut server)?;
+            for ahead in [150, 3000, 3500].map(Duration::from_millis) {
+                wait_for_routine_test(&mut server, fabric)?;
                 assert_idle(server.wait_timeout(TEST_PERIOD * SECOND - ahead));
                 outage(net, &mut server, OUTAGE)?;
             }
@@ -192,7 +214,7 @@ fn a_restart_is_found_though_this_host_can_send_few_probes_or_none() -> Outcome 
                     if round % rounds_per_probe != 0 {
                         fabric.fail_next("CM_CONNECT", libc::ENOMEM);
                     }
-                    let error = server.wait_timeout(3 * SECOND).err();
+                    let error = server.wait_timeout(ROUND).err();
                     fabric.cancel_failures();
                     error.filter(|error| !matches!(error, Error::TimedOut { .. }))
                 })
@@ -212,16 +234,13 @@ fn an_owner_that_could_not_be_woken_is_woken_in_the_next_round() -> Outcome {
         let (mut server, _client) = pair_with_writable_client(net, &net.server_options())?;
         let delay = Impairment::none().delay(SECOND / 1000);
         (net.server.card()).impair_path_to(net.client.card(), delay);
-        wait_until_second_test(&mut server)?;
+        wait_for_routine_test(&mut server, fabric)?;
         let serve_after = |pause: Duration| {
             fabric.advance(pause);
             net.server.device.next_event()
         };
-        // A round falls on each third second, and only a look between two rounds finds an answer.
-        serve_after(
-            3 * SECOND - Duration::from_nanos(fabric.now().as_nanos() as u64 % 3_000_000_000),
-        )?;
-        (1..20).try_for_each(|_| serve_after(3 * SECOND).map(drop))?;
+        serve_after(ROUND - SECOND / 10)?;
+        (1..20).try_for_each(|_| serve_after(ROUND).map(drop))?;
         fabric.fail_next("CM_RESOLVE_IP", libc::EADDRNOTAVAIL);
         serve_after(SECOND)?;
         assert_eq!(fabric.cancel_failures(), 0);
@@ -318,11 +337,12 @@ fn tests_are_seldom_and_never_for_a_peer_that_has_a_marker() -> Outcome {
         };
         assert_eq!(
             sent_during(60, SECOND)?,
-            [0, 1],
-            "the first probe takes some rounds"
+            [0, 2],
+            "one after the first answer, and a routine one"
         );
         assert_eq!(sent_during(20 * TEST_PERIOD, SECOND)?, [0, 20]);
-        assert_eq!(sent_during(50, 60 * SECOND)?, [0, 10]);
+        // Each call is a round now. Every fifth has a test, and so has every twentieth.
+        assert_eq!(sent_during(60, 60 * SECOND)?, [0, 12 + 3]);
         Ok(())
     })
 }
@@ -409,7 +429,11 @@ fn a_test_waits_for_a_late_owner_but_not_into_an_outage() -> Outcome {
         assert_eq!(packets_sent(&late)?, before);
 
         assert_idle(late.wait_timeout(60 * SECOND));
-        assert_eq!(packets_sent(&late)?, before + 1);
+        assert_eq!(
+            packets_sent(&late)?,
+            before + 2,
+            "one after the outage, and a routine one"
+        );
         // Each end of two connections, three markers, and a probe or two.
         assert!(fabric.live_objects().cm_ids <= 4 + 3 * PORTS_PER_MARKER + 2);
         Ok(())
