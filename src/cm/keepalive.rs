@@ -85,7 +85,8 @@ impl Connection {
         // The last one may have failed since the link looked.
         self.link.notice_failed_keepalive();
         if let Some(posted) = self.sender().ring.post_keepalive() {
-            self.link.note_keepalive(posted);
+            let test = &mut *self.link.peer_test();
+            (test.is_requested, test.posted) = (false, Some(posted));
         }
     }
 }

@@ -5,7 +5,6 @@ use std::sync::{Arc, MutexGuard};
 
 use super::{Link, State};
 use crate::cm::keepalive::{Keepalives, PeerTest};
-use crate::mlx5::sq::PostedKeepalive;
 use crate::os::namespace::Namespace;
 use crate::types::{Error, Result};
 use crate::uverbs_ioctl::peer_hosts::{Client, Loss, Way};
@@ -49,12 +48,6 @@ impl Link {
 
     pub(in crate::cm) fn peer_test(&self) -> MutexGuard<'_, PeerTest> {
         self.unflushed.peer_test()
-    }
-
-    pub(in crate::cm) fn note_keepalive(&self, posted: PostedKeepalive) {
-        let test = &mut *self.peer_test();
-        (test.is_requested, test.posted) = (false, Some(posted));
-        self.unflushed.release_waker();
     }
 
     pub(in crate::cm) fn notice_failed_keepalive(&self) {

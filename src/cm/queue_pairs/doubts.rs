@@ -44,11 +44,6 @@ impl Unflushed {
         Ok(())
     }
 
-    /// A waker holds one of the host's ports, so it goes as soon as the owner has nothing to look at.
-    pub(in crate::cm) fn release_waker(&self) {
-        lock(&self.waker).take_if(|_| self.loss().is_none());
-    }
-
     /// The next PSN of each QP in each direction. A packet that arrives proves the peer's QP to be there,
     /// and one that leaves either does so too or fails ours.
     fn progress(&self) -> Vec<Psn> {
@@ -89,7 +84,8 @@ impl Connected for Unflushed {
         let test = &mut *self.peer_test();
         test.is_requested = is_wanted || test.is_requested && advice != TestAdvice::HoldBack;
         if !test.is_requested {
-            self.release_waker();
+            // A waker holds one of this host's ports.
+            lock(&self.waker).take_if(|_| self.loss().is_none());
         } else if is_wanted || lock(&self.waker).is_none() {
             // Only the sender's owner can post. If it cannot be woken, the next round tries again.
             let _ = self.wake_owner();

@@ -248,13 +248,8 @@ fn an_owner_that_could_not_be_woken_is_woken_in_the_next_round() -> Outcome {
 
         serve_after(2 * SECOND)?;
         assert!(is_readable(&server, Duration::ZERO));
-        let (packets, ids) = (packets_sent(&server)?, fabric.live_objects().cm_ids);
+        let packets = packets_sent(&server)?;
         assert_eq!(server.next_event()?, None);
-        assert_eq!(
-            fabric.live_objects().cm_ids,
-            ids - 1,
-            "what woke it has gone"
-        );
         fabric.advance(SECOND);
         assert_eq!(packets_sent(&server)?, packets + 1);
         Ok(())
