@@ -54,12 +54,26 @@ impl ByPattern {
         }
     }
 
-    /// For each shape, the oldest receive that takes such a message.
-    fn takers(&self, slots: &Slots, tag: u64, peer: Slot) -> impl Iterator<Item = Slot> {
-        self.shapes.iter().filter_map(move |&(shape, _)| {
+    /// The oldest receive that takes such a message. It is a plain loop, since whether the compiler
+    /// inlines an iterator's closures here changes with unrelated code.
+    #[inline(always)]
+    fn oldest_taker(&self, slots: &Slots, tag: u64, peer: Slot) -> Option<Slot> {
+        let mut oldest = None;
+        for &(shape, _) in &self.shapes {
             let pattern = shape.fitted_to(tag, peer);
-            (self.queues).first(pattern, |other| slots[other].posted.pattern == pattern)
-        })
+            let first =
+                (self.queues).first(pattern, |other| slots[other].posted.pattern == pattern);
+            oldest = older(slots, oldest, first);
+        }
+        oldest
+    }
+}
+
+#[inline]
+fn older(slots: &Slots, a: Option<Slot>, b: Option<Slot>) -> Option<Slot> {
+    match (a, b) {
+        (Some(a), Some(b)) => Some(cmp::min_by_key(a, b, |&slot| slots[slot].serial)),
+        _ => a.or(b),
     }
 }
 
@@ -205,9 +219,8 @@ impl Receives {
         if !slots[self.by_age.last()?].posted.indexed {
             self.index_all(slots);
         }
-        let listed = self.listed.takers(slots, tag, peer);
-        let takers = listed.chain(self.unlisted.takers(slots, tag, peer));
-        takers.reduce(|a, b| cmp::min_by_key(a, b, |&slot| slots[slot].serial))
+        let listed = self.listed.oldest_taker(slots, tag, peer);
+        older(slots, listed, self.unlisted.oldest_taker(slots, tag, peer))
     }
 
     /// A candidate that overlaps no older unlisted receive. Only the oldest and the newest are
@@ -233,7 +246,8 @@ impl Receives {
         let is_coarser = |shape: Shape| !shape.by_peer && shape.mask & !pattern.mask == 0;
         let (unlisted, any_peer) = (&self.unlisted, Slot::FIRST);
         (unlisted.shapes.iter()).all(|&(shape, _)| is_coarser(shape))
-            && (unlisted.takers(slots, pattern.tag, any_peer)).all(|it| slots[it].serial >= age)
+            && (unlisted.oldest_taker(slots, pattern.tag, any_peer))
+                .is_none_or(|it| slots[it].serial >= age)
     }
 
     /// Notes that a candidate has gone to the card.
