@@ -67,7 +67,7 @@ pub(crate) enum TestAdvice {
     AsBefore,
     /// Its host has not answered, and a test that is sent into an outage fails its connection.
     HoldBack,
-    /// A test is due, and its host has just answered.
+    /// A test is due. Its host has just answered, unless ours has long been unable to ask.
     TestNow,
     /// It is about to be lost as [`Loss::MayHaveRestarted`].
     LastResort,

@@ -37,11 +37,14 @@ impl Sessions<'_> {
 
         if self.hosts[1].is_foreign {
             // Without the pause the restart leaves no trace, and only a routine test finds it.
-            if self.dice.roll(0..2) == 0 {
+            let seconds = if self.dice.one_in(2) {
                 self.pause();
-            }
+                2 * PATIENCE_SECONDS
+            } else {
+                TEST_PERIOD_SECONDS + PATIENCE_SECONDS
+            };
             let ends = (0..self.ends.len()).filter(|_| is_calm && host == 1);
-            return ends.for_each(|at| _ = self.await_failed_keepalive(at));
+            return ends.for_each(|at| _ = self.await_failed_keepalive(at, seconds));
         }
         for at in 0..self.ends.len() {
             let end = &mut self.ends[at];
@@ -68,9 +71,9 @@ impl Sessions<'_> {
     }
 
     /// Only a whole connection can test a peer that has no marker.
-    fn await_failed_keepalive(&mut self, at: usize) -> Option<()> {
+    fn await_failed_keepalive(&mut self, at: usize, seconds: u32) -> Option<()> {
         (self.ends[at].whole.as_ref()?.state() == State::Established).then_some(())?;
-        for _ in 0..TEST_PERIOD_SECONDS + PATIENCE_SECONDS {
+        for _ in 0..seconds {
             self.fabric.advance(Duration::from_secs(1));
             while let Some(completion) = self.ends[at].whole.as_mut()?.poll() {
                 self.complete(at, &completion);
